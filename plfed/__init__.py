@@ -1,0 +1,47 @@
+"""Personalized federated learning on Lightning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from plfed.algorithms import Aggregator, Algorithm, ClientCallback, Cohort
+    from plfed.client import ClientModule
+    from plfed.data import FederatedDataModule
+    from plfed.engine.faults import Corruption, DivergenceError
+    from plfed.trainer import FederatedTrainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Aggregator",
+    "Algorithm",
+    "ClientCallback",
+    "ClientModule",
+    "Cohort",
+    "Corruption",
+    "DivergenceError",
+    "FederatedDataModule",
+    "FederatedTrainer",
+]
+
+# Importing Lightning takes seconds, so each name is imported when it is first used.
+_HOMES = {
+    "Aggregator": "plfed.algorithms",
+    "Algorithm": "plfed.algorithms",
+    "ClientCallback": "plfed.algorithms",
+    "ClientModule": "plfed.client",
+    "Cohort": "plfed.algorithms",
+    "Corruption": "plfed.engine.faults",
+    "DivergenceError": "plfed.engine.faults",
+    "FederatedDataModule": "plfed.data",
+    "FederatedTrainer": "plfed.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'plfed' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

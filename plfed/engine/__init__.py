@@ -1,0 +1,1 @@
+"""Runs an algorithm's text on clients: weights, executors, precision, client state and ranks."""

@@ -1,0 +1,15 @@
+import os
+
+import pytest
+import torch
+
+# Test workers share the cores, and small tensors gain nothing from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    """Keep run folders and caches out of the checkout and the home folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PLFED_CACHE", str(tmp_path / ".cache"))
