@@ -1,6 +1,8 @@
 """What a model needs to know about the data in order to build itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -12,9 +14,17 @@ class DataInfo:
         num_classes: The number of classes, or ``None`` for regression.
         num_targets: The number of values to predict in regression.
         class_names: The original name of each class index, where known.
+        target_mean: The mean of each regression target in the training data, if models should allow for it.
+        target_std: Likewise, the standard deviation of each.
+        vocab_size: The number of token ids, where inputs are text. Id 0 is padding.
+        word_vectors: Pretrained vectors, a row for each token id.
     """
 
     input_shape: tuple[int, ...]
     num_classes: int | None = None
     num_targets: int = 1
     class_names: tuple[str, ...] | None = None
+    target_mean: tuple[float, ...] | None = None
+    target_std: tuple[float, ...] | None = None
+    vocab_size: int | None = None
+    word_vectors: Tensor | None = field(default=None, compare=False, repr=False)
