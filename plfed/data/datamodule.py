@@ -1,10 +1,9 @@
 """The base of every data source: datasets by client and split."""
 
-import hashlib
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +12,15 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from plfed.checks import check_count, check_range
+from plfed.data.batches import Collate, first_tensor, split_batch, take
+from plfed.data.files import natural_key
+from plfed.data.fingerprint import fingerprint
 from plfed.data.info import DataInfo
-from plfed.data.tensors import tensor_rows
-from plfed.seeding import numpy_generator
+from plfed.data.inputs import Inputs, read_inputs
+from plfed.data.labels import TargetReader
+from plfed.data.splits import HoldOut
+from plfed.data.transforms import Normalize
+from plfed.seeding import numpy_generator, preserved_rng
 
 Datasets = Mapping[str, Any]
 Augment = Callable[[Tensor, torch.Generator], Tensor]
@@ -39,6 +44,7 @@ class FederatedDataModule(LightningDataModule):
         batch_size: The samples in a training batch; ``None`` takes all of a client's.
         eval_batch_size: The samples in a batch that needs no gradient.
         val_fraction: The share of each client's training data to set aside for validation.
+        new_clients: Clients to hold out of training, for ``adapt``: a number to draw at random, or a list of ids.
 
     Attributes:
         seed: The trainer's seed, set before :meth:`setup`. It governs the partition and the splits.
@@ -47,19 +53,36 @@ class FederatedDataModule(LightningDataModule):
         augment: Random changes to a training batch's inputs, as ``augment(inputs, generator)``.
         transform: What is then done to the inputs of every batch, such as normalisation.
         collate_fn: Joins the samples of a dataset into a batch, as in a ``DataLoader``.
+        class_names: The name of each class index, where the source knows them.
+        num_classes: The number of classes, where it is known without reading the labels.
+        window_gap: For samples that are overlapping windows, how many to drop between contiguous splits.
     """
 
     clients: Clients
     newcomers: Clients | None = None
     augment: Augment | None = None
     transform: Callable[[Tensor], Tensor] | None = None
-    collate_fn: Callable[[list[Any]], Any] | None = None
+    collate_fn: Collate | None = None
+    class_names: tuple[str, ...] | None = None
+    num_classes: int | None = None
+    window_gap: int | None = None
 
-    def __init__(self, batch_size: int | None = 32, eval_batch_size: int = 128, val_fraction: float = 0.0) -> None:
+    def __init__(
+        self,
+        batch_size: int | None = 32,
+        eval_batch_size: int = 128,
+        val_fraction: float = 0.0,
+        new_clients: int | list[str | int] = 0,
+    ) -> None:
         super().__init__()
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.eval_batch_size = check_count("eval_batch_size", eval_batch_size)
         self.val_fraction = check_range("val_fraction", val_fraction, 0, 1)
+        self.new_clients: int | list[str] = (
+            [str(client) for client in new_clients]
+            if isinstance(new_clients, list | tuple)
+            else check_count("new_clients", new_clients, 0)
+        )
         self.seed = 0
         self._seed_in_use: int | None = None
         self._given: Clients | None = None
@@ -73,13 +96,18 @@ class FederatedDataModule(LightningDataModule):
         *,
         augment: Augment | None = None,
         transform: Callable[[Tensor], Tensor] | None = None,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_fn: Collate | None = None,
+        num_classes: int | None = None,
         **options: Any,
     ) -> "FederatedDataModule":
-        """Wrap map-style datasets by client id. ``options`` are the arguments of the class."""
+        """Wrap map-style datasets by client id. ``options`` are the arguments of the class.
+
+        ``num_classes`` spares a model that builds itself from the data a pass over lazy datasets' labels.
+        """
         data = FederatedDataModule(batch_size, **options)
-        data._given = _checked(Clients(train, val or {}, test or {}))
+        data._given = _checked(Clients(train, {} if val is None else val, {} if test is None else test))
         data.augment, data.transform, data.collate_fn = augment, transform, collate_fn
+        data.num_classes = None if num_classes is None else check_count("num_classes", num_classes)
         return data
 
     def load_clients(self) -> Clients:
@@ -91,48 +119,111 @@ class FederatedDataModule(LightningDataModule):
             )
         return self._given
 
+    def choose_newcomers(self, ids: list[str]) -> list[str]:
+        """Those of the clients ``ids`` that are held out of training."""
+        if isinstance(self.new_clients, int):
+            drawn = numpy_generator(self.seed, "newcomers").permutation(len(ids))[: self.new_clients]
+            return [ids[position] for position in drawn]
+        if unknown := sorted(set(self.new_clients) - set(ids)):
+            raise ValueError(f"`new_clients` names {unknown[:5]}, which are not clients. The ids begin {ids[:5]}.")
+        return self.new_clients
+
+    def fit_preprocessing(self) -> None:
+        """Learn statistics or a vocabulary from ``self.clients.train``. Called when the splits are final."""
+
     def setup(self, stage: str = "fit") -> None:
-        """Load the clients and carve out validation data. Does nothing if that was done for the same seed."""
+        """Load the clients, hold out newcomers and carve out validation data, unless done for the same seed."""
         if self._seed_in_use == self.seed:
             return
+        self._seed_in_use = None
+        loaded = self.load_clients()
+        if loaded is not self._given:
+            _checked(loaded)
+        ids = sorted(loaded.train, key=natural_key)
+        held = set(self.choose_newcomers(ids))
+        if len(held) == len(ids):
+            raise ValueError(f"`new_clients` holds out all {len(ids)} clients. Leave at least one to train.")
+        if held:
+            self.newcomers = _only(loaded, [client for client in ids if client in held])
+            self.clients = _only(loaded, [client for client in ids if client not in held])
+        else:
+            self.clients = Clients({client: loaded.train[client] for client in ids}, dict(loaded.val), loaded.test)
+        if self.val_fraction and not self.clients.val:
+            self._carve_validation()
+        self.fit_preprocessing()
         for cached in ("info", "fingerprint"):
             self.__dict__.pop(cached, None)
-        loaded = _checked(self.load_clients())
-        train, val = {client: loaded.train[client] for client in sorted(loaded.train, key=_natural)}, dict(loaded.val)
-        if self.val_fraction and not val:
-            for client, dataset in train.items():
-                order = torch.from_numpy(numpy_generator(self.seed, client, "val").permutation(len(dataset)))
-                held = min(max(round(self.val_fraction * len(dataset)), 1), len(dataset) - 1)
-                train[client], val[client] = (
-                    Subset(dataset, order[held:].tolist()),
-                    Subset(dataset, order[:held].tolist()),
-                )
-        self.clients = Clients(train, val, loaded.test)
         self._seed_in_use = self.seed
+
+    def _carve_validation(self) -> None:
+        hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap)
+        train, val = {}, {}
+        for client, dataset in self.clients.train.items():
+            kept, held = hold_out(client, len(dataset))
+            train[client] = Subset(dataset, kept.tolist())
+            if len(held):
+                val[client] = Subset(dataset, held.tolist())
+        self.clients = Clients(train, val, self.clients.test)
 
     @cached_property
     def info(self) -> DataInfo:
-        """The shape of the task, for models that build themselves."""
-        raise NotImplementedError
+        """The shape of the task, for models that build themselves. Test data is not touched."""
+        self.setup()
+        with preserved_rng():  # A lazy dataset may augment from the global generators.
+            inputs, target = self._first_sample()
+            if self.transform is not None:
+                inputs = self.transform(inputs)
+            shape = () if (tensor := first_tensor(inputs)) is None else tuple(tensor.shape[1:])
+            if not isinstance(target, Tensor):
+                raise TypeError(f"A target is {target!r:.40}. Give class indices, or floats for regression.")
+            known = len(self.class_names) if self.class_names else self.num_classes
+            if known is None and target.is_floating_point():
+                return DataInfo(shape, num_targets=target[0].numel())
+            return DataInfo(shape, known or self._count_classes(), class_names=self.class_names)
+
+    def _first_sample(self) -> tuple[Any, Any]:
+        return split_batch(take(next(iter(self.clients.train.values())), [0], self.collate_fn))
+
+    def _count_classes(self) -> int:
+        groups = [self.clients] if self.newcomers is None else [self.clients, self.newcomers]
+        datasets = [dataset for group in groups for split in (group.train, group.val) for dataset in split.values()]
+        read = TargetReader(self.collate_fn)
+        return max(2, 1 + max(int(read(dataset).max()) for dataset in datasets if len(dataset)))
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of who holds which training and validation samples. Test data is not touched."""
-        digest = hashlib.sha256()
-        for datasets in (self.clients.train, self.clients.val):
-            for client, dataset in datasets.items():
-                digest.update(f"{client}:{len(dataset)};".encode())
-                if (rows := tensor_rows(dataset)) is not None and rows.index is not None:
-                    digest.update(rows.index.numpy().tobytes())
-        return digest.hexdigest()[:16]
+        self.setup()
+        return fingerprint(self.clients.train, self.clients.val)
+
+    def preprocessing(self) -> dict[str, Any]:
+        """What turns raw input into the model's input, and its output into a class, in JSON's types."""
+        described: dict[str, Any] = {"input_shape": list(self.info.input_shape)}
+        if isinstance(self.transform, Normalize):
+            described["normalize"] = self.transform.describe()
+        elif self.transform is not None:
+            described["transform"] = getattr(self.transform, "__qualname__", type(self.transform).__qualname__)
+        if self.info.class_names is not None:
+            described["class_names"] = list(self.info.class_names)
+        return described
+
+    def read_inputs(self, path: str | Path) -> Inputs:
+        """Read new raw input to predict on: a ``.npy`` file, an image, or a folder of either."""
+        self.setup()
+        with preserved_rng():
+            stored = self._first_sample()[0]
+        if self.collate_fn is not None or not isinstance(stored, Tensor):
+            raise TypeError(f"The inputs of {type(self).__name__} are not plain tensors. Override `read_inputs`.")
+        return read_inputs(path, stored[0], self.transform.scale if isinstance(self.transform, Normalize) else 255)
 
     def diagnose(self, global_state: Mapping[str, Tensor]) -> dict[str, float]:
         """Figures to log each round that compare the server's tensors with a truth that the data knows."""
         return {}
 
 
-def _natural(client: str) -> tuple[list[Any], str]:
-    return [int(piece) if position % 2 else piece for position, piece in enumerate(re.split(r"(\d+)", client))], client
+def _only(clients: Clients, ids: list[str]) -> Clients:
+    splits = (clients.train, clients.val, clients.test)
+    return Clients(*({client: split[client] for client in ids if client in split} for split in splits))
 
 
 def _checked(clients: Clients) -> Clients:
@@ -146,6 +237,8 @@ def _checked(clients: Clients) -> Clients:
         if len(dataset) == 0:
             raise ValueError(f"Client {client!r} has no training samples. Leave it out.")
     for split in ("val", "test"):
-        if unknown := [client for client in getattr(clients, split) if client not in clients.train]:
+        if not isinstance(datasets := getattr(clients, split), Mapping):
+            raise TypeError(f"`{split}` is a {type(datasets).__name__}. Give a dict from client id to dataset.")
+        if unknown := [client for client in datasets if client not in clients.train]:
             raise ValueError(f"`{split}` has clients that `train` lacks: {unknown[:5]}. Use the same ids in both.")
     return clients

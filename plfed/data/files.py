@@ -1,0 +1,83 @@
+"""Finding, naming and safely opening the files that data comes in."""
+
+import os
+import pickle
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+MAX_DECODED_BYTES = 16 * 2**30
+
+
+def natural_key(name: str) -> tuple[list[Any], str]:
+    """A sort key that puts ``client2`` before ``client10``."""
+    pieces: list[Any] = re.split(r"([0-9]{1,30})", name)
+    pieces[1::2] = map(int, pieces[1::2])
+    return pieces, name
+
+
+def existing(path: str | Path) -> Path:
+    """``path`` with ``~`` expanded, if there is something there."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file or folder {path} (the working folder is {Path.cwd()}).")
+    return path
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file or folder is one that systems and editors leave behind, such as ``.DS_Store``."""
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir")
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """The folders directly in ``folder``, in natural order, without stray ones."""
+    found = [child for child in folder.iterdir() if child.is_dir() and not is_stray(child.name)]
+    return sorted(found, key=lambda child: natural_key(child.name))
+
+
+def visible_files(folder: Path, suffixes: Collection[str], recursive: bool = True) -> list[Path]:
+    """The files under ``folder`` with one of ``suffixes`` in any letter case, in natural order, without stray ones."""
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if recursive and not is_stray(name)]
+        found += [Path(parent, name) for name in names if name.lower().endswith(tuple(suffixes)) and not is_stray(name)]
+    return sorted(found, key=lambda file: natural_key(file.as_posix()))
+
+
+def check_size(what: object, size: int, limit: int = MAX_DECODED_BYTES) -> None:
+    """Refuse, before reading it, what would take more than ``limit`` bytes."""
+    if size > limit:
+        raise ValueError(
+            f"{what} would take {size / 2**30:,.1f} GiB, and the limit is {limit / 2**30:g} GiB. Use a part of it, or "
+            "give lazy datasets to `FederatedDataModule.from_clients`."
+        )
+
+
+def _latin1(text: str, encoding: str) -> bytes:
+    return text.encode("latin1")
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {
+            ("numpy", "ndarray"): np.ndarray,
+            ("numpy", "dtype"): np.dtype,
+            ("numpy.core.multiarray", "_reconstruct"): np.empty(0).__reduce__()[0],
+            ("numpy.core.multiarray", "scalar"): np.int64(0).__reduce__()[0],
+            ("numpy.core.numeric", "_frombuffer"): np.empty(1).__reduce_ex__(5)[0],
+            ("_codecs", "encode"): _latin1,
+        }
+        if (key := (module.replace("numpy._core", "numpy.core"), name)) not in allowed:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only NumPy arrays are admitted")
+        return allowed[key]
+
+
+def unpickle_arrays(stream: IO[bytes], source: object) -> Any:
+    """Read a pickle that holds nothing but NumPy arrays and plain containers. No other code can be run by it."""
+    try:
+        return _ArrayUnpickler(stream, encoding="latin1").load()
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise ValueError(f"Cannot read {source}: {error}. Fetch or write the file again.") from error

@@ -1,0 +1,110 @@
+"""Reads new, unlabelled input for prediction: NumPy arrays and image files."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+
+from plfed.data.files import existing, visible_files
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+
+
+class Inputs(NamedTuple):
+    """Input to predict on.
+
+    Attributes:
+        dataset: A map-style dataset of 1-tuples ``(input,)``, to be collated and transformed as scored data is.
+        names: What to call each row in the output.
+    """
+
+    dataset: Any
+    names: list[str]
+
+
+class LazyInputs(Dataset):
+    """Files that are decoded when they are asked for."""
+
+    def __init__(self, files: list[Path], decode: Callable[[Path], Tensor]) -> None:
+        self.files, self.decode = files, decode
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Tensor]:
+        return (self.decode(self.files[index]),)
+
+
+def read_inputs(path: str | Path, like: Tensor, white: int = 255) -> Inputs:
+    """Read a ``.npy`` file, an image, or a folder of either, into the shape and dtype of the stored sample ``like``."""
+    path = existing(path)
+    files = visible_files(path, (".npy", *IMAGE_SUFFIXES)) if path.is_dir() else [path]
+    names = [file.relative_to(path).as_posix() if path.is_dir() else file.name for file in files]
+    kinds = {file.suffix.lower() for file in files}
+    if kinds == {".npy"}:
+        arrays = [_read_array(file, like, white) for file in files]
+        prefixes = [f"{name}:" if path.is_dir() else "" for name in names]
+        rows = [f"{prefix}{row}" for prefix, array in zip(prefixes, arrays, strict=True) for row in range(len(array))]
+        return Inputs(TensorDataset(torch.cat(arrays)), rows)
+    if not kinds or not kinds <= set(IMAGE_SUFFIXES):
+        raise ValueError(f"Cannot predict on {path}. Give a .npy file, an image, or a folder of one of the two kinds.")
+    if like.dtype != torch.uint8 or like.ndim != 3 or len(like) not in (1, 3):
+        raise ValueError(
+            f"The training inputs are {like.dtype} of shape {tuple(like.shape)}, not 8-bit images, so it is not known "
+            f"how to scale {path}. Give a .npy file of inputs prepared as the training data was."
+        )
+    return Inputs(LazyInputs(files, lambda file: read_image(file, tuple(like.shape), white)), names)
+
+
+def read_image(file: Any, shape: tuple[int, ...], white: int = 255) -> Tensor:
+    """Decode an image to uint8 ``[C, H, W]``: upright, scaled to cover ``shape`` and cropped about its centre."""
+    from PIL import Image, ImageOps
+
+    channels, height, width = shape
+    try:
+        with Image.open(file) as opened:
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I;16"):  # Pillow would clip, not scale.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert("L" if channels == 1 else "RGB")
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"Cannot read the image {file}: {error}. Replace it or remove it.") from error
+    if image.size != (width, height):
+        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    pixels = torch.from_numpy(np.array(image)).view(height, width, channels).permute(2, 0, 1).contiguous()
+    return pixels if white == 255 else (pixels * (white / 255)).round().to(torch.uint8)
+
+
+def _read_array(file: Path, like: Tensor, white: int) -> Tensor:
+    try:
+        array = np.load(file, mmap_mode="r", allow_pickle=False)
+    except (ValueError, OSError, EOFError) as error:
+        raise ValueError(f"{file} is not a plain array. Write it with `numpy.save`, without objects.") from error
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf" or not array.size:
+        raise ValueError(f"{file} holds no array of numbers. Write one with `numpy.save`, a row an input.")
+    values = _shaped(np.array(array, dtype=array.dtype.newbyteorder("=")), tuple(like.shape), file)
+    if not (finite := np.isfinite(values).reshape(len(values), -1).all(1)).all():
+        raise ValueError(f"Row {finite.argmin()} of {file} has a missing or infinite value. Fill it in or remove it.")
+    if not like.is_floating_point():
+        high = white if like.dtype == torch.uint8 else np.inf
+        if (values % 1 != 0).any() or values.min() < 0 or values.max() > high:
+            raise ValueError(f"{file} looks scaled already. Give the raw values: whole numbers from 0 to {high}.")
+        values = values.astype(like.numpy(force=True).dtype)
+    return torch.from_numpy(np.ascontiguousarray(values)).to(like.dtype)
+
+
+def _shaped(array: np.ndarray, shape: tuple[int, ...], file: Path) -> np.ndarray:
+    """``array`` as ``[N, *shape]``, from that, from flat rows, from channels-last images or from a single input."""
+    squeezed = tuple(size for size in shape if size != 1)
+    for batch in (array, array[None]):
+        if batch.ndim and batch.shape[1:] in (shape, squeezed, (int(np.prod(shape)),)):
+            return batch.reshape(-1, *shape)
+        if len(shape) == 3 and batch.shape[1:] == (*shape[1:], shape[0]):
+            return batch.transpose(0, 3, 1, 2)
+    raise ValueError(f"{file} has the shape {array.shape}. Give rows of shape {shape}, as in the training data.")

@@ -1,0 +1,132 @@
+"""The base of data that is read as a whole and then dealt to clients."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+
+from plfed.checks import check_count, check_range
+from plfed.data.datamodule import Clients, FederatedDataModule
+from plfed.data.dealing import Rows
+from plfed.data.files import natural_key
+from plfed.data.partitions import Natural, Partition, Samples
+from plfed.data.splits import HoldOut
+from plfed.seeding import numpy_generator
+
+MAX_CLASSES = 100_000
+
+
+class PartitionedDataModule(FederatedDataModule):
+    """Samples that a :class:`Partition` deals to clients. A subclass implements :meth:`load_samples`.
+
+    Args:
+        partition: Who holds which samples: IID, Shards, Dirichlet, Natural or Saved.
+        test_fraction: The share of each client's samples to test on, where the source has no test set of its own.
+        merge_splits: Pool the source's training and test sets before dealing, and then hold out ``test_fraction``.
+        label_groups: Concept shift: the clients fall into this many groups, and all but one permute the labels.
+
+    Attributes:
+        samples: The source's training and test samples, after :meth:`setup`.
+        rows: Each client's training rows and test rows in them, before validation data and newcomers are set aside.
+        groups: The label group of each client, if there are several.
+    """
+
+    samples: tuple[Samples, Samples | None]
+    rows: tuple[Rows, Rows]
+
+    def __init__(
+        self,
+        partition: Partition = Natural(),
+        test_fraction: float = 0.2,
+        merge_splits: bool = False,
+        label_groups: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(partition, Partition):
+            raise TypeError(f"`partition` is {partition!r}. Give a partition, such as `Dirichlet(alpha=0.3)`.")
+        self.partition = partition
+        self.test_fraction = check_range("test_fraction", test_fraction, 0, 1)
+        self.merge_splits = merge_splits
+        self.label_groups = check_count("label_groups", label_groups)
+        self.groups: dict[str, int] = {}
+
+    def load_samples(self) -> tuple[Samples, Samples | None]:
+        """Read the training samples and, if the source has its own, the test samples."""
+        raise NotImplementedError(f"{type(self).__name__} has no data. Implement `load_samples` in a subclass.")
+
+    def load_clients(self) -> Clients:
+        train, test = self.load_samples()
+        if test is not None and self.merge_splits:
+            train, test = _merged(train, test), None
+        if not len(train):
+            raise ValueError(f"{type(self).__name__} found no training samples. Check its files and options.")
+        if train.labels is not None and self.class_names is None:
+            largest = max(part.labels.max(initial=1) for part in (train, test) if part and part.labels is not None)
+            if largest >= MAX_CLASSES:
+                raise ValueError(f"A label is {largest:,}. Number the classes from 0; the limit is {MAX_CLASSES:,}.")
+            self.num_classes = int(largest) + 1
+        hold_out = HoldOut(self.test_fraction, self.seed, "test", self.window_gap)
+        self.samples, self.rows = (train, test), self.partition.split(train, test, hold_out, self.seed)
+        relabel = self._draw_labellings(train)
+        return Clients(
+            _subsets(train, self.rows[0], relabel),
+            test=_subsets(train if test is None else test, self.rows[1], relabel),
+        )
+
+    def _draw_labellings(self, train: Samples) -> dict[str, np.ndarray]:
+        """For each client, what it calls each class. Empty without concept shift."""
+        if self.label_groups == 1:
+            return {}
+        ids = sorted(self.rows[0], key=natural_key)
+        classes = len(self.class_names) if self.class_names else self.num_classes
+        if train.labels is None or classes is None:
+            raise ValueError("`label_groups` permutes classes, and this data has none. Leave it at 1.")
+        if self.label_groups > len(ids):
+            raise ValueError(f"`label_groups` is {self.label_groups}. Give at most {len(ids)}, the number of clients.")
+        rng = numpy_generator(self.seed, "labels")
+        orders = [np.arange(classes)]
+        while len(orders) < self.label_groups:
+            order = rng.permutation(classes)
+            # The first group's labelling is not drawn again, or two groups of a binary task might well agree.
+            if classes < 2 or len(orders) > 1 or (order != orders[0]).any():
+                orders.append(order)
+        self.groups = dict(zip(ids, (rng.permutation(len(ids)) % self.label_groups).tolist(), strict=True))
+        return {client: orders[group] for client, group in self.groups.items()}
+
+
+class _Relabelled(Dataset):
+    def __init__(self, dataset: Any, targets: np.ndarray) -> None:
+        self.dataset, self.targets = dataset, targets
+        self.fingerprint = f"{getattr(dataset, 'fingerprint', '')}{zlib.crc32(targets.tobytes())}"
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return *self.dataset[index][:-1], int(self.targets[index])
+
+
+def _subsets(samples: Samples, held: Rows, relabel: Mapping[str, np.ndarray]) -> dict[str, Subset]:
+    dataset = samples.dataset
+    if relabel and samples.labels is not None:
+        labels = samples.labels.astype(np.int64)
+        for client, rows in held.items():
+            labels[rows] = relabel[client][labels[rows]]
+        if type(dataset) is TensorDataset:
+            dataset = TensorDataset(*dataset.tensors[:-1], torch.from_numpy(labels))
+        else:
+            dataset = _Relabelled(dataset, labels)
+    return {client: Subset(dataset, rows.tolist()) for client, rows in held.items() if len(rows)}
+
+
+def _merged(train: Samples, test: Samples) -> Samples:
+    dataset: Dataset = ConcatDataset([train.dataset, test.dataset])
+    if type(train.dataset) is type(test.dataset) is TensorDataset:
+        dataset = TensorDataset(*map(torch.cat, zip(train.dataset.tensors, test.dataset.tensors, strict=True)))
+    labels = None if train.labels is None or test.labels is None else np.concatenate([train.labels, test.labels])
+    owners = None if train.owners is None or test.owners is None else [*train.owners, *test.owners]
+    return Samples(dataset, labels, owners)
