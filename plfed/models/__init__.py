@@ -2,5 +2,8 @@
 
 from plfed.models.cnn import CNN
 from plfed.models.dense import MLP, Linear
+from plfed.models.lstm import LSTM
+from plfed.models.split import SplitModel
+from plfed.models.vision import TorchvisionModel
 
-__all__ = ["CNN", "MLP", "Linear"]
+__all__ = ["CNN", "LSTM", "MLP", "Linear", "SplitModel", "TorchvisionModel"]

@@ -1,0 +1,80 @@
+"""Changes to a network that was written elsewhere: finding layers by name, swapping them and loading weights."""
+
+import math
+import pickle
+from collections.abc import Collection, Mapping
+from copy import copy
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from plfed.data.text_files import existing_file
+
+_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def find_module(network: nn.Module, name: str) -> nn.Module:
+    """The submodule with a dotted ``name``. The error for a wrong name lists the right ones."""
+    module, prefix = network, ""
+    for piece in name.split("."):
+        children = {key: child for key, child in module._modules.items() if child is not None}
+        if piece not in children:
+            choices = ", ".join(prefix + key for key in children) or prefix.rstrip(".") or "(it has none)"
+            raise ValueError(f"{type(network).__name__} has no module {name!r}. Choose from: {choices}.")
+        module, prefix = children[piece], f"{prefix}{piece}."
+    return module
+
+
+def without(network: nn.Module, name: str) -> nn.Module:
+    """A view of ``network`` that skips the submodule ``name`` and shares every tensor with it."""
+    view = copy(network)
+    first, _, rest = name.partition(".")
+    view._modules = {**network._modules, first: without(network.get_submodule(first), rest) if rest else nn.Identity()}
+    return view
+
+
+def swap_batch_norm(network: nn.Module, groups: int) -> None:
+    """Replace each BatchNorm with a GroupNorm that has its scale and shift, in as many of ``groups`` as divide it."""
+    for name, old in list(network.named_modules(remove_duplicate=False)):
+        if isinstance(old, _BatchNorm):
+            new = nn.GroupNorm(math.gcd(groups, old.num_features), old.num_features, old.eps, old.affine)
+            new.weight, new.bias = old.weight, old.bias
+            network.set_submodule(name, new)
+
+
+def load_weights(network: nn.Module, path: str | Path, replaceable: Collection[str]) -> None:
+    """Load a file of tensors. The ``replaceable`` modules keep their own weights where the stored ones do not fit."""
+    own, stored = network.state_dict(), _read_tensors(existing_file(path))
+    fitting = {key: tensor for key, tensor in stored.items() if key in own and tensor.shape == own[key].shape}
+    # safetensors stores a tied tensor under one of its names only.
+    loaded = {own[key].data_ptr() for key in fitting}
+    missing = [key for key in own if own[key].data_ptr() not in loaded and not key.endswith("num_batches_tracked")]
+    surplus = [key for key in stored if key not in own and not key.endswith(_RUNNING_STATISTICS)]
+    spared = tuple(f"{name}." for name in replaceable)
+    for keys, problem in ((missing, "lacks, or has another shape for,"), (surplus, "has no place in the network for")):
+        if keys := [key for key in keys if not key.startswith(spared)]:
+            more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+            raise ValueError(
+                f"{path} {problem} {', '.join(keys[:3])}{more}. Give the state dict of a {type(network).__name__} "
+                "with the same layers."
+            )
+    network.load_state_dict(fitting, strict=False)
+
+
+def _read_tensors(file: Path) -> Mapping[str, Tensor]:
+    try:
+        if file.suffix.lower() == ".safetensors":
+            return load_file(file)
+        stored = torch.load(file, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        raise ValueError(
+            f"{file} is damaged, or holds more than tensors. Save the network's state dict with safetensors."
+        ) from error
+    stored = stored.get("state_dict", stored) if isinstance(stored, Mapping) else stored
+    if not isinstance(stored, Mapping) or not all(isinstance(tensor, Tensor) for tensor in stored.values()):
+        raise ValueError(f"{file} is not a state dict. Save `network.state_dict()` with safetensors.")
+    return stored

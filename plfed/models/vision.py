@@ -1,0 +1,123 @@
+"""torchvision's classification networks, by name."""
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from plfed.checks import check_count
+from plfed.data.info import DataInfo
+from plfed.models.split import WrappedModel
+from plfed.models.surgery import load_weights, without
+
+# GoogLeNet and Inception have side outputs for training, which would need a loss of their own.
+_SIDE_OUTPUTS = ("aux1", "aux2", "AuxLogits")
+
+
+class TorchvisionModel(WrappedModel):
+    """One of torchvision's classifiers, with its last layer resized to the data. Grey images are repeated as RGB.
+
+    Args:
+        name: The network, such as ``resnet18`` or ``mobilenet_v3_small``.
+        head: The names of the submodules that form the head. The default is the last layer.
+        weights: ``DEFAULT`` or another of torchvision's names for weights to download, or a safetensors or PyTorch
+            file. The default is a random start.
+        image_size: The side that images are resized to before they enter the network.
+        num_classes: The number of classes. Give it to build the network without data. Data with more enlarges the head.
+    """
+
+    def __init__(
+        self,
+        name: str = "resnet18",
+        head: Sequence[str] | str | None = None,
+        weights: str | None = None,
+        image_size: int | None = None,
+        num_classes: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        from torchvision import models
+
+        super().__init__(**kwargs)
+        self.name, self.weights, self._head_choice = name.lower(), weights, head
+        if self.name not in (names := models.list_models(models)):
+            choices = ", ".join(get_close_matches(self.name, names, n=5) or names)
+            raise ValueError(f"torchvision has no classifier called {name!r}. Try one of: {choices}.")
+        known = list(models.get_model_weights(self.name).__members__)
+        if weights is not None and weights not in known and not Path(weights).expanduser().is_file():
+            raise FileNotFoundError(f"`weights` is {weights!r}. Give a file, or one of: {', '.join(known)}.")
+        self._download = weights if weights in known else None
+        self.image_size = None if image_size is None else check_count("image_size", image_size)
+        self._least_classes = 0 if num_classes is None else check_count("num_classes", num_classes)
+        self._outputs = 0
+        if num_classes is not None:
+            self._resize(num_classes)
+
+    def build(self, info: DataInfo) -> None:
+        """Create the network, or give it a new last layer if the number of outputs has changed."""
+        if len(shape := tuple(info.input_shape)) != 3 or shape[0] not in (1, 3):
+            raise ValueError(
+                f"{self.name} takes images of 1 or 3 channels, and the inputs have shape {shape}. Use MLP or CNN."
+            )
+        self.regression = info.num_classes is None
+        self._resize(info.num_targets if info.num_classes is None else max(info.num_classes, self._least_classes))
+        training = self.training
+        try:
+            with torch.no_grad():
+                self.eval()(torch.zeros(1, *shape, dtype=self.dtype, device=self.device))
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(
+                f"{self.name} cannot take images of shape {shape}: {error} Set `image_size`, usually to 224."
+            ) from error
+        finally:
+            self.train(training)
+
+    def _resize(self, outputs: int) -> None:
+        if outputs == self._outputs:
+            return
+        network = self.network if self._outputs else self._new_network()
+        name, old = [item for item in network.named_modules() if isinstance(item[1], nn.Linear | nn.Conv2d)][-1]
+        if old.weight.shape[0] != outputs:
+            kind = nn.Linear if isinstance(old, nn.Linear) else partial(nn.Conv2d, kernel_size=1)
+            network.set_submodule(name, kind(old.weight.shape[1], outputs))
+        self._wrap(network.to(self.device, self.dtype), name if self._head_choice is None else self._head_choice)
+        if self.weights is not None and self._download is None and not self._outputs:
+            load_weights(network, self.weights, replaceable=(name, *_SIDE_OUTPUTS))
+        self._outputs = outputs
+        if self.head_names == (name,) and isinstance(old, nn.Linear):
+            # As `head(body(x))`, the body's features can be computed once and kept.
+            self.body, self.head = without(network, name), network.get_submodule(name)
+            self.train(self.training)
+        else:
+            vars(self)["forward"] = self._whole_network
+
+    def _new_network(self) -> nn.Module:
+        from torchvision import models
+
+        quiet = {"init_weights": True} if self.name in ("googlenet", "inception_v3") and not self._download else {}
+        network = models.get_model(self.name, weights=self._download, **quiet)
+        if hasattr(network, "aux_logits"):
+            network.aux_logits = False
+            for name in _SIDE_OUTPUTS:
+                setattr(network, name, None)
+        network.register_forward_pre_hook(partial(_as_rgb, self.image_size))
+        return network
+
+    def _whole_network(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._outputs:
+            raise ValueError("The network does not exist yet. Give `num_classes`, or call `build(data.info)`.")
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+
+def _as_rgb(size: int | None, network: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+    (images,) = arguments
+    if size is not None and images.shape[-2:] != (size, size):
+        images = F.interpolate(images, (size, size), mode="bilinear", antialias=size < images.shape[-1])
+    return images.expand(-1, 3, -1, -1)
