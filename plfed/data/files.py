@@ -32,17 +32,19 @@ def is_stray(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir")
 
 
-def subfolders(folder: Path) -> list[Path]:
-    """The folders directly in ``folder``, in natural order, without stray ones."""
-    found = [child for child in folder.iterdir() if child.is_dir() and not is_stray(child.name)]
-    return sorted(found, key=lambda child: natural_key(child.name))
+def subfolder(folder: Path, name: str) -> Path | None:
+    """The folder in ``folder`` that is called ``name`` in any letter case, if there is one."""
+    return next((child for child in sorted(folder.iterdir()) if child.name.lower() == name and child.is_dir()), None)
 
 
 def visible_files(folder: Path, suffixes: Collection[str], recursive: bool = True) -> list[Path]:
     """The files under ``folder`` with one of ``suffixes`` in any letter case, in natural order, without stray ones."""
     found: list[Path] = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if recursive and not is_stray(name)]
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        above = {step.resolve() for step in (Path(parent), *Path(parent).parents)}  # A link to these would never end.
+        folders[:] = [
+            name for name in folders if recursive and not is_stray(name) and Path(parent, name).resolve() not in above
+        ]
         found += [Path(parent, name) for name in names if name.lower().endswith(tuple(suffixes)) and not is_stray(name)]
     return sorted(found, key=lambda file: natural_key(file.as_posix()))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
+from plfed.data.batches import split_batch, take
 from plfed.data.tensors import tensor_rows
 
 _CHUNK_ROWS = 4096
@@ -28,6 +29,20 @@ def fingerprint(*splits: Mapping[str, Any]) -> str:
                 digest.update(piece)
         digest.update(b"|")
     return digest.hexdigest()[:16]
+
+
+def input_digests(dataset: Any) -> Iterator[bytes]:
+    """A digest of each sample's input, for finding repeats. Inputs of an unknown type are passed over."""
+    if tensor_rows(dataset) is not None:
+        starts = range(0, len(dataset), _CHUNK_ROWS)
+        batches = (take(dataset, range(start, min(start + _CHUNK_ROWS, len(dataset)))) for start in starts)
+        arrays = (list(_value_bytes(split_batch(batch)[0])) for batch in batches)
+        samples: Iterator[Any] = (
+            [column[row].tobytes() for column in columns] for columns in arrays for row in range(len(columns[0]))
+        )
+    else:
+        samples = (list(_value_bytes(split_batch(dataset[row])[0])) for row in range(len(dataset)))
+    return (hashlib.sha256(b"".join(pieces)).digest()[:12] for pieces in samples if pieces)
 
 
 def _dataset_bytes(dataset: Any) -> Iterator[Any]:

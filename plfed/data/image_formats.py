@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from plfed.data.cache import Arrays
 from plfed.data.files import check_size, unpickle_arrays
@@ -98,8 +99,6 @@ def read_parquet(files: Sequence[Path], shape: tuple[int, ...], label: str, owne
 
 
 def _decode(content: bytes, shape: tuple[int, ...], row: int) -> np.ndarray:
-    from PIL import Image
-
     try:
         image = Image.open(io.BytesIO(content))
         if image.size != (shape[2], shape[1]):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
@@ -60,11 +61,8 @@ def read_inputs(path: str | Path, like: Tensor, white: int = 255) -> Inputs:
     return Inputs(LazyInputs(files, lambda file: read_image(file, tuple(like.shape), white)), names)
 
 
-def read_image(file: Any, shape: tuple[int, ...], white: int = 255) -> Tensor:
-    """Decode an image to uint8 ``[C, H, W]``: upright, scaled to cover ``shape`` and cropped about its centre."""
-    from PIL import Image, ImageOps
-
-    channels, height, width = shape
+def open_image(file: Path) -> Image.Image:
+    """Decode an image to 8-bit RGB, upright, and on white where it is transparent."""
     try:
         with Image.open(file) as opened:
             image = ImageOps.exif_transpose(opened)
@@ -72,9 +70,15 @@ def read_image(file: Any, shape: tuple[int, ...], white: int = 255) -> Tensor:
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert("L" if channels == 1 else "RGB")
+            return image.convert("RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"Cannot read the image {file}: {error}. Replace it or remove it.") from error
+
+
+def read_image(file: Path, shape: tuple[int, ...], white: int = 255) -> Tensor:
+    """Decode an image to uint8 ``[C, H, W]``, scaled to cover ``shape`` and cropped about its centre."""
+    channels, height, width = shape
+    image = open_image(file).convert("L" if channels == 1 else "RGB")
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.array(image)).view(height, width, channels).permute(2, 0, 1).contiguous()

@@ -2,17 +2,19 @@
 
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from plfed.checks import check_count, check_range
 from plfed.data.datamodule import Clients, FederatedDataModule
 from plfed.data.dealing import Rows
 from plfed.data.files import natural_key
 from plfed.data.partitions import Natural, Partition, Samples
+from plfed.data.saved import write_partition
 from plfed.data.splits import HoldOut
 from plfed.seeding import numpy_generator
 
@@ -31,7 +33,7 @@ class PartitionedDataModule(FederatedDataModule):
     Attributes:
         samples: The source's training and test samples, after :meth:`setup`.
         rows: Each client's training rows and test rows in them, before validation data and newcomers are set aside.
-        groups: The label group of each client, if there are several.
+        clusters: The label group of each client, if there are several.
     """
 
     samples: tuple[Samples, Samples | None]
@@ -52,7 +54,7 @@ class PartitionedDataModule(FederatedDataModule):
         self.test_fraction = check_range("test_fraction", test_fraction, 0, 1)
         self.merge_splits = merge_splits
         self.label_groups = check_count("label_groups", label_groups)
-        self.groups: dict[str, int] = {}
+        self.clusters: dict[str, int] = {}
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         """Read the training samples and, if the source has its own, the test samples."""
@@ -61,7 +63,7 @@ class PartitionedDataModule(FederatedDataModule):
     def load_clients(self) -> Clients:
         train, test = self.load_samples()
         if test is not None and self.merge_splits:
-            train, test = _merged(train, test), None
+            train, test = train + test, None
         if not len(train):
             raise ValueError(f"{type(self).__name__} found no training samples. Check its files and options.")
         if train.labels is not None and self.class_names is None:
@@ -70,12 +72,25 @@ class PartitionedDataModule(FederatedDataModule):
                 raise ValueError(f"A label is {largest:,}. Number the classes from 0; the limit is {MAX_CLASSES:,}.")
             self.num_classes = int(largest) + 1
         hold_out = HoldOut(self.test_fraction, self.seed, "test", self.window_gap)
-        self.samples, self.rows = (train, test), self.partition.split(train, test, hold_out, self.seed)
+        self.samples, self.rows = (train, test), self._split(train, test, hold_out)
         relabel = self._draw_labellings(train)
-        return Clients(
-            _subsets(train, self.rows[0], relabel),
-            test=_subsets(train if test is None else test, self.rows[1], relabel),
-        )
+        clients = Clients(_subsets(train, self.rows[0], relabel))
+        clients.test = _subsets(train if test is None else test, self.rows[1], relabel)
+        if (val := self._official_validation()) is not None:
+            rows = self.partition.assign_test(train, self.rows[0], val, numpy_generator(self.seed, "val"))
+            clients.val = _subsets(val, rows, relabel)
+        return clients
+
+    def save_partition(self, path: str | Path) -> None:
+        """Write who holds which training and test samples to a file that the partition :class:`Saved` reads."""
+        self.setup()
+        write_partition(Path(path), self.samples, self.rows)
+
+    def _split(self, train: Samples, test: Samples | None, hold_out: HoldOut) -> tuple[Rows, Rows]:
+        return self.partition.split(train, test, hold_out, self.seed)
+
+    def _official_validation(self) -> Samples | None:
+        return None
 
     def _draw_labellings(self, train: Samples) -> dict[str, np.ndarray]:
         """For each client, what it calls each class. Empty without concept shift."""
@@ -94,8 +109,8 @@ class PartitionedDataModule(FederatedDataModule):
             # The first group's labelling is not drawn again, or two groups of a binary task might well agree.
             if classes < 2 or len(orders) > 1 or (order != orders[0]).any():
                 orders.append(order)
-        self.groups = dict(zip(ids, (rng.permutation(len(ids)) % self.label_groups).tolist(), strict=True))
-        return {client: orders[group] for client, group in self.groups.items()}
+        self.clusters = dict(zip(ids, (rng.permutation(len(ids)) % self.label_groups).tolist(), strict=True))
+        return {client: orders[group] for client, group in self.clusters.items()}
 
 
 class _Relabelled(Dataset):
@@ -121,12 +136,3 @@ def _subsets(samples: Samples, held: Rows, relabel: Mapping[str, np.ndarray]) ->
         else:
             dataset = _Relabelled(dataset, labels)
     return {client: Subset(dataset, rows.tolist()) for client, rows in held.items() if len(rows)}
-
-
-def _merged(train: Samples, test: Samples) -> Samples:
-    dataset: Dataset = ConcatDataset([train.dataset, test.dataset])
-    if type(train.dataset) is type(test.dataset) is TensorDataset:
-        dataset = TensorDataset(*map(torch.cat, zip(train.dataset.tensors, test.dataset.tensors, strict=True)))
-    labels = None if train.labels is None or test.labels is None else np.concatenate([train.labels, test.labels])
-    owners = None if train.owners is None or test.owners is None else [*train.owners, *test.owners]
-    return Samples(dataset, labels, owners)

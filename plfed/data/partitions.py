@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.random import RandomState
+from torch.utils.data import ConcatDataset, TensorDataset
 
 from plfed.checks import check_count, check_positive, check_range
 from plfed.data.dealing import Rows, apportion, deal, deal_in_proportion, group_rows
@@ -33,6 +35,14 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    def __add__(self, other: "Samples") -> "Samples":
+        dataset: Any = ConcatDataset([self.dataset, other.dataset])
+        if type(self.dataset) is type(other.dataset) is TensorDataset:
+            dataset = TensorDataset(*map(torch.cat, zip(self.dataset.tensors, other.dataset.tensors, strict=True)))
+        labels = None if self.labels is None or other.labels is None else np.concatenate([self.labels, other.labels])
+        owners = None if self.owners is None or other.owners is None else [*self.owners, *other.owners]
+        return Samples(dataset, labels, owners)
 
 
 class Partition:

@@ -1,0 +1,153 @@
+"""Shows who holds what, without training."""
+
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from plfed.data.datamodule import Clients, FederatedDataModule
+from plfed.data.fingerprint import input_digests
+from plfed.data.labels import TargetReader
+from plfed.data.partitioned import PartitionedDataModule
+
+_PRINTED_CLIENTS, _PRINTED_CLASSES = 200, 6
+_DRAWN_CLIENTS, _DRAWN_CLASSES = 200, 20
+_FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+class _Holding(NamedTuple):
+    client: str
+    new: bool
+    sizes: tuple[int, ...]
+    classes: Counter[int]
+
+
+def show_partition(datamodule: FederatedDataModule, output: Path | None = None) -> None:
+    """Print who holds what, and warn of test samples that are in the training data too.
+
+    ``output`` is a folder for ``partition.png`` and, where the data is partitioned, ``partition.json``; or the name of
+    a ``.png``, ``.svg`` or ``.pdf`` file for the figure alone.
+    """
+    datamodule.prepare_data()
+    datamodule.setup()
+    groups = [datamodule.clients, *([datamodule.newcomers] if datamodule.newcomers else [])]
+    info, read = datamodule.info, TargetReader(datamodule.collate_fn)
+    holdings = [
+        _Holding(
+            client,
+            group is not datamodule.clients,
+            tuple(len(split.get(client, ())) for split in (group.train, group.val, group.test)),
+            Counter(read(dataset).long().tolist() if info.num_classes else []),
+        )
+        for group in groups
+        for client, dataset in group.train.items()
+    ]
+    names = dict(enumerate(info.class_names or ()))
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(_table(holdings, names))
+    for line in (*_summary(holdings), f"Fingerprint: {datamodule.fingerprint}", *_overlap(groups)):
+        console.print(line, soft_wrap=True)
+    if output is None:
+        return
+    output = Path(output)
+    figure = output if output.suffix.lower() in _FIGURE_SUFFIXES else output / "partition.png"
+    if figure != output and isinstance(datamodule, PartitionedDataModule) and hasattr(datamodule, "rows"):
+        datamodule.save_partition(output / "partition.json")
+        console.print(f"Wrote {output / 'partition.json'}", soft_wrap=True)
+    _draw(holdings, names, figure)
+    console.print(f"Wrote {figure}", soft_wrap=True)
+
+
+def _label(text: str) -> str:
+    """Users' text without control characters, which a terminal would obey."""
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
+def _table(holdings: list[_Holding], names: dict[int, str]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("client", overflow="fold")
+    for split in ("train", "val", "test"):
+        table.add_column(split, justify="right", no_wrap=True)
+    table.add_column("training classes" if holdings[0].classes else "")
+    for held in holdings[:_PRINTED_CLIENTS]:
+        common = [f"{names.get(label, label)}: {count}" for label, count in held.classes.most_common(_PRINTED_CLASSES)]
+        more = [f"{len(held.classes) - len(common)} more"] if len(held.classes) > len(common) else []
+        cells = [held.client + " (new)" * held.new, *(f"{size:,}" for size in held.sizes), ", ".join(common + more)]
+        table.add_row(*(Text(_label(cell)) for cell in cells))
+    if len(holdings) > _PRINTED_CLIENTS:
+        table.add_row(f"{len(holdings) - _PRINTED_CLIENTS:,} more")
+    return table
+
+
+def _summary(holdings: list[_Holding]) -> list[str]:
+    sizes, new = np.array([held.sizes for held in holdings]), sum(held.new for held in holdings)
+    train, val, test = sizes.sum(0)
+    lines = [
+        f"{len(holdings) - new:,} clients{f' and {new:,} newcomers' if new else ''} hold {train:,} training, "
+        f"{val:,} validation and {test:,} test samples.",
+        f"Training samples a client: {sizes[:, 0].min():,} to {sizes[:, 0].max():,}, "
+        f"median {np.median(sizes[:, 0]):,g}.",
+    ]
+    if test and (untested := int((sizes[:, 2] == 0).sum())):
+        lines.append(f"{untested:,} of the clients have no test samples, and get no test score.")
+    return lines
+
+
+def _overlap(groups: list[Clients]) -> list[str]:
+    """A warning, if the input of any test sample is also that of a training sample."""
+    trained = {client: set(input_digests(dataset)) for group in groups for client, dataset in group.train.items()}
+    anywhere = set().union(*trained.values())
+    shared: Counter[str] = Counter()
+    own = 0
+    for client, dataset in (pair for group in groups for pair in group.test.items()):
+        repeated = [digest for digest in input_digests(dataset) if digest in anywhere]
+        shared[client] = len(repeated)
+        own += sum(digest in trained[client] for digest in repeated)
+    if not shared.total():
+        return []
+    return [
+        f"Warning: {shared.total():,} test samples have the same input as a training sample, {own:,} of them at the "
+        f"same client. Client {shared.most_common(1)[0][0]!r} has the most. Test scores may be too high."
+    ]
+
+
+def _draw(holdings: list[_Holding], names: dict[int, str], file: Path) -> None:
+    """A bar a client, stacked by class. Of many clients, an even selection by size is drawn."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    title = "Training samples by client"
+    if len(holdings) > _DRAWN_CLIENTS:
+        title += f" ({_DRAWN_CLIENTS} of {len(holdings):,}, evenly spaced by size)"
+        ranked = sorted(holdings, key=lambda held: -held.sizes[0])
+        holdings = [ranked[rank] for rank in np.linspace(0, len(ranked) - 1, _DRAWN_CLIENTS, dtype=int)]
+    totals: Counter[int] = Counter()
+    for held in holdings:
+        totals.update(held.classes)
+    labels = sorted(label for label, _ in totals.most_common(_DRAWN_CLASSES))
+    colours = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
+    positions, bottom = np.arange(len(holdings)), np.zeros(len(holdings))
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(10, 4.5), dpi=150, layout="constrained")
+        axes = figure.subplots()
+        bars = []
+        for colour, label in enumerate(labels):
+            heights = [held.classes[label] for held in holdings]
+            bars.append(axes.bar(positions, heights, 0.9, bottom.copy(), color=colours(colour)))
+            bottom += heights
+        captions = [_label(names.get(label, str(label)))[:30] for label in labels]
+        if (rest := [held.classes.total() or held.sizes[0] for held in holdings] - bottom).any():
+            bars.append(axes.bar(positions, rest, 0.9, bottom, color="0.3"))
+            captions.append("others")
+        if labels:
+            figure.legend(bars, captions, title="class", loc="outside right upper", frameon=False, fontsize="small")
+        ticks = positions[:: 1 + len(holdings) // 51]
+        axes.set_xticks(ticks, [_label(holdings[tick].client)[:20] for tick in ticks], rotation=90, fontsize="small")
+        axes.set(title=title, xlabel="client", ylabel="samples", xlim=(-1, len(holdings)))
+        axes.spines[["top", "right"]].set_visible(False)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(file)
