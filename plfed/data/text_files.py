@@ -1,8 +1,14 @@
 """Reads text files however an editor or a spreadsheet saved them."""
 
 import codecs
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import TextIOWrapper
 from os import PathLike
 from pathlib import Path
+from typing import IO, Any
+
+from plfed.data.files import existing
 
 MAX_TEXT_BYTES = 4 * 2**30
 
@@ -13,8 +19,15 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# What `surrogateescape` makes of each byte that is not UTF-8, mapped to that byte's meaning in Windows-1252.
-_WINDOWS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
+_WINDOWS = {byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
+
+
+def _as_windows(error: Any) -> tuple[str, int]:
+    return _WINDOWS[error.object[error.start]], error.start + 1
+
+
+# A byte that is not valid UTF-8 is read as Windows-1252, so that files joined from both kinds work too.
+codecs.register_error("plfed-cp1252", _as_windows)
 
 
 def read_text(path: str | PathLike[str]) -> str:
@@ -27,37 +40,34 @@ def read_text(path: str | PathLike[str]) -> str:
     file = existing_file(path)
     if (size := file.stat().st_size) > MAX_TEXT_BYTES:
         raise ValueError(f"{file} holds {size / 2**30:.1f} GiB, and the limit for a text file is 4 GiB. Split it.")
-    data = file.read_bytes()
-    encoding = wide_encoding(data[:4096])
-    try:
-        text = data.decode(encoding) if encoding else decode(data)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is broken {encoding} at byte {error.start}. Save it again as UTF-8.") from None
+    with decoded(file.open("rb"), file) as stream:
+        text = stream.read()
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{file} is not a text file: line {line} holds a zero byte. Save it as UTF-8 text.")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff")
 
 
 def existing_file(path: str | PathLike[str]) -> Path:
     """``path`` with ``~`` expanded, if it is a file."""
-    file = Path(path).expanduser()
-    if file.is_dir():
+    if (file := existing(Path(path))).is_dir():
         raise ValueError(f"{file} is a folder. Give the path of a file.")
-    if not file.exists():
-        raise FileNotFoundError(f"There is no file {file}. Relative paths start at {Path.cwd()}.")
     return file
 
 
-def decode(data: bytes) -> str:
-    """Decode UTF-8, reading any byte that is not valid there as Windows-1252, so that joined files work too."""
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("utf-8", "surrogateescape").translate(_WINDOWS)
+@contextmanager
+def decoded(binary: IO[bytes], name: object) -> Iterator[IO[str]]:
+    """A stream of bytes as text, by the rules of :func:`read_text`, for files too large to hold twice. Closes it."""
+    with binary:
+        encoding = _wide_encoding(binary.read(4096))
+        binary.seek(0)
+        try:
+            yield TextIOWrapper(binary, encoding or "utf-8-sig", "strict" if encoding else "plfed-cp1252")
+        except UnicodeDecodeError:
+            raise ValueError(f"{name} is broken {encoding} text, or not text at all. Save it as UTF-8.") from None
 
 
-def wide_encoding(start: bytes) -> str | None:
+def _wide_encoding(start: bytes) -> str | None:
     """The UTF-16 or UTF-32 codec of a file that begins with ``start``, or ``None`` if it is in neither."""
     for mark, encoding in _MARKS:
         if start.startswith(mark):

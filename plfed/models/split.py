@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
@@ -31,31 +31,17 @@ class WrappedModel(SupervisedModel):
         self.group_norm = None if group_norm is None else check_count("group_norm", group_norm)
         self.head_names: tuple[str, ...] = ()
 
-    def _wrap(self, network: nn.Module, head: str | Sequence[str]) -> None:
+    def _prepare(self, network: nn.Module, head: str | Sequence[str]) -> None:
         if self.group_norm is not None:
             swap_batch_norm(network, self.group_norm)
-        self.network, self.head_names = network, (head,) if isinstance(head, str) else tuple(map(str, head))
-        in_head = {parameter for module in self._head_modules() for parameter in module.parameters()}
+        self.head_names = (head,) if isinstance(head, str) else tuple(map(str, head))
+        in_head = {parameter for name in self.head_names for parameter in find_module(network, name).parameters()}
         if self.freeze_body:
             for parameter in set(network.parameters()) - in_head:
                 parameter.requires_grad_(False)
-            self.train(self.training)
 
-    def _head_modules(self) -> list[nn.Module]:
-        return [find_module(self.network, name) for name in self.head_names]
-
-    def parts(self) -> dict[str, list[nn.Module]]:
-        """The named modules are the head, and the rest of the network is the body."""
-        # Tensors in neither part are constants, which is what a frozen body's statistics should be.
-        return {"body": [] if self.freeze_body else [self.network], "head": self._head_modules()}
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.freeze_body and self.head_names:
-            self.network.eval()
-            for module in self._head_modules():
-                module.train(mode)
-        return self
+    def _nested_parts(self) -> dict[str, list[nn.Module]]:
+        return {"body": [self.network], "head": [find_module(self.network, name) for name in self.head_names]}
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The network's own state dict."""
@@ -90,11 +76,16 @@ class SplitModel(WrappedModel):
         if not isinstance(network, nn.Module):
             raise TypeError(f"`network` is {network!r}. Give an instance of `torch.nn.Module`.")
         self.regression = regression
-        self._wrap(network, head)
+        self._prepare(network, head)
+        self.network = network
         if weights is not None:
             load_weights(network, weights, replaceable=self.head_names)
         if isinstance(network, LightningModule):
             self._adopt_steps(network)
+
+    def parts(self) -> dict[str, list[nn.Module]]:
+        """The named modules are the head, and the rest of the network is the body."""
+        return self._nested_parts()
 
     def forward(self, inputs: Any) -> Any:
         """Call the network. Several inputs, as a tuple or a dict, are its arguments if it takes several."""

@@ -84,16 +84,18 @@ class TorchvisionModel(WrappedModel):
         if old.weight.shape[0] != outputs:
             kind = nn.Linear if isinstance(old, nn.Linear) else partial(nn.Conv2d, kernel_size=1)
             network.set_submodule(name, kind(old.weight.shape[1], outputs))
-        self._wrap(network.to(self.device, self.dtype), name if self._head_choice is None else self._head_choice)
+        self._prepare(network.to(self.device, self.dtype), name if self._head_choice is None else self._head_choice)
         if self.weights is not None and self._download is None and not self._outputs:
             load_weights(network, self.weights, replaceable=(name, *_SIDE_OUTPUTS))
         self._outputs = outputs
+        vars(self)["network"] = network  # Its layers are registered below, through the body and the head.
         if self.head_names == (name,) and isinstance(old, nn.Linear):
-            # As `head(body(x))`, the body's features can be computed once and kept.
-            self.body, self.head = without(network, name), network.get_submodule(name)
-            self.train(self.training)
+            # As a true `head(body(x))`, the body's features can be computed once and kept.
+            self.body = nn.Sequential(_AsRGB(self.image_size), without(network, name))
+            self.head = network.get_submodule(name)
         else:
-            vars(self)["forward"] = self._whole_network
+            self.body, self.head = _AsRGB(self.image_size), network
+            vars(self)["parts"] = self._nested_parts
 
     def _new_network(self) -> nn.Module:
         from torchvision import models
@@ -104,11 +106,7 @@ class TorchvisionModel(WrappedModel):
             network.aux_logits = False
             for name in _SIDE_OUTPUTS:
                 setattr(network, name, None)
-        network.register_forward_pre_hook(partial(_as_rgb, self.image_size))
         return network
-
-    def _whole_network(self, inputs: Tensor) -> Tensor:
-        return self.network(inputs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         if not self._outputs:
@@ -116,8 +114,12 @@ class TorchvisionModel(WrappedModel):
         return super().load_state_dict(state_dict, *args, **kwargs)
 
 
-def _as_rgb(size: int | None, network: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-    (images,) = arguments
-    if size is not None and images.shape[-2:] != (size, size):
-        images = F.interpolate(images, (size, size), mode="bilinear", antialias=size < images.shape[-1])
-    return images.expand(-1, 3, -1, -1)
+class _AsRGB(nn.Module):
+    def __init__(self, size: int | None) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.size is not None and images.shape[-2:] != (self.size, self.size):
+            images = F.interpolate(images, self.size, mode="bilinear", antialias=self.size < images.shape[-1])
+        return images.expand(-1, 3, -1, -1)

@@ -42,13 +42,6 @@ def test_group_norm_takes_the_place_and_the_scale_of_batch_norm():
     assert (type(norm), norm.num_groups, norm.weight.tolist()) == (nn.GroupNorm, 2, [3] * 6)
 
 
-def test_a_frozen_body_keeps_its_statistics_in_training():
-    model = SplitModel(Plain(), "out", freeze_body=True).train()
-    model.training_step(BATCH, 0).backward()
-    assert [name for name, p in model.network.named_parameters() if p.grad is not None] == ["out.weight", "out.bias"]
-    assert model.state_dict()["encoder.1.num_batches_tracked"] == 0
-
-
 @pytest.mark.parametrize("group_norm", [None, 2])
 @pytest.mark.parametrize(("file", "save"), [("w.safetensors", save_file), ("w.pth", torch.save)])
 def test_weights_load_except_into_a_head_of_another_size(file, save, group_norm):

@@ -25,7 +25,7 @@ def test_weights_load_into_the_stock_network_and_give_its_outputs(name, head, se
     stock = models.get_model(name, num_classes=5).eval()
     stock.load_state_dict(model.state_dict())
     torch.testing.assert_close(model.eval()(grey), stock(grey.repeat(1, 3, 1, 1)))
-    assert (not overrides(model, "forward")) == separable
+    assert (not overrides(model, "forward", "parts")) == separable
 
 
 def test_pretrained_weights_fill_the_body_whether_downloaded_or_local(monkeypatch):

@@ -1,0 +1,125 @@
+"""The base of data whose raw inputs, such as cells or words, become tensors by a rule learned from training samples."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+
+from plfed.data.info import DataInfo
+from plfed.data.inputs import Inputs
+from plfed.data.partitioned import PartitionedDataModule
+from plfed.data.partitions import Samples
+
+Rule = dict[str, Any]
+
+
+class Encoder(Protocol):
+    """Holds a source's raw inputs. What it learns from them is a rule in JSON's types, which can be stored."""
+
+    def learn(self, rows: np.ndarray) -> Rule:
+        """The rule that these rows, and no others, give."""
+
+    def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
+        """The model's inputs for these rows."""
+
+    def read_inputs(self, rule: Rule, path: str | Path) -> Inputs:
+        """The model's inputs for the raw inputs in a file."""
+
+    def details(self, rule: Rule) -> dict[str, Any]:
+        """The fields of :class:`DataInfo` that the rule settles."""
+
+
+class EncodedDataModule(PartitionedDataModule):
+    """Deals row numbers to the clients, and puts encoded inputs in their place once the splits are final.
+
+    ``load_samples`` sets ``encoder`` and returns :meth:`numbered` samples. Without an encoder, inputs stay as they are.
+    """
+
+    encoder: Encoder | None = None
+    _rule: Rule
+    _pinned: Rule | None = None
+
+    def numbered(self, targets: np.ndarray, owners: list[str] | None, training: int) -> tuple[Samples, Samples | None]:
+        """The encoder's rows as samples: the first ``training`` to deal, and any others as the source's test set."""
+
+        def samples(rows: slice) -> Samples:
+            dataset = TensorDataset(torch.arange(len(targets))[rows], torch.from_numpy(targets[rows]))
+            return Samples(dataset, targets[rows] if targets.dtype.kind == "i" else None, owners and owners[rows])
+
+        return samples(slice(training)), samples(slice(training, None)) if training < len(targets) else None
+
+    def known_task(self, task: Any) -> tuple[Any, list[str] | None]:
+        """The task, which if ``auto`` is that of the run whose state was loaded, and that run's classes."""
+        if self._pinned is None:
+            return task, None
+        classes = self._pinned["class_names"]
+        return task if task != "auto" else "classification" if classes else "regression", classes
+
+    def fit_preprocessing(self) -> None:
+        self._rule = {}
+        if self.encoder is None:
+            return
+        groups = [self.clients] if self.newcomers is None else [self.clients, self.newcomers]
+        held = _rows_by_root([item for group in groups for split in vars(group).values() for item in split.values()])
+        ((root, rows),) = _rows_by_root(list(self.clients.train.values())).items()
+        if self._pinned is not None:
+            self._rule = self._pinned["rule"]
+        else:
+            self._rule = self.encoder.learn(root.tensors[0][rows].numpy())
+            if (targets := root.tensors[1][rows]).is_floating_point():
+                mean, std = standardisation(targets.numpy())
+                self._rule |= {"target_mean": mean.tolist(), "target_std": std.tolist()}
+        for root, rows in held.items():
+            encoded = self.encoder.encode(self._rule, root.tensors[0][rows].numpy())
+            if len(rows) < len(root):  # Rows that no client holds are not worth encoding.
+                encoded = encoded.new_zeros(len(root), *encoded.shape[1:]).index_copy_(0, rows, encoded)
+            root.tensors = (encoded, *root.tensors[1:])
+
+    @cached_property
+    def info(self) -> DataInfo:
+        """The shape of the task, with the targets' scale or the vocabulary."""
+        plain = super().info
+        scale = {key: tuple(self._rule[key]) for key in ("target_mean", "target_std") if key in self._rule}
+        return replace(plain, **(scale | ({} if self.encoder is None else self.encoder.details(self._rule))))
+
+    def preprocessing(self) -> dict[str, Any]:
+        return super().preprocessing() | self._rule
+
+    def read_inputs(self, path: str | Path) -> Inputs:
+        """Read new raw rows or texts, and encode them as the training data was."""
+        self.setup()
+        return super().read_inputs(path) if self.encoder is None else self.encoder.read_inputs(self._rule, path)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What was learned from the training samples, in JSON's types."""
+        self.setup()
+        return {"rule": self._rule, "class_names": self.class_names and list(self.class_names)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Encode as another run's data was, rather than learn again: what new clients need in order to share a body."""
+        if state_dict and (self._seed_in_use is None or state_dict != self.state_dict()):
+            self._pinned, self._seed_in_use = state_dict, None
+            vars(self).pop("info", None)
+            vars(self).pop("fingerprint", None)
+
+
+def standardisation(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the standard deviation of each column. That of a constant column is 1."""
+    values = values.astype(float)
+    return values.mean(0), np.where(np.ptp(values, axis=0) > 0, values.std(0), 1.0)
+
+
+def _rows_by_root(datasets: list[Any]) -> dict[TensorDataset, Tensor]:
+    """The rows, in rising order, that nested subsets take from each underlying dataset."""
+    found: dict[TensorDataset, list[int]] = {}
+    for dataset in datasets:
+        rows, dataset = dataset.indices, dataset.dataset
+        while isinstance(dataset, Subset):
+            rows, dataset = [dataset.indices[row] for row in rows], dataset.dataset
+        found.setdefault(dataset, []).extend(rows)
+    return {root: torch.from_numpy(np.sort(rows)) for root, rows in found.items()}

@@ -1,0 +1,1 @@
+"""Tables as people save them: files become cells, cells become values, and values become a model's inputs."""

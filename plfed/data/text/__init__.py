@@ -1,0 +1,1 @@
+"""Text as token ids: tokenizers, vocabularies and word vectors."""
