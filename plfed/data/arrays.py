@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 from plfed.checks import check_choice, check_count
 from plfed.data.files import natural_key
+from plfed.data.labels import class_indices
 from plfed.data.partitioned import MAX_CLASSES, PartitionedDataModule
 from plfed.data.partitions import Samples
 
@@ -70,6 +71,17 @@ class ArrayDataModule(PartitionedDataModule):
         self.path = Path(path)
         self.task = check_choice("task", task, ("auto", "classification", "regression"))
         self.input_shape = input_shape and [check_count("input_shape", size) for size in input_shape]
+        self._trained: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the classes are, which other files given to the trained model must agree with."""
+        return {"num_classes": self.info.num_classes, "class_names": list(self.class_names or ())}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Number the classes as an earlier run did. Call it before :meth:`setup`."""
+        self._trained = state_dict
+        self.num_classes = state_dict["num_classes"]
+        self.task = "classification" if self.num_classes else "regression"
 
     def _join(self, train: Iterable[Block], test: Iterable[Block]) -> tuple[Samples, Samples | None]:
         """Join blocks, whose ``x`` is an array already, in the order of their clients' ids."""
@@ -112,12 +124,15 @@ class ArrayDataModule(PartitionedDataModule):
                 "`task` to regression."
             )
         labels = values[:, 0].astype(np.int64)
-        return labels if labels.min() >= 0 else self._number(labels.tolist())
+        if labels.min() < 0 or self._trained.get("class_names"):
+            return self._number(labels.tolist())
+        if self._trained and labels.max() >= self._trained["num_classes"]:
+            raise ValueError(f"{self.path} has the label {labels.max()}, which the trained model lacks. Remove it.")
+        return labels
 
     def _number(self, labels: list[Any]) -> np.ndarray:
-        indices = {name: index for index, name in enumerate(sorted(set(labels)))}
-        self.class_names = tuple(map(str, indices))
-        return np.array([indices[name] for name in labels], dtype=np.int64)
+        self.class_names = tuple(self._trained.get("class_names", map(str, sorted(set(labels)))))
+        return class_indices(map(str, labels), self.class_names, self.path)
 
 
 def _is_name(value: Any) -> bool:

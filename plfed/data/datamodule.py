@@ -143,17 +143,19 @@ class FederatedDataModule(LightningDataModule):
         held = set(self.choose_newcomers(ids))
         if len(held) == len(ids):
             raise ValueError(f"`new_clients` holds out all {len(ids)} clients. Leave at least one to train.")
+        self.clients = _only(loaded, [client for client in ids if client not in held])
         if held:
             self.newcomers = _only(loaded, [client for client in ids if client in held])
-            self.clients = _only(loaded, [client for client in ids if client not in held])
-        else:
-            self.clients = Clients({client: loaded.train[client] for client in ids}, dict(loaded.val), loaded.test)
         if self.val_fraction and not self.clients.val:
             self._carve_validation()
         self.fit_preprocessing()
         for cached in ("info", "fingerprint"):
             self.__dict__.pop(cached, None)
         self._seed_in_use = self.seed
+
+    def _ensure_setup(self) -> None:
+        if not hasattr(self, "clients"):
+            self.setup("fit")
 
     def _carve_validation(self) -> None:
         hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap)
@@ -168,12 +170,12 @@ class FederatedDataModule(LightningDataModule):
     @cached_property
     def info(self) -> DataInfo:
         """The shape of the task, for models that build themselves. Test data is not touched."""
-        self.setup()
+        self._ensure_setup()
         with preserved_rng():  # A lazy dataset may augment from the global generators.
             inputs, target = self._first_sample()
-            if self.transform is not None:
-                inputs = self.transform(inputs)
-            shape = () if (tensor := first_tensor(inputs)) is None else tuple(tensor.shape[1:])
+            if (tensor := first_tensor(inputs)) is not None and self.transform is not None:
+                tensor = self.transform(tensor)
+            shape = () if tensor is None else tuple(tensor.shape[1:])
             if not isinstance(target, Tensor):
                 raise TypeError(f"A target is {target!r:.40}. Give class indices, or floats for regression.")
             known = len(self.class_names) if self.class_names else self.num_classes
@@ -193,7 +195,7 @@ class FederatedDataModule(LightningDataModule):
     @cached_property
     def fingerprint(self) -> str:
         """A digest of who holds which training and validation samples. Test data is not touched."""
-        self.setup()
+        self._ensure_setup()
         return fingerprint(self.clients.train, self.clients.val)
 
     def preprocessing(self) -> dict[str, Any]:
@@ -209,7 +211,7 @@ class FederatedDataModule(LightningDataModule):
 
     def read_inputs(self, path: str | Path) -> Inputs:
         """Read new raw input to predict on: a ``.npy`` file, an image, or a folder of either."""
-        self.setup()
+        self._ensure_setup()
         with preserved_rng():
             stored = self._first_sample()[0]
         if self.collate_fn is not None or not isinstance(stored, Tensor):

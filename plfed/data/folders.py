@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from plfed.checks import check_choice, check_count, check_positive
 from plfed.data.files import existing, natural_key, visible_files
 from plfed.data.inputs import IMAGE_SUFFIXES, open_image, read_image
+from plfed.data.labels import class_indices
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Samples
 from plfed.data.transforms import CropAndFlip, Normalize
@@ -85,17 +86,16 @@ class ImageFolder(PartitionedDataModule):
         if splits["val"] and not splits["test"]:
             log.warning("%s has no test folder, so its validation folder is used as the test data.", top)
             splits["val"], splits["test"] = [], splits["val"]
-        self.class_names = tuple(sorted({entry.label for entry in entries}, key=natural_key))
-        if len(self.class_names) < 2:
-            raise ValueError(f"{top} has the one class {self.class_names[0]!r}. Give a folder for each class.")
+        names = self.class_names = self.class_names or tuple(sorted({e.label for e in entries}, key=natural_key))
+        if len(names) < 2:
+            raise ValueError(f"{top} has the one class {names[0]!r}. Give a folder for each class.")
         width, height = self.image_size[::-1] if self.image_size else open_image(splits["train"][0].file).size
         if not self.image_size and max(width, height) > 224:
             width = height = 224
         self.augment = CropAndFlip(max(min(width, height) // 8, 1)) if self._augments else None
-        indices = {name: index for index, name in enumerate(self.class_names)}
 
         def samples(part: list[_Entry]) -> Samples:
-            labels = np.array([indices[entry.label] for entry in part], dtype=np.int64)
+            labels = class_indices((entry.label for entry in part), names, top)
             images = _Images(top, [entry.file for entry in part], labels, (self.channels, height, width))
             return Samples(images, labels, [entry.client for entry in part] if part[0].client else None)
 
@@ -104,6 +104,14 @@ class ImageFolder(PartitionedDataModule):
 
     def _official_validation(self) -> Samples | None:
         return self._val
+
+    def state_dict(self) -> dict[str, Any]:
+        """The classes and the image size, which another folder given to the trained model must agree with."""
+        return {"class_names": list(self.info.class_names or ()), "image_size": list(self.info.input_shape[1:])}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Number the classes and size the images as an earlier run did. Call it before :meth:`setup`."""
+        self.class_names, self.image_size = tuple(state_dict["class_names"]), tuple(state_dict["image_size"])
 
     def preprocessing(self) -> dict[str, Any]:
         return super().preprocessing() | {"resize": "bilinear, to cover the input shape, then cropped at the centre"}

@@ -73,7 +73,8 @@ def read_parquet(files: Sequence[Path], shape: tuple[int, ...], label: str, owne
     from pyarrow import parquet
 
     check_shards(files)
-    images, labels, owners = [], [], []
+    images, labels = [], []
+    owners: list[str] = []
     for file in files:
         try:
             table = parquet.ParquetFile(file)

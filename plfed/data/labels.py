@@ -1,5 +1,6 @@
 """Finds a dataset's targets while reading as little of it as possible."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,17 @@ from plfed.data.batches import Collate, split_batch, take
 from plfed.data.tensors import tensor_rows
 
 _CHUNK = 256
+
+
+def class_indices(labels: Iterable[str], class_names: Sequence[str], source: object) -> np.ndarray:
+    """The position of each label in ``class_names``."""
+    indices = {name: index for index, name in enumerate(class_names)}
+    try:
+        return np.array([indices[label] for label in labels], dtype=np.int64)
+    except KeyError as error:
+        raise ValueError(
+            f"{source} has the class {error}, which the trained model lacks. Its classes begin {class_names[:10]}."
+        ) from None
 
 
 class TargetReader:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -33,12 +33,12 @@ def show_partition(datamodule: FederatedDataModule, output: Path | None = None) 
     a ``.png``, ``.svg`` or ``.pdf`` file for the figure alone.
     """
     datamodule.prepare_data()
-    datamodule.setup()
+    datamodule.setup("fit")
     groups = [datamodule.clients, *([datamodule.newcomers] if datamodule.newcomers else [])]
     info, read = datamodule.info, TargetReader(datamodule.collate_fn)
     holdings = [
         _Holding(
-            client,
+            client + " (new)" * (group is not datamodule.clients),
             group is not datamodule.clients,
             tuple(len(split.get(client, ())) for split in (group.train, group.val, group.test)),
             Counter(read(dataset).long().tolist() if info.num_classes else []),
@@ -76,7 +76,7 @@ def _table(holdings: list[_Holding], names: dict[int, str]) -> Table:
     for held in holdings[:_PRINTED_CLIENTS]:
         common = [f"{names.get(label, label)}: {count}" for label, count in held.classes.most_common(_PRINTED_CLASSES)]
         more = [f"{len(held.classes) - len(common)} more"] if len(held.classes) > len(common) else []
-        cells = [held.client + " (new)" * held.new, *(f"{size:,}" for size in held.sizes), ", ".join(common + more)]
+        cells = [held.client, *(f"{size:,}" for size in held.sizes), ", ".join(common + more)]
         table.add_row(*(Text(_label(cell)) for cell in cells))
     if len(holdings) > _PRINTED_CLIENTS:
         table.add_row(f"{len(holdings) - _PRINTED_CLIENTS:,} more")
@@ -134,7 +134,7 @@ def _draw(holdings: list[_Holding], names: dict[int, str], file: Path) -> None:
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(10, 4.5), dpi=150, layout="constrained")
         axes = figure.subplots()
-        bars = []
+        bars: list[Any] = []
         for colour, label in enumerate(labels):
             heights = [held.classes[label] for held in holdings]
             bars.append(axes.bar(positions, heights, 0.9, bottom.copy(), color=colours(colour)))

@@ -70,7 +70,7 @@ class PartitionedDataModule(FederatedDataModule):
             largest = max(part.labels.max(initial=1) for part in (train, test) if part and part.labels is not None)
             if largest >= MAX_CLASSES:
                 raise ValueError(f"A label is {largest:,}. Number the classes from 0; the limit is {MAX_CLASSES:,}.")
-            self.num_classes = int(largest) + 1
+            self.num_classes = max(int(largest) + 1, self.num_classes or 0)
         hold_out = HoldOut(self.test_fraction, self.seed, "test", self.window_gap)
         self.samples, self.rows = (train, test), self._split(train, test, hold_out)
         relabel = self._draw_labellings(train)
@@ -83,7 +83,7 @@ class PartitionedDataModule(FederatedDataModule):
 
     def save_partition(self, path: str | Path) -> None:
         """Write who holds which training and test samples to a file that the partition :class:`Saved` reads."""
-        self.setup()
+        self._ensure_setup()
         write_partition(Path(path), self.samples, self.rows)
 
     def _split(self, train: Samples, test: Samples | None, hold_out: HoldOut) -> tuple[Rows, Rows]:

@@ -149,25 +149,25 @@ class Dirichlet(Partition):
     Args:
         num_clients: The number of clients.
         alpha: The concentration. The smaller it is, the fewer classes a client sees.
-        min_samples: The fewest samples that a client is dealt. The default is 10, or as many as there are for each.
+        min_size: The fewest samples that a client is dealt. The default is 10, or as many as there are for each.
         balance: Give no further class to a client that has reached the mean size, as PFLlib does.
     """
 
     def __init__(
-        self, num_clients: int = 100, alpha: float = 0.5, min_samples: int | None = None, balance: bool = False
+        self, num_clients: int = 100, alpha: float = 0.5, min_size: int | None = None, balance: bool = False
     ) -> None:
         self.num_clients = check_count("num_clients", num_clients)
         self.alpha = check_positive("alpha", alpha)
-        self.min_samples = None if min_samples is None else check_count("min_samples", min_samples)
+        self.min_size = None if min_size is None else check_count("min_size", min_size)
         self.balance = balance
 
     def assign(self, samples: Samples, rng: RandomState) -> Rows:
         classes = _classes(samples, self)
         _check_enough(samples, self.num_clients)
         mean_size = len(samples) // self.num_clients
-        least = self.min_samples or min(10, mean_size)
+        least = self.min_size or min(10, mean_size)
         if least > mean_size:
-            raise ValueError(f"`min_samples` is {least}. Give at most {mean_size}, or lower `num_clients`.")
+            raise ValueError(f"`min_size` is {least}. Give at most {mean_size}, or lower `num_clients`.")
         counts = np.zeros((len(classes), self.num_clients), dtype=np.int64)
         sizes = np.zeros(self.num_clients, dtype=np.int64)
         for label, rows in enumerate(classes):

@@ -37,13 +37,19 @@ class PFLlib(ArrayDataModule):
         inputs = [part.dataset.tensors[0] for part in samples if part is not None]
         if not inputs[0].is_floating_point():
             self.transform = None if self._padded else add_one
-            self._vocab_size = max(int(ids.max()) for ids in inputs) + (1 if self._padded else 2)
+            needed = max(int(ids.max()) for ids in inputs) + (1 if self._padded else 2)
+            self._vocab_size = self._trained.get("vocab_size") or needed
+            if needed > self._vocab_size:
+                raise ValueError(f"{path} has token ids that the trained model lacks. Encode it as the training data.")
         return samples
 
     @cached_property
     def info(self) -> DataInfo:
         """The shape of the task, with the number of token ids if the inputs are text."""
         return replace(super().info, vocab_size=self._vocab_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"vocab_size": self._vocab_size}
 
     def _blocks(self, folder: Path | None) -> Iterator[Block]:
         for file in [] if folder is None else visible_files(folder, [".npz"], recursive=False):

@@ -50,7 +50,7 @@ class Saved(Partition):
     def assign_test(self, train: Samples, held: Rows, test: Samples, rng: RandomState) -> Rows:
         owners = train.owners
         natural = owners is not None and all(owners[row] == client for client, rows in held.items() for row in rows)
-        return (Natural() if natural else super()).assign_test(train, held, test, rng)
+        return (Natural() if natural else Partition()).assign_test(train, held, test, rng)
 
 
 def write_partition(path: Path, samples: tuple[Samples, Samples | None], rows: tuple[Rows, Rows]) -> None:
