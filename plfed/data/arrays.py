@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from plfed.checks import check_choice, check_count
-from plfed.data.files import natural_key
+from plfed.data.files import natural_key, tidy_name
 from plfed.data.labels import class_indices
 from plfed.data.partitioned import MAX_CLASSES, PartitionedDataModule
 from plfed.data.partitions import Samples
@@ -78,9 +78,10 @@ class ArrayDataModule(PartitionedDataModule):
         return {"num_classes": self.info.num_classes, "class_names": list(self.class_names or ())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Number the classes as an earlier run did. Call it before :meth:`setup`."""
+        """Number the classes as an earlier run did."""
+        self._forget_setup()
         self._trained = state_dict
-        self.num_classes = state_dict["num_classes"]
+        self.num_classes, self.class_names = state_dict["num_classes"], None
         self.task = "classification" if self.num_classes else "regression"
 
     def _join(self, train: Iterable[Block], test: Iterable[Block]) -> tuple[Samples, Samples | None]:
@@ -110,7 +111,7 @@ class ArrayDataModule(PartitionedDataModule):
     def _targets(self, blocks: list[Block]) -> np.ndarray:
         """Class indices ``[N]``, or float32 ``[N, targets]``."""
         if self.task != "regression" and all(_is_name(value) for block in blocks for value in block.y):
-            return self._number([value.strip() for block in blocks for value in block.y])
+            return self._number([tidy_name(value) for block in blocks for value in block.y])
         values = _concatenate(blocks, "y", [as_numbers(block, "y", np.float64) for block in blocks])
         values = values.reshape(len(values), -1)
         if not values.size:

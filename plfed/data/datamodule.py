@@ -135,7 +135,7 @@ class FederatedDataModule(LightningDataModule):
         """Load the clients, hold out newcomers and carve out validation data, unless done for the same seed."""
         if self._seed_in_use == self.seed:
             return
-        self._seed_in_use = None
+        self._forget_setup()
         loaded = self.load_clients()
         if loaded is not self._given:
             _checked(loaded)
@@ -148,13 +148,21 @@ class FederatedDataModule(LightningDataModule):
             self.newcomers = _only(loaded, [client for client in ids if client in held])
         if self.val_fraction and not self.clients.val:
             self._carve_validation()
-        self.fit_preprocessing()
-        for cached in ("info", "fingerprint"):
-            self.__dict__.pop(cached, None)
+        self._seed_in_use = self.seed  # The hook may read `info`, which must not start the setup again.
+        try:
+            self.fit_preprocessing()
+        finally:
+            self._forget_setup()
         self._seed_in_use = self.seed
 
+    def _forget_setup(self) -> None:
+        self._seed_in_use = None
+        for cached in ("info", "fingerprint"):
+            vars(self).pop(cached, None)
+
     def _ensure_setup(self) -> None:
-        if not hasattr(self, "clients"):
+        """Run :meth:`setup`; a subclass's own, which may not be safe to repeat, only if it has never run."""
+        if type(self).setup is FederatedDataModule.setup or not hasattr(self, "clients"):
             self.setup("fit")
 
     def _carve_validation(self) -> None:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +18,11 @@ def natural_key(name: str) -> tuple[list[Any], str]:
     pieces: list[Any] = re.split(r"([0-9]{1,30})", name)
     pieces[1::2] = map(int, pieces[1::2])
     return pieces, name
+
+
+def tidy_name(name: object) -> str:
+    """An id or a class's name without surrounding spaces, and with accents in one form however a system stores them."""
+    return unicodedata.normalize("NFC", str(name)).strip()
 
 
 def existing(path: str | Path) -> Path:

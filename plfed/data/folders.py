@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import unicodedata
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from plfed.checks import check_choice, check_count, check_positive
-from plfed.data.files import existing, natural_key, visible_files
+from plfed.data.files import existing, natural_key, tidy_name, visible_files
 from plfed.data.inputs import IMAGE_SUFFIXES, open_image, read_image
 from plfed.data.labels import class_indices
 from plfed.data.partitioned import PartitionedDataModule
@@ -110,7 +109,8 @@ class ImageFolder(PartitionedDataModule):
         return {"class_names": list(self.info.class_names or ()), "image_size": list(self.info.input_shape[1:])}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Number the classes and size the images as an earlier run did. Call it before :meth:`setup`."""
+        """Number the classes and size the images as an earlier run did."""
+        self._forget_setup()
         self.class_names, self.image_size = tuple(state_dict["class_names"]), tuple(state_dict["image_size"])
 
     def preprocessing(self) -> dict[str, Any]:
@@ -137,7 +137,7 @@ class ImageFolder(PartitionedDataModule):
 
 def _without_split(folders: tuple[str, ...]) -> tuple[str, list[str]]:
     """The split that a file's folders name, and the other folders. The last is a class, even if it is `train`."""
-    names = [unicodedata.normalize("NFC", name).strip() or name for name in folders]
+    names = [tidy_name(name) or name for name in folders]
     for position, name in enumerate(names[:-1][:2]):
         if name.lower() in _SPLITS:
             return _SPLITS[name.lower()], names[:position] + names[position + 1 :]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from plfed.data.arrays import ArrayDataModule, Block, as_numbers
-from plfed.data.files import existing, subfolder, visible_files
+from plfed.data.files import existing, subfolder, tidy_name, visible_files
 from plfed.data.partitions import Samples
 from plfed.data.text_files import read_text
 
@@ -45,11 +45,11 @@ def leaf_blocks(files: Iterable[Path]) -> Iterator[Block]:
         if not isinstance(users := content.get("user_data"), dict):
             raise ValueError(f"{file} is not LEAF data: it has no object `user_data`. Move it, or give another path.")
         listed = content.get("users")
-        if isinstance(listed, list) and (absent := {str(user).strip() for user in listed} - set(map(str.strip, users))):
+        if isinstance(listed, list) and (absent := set(map(tidy_name, listed)) - set(map(tidy_name, users))):
             raise ValueError(f"{file} lists the user {min(absent)!r} in `users`, but not in `user_data`. Correct it.")
         for user, samples in users.items():
             fields = _fields(samples)
-            block = Block(file, user.strip(), fields.get("x"), fields.get("y"))
+            block = Block(file, tidy_name(user), fields.get("x"), fields.get("y"))
             if not isinstance(block.x, list) or not isinstance(block.y, list):
                 raise block.error("`x` and `y` must both be lists, with an item for each sample.")
             if len(block.x) != len(block.y):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset, TensorDataset
 
-from plfed.data import DataInfo, FederatedDataModule
+from plfed.data import Clients, DataInfo, FederatedDataModule
 from tests.data.samples import all_tags, ready, tags
 
 from_clients = FederatedDataModule.from_clients
@@ -143,3 +143,14 @@ def test_newcomers_take_their_test_data_with_them():
 def test_bad_options_are_refused(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ready(from_clients({"a": rows(0, 2), "b": rows(2, 4)}, **options))
+
+
+def test_a_subclass_may_read_info_while_it_fits_its_preprocessing():
+    class Widened(FederatedDataModule):
+        def load_clients(self):
+            return Clients({"a": rows(0, 2)})
+
+        def fit_preprocessing(self):
+            self.transform = torch.nn.Linear(self.info.input_shape[0], 3)
+
+    assert Widened().info.input_shape == (3,)

@@ -57,6 +57,12 @@ def test_a_file_saved_again_reads_the_same(encoding):
     assert ready(LEAF("again.txt", partition=IID(2))).fingerprint == expected
 
 
+def test_an_id_is_the_same_however_its_accents_are_stored():
+    write_leaf(Path("set/train/0.json"), {"zo\u00eb": ([[1]], [0])})
+    write_leaf(Path("set/test/0.json"), {"zoe\u0308": ([[2]], [0])})
+    assert tags(ready(LEAF("set")).clients.test) == {"zo\u00eb": [2]}
+
+
 @pytest.mark.parametrize(
     ("y", "options", "targets", "names"),
     [
