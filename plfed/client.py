@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric, MetricCollection
 
+from plfed.data.batches import split_batch
 from plfed.data.info import DataInfo
 from plfed.metrics import Accuracy
-
-TARGET_KEYS = ("target", "targets", "label", "labels", "y")
-INPUT_KEYS = ("x", "input", "inputs", "image", "features")
 
 Metrics = Mapping[str, Metric] | Sequence[Metric] | MetricCollection | Metric | None
 
@@ -82,17 +80,7 @@ class ClientModule(LightningModule):
         A tuple's last item is the target. A dict's target is under ``target(s)``, ``label(s)`` or ``y``, and its
         inputs are under ``x``, ``input(s)``, ``image`` or ``features``, or else are all that remains.
         """
-        if isinstance(batch, tuple | list) and len(batch) >= 2:
-            return (batch[0] if len(batch) == 2 else tuple(batch[:-1])), batch[-1]
-        if isinstance(batch, Mapping) and (key := next((key for key in TARGET_KEYS if key in batch), None)):
-            rest = {name: value for name, value in batch.items() if name != key}
-            names = [name for name in INPUT_KEYS if name in rest] or list(rest)
-            return (rest[names[0]] if len(names) == 1 else rest), batch[key]
-        raise TypeError(
-            f"Cannot tell the inputs from the target in a batch of type {type(batch).__name__}. Return "
-            f"`(inputs, target)` from the dataset, or a dict with one of the keys {', '.join(TARGET_KEYS)}, or "
-            "override `split_batch`."
-        )
+        return split_batch(batch)
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
         """Return the batch's mean loss, or a dict that holds it under ``"loss"``."""

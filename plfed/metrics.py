@@ -1,4 +1,4 @@
-"""The default score of a classifier."""
+"""The scores of a classifier, which need not be told the number of classes."""
 
 import torch
 from torch import Tensor
@@ -34,3 +34,26 @@ class Accuracy(Metric):
 
     def compute(self) -> Tensor:
         return self.correct.double() / self.total
+
+
+class CalibrationError(Metric):
+    """The expected gap between confidence and accuracy, over equally wide bins of confidence, from logits."""
+
+    higher_is_better = False
+    full_state_update = False
+    gaps: Tensor
+    total: Tensor
+
+    def __init__(self, bins: int = 15) -> None:
+        super().__init__()
+        self.add_state("gaps", torch.zeros(bins), dist_reduce_fx="sum")
+        self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, output: Tensor, target: Tensor) -> None:
+        confidence, predicted = output.to(self.gaps.dtype).softmax(1).max(1)
+        bins = (confidence * len(self.gaps)).long().clamp(0, len(self.gaps) - 1)
+        self.gaps.index_add_(0, bins, confidence - (predicted == target).to(confidence))
+        self.total += len(target)
+
+    def compute(self) -> Tensor:
+        return self.gaps.abs().sum() / self.total

@@ -1,0 +1,6 @@
+"""``python -m plfed``."""
+
+from plfed.cli import console
+
+if __name__ == "__main__":
+    console()

@@ -1,0 +1,154 @@
+"""APFL: each client uses a mixture of its own model and the global one."""
+
+import torch
+from torch import Tensor
+
+from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.reducers import Mean, Reducer
+from plfed.checks import check_positive, check_range
+from plfed.engine.batches import Batch, Work
+from plfed.engine.cohort import Cohort
+from plfed.engine.protocol import Algorithm, ClientCallback
+from plfed.engine.server import Server
+from plfed.engine.uploads import Uploads
+from plfed.engine.weights import State, Weights
+
+
+class APFLClient(ClientCallback):
+    plain_steps = True
+
+    def __init__(self, work: Work, alpha: float, adaptive: bool) -> None:
+        self.work, self.alpha, self.adaptive = work, check_range("alpha", alpha, 0, 1, "[]"), adaptive
+
+    def initial_state(self, model: Weights) -> State:
+        return {"model": model, "alpha": model.params.new_tensor([self.alpha])}
+
+    def step(self, cohort: Cohort, batch: Batch, w: Weights, lr: Tensor | float) -> None:
+        """One step of v and α for the clients of ``batch``, whose global weights are ``w``."""
+        v, alpha = cohort.state["model"][batch.rows], cohort.state["alpha"][batch.rows]
+        gap = v - w
+        gradient = cohort.grad(Weights(v.part, w.params + alpha * gap, v.buffers), batch)
+        v -= lr * alpha * gradient
+        if self.adaptive:
+            alpha.sub_((lr * gap * gradient).sum(1, keepdim=True)).clamp_(0, 1)
+
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        local = cohort.model(message["model"])
+        for batch in cohort.batches(self.work):
+            w = local[batch.rows]
+            self.step(cohort, batch, w, cohort.lr)
+            w -= cohort.lr * cohort.grad(w, batch)
+        return {"model": local}
+
+    def personalize(self, cohort: Cohort, message: State) -> Weights:
+        v = cohort.state["model"]
+        return v + (1 - cohort.state["alpha"]) * (message["model"] - v)
+
+    def adapt(self, cohort: Cohort, message: State, work: Work | None) -> Weights:
+        cohort.state["model"] = cohort.model(message["model"])
+        for batch in cohort.batches(work or Work(epochs=10)):
+            self.step(cohort, batch, message["model"], cohort.lr)
+        return APFLClient.personalize(self, cohort, message)
+
+
+class ConvexAPFLClient(APFLClient):
+    """Steps of 16 / (μ (t + a)), and iterates averaged with the weights p_t = (t + a)², for t from 1.
+
+    A client's own share of the average, Σ p_t α v_t, is kept as its offset from α Σ p_t v at its latest v, so that it
+    needs no update in rounds that the client sits out.
+    """
+
+    def __init__(self, work: Work, alpha: float, strong_convexity: float, smoothness: float) -> None:
+        super().__init__(work, alpha, adaptive=False)
+        self.mu, self.tau = check_positive("strong_convexity", strong_convexity), work.steps or 0
+        self.a = max(128 * check_range("smoothness", smoothness, self.mu) / self.mu, self.tau)
+
+    def weight(self, steps: int) -> float:
+        """Σ p_t over the first ``steps``."""
+        return steps * self.a**2 + self.a * steps * (steps + 1) + steps * (steps + 1) * (2 * steps + 1) / 6
+
+    def initial_state(self, model: Weights) -> State:
+        return super().initial_state(model) | {"offset": torch.zeros_like(model.params)}
+
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        local, done = cohort.model(message["model"]), (cohort.round - 1) * self.tau
+        share = torch.zeros_like(local.params)
+        for batch in cohort.batches(self.work):
+            t, w, v = done + batch.index + 1, local[batch.rows], cohort.state["model"].params[batch.rows]
+            lr, before = 16 / (self.mu * (t + self.a)), v.clone()
+            self.step(cohort, batch, w, lr)
+            w -= lr * cohort.grad(w, batch)
+            cohort.state["offset"][batch.rows] += self.weight(t - 1) * (before - v)
+            share[batch.rows] += (t + self.a) ** 2 / self.weight(done + self.tau) * w.params
+        return {"model": local, "share": share}
+
+    def personalize(self, cohort: Cohort, message: State) -> Weights:
+        v = cohort.state["model"] + cohort.state["offset"] / max(self.weight(cohort.round * self.tau), 1)
+        return v + (1 - self.alpha) * (message["model"] - v)
+
+
+class ConvexAPFLServer(Averaging):
+    """Trains the ``iterate``, and offers its weighted average as the global model."""
+
+    def __init__(self, client: ConvexAPFLClient) -> None:
+        super().__init__(reducer=Mean("uniform"))
+        self.client = client
+
+    def initial_state(self, server: Server) -> State:
+        return {"model": server.initial.clone(), "iterate": server.initial.clone()}
+
+    def run_round(self, server: Server) -> None:
+        if uploads := server.exchange(self.select(server), {"model": server.state["iterate"]}):
+            self.aggregate(server, uploads)
+
+    def aggregate(self, server: Server, uploads: Uploads) -> None:
+        before, now = (self.client.weight(rounds * self.client.tau) for rounds in (server.round - 1, server.round))
+        w = server.state["iterate"] = uploads.mean("model")
+        server.state["model"] = w.with_params(before / now * server.state["model"].params + uploads.mean("share"))
+
+
+class APFL(Algorithm):
+    """Each client trains the global model, and its own v_k through the mixture x = α v_k + (1 − α) w_k that it uses::
+
+        w_k ← w_k − η g_k(w_k)
+        v_k ← v_k − η α g_k(x)
+        α   ← clip(α − η ⟨v_k − w_k, g_k(x)⟩, 0, 1)      if adaptive
+
+    All three use one batch and the values from before the step. Deng et al., "Adaptive Personalized Federated
+    Learning", 2020.
+
+    Args:
+        alpha: The weight α of the personal model, at the start; 0 is FedAvg and 1 is Local.
+        adaptive: Learn each client's α.
+        strong_convexity: The loss's constant μ. With ``smoothness``, it turns on the paper's decaying step, in place
+            of the optimizer's, and its weighted average of the iterates. That needs ``steps`` and a fixed α.
+        smoothness: The loss's constant L.
+        epochs: Local epochs a round (default 1).
+        steps: Local steps a round, in place of epochs.
+        reducer: Combines the updates (default: the mean, uniform).
+        server_optimizer: Applies the combined update with a torch optimizer.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.5,
+        adaptive: bool = True,
+        strong_convexity: float | None = None,
+        smoothness: float | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        reducer: Reducer | None = None,
+        server_optimizer: ServerOptimizer | None = None,
+    ) -> None:
+        work = Work.of(epochs, steps)
+        if strong_convexity is None and smoothness is None:
+            server = Averaging("all", reducer or Mean("uniform"), server_optimizer)
+            super().__init__(APFLClient(work, alpha, adaptive), server)
+        elif strong_convexity is None or smoothness is None or not steps or adaptive or reducer or server_optimizer:
+            raise ValueError(
+                "APFL's strongly convex form needs `strong_convexity`, `smoothness`, `steps` and `adaptive=False`, and "
+                "takes no `reducer` or `server_optimizer`."
+            )
+        else:
+            client = ConvexAPFLClient(work, alpha, strong_convexity, smoothness)
+            super().__init__(client, ConvexAPFLServer(client))

@@ -1,0 +1,92 @@
+"""The server of most algorithms."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from plfed.algorithms.reducers import Mean, Reducer, Updates
+from plfed.checks import check_positive
+from plfed.engine.protocol import Aggregator
+from plfed.engine.server import Server
+from plfed.engine.uploads import Uploads
+from plfed.engine.weights import PartLike, State, Weights
+
+ServerOptimizer = Callable[[Iterable], Optimizer]
+
+
+def shared_part(server: Server, part: PartLike) -> Weights:
+    """A copy of the initial weights of ``part``, which must hold something."""
+    weights = server.initial.select(part).clone()
+    if not weights.part.size:
+        raise ValueError(
+            f"The model has nothing to share: its {part if isinstance(part, str) else 'shared part'} has no trainable "
+            "weights. Move the split, unfreeze that part, or choose an algorithm that shares the rest."
+        )
+    return weights
+
+
+class Averaging(Aggregator):
+    """Holds ``part`` of the model and moves it by the reduced update: w ← w + β · reduce({w_k − w}).
+
+    Buffers are averaged, whatever the reducer and the optimizer.
+
+    Args:
+        part: What is shared: ``all``, ``body``, ``head``, or a test on each layer.
+        reducer: Combines the updates. The default is their mean, weighted by samples.
+        server_optimizer: Applies the reduced update, as a negative gradient, with a torch optimizer.
+        server_lr: β.
+    """
+
+    def __init__(
+        self,
+        part: str | Callable[[nn.Module], bool] = "all",
+        reducer: Reducer | None = None,
+        server_optimizer: ServerOptimizer | None = None,
+        server_lr: float = 1.0,
+    ) -> None:
+        if reducer is not None and not isinstance(reducer, Reducer):
+            raise TypeError(f"`reducer` is {reducer!r}. Pass an instance, such as `Median()`.")
+        if server_optimizer is not None and not callable(server_optimizer):
+            raise TypeError("`server_optimizer` must make an optimizer, as `partial(torch.optim.Adam, lr=0.01)` does.")
+        self.part, self.reducer, self.server_optimizer = part, reducer or Mean(), server_optimizer
+        self.server_lr = check_positive("server_lr", server_lr)
+        self.weighting = self.reducer.weighting if isinstance(self.reducer, Mean) else "uniform"
+        self.stacked = () if type(self.reducer) is Mean else ("model",)
+
+    def initial_state(self, server: Server) -> State:
+        self.reducer.check(server.num_sampled, server.corrupt_share)
+        state: dict[str, Any] = {"model": shared_part(server, self.part)}
+        return state if self.server_optimizer is None else state | {"optimizer": {}}
+
+    def aggregate(self, server: Server, uploads: Uploads) -> None:
+        self.move_towards(server, self.reduce(server, server.state["model"], uploads))
+
+    def reduce(self, server: Server, start: Weights, uploads: Uploads) -> Weights:
+        """``start`` plus the reduced update, with the mean of the buffers."""
+        mean = uploads.mean("model")
+        if "model" not in self.stacked:
+            return mean
+        update = self.reducer(Updates(uploads.stack("model") - start, uploads.sizes, server.corrupt_share))
+        return mean.with_params(start.params + update)
+
+    def move_towards(self, server: Server, target: Weights) -> None:
+        """Take the server's step from its model to ``target``, whose buffers it adopts."""
+        start = server.state["model"]
+        if self.server_optimizer is not None:
+            target = target.with_params(self._optimize(server, start.clone(), self.server_lr * (start - target)))
+        elif self.server_lr != 1:
+            target = target.with_params(start.params + self.server_lr * (target - start))
+        server.state["model"] = target
+
+    def _optimize(self, server: Server, weights: Weights, gradient: Tensor) -> Tensor:
+        assert self.server_optimizer is not None
+        params = [nn.Parameter(view) for view in weights.part.split(weights.params).values()]
+        for param, view in zip(params, weights.part.split(gradient).values(), strict=True):
+            param.grad = view
+        optimizer = self.server_optimizer(params)
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": server.state["optimizer"]})
+        optimizer.step()
+        server.state["optimizer"] = optimizer.state_dict()["state"]
+        return weights.params

@@ -1,0 +1,39 @@
+"""FedAvg: one model for everyone."""
+
+from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.reducers import Reducer
+from plfed.engine.batches import Work
+from plfed.engine.cohort import Cohort
+from plfed.engine.protocol import Algorithm, ClientCallback
+from plfed.engine.weights import State
+
+
+class FedAvgClient(ClientCallback):
+    def __init__(self, work: Work) -> None:
+        self.work = work
+
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        return {"model": cohort.fit(cohort.model(message["model"]), cohort.batches(self.work))}
+
+
+class FedAvg(Algorithm):
+    """Clients train the server's model, and the server averages the results: w ← Σ n_k w_k / Σ n_k.
+
+    McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data", 2017. A
+    ``server_optimizer`` makes it FedAvgM (SGD with momentum) or FedAdam.
+
+    Args:
+        epochs: Local epochs a round (default 1).
+        steps: Local steps a round, in place of epochs.
+        reducer: Combines the updates (default: the mean, weighted by samples).
+        server_optimizer: Applies the combined update with a torch optimizer.
+    """
+
+    def __init__(
+        self,
+        epochs: int | None = None,
+        steps: int | None = None,
+        reducer: Reducer | None = None,
+        server_optimizer: ServerOptimizer | None = None,
+    ) -> None:
+        super().__init__(FedAvgClient(Work.of(epochs, steps)), Averaging("all", reducer, server_optimizer))

@@ -1,0 +1,44 @@
+"""FedBABU: train the body under a fixed head, then fine-tune."""
+
+from typing import Literal
+
+from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.fedavg_ft import FineTuningClient
+from plfed.algorithms.reducers import Reducer
+from plfed.engine.batches import Work
+from plfed.engine.cohort import Cohort
+from plfed.engine.protocol import Algorithm
+from plfed.engine.weights import State
+
+
+class FedBABUClient(FineTuningClient):
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        w = cohort.fit(cohort.model(message["model"]), cohort.batches(self.work), "body")
+        return {"model": w.select("body")}
+
+
+class FedBABU(Algorithm):
+    """Clients train and share the body alone. The head keeps its initial value until each client fine-tunes.
+
+    Oh et al., "FedBABU: Towards Enhanced Representation for Federated Image Classification", 2022.
+
+    Args:
+        epochs: Local epochs a round (default 1).
+        steps: Local steps a round, in place of epochs.
+        finetune_epochs: Epochs of fine-tuning.
+        finetune_part: What is fine-tuned.
+        reducer: Combines the updates (default: the mean, weighted by samples).
+        server_optimizer: Applies the combined update with a torch optimizer.
+    """
+
+    def __init__(
+        self,
+        epochs: int | None = None,
+        steps: int | None = None,
+        finetune_epochs: int = 10,
+        finetune_part: Literal["head", "body", "all"] = "head",
+        reducer: Reducer | None = None,
+        server_optimizer: ServerOptimizer | None = None,
+    ) -> None:
+        client = FedBABUClient(Work.of(epochs, steps), finetune_epochs, finetune_part)
+        super().__init__(client, Averaging("body", reducer, server_optimizer))

@@ -1,0 +1,98 @@
+"""pFedMac: personal models that correlate with the global one, optionally sparse and in three levels."""
+
+from itertools import groupby
+from typing import Any
+
+from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.pfedme import MoreauClient
+from plfed.algorithms.reducers import Mean, Reducer
+from plfed.checks import check_count, check_positive
+from plfed.engine.batches import Work
+from plfed.engine.protocol import Algorithm
+from plfed.engine.server import Server
+from plfed.engine.uploads import average
+from plfed.engine.weights import State
+
+
+class EdgeAveraging(Averaging):
+    """Averages at each edge for some rounds, then over the edges. Each edge serves a block of consecutive clients."""
+
+    def __init__(self, edges: int, edge_rounds: int, edge_lr: float, **averaging: Any) -> None:
+        super().__init__(**averaging)
+        self.edges, self.edge_rounds = check_count("edges", edges), check_count("edge_rounds", edge_rounds)
+        self.edge_lr = check_positive("edge_lr", edge_lr)
+
+    def initial_state(self, server: Server) -> State:
+        if self.edges > server.num_clients:
+            raise ValueError(f"There are {self.edges} edges for {server.num_clients} clients. Lower `edges`.")
+        return super().initial_state(server)
+
+    def run_round(self, server: Server) -> None:
+        models, counts = [], []
+        for _, group in groupby(self.select(server), lambda client: client * self.edges // server.num_clients):
+            clients, w, answered = list(group), server.state["model"], 0
+            for _ in range(self.edge_rounds):
+                if uploads := server.exchange(clients, {"model": w}):
+                    reduced, answered = self.reduce(server, w, uploads), len(uploads)
+                    w = reduced + (1 - self.edge_lr) * (w - reduced)
+            models.append(w)
+            counts.append(answered)
+        for direction in ("up", "down"):
+            server.log(f"cloud_bytes_{direction}", len(models) * server.state["model"].nbytes)
+        if any(counts):
+            self.move_towards(server, average(models, counts))
+
+
+class PFedMac(Algorithm):
+    """pFedMe with the inner problem f_k(v) − λ ⟨v, w_k⟩ + (ν/2) ‖v‖² + γ ‖v‖₁::
+
+        J times:  v ← soft(v − η_p [g(v; D) − λ w_k + ν v], η_p γ)
+        w_k ← w_k − η λ (w_k − v)
+
+    At ν = 0, the published method, the inner problem often has no minimum, so keep λ small; ν = λ is pFedMe. Li et al.,
+    "Personalized Federated Learning via Maximizing Correlation with Sparse and Hierarchical Extensions", 2021. The
+    ridge, the soft threshold and the rule for the three levels are plfed's own reading.
+
+    Args:
+        lam: The weight λ of the correlation.
+        inner_steps: The steps J on each batch.
+        inner_lr: Their size η_p.
+        server_lr: The server's step β.
+        ridge: The ridge ν.
+        l1: The weight γ of the ℓ1 term, which gives exact zeros.
+        edges: The number of edge servers between the clients and the cloud, if any.
+        edge_rounds: The rounds that each edge runs in one round of the cloud.
+        edge_lr: An edge's step β_e.
+        epochs: Local epochs a round, in place of steps.
+        steps: The batches R of a round (default 20).
+        reducer: Combines the updates (default: the mean, uniform).
+        server_optimizer: Applies the combined update with a torch optimizer.
+    """
+
+    def __init__(
+        self,
+        lam: float = 0.01,
+        inner_steps: int = 5,
+        inner_lr: float = 0.05,
+        server_lr: float = 1.0,
+        ridge: float = 0.0,
+        l1: float = 0.0,
+        edges: int | None = None,
+        edge_rounds: int = 1,
+        edge_lr: float = 1.0,
+        epochs: int | None = None,
+        steps: int | None = None,
+        reducer: Reducer | None = None,
+        server_optimizer: ServerOptimizer | None = None,
+    ) -> None:
+        client = MoreauClient(Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, ridge, l1)
+        cloud: dict[str, Any] = {
+            "reducer": reducer or Mean("uniform"),
+            "server_optimizer": server_optimizer,
+            "server_lr": server_lr,
+        }
+        if edges is None and (edge_rounds, edge_lr) != (1, 1):
+            raise ValueError("`edge_rounds` and `edge_lr` apply to the three-level form. Set `edges` too.")
+        super().__init__(
+            client, Averaging(**cloud) if edges is None else EdgeAveraging(edges, edge_rounds, edge_lr, **cloud)
+        )

@@ -1,0 +1,64 @@
+"""ProxSkip: corrected local steps, with communication by a coin."""
+
+import torch
+
+from plfed.checks import check_range
+from plfed.engine.batches import Work
+from plfed.engine.cohort import Cohort
+from plfed.engine.protocol import Aggregator, Algorithm, ClientCallback
+from plfed.engine.server import Server
+from plfed.engine.uploads import Uploads
+from plfed.engine.weights import State, Weights
+
+
+class ProxSkipClient(ClientCallback):
+    plain_steps = True
+
+    def __init__(self, p: float) -> None:
+        self.p = p
+
+    def initial_state(self, model: Weights) -> State:
+        return {"model": model, "control": torch.zeros_like(model.params)}
+
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        w, h = cohort.state["model"], cohort.state["control"]
+        cohort.fit(w, cohort.batches(Work(steps=message["steps"])), correction=lambda _, batch: -h[batch.rows])
+        return {"model": w}
+
+    def synchronize(self, cohort: Cohort, message: State) -> None:
+        w, mean = cohort.state["model"], message["model"]
+        cohort.state["control"] += torch.where(cohort.lr > 0, self.p / cohort.lr * (mean - w), 0)
+        w.load(mean)
+
+
+class ProxSkipServer(Aggregator):
+    needs_everyone = True
+
+    def __init__(self, p: float) -> None:
+        self.p = p
+
+    def run_round(self, server: Server) -> None:
+        steps = int(server.random("coin").geometric(self.p))
+        self.aggregate(server, server.exchange(self.select(server), {"steps": steps}))
+
+    def aggregate(self, server: Server, uploads: Uploads) -> None:
+        server.state["model"] = uploads.mean("model")
+        server.exchange(uploads.clients, self.message(server), task="synchronize")
+
+
+class ProxSkip(Algorithm):
+    """All clients step with a control h_k, and after each step communicate with probability p::
+
+        ŵ_k = w_k − η [g_k(w_k) − h_k]
+        with probability p:  w_k ← mean(ŵ_j),  h_k ← h_k + (p/η)(w_k − ŵ_k);  otherwise  w_k ← ŵ_k
+
+    A round is the steps up to one communication, 1/p on average. Mishchenko et al., "ProxSkip: Yes! Local Gradient
+    Steps Provably Lead to Communication Acceleration! Finally!", 2022, where this form is called Scaffnew.
+
+    Args:
+        p: The probability of communicating; 1 is gradient descent on the mean loss.
+    """
+
+    def __init__(self, p: float = 0.2) -> None:
+        p = check_range("p", p, 0, 1, "(]")
+        super().__init__(ProxSkipClient(p), ProxSkipServer(p))

@@ -1,0 +1,46 @@
+"""``--optimizer``, ``--lr_scheduler`` and ``--no_decay``, in place of a module's ``configure_optimizers``."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from types import MethodType
+from typing import Any
+
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+
+from plfed.client import ClientModule
+from plfed.engine.optimizers import parse_optimizers
+
+
+def replace_optimizers(
+    model: ClientModule,
+    optimizer: OptimizerCallable | None,
+    scheduler: LRSchedulerCallable | None,
+    no_decay: Sequence[str],
+) -> None:
+    """Make ``model`` create these. A scheduler alone applies to the module's own optimizer."""
+    if optimizer is None and scheduler is None:
+        if no_decay:
+            raise ValueError("`no_decay` applies to the optimizer of the command line. Set `--optimizer` too.")
+        return
+
+    def configure_optimizers(self: ClientModule) -> Any:
+        if optimizer is None:
+            made = parse_optimizers(type(self).configure_optimizers(self))[0]
+        else:
+            made = optimizer(_groups(self, no_decay))
+        return made if scheduler is None else {"optimizer": made, "lr_scheduler": scheduler(made)}
+
+    model.configure_optimizers = MethodType(configure_optimizers, model)  # type: ignore[method-assign]
+
+
+def _groups(model: ClientModule, no_decay: Sequence[str]) -> list[dict[str, Any]]:
+    """The trainable parameters. A pattern spares those that have it as whole pieces of their dotted name."""
+    params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    spared: set[str] = set()
+    for pattern in no_decay:
+        if not (found := [name for name in params if fnmatchcase(f".{name}.", f"*.{pattern}.*")]):
+            raise ValueError(f"`no_decay` has {pattern!r}, which matches no parameter. They are: {', '.join(params)}.")
+        spared.update(found)
+    decayed = {"params": [param for name, param in params.items() if name not in spared]}
+    undecayed = {"params": [param for name, param in params.items() if name in spared], "weight_decay": 0.0}
+    return [group for group in (decayed, undecayed) if group["params"]]

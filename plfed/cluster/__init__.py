@@ -1,0 +1,1 @@
+"""Launching ranks, and living with schedulers."""

@@ -1,0 +1,130 @@
+"""Lends the user's one module to each client in turn, and hands it back unchanged."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torchmetrics import Metric
+
+from plfed.client import ClientModule
+from plfed.engine.layout import Layout
+from plfed.engine.precision import Precision
+from plfed.engine.weights import Part
+from plfed.seeding import preserved_rng
+
+
+class BoundModule:
+    """A module whose tensors can be pointed at any client's weights, without copying them."""
+
+    def __init__(self, module: ClientModule, device: torch.device, precision: Precision) -> None:
+        self.module, self.device = module, device
+        self.layout = Layout(module, device, precision.dtype)
+        self.precision = precision.for_weights(self.layout.dtype)
+        self.context = module._context
+        self._norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+        self._training: Part | bool | None = None
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Borrow the module, and the global random generators, for the length of the block."""
+        module = self.module
+        originals = [(table, key, table[key]) for slot in self.layout.slots.values() for table, key in slot.places]
+        modes = [(layer, layer.training) for layer in module.modules()]
+        placement = module._device, module._dtype
+        try:
+            module._device, module._dtype = self.device, self.layout.dtype
+            for layer, _ in modes:
+                if isinstance(layer, Metric):
+                    layer.to(self.device)
+                    layer.sync_on_compute = layer._to_sync = False
+            self.bind(self.layout.values())
+            self._training = None
+            with preserved_rng(self.device), torch.no_grad():
+                yield
+        finally:
+            for table, key, tensor in originals:
+                table[key] = tensor
+            for layer, training in modes:
+                layer.training = training
+                if isinstance(layer, nn.RNNBase):
+                    layer._update_flat_weights()
+            module._device, module._dtype = placement
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            for table, key in self.layout.slots[name].places:
+                table[key] = tensor
+
+    def collect(self, buffers: Mapping[str, Tensor]) -> None:
+        """Copy into ``buffers`` any that a layer replaced rather than changed in place."""
+        for name, buffer in buffers.items():
+            table, key = self.layout.slots[name].places[0]
+            if table[key] is not buffer:
+                buffer.copy_(table[key].detach())
+
+    def train(self, part: Part) -> None:
+        """Put ``part`` in training mode, and whatever is frozen in eval mode."""
+        if self._training is part:
+            return
+        self.module.train()
+        roots = self.module.parts()
+        if part is part.resolve("head"):
+            _set_mode(roots["body"], False)
+            _set_mode(roots["head"], True)
+        elif part is part.resolve("body"):
+            _set_mode(roots["head"], False)
+        _set_mode(
+            [slot.layer for slot in part.slots.values() if slot.kind == "buffer" and slot.name not in part.names], False
+        )
+        _set_mode(self.layout.frozen_layers, False)
+        self._training = part
+
+    def eval(self) -> None:
+        if self._training is not False:
+            self.module.eval()
+            self._training = False
+
+    def seed(self, seed: int) -> None:
+        """Seed the generator that dropout and the like draw from."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
+
+    def forward_pass(self, batch_size: int) -> AbstractContextManager[Any]:
+        """The context of one training pass."""
+        return self._lone_sample() if batch_size == 1 and self._norms else self.precision.autocast(self.device)
+
+    @contextmanager
+    def _lone_sample(self) -> Iterator[None]:
+        """One value a channel has no variance, so BatchNorm uses its running statistics and leaves them alone."""
+        switched = []
+
+        def use_running_statistics(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+                switched.append(layer.eval())
+
+        hooks = [layer.register_forward_pre_hook(use_running_statistics) for layer in self._norms]
+        try:
+            with self.precision.autocast(self.device):
+                yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+            _set_mode(switched, True)
+        if switched:
+            warnings.warn(
+                "A batch holds a single sample, so BatchNorm normalises it with its running statistics and does not "
+                "update them. The sample is still trained on.",
+                stacklevel=1,
+            )
+
+
+def _set_mode(layers: list[nn.Module], training: bool) -> None:
+    for layer in layers:
+        layer.train(training)

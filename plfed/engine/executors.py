@@ -1,0 +1,180 @@
+"""Executors compute a batch's loss and gradients: for one client at a time, or for several under ``vmap``."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from plfed.engine.batches import Batch
+from plfed.engine.binding import BoundModule
+from plfed.engine.feed import map_inputs
+from plfed.engine.weights import Part, Weights
+
+Loss = Callable[..., Any]
+"""``loss(module, batch, **extras)``, for one client. Returns what ``training_step`` may return."""
+
+
+class Outer(NamedTuple):
+    """A linear layer's weight gradient, ``deltaᵀ inputs``, left unmultiplied so that a step can add it in one pass."""
+
+    delta: Tensor
+    inputs: Tensor
+
+
+Gradient = Tensor | Outer
+
+
+def as_tensor(gradient: Gradient) -> Tensor:
+    return torch.bmm(gradient.delta.mT, gradient.inputs) if isinstance(gradient, Outer) else gradient
+
+
+@dataclass
+class Request:
+    """What to differentiate: the loss of ``weights`` (a row for each client of ``batch``), with respect to ``part``."""
+
+    weights: Weights
+    batch: Batch
+    part: Part
+    loss: Loss | None = None
+    scale: Tensor | None = None
+
+
+@dataclass
+class Result:
+    """Tensors with a row a client. A parameter that the loss did not use has no gradient."""
+
+    gradients: dict[str, Gradient]
+    logged: dict[str, Tensor]
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Executor(ABC):
+    """The one thing that differs between ways of running an algorithm."""
+
+    name: str
+
+    def __init__(self, model: BoundModule) -> None:
+        self.model = model
+
+    @abstractmethod
+    def differentiate(self, request: Request) -> Result:
+        """Run the forward and backward pass, updating the buffers of the request's weights in place."""
+
+    def _step(self, request: Request, data: Any, extras: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One client's step: what it logged, with its loss, and what else a custom loss returned."""
+        module = self.model.module
+        self.model.context.logged = {}
+        if request.loss is not None:
+            returned = request.loss(module, data, **extras)
+        elif request.batch.holds_features:
+            returned = module.loss(module.head(data[0]), data[1])
+        else:
+            returned = module.training_step(data, request.batch.index)
+        outputs = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        loss = outputs.pop("loss", None)
+        return self._logged(loss), {name: value.detach() for name, value in outputs.items()} if request.loss else {}
+
+    def _logged(self, loss: Tensor | None) -> dict[str, Tensor]:
+        logged = {}
+        for name, value in self.model.context.logged.items():
+            if isinstance(metric := value, Metric):
+                value = metric.compute()
+                metric.reset()
+            logged[name.removeprefix("train/")] = torch.as_tensor(value, device=self.model.device).reshape(())
+        if loss is not None:
+            if loss.numel() != 1:
+                raise ValueError(f"The loss has shape {list(loss.shape)}. Return its mean over the batch.")
+            logged["loss"] = loss.reshape(())
+        return logged
+
+
+def backward(request: Request, logged: dict[str, Tensor], leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Differentiate each client's logged loss, times its scale, and detach it."""
+    if (loss := logged.get("loss")) is None:
+        return {}
+    logged["loss"] = loss.detach()
+    if not loss.requires_grad or not leaves:
+        return {}
+    seed = torch.ones_like(loss) if request.scale is None else request.scale.to(loss.dtype).reshape(loss.shape)
+    gradients = torch.autograd.grad(loss, list(leaves.values()), seed, allow_unused=True)
+    return {
+        name: g.to_dense() if g.is_sparse else g for name, g in zip(leaves, gradients, strict=True) if g is not None
+    }
+
+
+def _leaves(tensors: Mapping[str, Tensor], part: Part) -> dict[str, Tensor]:
+    return {name: tensors[name].detach().requires_grad_() for name in part.params}
+
+
+def to_channels_last(data: Any) -> Any:
+    """Lay images out with channels last, which convolutions then keep to and are faster on."""
+
+    def convert(x: Tensor) -> Tensor:
+        return torch.empty_like(x, memory_format=torch.channels_last).copy_(x) if x.dim() == 4 else x
+
+    return map_inputs(data, convert)
+
+
+class LoopExecutor(Executor):
+    """Runs the module as it is written, on one client. Right for every model."""
+
+    name = "loop"
+    channels_last = False
+
+    def arrange(self, data: Any) -> Any:
+        return to_channels_last(data) if self.channels_last else data
+
+    def differentiate(self, request: Request) -> Result:
+        model, batch, weights = self.model, request.batch, request.weights[0]
+        tensors = weights.named()
+        leaves = _leaves(tensors, request.part)
+        model.bind(tensors | leaves)
+        model.train(request.part)
+        model.seed(batch.seed(0, "step"))
+        data = batch.piece(0) if batch.holds_features else self.arrange(batch.piece(0))
+        with torch.enable_grad(), model.forward_pass(batch.size):
+            logged, outputs = self._step(request, data, {name: value[0] for name, value in batch.extras.items()})
+        gradients = backward(request, logged, leaves)
+        model.collect(weights.buffers)
+        return Result(_as_row(gradients), _as_row(logged), _as_row(outputs))
+
+
+def _as_row(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
+
+
+class VmapExecutor(Executor):
+    """Runs the module once for a whole cohort, under ``torch.vmap``."""
+
+    name = "batched"
+
+    def differentiate(self, request: Request) -> Result:
+        model, batch, weights = self.model, request.batch, request.weights
+        params = weights.part.split(weights.params)
+        leaves = _leaves(params, request.part)
+        buffers = {name: buffer.clone() for name, buffer in weights.buffers.items()}  # A failed pass leaves no trace.
+
+        def step(params: dict[str, Tensor], buffers: dict[str, Tensor], data: Any, extras: dict[str, Tensor]) -> Any:
+            model.bind(params | buffers)
+            returned = self._step(request, data, extras)
+            model.collect(buffers)
+            return returned
+
+        model.train(request.part)
+        with torch.enable_grad(), model.forward_pass(batch.size):
+            logged, outputs = self._vmap(step, params | leaves, buffers, batch.data, batch.extras)
+        gradients = backward(request, logged, leaves)
+        for name, buffer in buffers.items():
+            weights.buffers[name].copy_(buffer)
+        return Result(dict(gradients), logged, outputs)
+
+    def _vmap(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.model.context.stacked = True
+        try:
+            return torch.vmap(function)(*arguments)
+        finally:
+            self.model.context.stacked = False

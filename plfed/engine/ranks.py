@@ -1,0 +1,85 @@
+"""The few collectives that a run needs. Every rank must make every call, with or without work of its own."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """The processes of a launched ``Fabric``."""
+
+    def __init__(self, fabric: Fabric) -> None:
+        self.fabric = fabric
+        self.rank, self.size, self.device = fabric.global_rank, fabric.world_size, fabric.device
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's small Python ``value``, in order of rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def on_each(self, function: Callable[[], T]) -> list[T]:
+        """Every rank's result of ``function``. If it raises on any rank, all raise, so that none is left waiting."""
+        if self.size == 1:
+            return [function()]
+        try:
+            outcome: tuple[Any, Exception | None] = function(), None
+        except Exception as error:
+            plain = type(error).__module__ == "builtins" and not isinstance(error, UnicodeError)
+            self.gather((None, (type(error) if plain else RuntimeError)(f"On rank {self.rank}: {error}")))
+            raise
+        outcomes = self.gather(outcome)
+        for _, failure in outcomes:
+            if failure is not None:
+                raise failure
+        return [result for result, _ in outcomes]
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Run ``function`` on rank 0 alone, and give every rank its result or its error."""
+        results: list[Any] = self.on_each(lambda: function() if self.rank == 0 else None)
+        return results[0]
+
+    def sum(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Sum floating-point tensors over ranks, as one flat buffer."""
+        if self.size == 1 or not tensors:
+            return tensors
+        flat = torch.cat([tensor.flatten() for tensor in tensors.values()])
+        dist.all_reduce(flat)
+        pieces = flat.split([tensor.numel() for tensor in tensors.values()])
+        return {name: piece.view_as(t).to(t.dtype) for (name, t), piece in zip(tensors.items(), pieces, strict=True)}
+
+    def broadcast(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Rank 0's values of tensors that every rank has."""
+        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        for copy in copies.values():
+            dist.broadcast(copy.view(-1).view(torch.uint8), src=0)
+        return copies
+
+    def swap(self, parcels: Sequence[bytes]) -> list[bytes]:
+        """Send ``parcels[r]`` to rank ``r``, and return what each rank sent here."""
+        lengths = [len(parcel) for parcel in parcels]
+        incoming = [row[self.rank] for row in self.gather(lengths)]
+        sent = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8).to(self.device)
+        received = sent.new_empty(sum(incoming))
+        dist.all_to_all_single(received, sent, incoming, lengths)
+        return [piece.numpy().tobytes() for piece in received.cpu().split(incoming)]
+
+    def balance(self, clients: Sequence[int], work: Callable[[int], float]) -> dict[int, int]:
+        """A rank for each client: the largest first, each to the rank with the least work so far."""
+        if self.size == 1:
+            return dict.fromkeys(clients, 0)
+        loads = [(0.0, rank) for rank in range(self.size)]
+        assigned = {}
+        for client in sorted(clients, key=lambda client: (-work(client), client)):
+            load, assigned[client] = loads[0]
+            heapq.heapreplace(loads, (load + work(client), assigned[client]))
+        return assigned

@@ -1,0 +1,114 @@
+"""A classifier on stochastic features, as FedCR trains."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from plfed.checks import check_count
+from plfed.client import ClientModule, Metrics
+from plfed.data.info import DataInfo
+from plfed.metrics import Accuracy, CalibrationError
+from plfed.models.base import SupervisedModel
+from plfed.models.dense import MLP
+
+SMALLEST_STD = 1e-3
+
+
+class GaussianHead(nn.Linear):
+    """A linear head on features that come as a mean and a raw deviation, side by side.
+
+    It predicts from the mean, or averages the logits of ``samples`` draws.
+    """
+
+    def __init__(self, width: int, classes: int, samples: int = 0) -> None:
+        super().__init__(width, classes)
+        self.samples = samples
+
+    def forward(self, features: Tensor) -> Tensor:
+        mean, std = as_gaussian(features)
+        if self.samples and not self.training:
+            mean = mean + std * torch.randn(self.samples, *mean.shape, device=mean.device, dtype=mean.dtype).mean(0)
+        return super().forward(mean)
+
+
+def as_gaussian(features: Tensor) -> tuple[Tensor, Tensor]:
+    mean, raw = features.chunk(2, -1)
+    return mean, F.softplus(raw) + SMALLEST_STD
+
+
+class GaussianModel(SupervisedModel):
+    """Wraps any body so that it gives a Gaussian over ``width`` features, under a linear head.
+
+    Args:
+        body: Any module that gives a vector for each sample, or a client module whose body is taken. The default is
+            the body of ``MLP()``.
+        width: The number Z of stochastic features.
+        body_features: The length of the body's output. Give it, with ``num_classes``, to build the layers without data.
+        num_classes: The number of classes.
+        prediction_samples: Draws whose logits a prediction averages; 0 predicts from the mean, which is their limit.
+    """
+
+    head: GaussianHead
+
+    def __init__(
+        self,
+        body: nn.Module | None = None,
+        width: int = 32,
+        body_features: int | None = None,
+        num_classes: int | None = None,
+        prediction_samples: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.width, self.prediction_samples = (
+            check_count("width", width),
+            check_count("prediction_samples", prediction_samples, 0),
+        )
+        self._source = [MLP() if body is None else body]  # In a list, so that a client module's head is left out.
+        self._least_classes = num_classes or 0
+        if body_features is not None and num_classes is not None:
+            self._add_layers(body_features, num_classes)
+
+    @property
+    def _encoder(self) -> nn.Module:
+        return source.body if isinstance(source := self._source[0], ClientModule) else source
+
+    def build(self, info: DataInfo) -> None:
+        if info.num_classes is None:
+            raise ValueError(
+                "GaussianModel is a classifier, and the targets are not class indices. Choose another model."
+            )
+        if hasattr(self, "body"):
+            self._add_layers(None, max(info.num_classes, self._least_classes))
+            return
+        if isinstance(source := self._source[0], ClientModule):
+            source.build(info)
+        encoder, training = self._encoder, self._encoder.training
+        reads_tokens = any(isinstance(layer, nn.Embedding) for layer in encoder.modules())
+        dtype = next(encoder.parameters(), torch.empty(0)).dtype
+        with torch.no_grad():
+            output = encoder.eval()(torch.ones(2, *info.input_shape, dtype=torch.long if reads_tokens else dtype))
+        encoder.train(training)
+        self._add_layers(output[0].numel(), max(info.num_classes, self._least_classes))
+
+    def _add_layers(self, body_features: int | None, classes: int) -> None:
+        dtype = next(self._encoder.parameters(), torch.empty(0, dtype=self.dtype)).dtype
+        if body_features is not None:
+            self.body = nn.Sequential(
+                self._encoder, nn.Flatten(), nn.Linear(body_features, 2 * self.width, dtype=dtype)
+            )
+        if not hasattr(self, "head") or self.head.out_features != classes:
+            self.head = GaussianHead(self.width, classes, self.prediction_samples).to(dtype)
+
+    def encode(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation of each input's features."""
+        return as_gaussian(self.body(inputs))
+
+    def classify(self, features: Tensor) -> Tensor:
+        """The logits of drawn features."""
+        return F.linear(features, self.head.weight, self.head.bias)
+
+    def configure_metrics(self) -> Metrics:
+        return {"accuracy": Accuracy(), "calibration_error": CalibrationError()}

@@ -1,0 +1,194 @@
+"""Reads checkpoints: folders of safetensors and JSON, listed with their checksums in a manifest."""
+
+import hashlib
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from plfed.engine.ranks import Ranks
+from plfed.engine.simulation import Simulation
+from plfed.engine.store import split_records
+from plfed.engine.trees import unpack
+from plfed.runs.folder import FORMAT_VERSION
+
+MANIFEST, PROGRESS, INITIAL, SERVER = "manifest.json", "progress.json", "initial.safetensors", "server.safetensors"
+DATA = "data.safetensors"
+_NAME = re.compile(r"round-(\d+)(-unscored)?")
+
+
+class DamagedCheckpoint(ValueError):
+    """A checkpoint's files are missing, or are not what was written."""
+
+
+@dataclass
+class Progress:
+    """What the trainer knows beside the models.
+
+    Attributes:
+        history: The row of ``metrics.csv`` for each round.
+        unscored: Whether the last round was interrupted after training, and still has to be scored.
+        stopped: Whether a callback ended the run.
+        best_round: The round of the checkpoint that is kept as ``best``.
+        skipped: For each client that diverged and was skipped, the rounds in which it was.
+    """
+
+    history: list[dict[str, Any]] = field(default_factory=list)
+    unscored: bool = False
+    stopped: bool = False
+    best_round: int | None = None
+    skipped: dict[str, list[int]] = field(default_factory=dict)
+
+
+def checkpoint_name(round: int, unscored: bool = False) -> str:
+    return f"round-{round:06d}{'-unscored' * unscored}"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The checkpoints in ``folder``, newest first."""
+    found = [(match, path) for path in folder.glob("round-*") if (match := _NAME.fullmatch(path.name))]
+    return [path for _, path in sorted(found, key=lambda pair: (int(pair[0][1]), not pair[0][2]), reverse=True)]
+
+
+def seal(manifest: Mapping[str, Any]) -> str:
+    """The checksum of a manifest's other entries."""
+    entries = {key: value for key, value in manifest.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
+
+
+class Checkpoint:
+    """One saved round. Nothing in it is ever unpickled."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.manifest = json.loads((path / MANIFEST).read_bytes())
+            version = int(self.manifest["format_version"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{path} has no readable {MANIFEST}") from error
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade plfed."
+            )
+        if self.manifest.get("sha256") != seal(self.manifest) or any(Path(name).name != name for name in self.files):
+            raise DamagedCheckpoint(f"{path / MANIFEST} does not match its checksum")
+
+    @property
+    def files(self) -> dict[str, str]:
+        return self.manifest["files"]
+
+    def verify(self, ranks: Ranks) -> None:
+        """Check every file against its checksum, each rank a share of them."""
+
+        def damaged() -> list[str]:
+            return [
+                name
+                for name in list(self.files)[ranks.rank :: ranks.size]
+                if _digest(self.path / name) != self.files[name]
+            ]
+
+        if names := [name for own in ranks.on_each(damaged) for name in own]:
+            raise DamagedCheckpoint(f"{self.path / names[0]} is missing or does not match its checksum")
+
+    @cached_property
+    def _saved(self) -> dict[str, Any]:
+        return json.loads((self.path / PROGRESS).read_bytes())
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self._saved["identity"]
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(**self._saved["progress"])
+
+    def initial(self) -> dict[str, Tensor]:
+        """The weights that the run started from, frozen ones too."""
+        return safetensors.torch.load((self.path / INITIAL).read_bytes())
+
+    def data_state(self) -> dict[str, Any]:
+        """The data module's ``state_dict``: the statistics and vocabularies that inputs were prepared with."""
+        return unpack(safetensors.torch.load((self.path / DATA).read_bytes()), "data")
+
+    def restore(self, simulation: Simulation) -> tuple[dict[str, Any], dict[int, str]]:
+        """Load the server and this rank's clients. Returns the callbacks' states, and the file of each client."""
+        ranks, store, layout = simulation.ranks, simulation.population.store, simulation.model.layout
+        tensors = safetensors.torch.load((self.path / SERVER).read_bytes())
+        simulation.server.state = unpack(tensors, "server", layout.whole, layout.device)
+        simulation.round = self.manifest["round"]
+        for row in self.progress.history[:-1]:
+            simulation.schedule.advance(row)
+
+        names, index = sorted(self.files), tensors["clients"].tolist()
+        same_ranks = self.manifest["world_size"] == ranks.size
+        store.owners = {client: owner if same_ranks else i % ranks.size for i, (client, _, owner) in enumerate(index)}
+        homes = {client: names[file] for client, file, _ in index}
+        for name in sorted({name for client, name in homes.items() if store.owners[client] == ranks.rank}):
+            for label, record in split_records((self.path / name).read_bytes()).items():
+                if homes.get(client := int(label)) == name and store.owners[client] == ranks.rank:
+                    store.put(client, record, staged=False)
+        return unpack(tensors, "callbacks", layout.whole), homes
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None
+
+
+def find_checkpoint(wanted: str | Path, folder: Path | None, ranks: Ranks) -> Checkpoint | None:
+    """The verified checkpoint that ``wanted`` means: ``last``, ``best``, a checkpoint, or a run's folder for its last.
+
+    ``None`` means that ``last`` was wanted and ``folder`` has no checkpoint yet.
+    """
+    if wanted not in ("last", "best"):
+        path = Path(wanted)
+        if (path / MANIFEST).exists() or (path.is_dir() and _NAME.fullmatch(path.name)):
+            return _verified(path, ranks)
+        if found := _newest(path / "checkpoints", ranks) or _newest(path, ranks):
+            return found
+        raise FileNotFoundError(
+            f"There is no checkpoint at {path}. Give `last`, `best`, or a folder such as checkpoints/round-000010."
+        )
+    newest = None if folder is None else _newest(folder / "checkpoints", ranks)
+    if wanted == "last":
+        return newest
+    if newest is None or (best := newest.progress.best_round) is None:
+        raise FileNotFoundError(
+            f"There is no best checkpoint in {folder}. One is kept when the run has validation data (`val_fraction`)."
+        )
+    return _verified(newest.path.with_name(checkpoint_name(best)), ranks)
+
+
+def _verified(path: Path, ranks: Ranks) -> Checkpoint:
+    checkpoint = Checkpoint(path)
+    checkpoint.verify(ranks)
+    return checkpoint
+
+
+def _newest(folder: Path, ranks: Ranks) -> Checkpoint | None:
+    """The newest whole checkpoint. If there are some and all are damaged, that is an error, not a fresh start."""
+    errors = []
+    for path in ranks.on_first(lambda: list_checkpoints(folder)):
+        try:
+            checkpoint = _verified(path, ranks)
+        except DamagedCheckpoint as error:
+            errors.append(str(error))
+            continue
+        if errors:
+            warnings.warn(f"A checkpoint is damaged: {errors[0]}. Falling back to {path}.", stacklevel=1)
+        return checkpoint
+    if errors:
+        raise DamagedCheckpoint(
+            f"Every checkpoint is damaged: {errors[0]}. Restore a copy, or start again in another `run_dir`."
+        )
+    return None

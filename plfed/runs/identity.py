@@ -1,0 +1,57 @@
+"""What makes a run the run that it is, so that a checkpoint is never continued as something else."""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from plfed.engine.settings import describe, differences
+from plfed.engine.simulation import Simulation
+
+
+def identify(simulation: Simulation) -> dict[str, Any]:
+    """A description in two parts: what must stay ``fixed``, and what is ``advisory`` and may change with a warning."""
+    layout, options, data = simulation.model.layout, simulation.options, simulation.data
+    layers = (layer for layer in simulation.model.module.modules() if type(layer).__module__.startswith("torch.nn"))
+    return {
+        "data_class": type(data).__name__,
+        "fixed": {
+            "seed": options.seed,
+            "algorithm": describe(simulation.algorithm),
+            "corruption": describe(options.corruption),
+            "partition": {
+                "clients": len(simulation.ids),
+                "samples": sum(simulation.sizes),
+                "fingerprint": data.fingerprint,
+            },
+            "model": {
+                "dtype": str(layout.dtype).removeprefix("torch."),
+                "tensors": [f"{s.name}: {s.kind} {list(s.shape)} in {s.side}" for s in layout.slots.values()],
+                "layers": [_name(layer) for layer in layers if not any(True for _ in layer.children())],
+            },
+        },
+        "advisory": {
+            "participation": options.participation,
+            "dropout_rate": options.dropout_rate,
+            "gradient_clip_val": options.clip_norm,
+            "keep_optimizer_state": options.keep_optimizer_state,
+            "precision": simulation.model.precision.name,
+            "batch_size": data.batch_size,
+            "optimizer": describe(simulation.schedule.template),
+        },
+    }
+
+
+def _name(layer: nn.Module) -> str:
+    return f"{type(layer).__name__}({layer.p})" if isinstance(layer, nn.Dropout) else type(layer).__name__
+
+
+def check_same_run(saved: dict[str, Any], simulation: Simulation, training: bool) -> None:
+    current = identify(simulation)
+    if changes := differences(saved["fixed"], current["fixed"]):
+        raise ValueError(
+            f"The checkpoint is from a different run: {'; '.join(changes[:6])}. Use the run's own settings (its "
+            "config.yaml), or start afresh in another `run_dir`."
+        )
+    if training and (changes := differences(saved["advisory"], current["advisory"])):
+        warnings.warn(f"The run continues with other settings: {'; '.join(changes)}.", stacklevel=1)

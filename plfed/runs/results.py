@@ -1,0 +1,58 @@
+"""Assembles ``summary.json`` and the rows of ``clients.csv``."""
+
+import platform
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import lightning
+import torch
+
+from plfed import __version__
+from plfed.engine.scoring import Scores
+from plfed.engine.simulation import Simulation
+from plfed.runs.checkpoint import Progress
+from plfed.runs.folder import FORMAT_VERSION
+
+
+def mean_of_last_rounds(history: Sequence[Mapping[str, Any]], rounds: int) -> dict[str, float]:
+    """The ``test_last`` scores: absent unless each of the last ``rounds`` was tested."""
+    rows = history[-rounds:] if rounds else []
+    names = [
+        name for name in (rows[-1] if rows else ()) if name.startswith("test/") and all(name in row for row in rows)
+    ]
+    return {f"test_last/{name.removeprefix('test/')}": statistics.fmean(row[name] for row in rows) for name in names}
+
+
+def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dict[str, Any]:
+    totals = {name: sum(row[name] for row in progress.history) for name in ("seconds", "bytes_up", "bytes_down")}
+    return {
+        "format_version": FORMAT_VERSION,
+        "algorithm": type(simulation.algorithm).__name__,
+        "round": simulation.round,
+        **scores.overall,
+        **totals,
+        "clients": len(simulation.ids),
+        "seed": simulation.options.seed,
+        "fingerprint": simulation.data.fingerprint,
+        "world_size": simulation.ranks.size,
+        "device": simulation.ranks.device.type,
+        "precision": simulation.model.precision.name,
+        "executor": simulation.plan.choice.executor.name,
+        "executor_reason": simulation.plan.choice.reason,
+        "plfed_version": __version__,
+        "torch_version": str(torch.__version__),
+        "lightning_version": lightning.__version__,
+        "python_version": platform.python_version(),
+    }
+
+
+def client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> list[dict[str, Any]]:
+    columns: dict[str, Sequence[Any]] = {"client": simulation.ids, "train_samples": simulation.sizes}
+    columns |= simulation.algorithm.aggregator.describe_clients(simulation.server)
+    if simulation.attackers is not None:
+        columns["corrupt"] = [int(client in simulation.attackers.clients) for client in range(len(simulation.ids))]
+    if progress.skipped:
+        columns["skipped_rounds"] = [" ".join(map(str, progress.skipped.get(client, ()))) for client in simulation.ids]
+    rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+    return [row | scores.clients.get(row["client"], {}) for row in rows]

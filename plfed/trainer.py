@@ -1,0 +1,388 @@
+"""The trainer: fits a federation, scores it and hands out its models."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.fabric.loggers import Logger
+from torch import Tensor
+
+from plfed.algorithms import Algorithm, Work
+from plfed.callbacks import Callback, ModelCheckpoint, ProgressBar
+from plfed.callbacks.loggers import LogToLoggers
+from plfed.callbacks.progress import print_scores
+from plfed.checks import check_count, check_positive
+from plfed.client import ClientModule
+from plfed.cluster.launch import launch, make_fabric
+from plfed.data import FederatedDataModule
+from plfed.engine import inference, tally
+from plfed.engine.adaptation import Newcomers, welcome
+from plfed.engine.faults import Corruption
+from plfed.engine.options import Options, parse_bytes
+from plfed.engine.precision import Precision
+from plfed.engine.preparation import check_arguments
+from plfed.engine.ranks import Ranks
+from plfed.engine.scoring import score
+from plfed.engine.simulation import Simulation
+from plfed.runs.checkpoint import find_checkpoint
+from plfed.runs.fitting import Fitting
+from plfed.runs.folder import RunFolder, new_run_folder
+from plfed.runs.results import mean_of_last_rounds
+from plfed.runs.run import Run, checkpoint_to_continue
+
+log = logging.getLogger("plfed")
+log.setLevel(log.level or logging.INFO)
+if not logging.getLogger().hasHandlers() and not log.handlers:
+    log.addHandler(logging.StreamHandler())
+
+
+class FederatedTrainer:
+    """Runs federated rounds on a ``Fabric``. With several ranks, every rank calls every method.
+
+    Args:
+        max_rounds: The rounds to train for.
+        participation: The share of the clients that is sampled in each round.
+        seed: The only seed. It governs sampling, batches, partitions, splits and the weights of ready models.
+        accelerator: ``cpu``, ``gpu`` or ``auto``, as in Lightning.
+        devices: The devices on each node, or processes on a CPU. Whole clients are shared out over them.
+        num_nodes: The number of nodes.
+        precision: ``32-true``, ``64-true``, ``bf16-mixed`` or ``16-mixed``. A float64 model stays in float64.
+        executor: ``loop`` runs one client at a time and ``batched`` many at once; ``auto`` batches where that is exact
+            and faster.
+        gradient_clip_val: The largest norm of a client's gradient, before an algorithm corrects it.
+        check_val_every_n_rounds: How often to validate, if there is validation data; ``None`` never does.
+        test_last_n_rounds: Also score the test data in this many final rounds, and report their mean as ``test_last``.
+        run_dir: The run's folder. The default is a new one under ``runs/``.
+        callbacks: What else to do between rounds, such as early stopping.
+        logger: Lightning loggers, or ``True`` for TensorBoard. ``metrics.csv`` is written in any case.
+        enable_checkpointing: Whether to save checkpoints.
+        checkpoint_every_n_rounds: How often to save. The default is as often as 2% of the time allows.
+        enable_progress_bar: Whether to show progress.
+        keep_optimizer_state: Keep each client's optimizer state between its visits, rather than starting afresh.
+        on_divergence: Whether an update that is not finite should ``stop`` the run, or ``skip`` that client.
+        dropout_rate: The probability that a sampled client never answers.
+        corruption: Simulated corrupt clients.
+        cohort_memory: The memory for the clients that are worked on at once, such as ``2GB``.
+        state_memory: The memory of each rank for clients' state; the rest spills to disk. The default is its share of
+            a quarter of the node's.
+        timeout: The seconds that a rank waits for the others before it ends the job.
+
+    Attributes:
+        fabric: The ``Fabric`` that launches the ranks.
+        run_dir: The folder of the current run, once there is one.
+        finished: Whether the last ``fit`` ran to its end.
+    """
+
+    def __init__(
+        self,
+        max_rounds: int = 30,
+        participation: float = 1.0,
+        seed: int = 0,
+        *,
+        accelerator: str = "auto",
+        devices: int | str | list[int] = "auto",
+        num_nodes: int = 1,
+        precision: int | str = "32-true",
+        executor: Literal["auto", "loop", "batched"] = "auto",
+        gradient_clip_val: float | None = None,
+        check_val_every_n_rounds: int | None = 1,
+        test_last_n_rounds: int | None = 0,
+        run_dir: str | Path | None = None,
+        callbacks: list[Callback] | Callback | None = None,
+        logger: Logger | list[Logger] | bool | None = None,
+        enable_checkpointing: bool = True,
+        checkpoint_every_n_rounds: int | None = None,
+        enable_progress_bar: bool = True,
+        keep_optimizer_state: bool = False,
+        on_divergence: Literal["stop", "skip"] = "stop",
+        dropout_rate: float = 0.0,
+        corruption: Corruption | None = None,
+        cohort_memory: int | str | None = None,
+        state_memory: int | str | None = None,
+        timeout: float = 1800.0,
+    ) -> None:
+        self._options = Options(
+            seed=seed,
+            participation=participation,
+            precision=Precision.parse(precision),
+            executor=executor,
+            clip_norm=gradient_clip_val,
+            keep_optimizer_state=keep_optimizer_state,
+            on_divergence=on_divergence,
+            dropout_rate=dropout_rate,
+            corruption=corruption,
+            cohort_memory=parse_bytes("cohort_memory", cohort_memory),
+            state_memory=parse_bytes("state_memory", state_memory),
+        )
+        self.max_rounds = check_count("max_rounds", max_rounds, 0)
+        self.check_val_every_n_rounds = _optional_count("check_val_every_n_rounds", check_val_every_n_rounds)
+        self.checkpoint_every_n_rounds = _optional_count("checkpoint_every_n_rounds", checkpoint_every_n_rounds)
+        self.test_last_n_rounds = check_count("test_last_n_rounds", test_last_n_rounds or 0, 0)
+        self.enable_checkpointing, self.enable_progress_bar = enable_checkpointing, enable_progress_bar
+        self.run_dir = self._given_dir = None if run_dir is None else Path(run_dir)
+        self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
+        if wrong := [type(callback).__name__ for callback in self.callbacks if not isinstance(callback, Callback)]:
+            raise TypeError(
+                f"{wrong[0]} is not a plfed callback. Use those in `plfed.callbacks`, which work in rounds."
+            )
+        self.fabric = make_fabric(accelerator, devices, num_nodes, check_positive("timeout", timeout))
+        self.finished = False
+        self._loggers = LogToLoggers(logger)
+        self._config: str | None = None  # The text of config.yaml, where the command line knows it.
+        self._launched: Ranks | None = None
+        self._open: Run | None = None
+        self._newcomers: Newcomers | None = None
+
+    def fit(
+        self,
+        model: ClientModule,
+        datamodule: FederatedDataModule,
+        algorithm: Algorithm,
+        ckpt_path: str | Path | None = None,
+    ) -> dict[str, float]:
+        """Train, and return the final validation and ``test_last`` scores, where there are any.
+
+        Args:
+            model: Everyone's starting point. It is left as it is; see :meth:`client_state_dict`.
+            datamodule: The clients' data. Test data is touched only for ``test_last_n_rounds``.
+            algorithm: The algorithm.
+            ckpt_path: A checkpoint to continue from. ``last`` starts afresh if there is none yet.
+        """
+        check_arguments(model, datamodule, algorithm)
+        ranks, self.finished, self._newcomers = self._ranks, False, None
+        self.run_dir = self._given_dir or (self.run_dir if ckpt_path in ("last", "best") else None)
+        self.run_dir = self.run_dir or ranks.on_first(lambda: new_run_folder(type(algorithm).__name__))
+        folder = RunFolder(self.run_dir)
+        with folder.claimed(ranks):
+            checkpoint = checkpoint_to_continue(ckpt_path, folder, ranks)
+            self._open = Run.open(model, datamodule, algorithm, self._options, ranks, folder, checkpoint, training=True)
+            if self.test_last_n_rounds:
+                _require(self._simulation.clients.test, "test")
+            if self.is_global_zero:
+                choice = self._simulation.plan.choice
+                log.info("Run folder: %s%s", folder.path, f", from round {self.current_round}" if checkpoint else "")
+                log.info("Executor: %s, as %s.", choice.executor.name, choice.reason)
+            return Fitting(self, self._open, self._all_callbacks(), self._config)()
+
+    def load(
+        self, model: ClientModule, datamodule: FederatedDataModule, algorithm: Algorithm, ckpt_path: str | Path = "last"
+    ) -> None:
+        """Reopen a run without training, under the seed that it was saved with.
+
+        Args:
+            model: The run's model. Its weights come from the checkpoint.
+            datamodule: The run's data.
+            algorithm: The run's algorithm.
+            ckpt_path: A checkpoint, a run's folder, or ``last`` or ``best`` in ``run_dir``.
+        """
+        check_arguments(model, datamodule, algorithm)
+        checkpoint = find_checkpoint(ckpt_path, self.run_dir, self._ranks)
+        if checkpoint is None:
+            where = "without a `run_dir`" if self.run_dir is None else f"in {self.run_dir}"
+            raise FileNotFoundError(f"There is no checkpoint {where}. Train first, or name the run's folder.")
+        if (home := checkpoint.path.resolve().parent).name == "checkpoints":
+            self.run_dir = home.parent
+        folder = RunFolder(home.parent) if home.name == "checkpoints" else None
+        options = replace(self._options, seed=checkpoint.identity["fixed"]["seed"])
+        self._open = Run.open(model, datamodule, algorithm, options, self._ranks, folder, checkpoint, training=False)
+        self._newcomers = None
+
+    def validate(
+        self,
+        model: ClientModule | None = None,
+        datamodule: FederatedDataModule | None = None,
+        ckpt_path: str | Path | None = None,
+        verbose: bool = True,
+    ) -> dict[str, float]:
+        """Score every client on its validation data, as :meth:`test` does."""
+        return self._evaluate("val", model, datamodule, ckpt_path, verbose)
+
+    def test(
+        self,
+        model: ClientModule | None = None,
+        datamodule: FederatedDataModule | None = None,
+        ckpt_path: str | Path | None = None,
+        verbose: bool = True,
+    ) -> dict[str, float]:
+        """Score every client on its test data, and add the scores to the run's folder.
+
+        Args:
+            model: The run's model, or another instance of it.
+            datamodule: The run's data, or the same clients with other test data.
+            ckpt_path: A checkpoint to open first, such as ``best``. It stays open afterwards.
+            verbose: Whether to print a table.
+        """
+        return self._evaluate("test", model, datamodule, ckpt_path, verbose)
+
+    def adapt(
+        self,
+        model: ClientModule,
+        datamodule: FederatedDataModule,
+        epochs: int | None = None,
+        samples: int | None = None,
+        new_labels: bool | None = None,
+        verbose: bool = True,
+    ) -> dict[str, float]:
+        """Personalise new clients by the algorithm's own rule, and score them on their test data.
+
+        The trained run is left unchanged. Afterwards :meth:`client_state_dict` knows the new clients too.
+
+        Args:
+            model: The run's model; for other labels, one with a head to suit them.
+            datamodule: Data with held-out clients, or data that is all new.
+            epochs: The epochs of adaptation, in place of the algorithm's own amount.
+            samples: The most training samples that a client may use.
+            new_labels: Whether the labels mean something else, so that every algorithm fits a fresh head on what is
+                shared. By default, they do if the head's shape or the class names differ.
+            verbose: Whether to print a table.
+        """
+        check_arguments(model, datamodule, self.algorithm)
+        work = None if epochs is None else Work.of(epochs, None)
+        self._newcomers = new = welcome(self._simulation, model, datamodule, work, samples, new_labels)
+        scores = score(new.simulation, "test", "new", new.rule).overall
+        self._show(scores, verbose)
+        return scores
+
+    def predict(self, client: str, inputs: Any) -> Any:
+        """A client's outputs for ``inputs``, a map-style dataset whose samples are prepared as the run's data is."""
+        simulation, rule = self._holding(client)
+        return inference.for_client(
+            simulation, client, rule, lambda w: inference.predict(simulation, client, w, inputs)
+        )
+
+    def client_state_dict(self, client: str) -> dict[str, Tensor]:
+        """The model that ``client`` would use, which a new instance of the module can load."""
+        simulation, rule = self._holding(client)
+        return inference.for_client(simulation, client, rule, simulation.model.layout.state_dict)
+
+    def client_state_dicts(self, new: bool = False) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """Each client's id and model, or with ``new`` each adapted client's. A rank gets its own share of them."""
+        if new and self._newcomers is None:
+            raise RuntimeError("There are no new clients yet. Call `adapt` first.")
+        simulation, rule = (
+            (self._newcomers.simulation, self._newcomers.rule) if new and self._newcomers else (self._simulation, None)
+        )
+        for client, weights in inference.client_models(simulation, simulation.ids, rule):
+            yield client, simulation.model.layout.state_dict(weights)
+
+    def global_state_dict(self) -> dict[str, Tensor]:
+        """The server's part of the model, under the model's own keys. Empty if it holds none."""
+        shared = self._simulation.global_model
+        return {} if shared is None else self._simulation.model.layout.state_dict(shared)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return self._simulation.algorithm
+
+    @property
+    def seed(self) -> int:
+        return (self._options if self._open is None else self._simulation.options).seed
+
+    @property
+    def current_round(self) -> int:
+        """The number of completed rounds."""
+        return 0 if self._open is None else self._simulation.round
+
+    @property
+    def history(self) -> Sequence[dict[str, Any]]:
+        """The rows of ``metrics.csv``."""
+        return [] if self._open is None else self._run.progress.history
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.fabric.is_global_zero
+
+    @property
+    def validates(self) -> bool:
+        """Whether ``fit`` scores validation data."""
+        return self.check_val_every_n_rounds is not None and bool(self._simulation.clients.val)
+
+    @property
+    def should_stop(self) -> bool:
+        """Set it to end the run after this round."""
+        return self._run.progress.stopped
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        self._run.progress.stopped = value
+
+    def keep_as_best(self) -> None:
+        """From ``on_round_end``: save this round, and keep it as the checkpoint ``best``."""
+        self._run.progress.best_round = self.current_round
+
+    def higher_is_better(self, name: str) -> bool:
+        """The direction of the score with this full name."""
+        metrics = tally.named_metrics(self._simulation.model.module.configure_metrics())
+        metric = name.split("/", 2)[-1].removesuffix("_mean").removesuffix("_worst10")
+        return not name.endswith("_std") and tally.higher_is_better(metric, metrics)
+
+    @property
+    def _ranks(self) -> Ranks:
+        if self._launched is None:
+            self._launched = launch(self.fabric)
+        return self._launched
+
+    @property
+    def _run(self) -> Run:
+        if self._open is None:
+            raise RuntimeError("The trainer has no run yet. Call `fit`, or `load` to reopen one.")
+        return self._open
+
+    @property
+    def _simulation(self) -> Simulation:
+        return self._run.simulation
+
+    def _holding(self, client: str) -> tuple[Simulation, inference.Rule]:
+        if (new := self._newcomers) and client not in self._simulation.clients.train and client in new.simulation.ids:
+            return new.simulation, new.rule
+        return self._simulation, None
+
+    def _all_callbacks(self) -> list[Callback]:
+        defaults = {
+            ModelCheckpoint: self.enable_checkpointing and self.validates,
+            ProgressBar: self.enable_progress_bar,
+        }
+        missing = [
+            kind() for kind, on in defaults.items() if on and not any(isinstance(c, kind) for c in self.callbacks)
+        ]
+        return [*self.callbacks, *missing, self._loggers]
+
+    def _evaluate(
+        self,
+        split: str,
+        model: ClientModule | None,
+        datamodule: FederatedDataModule | None,
+        ckpt_path: str | Path | None,
+        verbose: bool,
+    ) -> dict[str, float]:
+        model = self._simulation.model.module if model is None else model
+        datamodule = self._simulation.data if datamodule is None else datamodule
+        if ckpt_path is not None:
+            self.load(model, datamodule, self.algorithm, ckpt_path)
+        run = self._run.with_objects(model, datamodule)
+        _require(getattr(run.simulation.clients, split), split)
+        scores = score(run.simulation, split)
+        if split == "test":
+            scores.overall |= mean_of_last_rounds(self.history, self.test_last_n_rounds)
+        self._show(scores.overall, verbose)
+        if (folder := run.folder) is not None:
+            self._ranks.on_first(lambda: folder.add_results(*run.results(scores)))
+        self._loggers.log(self, scores.overall)
+        self._loggers.teardown(self)
+        return scores.overall
+
+    def _show(self, scores: dict[str, float], verbose: bool) -> None:
+        if verbose and self.is_global_zero:
+            print_scores(scores, f"{type(self.algorithm).__name__} after round {self.current_round}")
+
+
+def _optional_count(name: str, value: int | None) -> int | None:
+    return None if value is None else check_count(name, value)
+
+
+def _require(datasets: Any, split: str) -> None:
+    if not datasets:
+        hint = "Set its `val_fraction`, or give it `val`" if split == "val" else "Give it `test`"
+        raise ValueError(f"The data has no {split} split. {hint} datasets.")
