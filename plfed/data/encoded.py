@@ -25,7 +25,7 @@ class Encoder(Protocol):
         """The rule that these rows, and no others, give."""
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
-        """The model's inputs for these rows."""
+        """The model's inputs, a row for each raw one. Only ``rows`` need be filled in."""
 
     def read_inputs(self, rule: Rule, path: str | Path) -> Inputs:
         """The model's inputs for the raw inputs in a file."""
@@ -74,17 +74,18 @@ class EncodedDataModule(PartitionedDataModule):
             if (targets := root.tensors[1][rows]).is_floating_point():
                 mean, std = standardisation(targets.numpy())
                 self._rule |= {"target_mean": mean.tolist(), "target_std": std.tolist()}
-        for root, rows in held.items():
-            encoded = self.encoder.encode(self._rule, root.tensors[0][rows].numpy())
-            if len(rows) < len(root):  # Rows that no client holds are not worth encoding.
-                encoded = encoded.new_zeros(len(root), *encoded.shape[1:]).index_copy_(0, rows, encoded)
-            root.tensors = (encoded, *root.tensors[1:])
+        encoded = self.encoder.encode(self._rule, torch.cat([root.tensors[0][held[root]] for root in held]).numpy())
+        for root in held:
+            numbers, *rest = root.tensors
+            root.tensors = (encoded[numbers[0] : numbers[-1] + 1], *rest)
 
     @cached_property
     def info(self) -> DataInfo:
         """The shape of the task, with the targets' scale or the vocabulary."""
         plain = super().info
-        scale = {key: tuple(self._rule[key]) for key in ("target_mean", "target_std") if key in self._rule}
+        scale: dict[str, Any] = {
+            key: tuple(self._rule[key]) for key in ("target_mean", "target_std") if key in self._rule
+        }
         return replace(plain, **(scale | ({} if self.encoder is None else self.encoder.details(self._rule))))
 
     def preprocessing(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from plfed.data.tables.files import Wanted, arrow_column, read_sheet
 from plfed.data.tables.sheet import Sheet, column_key
 from plfed.data.tables.targets import Targets, Task, read_owners, read_targets
 from plfed.data.tables.values import Values, as_text
-from plfed.data.text.words import WordDataModule, WordEncoder
+from plfed.data.text.words import Texts, WordDataModule, WordEncoder
 from plfed.data.transforms import Normalize
 
 MAX_HELD_BYTES = 2 * 2**30
@@ -184,7 +184,7 @@ class HuggingFace(WordDataModule):
     def _texts(
         self, texts: list[str], targets: Targets, owners: list[str] | None, training: int
     ) -> tuple[Samples, Samples | None]:
-        self.encoder = WordEncoder(texts, self)
+        self.encoder = WordEncoder(Texts(texts), self)
         return self.numbered(targets.values[targets.present], owners, training)
 
     def _images(self, cells: Any) -> "Tensor | _Images":

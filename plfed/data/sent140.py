@@ -14,7 +14,7 @@ import numpy as np
 from plfed.data.files import check_size, existing, is_stray, visible_files
 from plfed.data.leaf import leaf_blocks, leaf_files
 from plfed.data.partitions import Samples
-from plfed.data.text.words import WordDataModule, WordEncoder
+from plfed.data.text.words import Texts, WordDataModule, WordEncoder
 from plfed.data.text_files import MAX_TEXT_BYTES, decoded
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Sent140(WordDataModule):
         self.root = root
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
-        authors, texts, labels, ends = [], [], [], []
+        authors, texts, labels, ends = [], Texts(), [], []
         for tweets in self._splits():
             for author, text, label in tweets:
                 authors.append(intern(author))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,11 @@ class SupervisedModel(ClientModule):
         self.momentum = check_range("momentum", momentum, 0, 1)
         self.weight_decay = check_range("weight_decay", weight_decay)
         self.regression = False
+
+    @property
+    def _float(self) -> torch.dtype:
+        """The dtype for new layers, which follows calls such as ``double()``."""
+        return cast(torch.dtype, self.dtype)
 
     def loss(self, output: Any, target: Any) -> Tensor:
         """Cross-entropy for classes, and the mean squared error for numbers."""
@@ -89,10 +94,10 @@ class BuiltModel(SupervisedModel):
             return
         body, head = self.layers(info, outputs)
         if regression and info.target_mean is not None and info.target_std is not None:
-            head.add_module("rescale", Rescale(info.target_mean, info.target_std, self.dtype))
+            head.add_module("rescale", Rescale(info.target_mean, info.target_std, self._float))
         if self._built_for is None or self._built_for[0] != inputs:
-            self.body = body.to(self.device, self.dtype)
-        self.head = head.to(self.device, self.dtype)
+            self.body = body.to(self.device, self._float)
+        self.head = head.to(self.device, self._float)
         self._built_for, self.regression = (inputs, outputs), regression
 
     def loss(self, output: Any, target: Any) -> Tensor:
@@ -110,7 +115,7 @@ class BuiltModel(SupervisedModel):
             )
         if "head.rescale.std" in state_dict and not isinstance(self.head[-1], Rescale):
             outputs = self._built_for[1]
-            self.head.add_module("rescale", Rescale([0.0] * outputs, [1.0] * outputs, self.dtype).to(self.device))
+            self.head.add_module("rescale", Rescale([0.0] * outputs, [1.0] * outputs, self._float).to(self.device))
         return super().load_state_dict(state_dict, *args, **kwargs)
 
 

@@ -68,7 +68,7 @@ class TorchvisionModel(WrappedModel):
         training = self.training
         try:
             with torch.no_grad():
-                self.eval()(torch.zeros(1, *shape, dtype=self.dtype, device=self.device))
+                self.eval()(torch.zeros(1, *shape, dtype=self._float, device=self.device))
         except (RuntimeError, AssertionError) as error:
             raise ValueError(
                 f"{self.name} cannot take images of shape {shape}: {error} Set `image_size`, usually to 224."
@@ -84,7 +84,7 @@ class TorchvisionModel(WrappedModel):
         if old.weight.shape[0] != outputs:
             kind = nn.Linear if isinstance(old, nn.Linear) else partial(nn.Conv2d, kernel_size=1)
             network.set_submodule(name, kind(old.weight.shape[1], outputs))
-        self._prepare(network.to(self.device, self.dtype), name if self._head_choice is None else self._head_choice)
+        self._prepare(network.to(self.device, self._float), name if self._head_choice is None else self._head_choice)
         if self.weights is not None and self._download is None and not self._outputs:
             load_weights(network, self.weights, replaceable=(name, *_SIDE_OUTPUTS))
         self._outputs = outputs

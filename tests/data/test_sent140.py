@@ -107,6 +107,12 @@ def test_the_vocabulary_comes_from_training_texts_alone():
     }
 
 
+def test_the_vocabulary_is_capped_by_rank_and_by_count():
+    assert load(max_words=2).preprocessing()["vocabulary"] == ["<pad>", "<unk>", "good", "bad"]
+    assert load(max_words=3).preprocessing()["vocabulary"][-1] == '"good"'
+    assert load(min_count=3).preprocessing()["vocabulary"] == ["<pad>", "<unk>", "good"]
+
+
 def test_new_texts_become_the_inputs_that_scoring_used():
     data = load()
     Path("new.txt").write_text(f"\n{TWEETS[0][2]}\n", encoding="utf-16")

@@ -35,7 +35,7 @@ def column_of(cells, separator=";", **options):
 
 
 def test_numbers_categories_and_gaps_by_hand():
-    data = load("site,age,ward,y\n007,10,East,no\n007,30,west,yes\n7,,EAST ,Yes\n7,20,,no\nNA,NA,west,yes\n")
+    data = load("site,age,ward,y\n007,10,East,no\n007,30,west,yes\n7,,EAST ,Yes\n7,20,,no\nNA,NA,west.,yes\n")
     inputs, labels = stacked(data.clients.train)
     z = 10 / (200 / 3) ** 0.5
     expected = [[-z, 0, 0, 1, 0], [z, 0, 0, 0, 1], [0, 1, 0, 1, 0], [0, 0, 1, 0, 0], [0, 1, 0, 0, 1]]
@@ -80,6 +80,7 @@ def test_numeric_classes_are_in_numeric_order_however_written():
         (["0,125", "1,250"], {}, [0.125, 1.25]),
         (["1 234", "1'000", "−5", "(7)", "$3", "4 €", "50%", "1E3"], {}, [1234, 1000, -5, -7, 3, 4, 0.5, 1000]),
         (["1", "n/a", "?", "None", "-999.0", "2"], {"missing_values": [-999]}, [1, None, None, None, None, 2]),
+        (["１２．５", "3"], {}, [12.5, 3]),
         (["1970-01-02", "1970-01-03T12:00:00Z"], {}, [1, 2.5]),
         (["01/02/1970", "13/01/1970"], {}, [31, 12]),
         (["01/02/1970", "01/13/1970 06:00"], {}, [1, 12.25]),
@@ -175,6 +176,9 @@ def test_new_rows_become_the_inputs_that_scoring_used():
     inputs = data.read_inputs("new.csv")
     assert inputs.dataset.tensors[0].tolist() == [data.clients.train["a"][1][0].tolist(), [0, 0, 0]]
     assert inputs.names == ["2", "4"]
+    Path("new.csv").write_text("age,ward\n2024-01-31,west\n")
+    with pytest.raises(ValueError, match="held numbers in training"):
+        data.read_inputs("new.csv")
 
 
 def test_a_loaded_state_encodes_new_clients_as_the_old_ones():

@@ -56,7 +56,8 @@ class TableEncoder:
             if isinstance(described, str):
                 log.warning("Left out the column %r, which %s.", column.name, described)
             else:
-                columns.append({"name": column.name, **described})
+                kind = "category" if numbers is None else "date" if self.values.holds_dates(column) else "number"
+                columns.append({"name": column.name, "kind": kind, **described})
         if not columns:
             raise ValueError(f"{self.values.sheet.name} has no column to learn from, beside the client and the label.")
         return {"formula": FORMULA, "columns": columns}
@@ -72,17 +73,17 @@ class TableEncoder:
         ):
             return "holds another text in nearly every row, as an identifier does"
         kept = sorted(counts, key=lambda key: (-counts[key], key))[: self.max_categories]
-        return {"kind": "category", "categories": [key or None for key in sorted(kept)]}
+        return {"categories": [key or None for key in sorted(kept)]}
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
-        return _encode(self.values, rule, rows)
+        return _encode(self.values, rule)
 
     def read_inputs(self, rule: Rule, path: str | Path) -> Inputs:
         values = self.reopen(path, [column["name"] for column in rule["columns"]])
         sheet = values.sheet
         files = [f"{file.name}:" if len(sheet.files) > 1 else "" for file in sheet.files]
         names = [f"{files[source]}{line}" for source, line in zip(sheet.sources, sheet.lines, strict=True)]
-        return Inputs(TensorDataset(_encode(values, rule, np.arange(len(sheet)))), names)
+        return Inputs(TensorDataset(_encode(values, rule)), names)
 
     def details(self, rule: Rule) -> dict[str, Any]:
         return {}
@@ -92,24 +93,29 @@ def _scale(numbers: np.ndarray) -> dict[str, Any] | str:
     if not len(present := numbers[~np.isnan(numbers)]):
         return "is empty in the training rows"
     mean, std = standardisation(present)
-    return {"kind": "number", "mean": float(mean), "std": float(std), "flag_missing": len(present) < len(numbers)}
+    return {"mean": float(mean), "std": float(std), "flag_missing": len(present) < len(numbers)}
 
 
-def _encode(values: Values, rule: Rule, rows: np.ndarray) -> Tensor:
+def _encode(values: Values, rule: Rule) -> Tensor:
     sheet = values.sheet
     widths = [len(item["categories"]) if "categories" in item else 1 + item["flag_missing"] for item in rule["columns"]]
-    check_size(f"{sheet.name}, as {sum(widths):,} inputs a row,", 4 * len(rows) * sum(widths))
-    inputs = np.zeros((len(rows), sum(widths)), np.float32)
+    check_size(f"{sheet.name}, as {sum(widths):,} inputs a row,", 4 * len(sheet) * sum(widths))
+    inputs = np.zeros((len(sheet), sum(widths)), np.float32)
     for item, block in zip(rule["columns"], np.split(inputs, np.cumsum(widths)[:-1], axis=1), strict=True):
         if (column := sheet.columns.get(column_key(item["name"]))) is None:
             raise ValueError(f"{sheet.name} lacks the column {item['name']!r}, which the model was trained on. Add it.")
-        if item["kind"] == "number":
-            numbers = values.required_numbers(column)[rows]
+        if item["kind"] != "category":
+            numbers = values.required_numbers(column)
+            if values.holds_dates(column) != (item["kind"] == "date") and not np.isnan(numbers).all():
+                raise ValueError(
+                    f"{sheet.name}: column {column.name!r} held {item['kind']}s in training, and does not here. Write "
+                    "it the same way."
+                )
             block[:, 0] = np.nan_to_num((numbers - item["mean"]) / item["std"])
             block[:, 1:] = np.isnan(numbers)[:, None]
         else:
             positions = {key or "": position for position, key in enumerate(item["categories"])}
             by_cell = np.array([positions.get(category_key(text or ""), -1) for text in values.categories(column)])
-            chosen = by_cell[column.codes[rows]]
+            chosen = by_cell[column.codes]
             block[chosen >= 0, chosen[chosen >= 0]] = 1
     return torch.from_numpy(inputs)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, date, datetime
@@ -18,14 +19,18 @@ MISSING = frozenset(
 # These are gaps among numbers, but "none" is a fair category.
 _NO_NUMBER = frozenset({"none", "missing", "unknown", "#div/0!", "#value!", "#ref!", "#num!"})
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
+_NARROW = {point: point - 0xFEE0 for point in range(0xFF01, 0xFF5F)}  # Full-width digits and signs.
 _DIGIT = re.compile(r"\d")
 _GROUPED = {
     decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}}([{decimal}]\d*)?")
     for decimal, group in (".,", ",.")
 }
 _CURRENCY = re.compile(r"\s*(?:R\$|[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b)\s*")
-_DAYS = ("%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y")
-_DAYS += ("%m-%d-%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%Y-%m-%d")
+_DAYS = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"),
+    *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y"),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
+)
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _DATE_LIKE = re.compile(r"\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}\b|[A-Za-z]{3,9} \d{1,2}, \d{4}|\d{4}-\d\d-\d\dT")
 
@@ -39,13 +44,13 @@ def as_text(cell: Any) -> str:
 
 def category_key(text: str) -> str:
     """What spellings of one category share. A single letter keeps its case, which may be all that tells it apart."""
-    text = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
-    return " ".join(text.casefold().split()) if len(text) > 1 else text
+    text = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", unicodedata.normalize("NFKC", text))
+    return " ".join(text.casefold().split()).removesuffix(".") if len(text) > 1 else text
 
 
 def number(text: str, decimal: str) -> float:
     """The number that ``text`` spells with this decimal mark, or NaN. It may have grouping, a currency or a percent."""
-    text = _CURRENCY.sub("", text.replace("−", "-").removeprefix("'"))
+    text = _CURRENCY.sub("", text.translate(_NARROW).replace("−", "-").removeprefix("'"))
     text = re.sub(r"^\((.*)\)$|^([^-]*\d)-$", lambda match: f"-{match[1] or match[2]}", text)
     scale, text = (100, text[:-1].rstrip()) if text.endswith("%") else (1, text)
     text = re.sub(r"(?<=\d)[\s'’](?=\d{3}(?!\d))", "", text)
@@ -76,6 +81,11 @@ def _day(cell: Any, order: str) -> float | None:
     return None
 
 
+def _fits(text: str, date_format: str | None) -> bool:
+    """Whether ``text`` is in the user's format. A plain number never is, as ``20240131`` may as well be an amount."""
+    return date_format is not None and not _PLAIN.fullmatch(text) and _day(text, date_format) is not None
+
+
 class Values:
     """Interprets the columns of a sheet.
 
@@ -100,7 +110,7 @@ class Values:
         empty, readings = self._empty(column), self._read(column)
         rows = np.bincount(column.codes, minlength=len(empty))
         others = rows[~empty & np.isnan(readings).all(0)].sum()
-        if others and 2 * others >= rows[~empty].sum() and not self._holds_dates(column, empty):
+        if others and 2 * others >= rows[~empty].sum() and not self.holds_dates(column):
             return None
         return self.required_numbers(column)
 
@@ -108,7 +118,7 @@ class Values:
         """Each row's number, with NaN for an empty cell. A date counts days since 1970."""
         empty, readings = self._empty(column), self._read(column)
         if (other := ~empty & np.isnan(readings).all(0)).any():
-            if self._holds_dates(column, empty):
+            if self.holds_dates(column):
                 return self._dates(column, empty)[column.codes]
             raise ValueError(
                 f"{self.sheet.quote(column, int(other.argmax()))}, which is not a number. Correct it, or add it to "
@@ -126,7 +136,8 @@ class Values:
     def _empty(self, column: Column) -> np.ndarray:
         codes = [value for text in self.missing if not math.isnan(value := number(text, "."))]
         readings = self._read(column)
-        empty, words = np.isin(readings, codes).any(0), self.missing | _NO_NUMBER
+        empty: np.ndarray = np.isin(readings[0], codes) | np.isin(readings[1], codes)
+        words = self.missing | _NO_NUMBER
         empty |= np.bincount(column.codes, minlength=len(empty)) == 0  # The cells of rows that were left out.
         for cell in np.flatnonzero(np.isnan(readings).all(0) & ~empty):
             empty[cell] = as_text(column.cells[cell]).casefold() in words
@@ -160,7 +171,7 @@ class Values:
                     f"{self.sheet.quote(column, cell)}, which may be {point[cell]:g} or {comma[cell]:g}. Set `decimal` "
                     "to the decimal mark, '.' or ','."
                 )
-        return np.where(np.isnan(point) | (unclear & (marks == {","})), comma, point)
+        return np.where(np.isnan(point) | (unclear & (marks == {","})), readings[1], readings[0])
 
     @cached_property
     def _marks(self) -> set[str]:
@@ -172,9 +183,10 @@ class Values:
                 marks |= {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
         return marks
 
-    def _holds_dates(self, column: Column, empty: np.ndarray) -> bool:
-        texts = [str(column.cells[cell]) for cell in np.flatnonzero(~empty)[:100]]
-        likely = (text for text in texts if self.date_format or _DATE_LIKE.match(text))
+    def holds_dates(self, column: Column) -> bool:
+        """Whether most of a column's first cells are dates."""
+        texts = [str(column.cells[cell]) for cell in np.flatnonzero(~self._empty(column))[:100]]
+        likely = (text for text in texts if _DATE_LIKE.match(text) or _fits(text, self.date_format))
         return 2 * sum(any(_day(text, order) is not None for order in self._orders) for text in likely) > len(texts)
 
     def _dates(self, column: Column, empty: np.ndarray) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Turns texts into rows of token ids. The only module that imports torchtext."""
 
 import html
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from plfed.data.text_files import read_text
 Tokenizer = Callable[[str], list[str]]
 
 SPECIALS = ("<pad>", "<unk>")
-_CHUNK = 10_000
+_CHUNK = 1000
 _BOUNDARY = "\0"
 
 
@@ -55,30 +56,56 @@ class WordDataModule(EncodedDataModule):
         self.min_count = check_count("min_count", min_count)
 
 
+class Texts:
+    """A growing list of texts in one buffer, at half the memory of as many strings."""
+
+    def __init__(self, texts: Iterable[str] = ()) -> None:
+        self._buffer, self._ends = bytearray(), array("q", [0])
+        for text in texts:
+            self.append(text)
+
+    def append(self, text: str) -> None:
+        self._buffer += text.encode(errors="replace")
+        self._ends.append(len(self._buffer))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, row: int) -> str:
+        return self._buffer[self._ends[row] : self._ends[row + 1]].decode()
+
+
 class WordEncoder:
     """Encodes ``texts`` by the options of ``data``. Each text is tokenised once, and only if a client holds it."""
 
-    def __init__(self, texts: Sequence[str], data: WordDataModule) -> None:
+    def __init__(self, texts: Texts, data: WordDataModule) -> None:
         self.texts, self.data = texts, data
+        self._vectors: dict[str, np.ndarray] | None = None
+        self._forget()
+
+    def _forget(self) -> None:
         # Until there is a vocabulary, words are numbered as they are met. Number 0 is padding.
         self._numbers: dict[str, int] = defaultdict(count(1).__next__)
-        self._rows: np.ndarray | None = None
-        self._done = np.zeros(len(texts), dtype=bool)
-        self._vectors: dict[str, np.ndarray] | None = None
+        self._table: np.ndarray | None = None
+        self._done = np.zeros(len(self.texts), dtype=bool)
 
     def learn(self, rows: np.ndarray) -> Rule:
-        data, uses = self.data, np.zeros(0, dtype=np.int64)
-        for numbers in self._numbered(rows, data.max_length):
-            chunk = np.bincount(numbers.ravel(), minlength=len(self._numbers) + 1)
-            uses = chunk + np.pad(uses, (0, len(chunk) - len(uses)))
-        counts = {word: n for word, n in zip(self._numbers, uses[1:].tolist(), strict=True) if n >= data.min_count}
+        data = self.data
+        table = self._numbered(rows, data.max_length)
+        uses = np.zeros(len(self._numbers) + 1, dtype=np.int64)
+        for chunk in _chunks(rows):
+            np.add.at(uses, table[chunk].ravel(), 1)
+        uses[[0, *(self._numbers.get(word, 0) for word in SPECIALS)]] = 0
+        # Without vectors, no word that is rarer than the last to get an id need be looked at again.
+        least = max(data.min_count, 0 if data.vectors else np.sort(uses)[-data.max_words :][0])
+        counts = Counter({word: n for word, n in zip(self._numbers, uses[1:].tolist(), strict=True) if n >= least})
         if data.vectors is not None:
             self._vectors = read_vectors(data.vectors, counts)
-            counts = {word: counts[word] for word in self._vectors}
+            counts = Counter({word: counts[word] for word in self._vectors})
         return {
             "tokenizer": getattr(data.tokenizer, "__qualname__", None) or str(data.tokenizer).partition(" at 0x")[0],
             "max_length": data.max_length,
-            "vocabulary": self._vocabulary(Counter({word: n for word, n in counts.items() if word not in SPECIALS})),
+            "vocabulary": self._vocabulary(counts),
         }
 
     def _vocabulary(self, counts: Counter[str]) -> list[str]:
@@ -89,40 +116,42 @@ class WordEncoder:
         return _torchtext().vocab.Vocab(counts, max_size=self.data.max_words, specials=list(SPECIALS)).itos
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
-        chunks = list(self._numbered(rows, rule["max_length"]))
+        table = self._numbered(rows, rule["max_length"])
         ids = {word: position for position, word in enumerate(rule["vocabulary"]) if position}
         lookup = np.array([0, *(ids.get(word, 1) for word in self._numbers)], dtype=np.int32)
-        for chunk in chunks:
-            chunk[:] = lookup[chunk]
-        return torch.from_numpy(np.concatenate(chunks))
+        for chunk in _chunks(rows):
+            table[chunk] = lookup[table[chunk]]
+        self._forget()
+        return torch.from_numpy(table)
 
-    def _numbered(self, rows: np.ndarray, length: int) -> Iterator[np.ndarray]:
-        """The words' provisional numbers for these rows, a chunk at a time."""
-        if self._rows is None:
+    def _numbered(self, rows: np.ndarray, length: int) -> np.ndarray:
+        """The table of the words' provisional numbers, with at least these rows filled in."""
+        if self._table is None:
             check_size(f"{len(self.texts):,} texts at a `max_length` of {length:,}", 4 * len(self.texts) * length)
-            self._rows = np.zeros((len(self.texts), length), dtype=np.int32)
-        for start in range(0, len(rows), _CHUNK):
-            chunk = rows[start : start + _CHUNK]
-            if len(new := chunk[~self._done[chunk]]):
-                tokens = [words[:length] for words in self._tokenize([self.texts[row] for row in new.tolist()])]
-                filled = np.arange(length) < np.array([len(words) for words in tokens])[:, None]
-                block = np.zeros(filled.shape, dtype=np.int32)
-                block[filled] = np.fromiter(map(self._numbers.__getitem__, chain.from_iterable(tokens)), np.int32)
-                self._rows[new], self._done[new] = block, True
-            yield self._rows[chunk]
+            self._table = np.zeros((len(self.texts), length), dtype=np.int32)
+        for chunk in _chunks(rows[~self._done[rows]]):
+            tokens = [words[:length] for words in self._tokenize([self.texts[row] for row in chunk.tolist()])]
+            filled = np.arange(length) < np.array([len(words) for words in tokens])[:, None]
+            block = np.zeros(filled.shape, dtype=np.int32)
+            block[filled] = np.fromiter(map(self._numbers.__getitem__, chain.from_iterable(tokens)), np.int32)
+            self._table[chunk], self._done[chunk] = block, True
+        return self._table
 
     def _tokenize(self, texts: list[str]) -> Iterable[list[str]]:
         texts = [html.unescape(text) for text in texts]
         if callable(tokenizer := self.data.tokenizer):
-            return (_checked_tokens(tokenizer(text)) for text in texts)
+            yield from (_checked_tokens(tokenizer(text)) for text in texts)
+            return
         # basic_english treats each word alone, so one call for many texts gives the same tokens in far less time.
-        joined = f" {_BOUNDARY} ".join(text.replace(_BOUNDARY, " ") for text in texts)
-        tokens = _torchtext().data.get_tokenizer(tokenizer)(joined)
-        return (text.split() for text in " ".join(tokens).split(_BOUNDARY))
+        joined = "".join(f"{text.replace(_BOUNDARY, ' ')} {_BOUNDARY} " for text in texts)
+        tokens, end = _torchtext().data.get_tokenizer(tokenizer)(joined), -1
+        for _ in texts:
+            start, end = end + 1, tokens.index(_BOUNDARY, end + 1)
+            yield tokens[start:end]
 
     def read_inputs(self, rule: Rule, path: str | Path) -> Inputs:
         lines = read_lines(path)
-        inputs = WordEncoder(list(lines.values()), self.data).encode(rule, np.arange(len(lines)))
+        inputs = WordEncoder(Texts(lines.values()), self.data).encode(rule, np.arange(len(lines)))
         return Inputs(TensorDataset(inputs), list(lines))
 
     def details(self, rule: Rule) -> dict[str, Any]:
@@ -145,6 +174,10 @@ def read_lines(path: str | Path) -> dict[str, str]:
     if not lines:
         raise ValueError(f"{path} is empty. Give a text on each line.")
     return lines
+
+
+def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK))
 
 
 def _checked_tokens(tokens: Any) -> list[str]:
