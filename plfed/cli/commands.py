@@ -101,7 +101,7 @@ class FederatedCLI(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(FederatedTrainer, "trainer", sub_configs=True)
         for key, base in (("model", ClientModule), ("data", FederatedDataModule), ("algorithm", Algorithm)):
-            parser.add_subclass_arguments(base, key, default={"class_path": DEFAULTS[key]}, fail_untyped=False)
+            parser.add_subclass_arguments(base, key, fail_untyped=False)
         parser.add_argument("--optimizer", type=OptimizerCallable | None, help="Replaces the module's optimizer.")
         parser.add_argument("--lr_scheduler", type=LRSchedulerCallable | None, help="A schedule, stepped once a round.")
         parser.add_argument(
@@ -109,7 +109,11 @@ class FederatedCLI(LightningCLI):
         )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(with_found_configs(sys.argv[1:] if args is None else args))
+        args = with_found_configs(sys.argv[1:] if args is None else args)
+        if args and args[0] in self.subcommands():
+            # A parser's default would hand its own default arguments on to whichever class replaces it.
+            args[1:1] = [f"--{key}={class_path}" for key, class_path in DEFAULTS.items()]
+        self.config = parser.parse_args(args)
 
     @property
     def options(self) -> Any:
