@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from plfed.cli.commands import FederatedCLI
-from plfed.engine.faults import DivergenceError
+from plfed.cli.errors import one_line
+from plfed.cli.optimizers import ReduceLROnPlateau
 
-__all__ = ["FederatedCLI", "main"]
+__all__ = ["FederatedCLI", "ReduceLROnPlateau", "main"]
 
 
 def main(args: Sequence[Any] | None = None) -> FederatedCLI:
@@ -23,24 +24,14 @@ def console() -> None:
         sys.path.append(os.getcwd())  # So that a `class_path` finds the user's own modules.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        main()
+        if main().failed:
+            sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
-    except (ValueError, TypeError, KeyError, OSError, ImportError, DivergenceError) as error:
-        if os.environ.get("PLFED_DEBUG") or not _raised_by_plfed(error):
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except Exception as error:
+        if os.environ.get("PLFED_DEBUG") or (message := one_line(error)) is None:
             raise
-        sys.exit(f"Error: {error.args[0] if isinstance(error, KeyError) else error}")
-
-
-def _raised_by_plfed(error: BaseException) -> bool:
-    """Whether the error is plfed's own message, rather than a fault in code whose traceback the user needs."""
-    while error.__cause__ is not None and _origin(error).startswith("jsonargparse"):
-        error = error.__cause__
-    return _origin(error).startswith("plfed.")
-
-
-def _origin(error: BaseException) -> str:
-    trace = error.__traceback__
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    return "" if trace is None else trace.tb_frame.f_globals.get("__name__", "")
+        sys.exit(f"Error: {message}")

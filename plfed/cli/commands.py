@@ -4,25 +4,28 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-import plfed.models  # noqa: F401  Importing a class is what lets its short name be used.
-from plfed.algorithms import Algorithm
+from plfed import __version__
 from plfed.callbacks.progress import print_scores
-from plfed.cli.configs import run_folder_of, saved_config, with_found_configs
-from plfed.cli.optimizers import replace_optimizers
+from plfed.cli.configs import run_folder_of
+from plfed.cli.parser import Parser, UsageError
+from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
 from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
-from plfed.seeding import derive_seed, preserved_rng, seed_globals
 from plfed.trainer import FederatedTrainer
 
-DEFAULTS = {"model": "plfed.models.MLP", "data": "plfed.data.Digits", "algorithm": "plfed.algorithms.FedRep"}
+_COMMANDS = ("fit", "validate", "test", "partition", "compare", "report", "adapt", "export", "predict")
 
 
 class FederatedCLI(LightningCLI):
     """``LightningCLI`` with the groups model, data, algorithm, trainer, optimizer and lr_scheduler.
 
     Each subcommand is the method of its name, whose arguments are its own options.
+
+    Attributes:
+        scores: What ``fit``, ``validate``, ``test`` or ``adapt`` scored.
+        failed: Whether ``compare`` had to leave a failed run out of its table.
     """
 
     model: ClientModule
@@ -30,17 +33,20 @@ class FederatedCLI(LightningCLI):
     trainer: FederatedTrainer  # type: ignore[assignment]
 
     def __init__(self, args: list[str] | None = None) -> None:
+        args = sys.argv[1:] if args is None else args
+        self.scores: dict[str, float] = {}
+        self.failed = False
+        self._command = self._choose_command(args[:1])
         super().__init__(
             save_config_callback=None,
-            parser_kwargs={"prog": "plfed", "description": "Personalized federated learning on Lightning."},
-            args=args,
+            parser_class=Parser,
+            args=args[1:],
+            run=False,  # Lightning's subcommands are methods of its Trainer.
             auto_configure_optimizers=False,
-            seed_everything_default=False,
+            load_from_checkpoint_support=False,
         )
-
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        return {name: set() for name in ("fit", "validate", "test", "partition")}
+        self.subcommand = self._command
+        getattr(self, self._command)(**{name: self.config[name] for name in self._own_options})
 
     def fit(self, ckpt_path: str | None = None) -> None:
         """Train, then score the test data.
@@ -48,10 +54,9 @@ class FederatedCLI(LightningCLI):
         Args:
             ckpt_path: A checkpoint to continue from: a path, or last, which starts afresh if there is none yet.
         """
-        self.trainer._config = saved_config(self.parser_in_use.dump(self.options, skip_none=False))
-        self.scores = self.trainer.fit(self.model, self.datamodule, self.algorithm, ckpt_path)
-        if self.datamodule.clients.test:
-            self.scores |= self.trainer.test(verbose=False)
+        from plfed.cli.training import fit_and_test
+
+        self.scores = fit_and_test(self.settings, self._parts, ckpt_path)
         if self.trainer.is_global_zero and self.scores:
             print_scores(self.scores, f"{type(self.algorithm).__name__} after round {self.trainer.current_round}")
 
@@ -77,76 +82,171 @@ class FederatedCLI(LightningCLI):
         """Show who holds what, without training.
 
         Args:
-            output: An image file to draw the partition in.
+            output: An image file to draw the partition in, or a folder for the figure and the partition itself.
         """
         from plfed.data.overview import show_partition
 
         self.datamodule.seed = self.trainer.seed
         show_partition(self.datamodule, output)
 
+    def compare(
+        self,
+        algorithms: list[str | dict[str, Any]] | None = None,
+        seeds: list[int] | int | None = None,
+        grid: dict[str, Any] | None = None,
+        output: Path | None = None,
+        metric: str | None = None,
+        jobs: int = 1,
+        shard: str | None = None,
+    ) -> None:
+        """Run algorithms over seeds and settings, and tabulate them. Repeat the command to continue.
+
+        Args:
+            algorithms: Class names, names with arguments as in [Local, Ditto: {mu: 0.1}], or config files. The default
+                is [Local, FedAvg, FedAvgFT, FedRep, Ditto].
+            seeds: The seeds. The default is the trainer's seed and the next two.
+            grid: Settings to choose from on validation data, as in {model.lr: [0.01, 0.1], Ditto.mu: [0.1, 1]}.
+            output: The study's folder. The default is a new one under runs/.
+            metric: The metric to choose by and to tabulate. The default is the model's first.
+            jobs: How many runs to train at once.
+            shard: The share of the runs to train here, such as 2/8. In a SLURM array, the default is the task's.
+        """
+        from plfed.cli.comparing import compare
+
+        output = output or self.trainer.run_dir
+        self.failed = compare(self.settings, self.trainer, algorithms, seeds, grid or {}, output, metric, jobs, shard)
+
+    def report(self, folder: Path, output: Path | None = None, metric: str | None = None, baseline: Path | None = None) -> None:
+        """Write an HTML page and figures for a run or a study.
+
+        Args:
+            folder: The run's or the study's folder.
+            output: The page's file, or a folder for report.html. The default is the folder that is reported on.
+            metric: The metric to show. The default is the model's first.
+            baseline: For a single run, a run of Local on the same data to measure each client's gain against.
+        """
+        from plfed.study import write_report
+
+        print(f"Wrote {write_report(folder, output, metric, baseline)}")
+
+    def adapt(
+        self,
+        ckpt_path: str = "last",
+        samples: list[int | None] | int | None = None,
+        epochs: list[int | None] | int | None = None,
+        new_labels: bool | None = None,
+        output: Path | None = None,
+        input: Path | None = None,
+        trained_data: dict[str, Any] | None = None,
+    ) -> None:
+        """Personalise new clients: those that the run held out, or those of other files given as --data.path.
+
+        Args:
+            ckpt_path: A checkpoint's path, best or last.
+            samples: The most training samples a client may use. A list gives a score for each; null is all of them.
+            epochs: The epochs of adaptation, in place of the algorithm's own amount. A list gives a score for each.
+            new_labels: Whether the labels mean something else. By default they do if their names or number differ.
+            output: A folder for the scores, a figure and the new clients' models.
+            input: Raw input for the new clients to predict on, into predictions.csv in the output folder.
+            trained_data: Where the run's own files are, if they have moved, as in --trained_data.path moved.csv.
+        """
+        from plfed.cli.adapting import adapt, reopen
+
+        self.trainer, self.model, self.datamodule = reopen(self.settings, ckpt_path, trained_data or {})
+        self.scores = adapt(self.trainer, self.model, self.datamodule, samples, epochs, new_labels, output, input)
+
+    def export(
+        self,
+        ckpt_path: str = "last",
+        output: Path = Path("models"),
+        clients: list[str | int] | None = None,
+        compact: bool = False,
+        programs: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        """Write each client's model as safetensors, with the preprocessing and the label names.
+
+        Args:
+            ckpt_path: A checkpoint's path, best or last.
+            output: The folder to write.
+            clients: The clients to export. The default is all.
+            compact: Leave out of a client's file the tensors that equal the shared ones.
+            programs: Also write a torch.export program for each client, which runs without the model's code.
+            overwrite: Replace another export in the folder.
+        """
+        from plfed.export import export_models
+
+        self.trainer.load(self.model, self.datamodule, self.algorithm, ckpt_path)
+        chosen = None if clients is None else [str(client) for client in clients]
+        files = export_models(self.trainer, output, chosen, compact=compact, programs=programs, overwrite=overwrite)
+        if self.trainer.is_global_zero:
+            print(f"Wrote the models of {len(files):,} clients to {output}")
+
+    def predict(
+        self, ckpt_path: str = "last", client: str | None = None, input: Path | None = None, output: Path | None = None
+    ) -> None:
+        """Write a client's predictions for new input as CSV.
+
+        Args:
+            ckpt_path: A checkpoint's path, best or last.
+            client: The client whose model predicts. A table with the client column needs none.
+            input: Raw input in the form of the training data. The default is the test data.
+            output: The CSV file. The default is standard output.
+        """
+        from plfed.export import write_predictions
+
+        self.trainer.load(self.model, self.datamodule, self.algorithm, ckpt_path)
+        if self.datamodule.newcomers is not None and client in self.datamodule.newcomers.train:
+            self.trainer.adapt(self.model, self.datamodule, verbose=False)
+        write_predictions(self.trainer, client, input, output)
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {name: set() for name in _COMMANDS}
+
+    def _summary(self, command: str) -> str:
+        return (getattr(self, command).__doc__ or "").partition("\n")[0]
+
+    def _choose_command(self, args: list[str]) -> str:
+        """The subcommand. Only its parser is built, as each takes a while."""
+        if not args or args[0] not in self.subcommands():
+            parser = LightningArgumentParser(prog="plfed", description="Personalized federated learning on Lightning.")
+            parser.add_argument("--version", action="version", version=__version__)
+            commands = parser.add_subcommands()
+            for name in self.subcommands():
+                commands.add_subcommand(name, LightningArgumentParser(), help=self._summary(name))
+            parser.parse_args(args or ["--help"])
+        return args[0]
+
     def setup_parser(
         self, add_subcommands: bool, main_kwargs: dict[str, Any], subparser_kwargs: dict[str, Any]
     ) -> None:
-        self.parser = self.parser_class(**main_kwargs)
-        commands = self.parser.add_subcommands()
-        self._subcommand_parsers, self._subcommand_method_arguments = {}, {}
-        for name in self.subcommands():
-            summary = getattr(self, name).__doc__.partition("\n")[0]
-            parser = self._subcommand_parsers[name] = self.init_parser(description=summary)
-            self.add_core_arguments_to_parser(parser)
-            self.add_arguments_to_parser(parser)
-            self._subcommand_method_arguments[name] = parser.add_method_arguments(type(self), name)
-            commands.add_subcommand(name, parser, help=summary)
+        about = {"prog": f"plfed {self._command}", "description": self._summary(self._command)}
+        self._has_run = self._command != "report"
+        self.parser = self.init_parser(**about, dump_header=None) if self._has_run else Parser(**about)
+        self._own_options = self.parser.add_method_arguments(
+            type(self), self._command, as_group=False, as_positional=True
+        )
+        if self._has_run:
+            self.add_core_arguments_to_parser(self.parser)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_class_arguments(FederatedTrainer, "trainer", sub_configs=True)
-        for key, base in (("model", ClientModule), ("data", FederatedDataModule), ("algorithm", Algorithm)):
-            parser.add_subclass_arguments(base, key, fail_untyped=False)
-        parser.add_argument("--optimizer", type=OptimizerCallable | None, help="Replaces the module's optimizer.")
-        parser.add_argument("--lr_scheduler", type=LRSchedulerCallable | None, help="A schedule, stepped once a round.")
-        parser.add_argument(
-            "--no_decay", type=list[str], default=[], help="Parameters to spare from weight decay, such as [bias]."
-        )
+        add_run_arguments(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        args = with_found_configs(sys.argv[1:] if args is None else args)
-        if args and args[0] in self.subcommands():
-            # A parser's default would hand its own default arguments on to whichever class replaces it.
-            args[1:1] = [f"--{key}={class_path}" for key, class_path in DEFAULTS.items()]
-        self.config = parser.parse_args(args)
-
-    @property
-    def options(self) -> Any:
-        """The parsed options of the subcommand."""
-        return self.config[self.subcommand]
-
-    @property
-    def parser_in_use(self) -> LightningArgumentParser:
-        return self._subcommand_parsers[str(self.subcommand)]
+        assert isinstance(parser, Parser)
+        try:
+            self.config = parser.resolve([*DEFAULT_CLASSES, *args] if self._has_run else args)
+        except UsageError as error:
+            parser.exit(2, f"Error: {error} See `{parser.prog} --help`.\n")
+        self.config["seed_everything"] = False  # `--trainer.seed` is the only seed.
 
     def before_instantiate_classes(self) -> None:
-        if self.options.get("ckpt_path") and self.options.trainer.run_dir is None:
-            self.options.trainer.run_dir = run_folder_of(self.options.config or ())
+        if self.config.get("ckpt_path") and self.config.trainer.run_dir is None:
+            self.config.trainer.run_dir = run_folder_of(self.config.get("config") or ())
 
     def instantiate_classes(self) -> None:
-        with preserved_rng():
-            seed_globals(derive_seed(self.options.trainer.seed, "model"))
-            self.config_init = self.parser.instantiate_classes(self.config)
-        made = self.config_init[self.subcommand]
-        self.model, self.datamodule, self.algorithm, self.trainer = made.model, made.data, made.algorithm, made.trainer
-        replace_optimizers(self.model, made.optimizer, made.lr_scheduler, made.no_decay)
-
-    def _parse_ckpt_path(self) -> None:
-        """A checkpoint is not a pickle of hyperparameters, so it is not read while parsing."""
-
-    def _set_seed(self) -> None:
-        """``--trainer.seed`` is the only seed."""
-
-    def _add_instantiators(self) -> None:
-        """Modules are not reloaded from their hyperparameters."""
-
-    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
-        return {name: self.config_init[subcommand][name] for name in self._subcommand_method_arguments[subcommand]}
-
-    def _run_subcommand(self, subcommand: str) -> None:
-        getattr(self, subcommand)(**self._prepare_subcommand_kwargs(subcommand))
+        if self._has_run:
+            self.settings = Settings(self.config)
+            self._parts = self.settings.instantiate()
+            self.model, self.datamodule, self.algorithm, self.trainer = self._parts

@@ -3,12 +3,29 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from types import MethodType
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from torch.optim import Optimizer, lr_scheduler
 
 from plfed.client import ClientModule
 from plfed.engine.optimizers import parse_optimizers
+from plfed.engine.tally import higher_is_better
+
+
+class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
+    """Lowers the learning rate when a score has stopped improving for some rounds.
+
+    Args:
+        monitor: A column of ``metrics.csv``, such as ``val/personal/accuracy``.
+        mode: Whether ``min`` or ``max`` is better. The default follows the score's name.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, monitor: str = "train/loss", mode: Literal["min", "max"] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(optimizer, mode=mode or ("max" if higher_is_better(monitor, {}) else "min"), **kwargs)
+        self.monitor = monitor
 
 
 def replace_optimizers(
@@ -18,9 +35,9 @@ def replace_optimizers(
     no_decay: Sequence[str],
 ) -> None:
     """Make ``model`` create these. A scheduler alone applies to the module's own optimizer."""
+    if optimizer is None and no_decay:
+        raise ValueError("`no_decay` applies to the optimizer of the command line. Set `--optimizer` too.")
     if optimizer is None and scheduler is None:
-        if no_decay:
-            raise ValueError("`no_decay` applies to the optimizer of the command line. Set `--optimizer` too.")
         return
 
     def configure_optimizers(self: ClientModule) -> Any:

@@ -1,0 +1,85 @@
+"""The options that describe a run, and the objects that they make."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch.cli import LightningArgumentParser, LRSchedulerCallable, OptimizerCallable
+
+import plfed.models  # noqa: F401  Importing a class is what lets its short name be used.
+from plfed.algorithms import Algorithm
+from plfed.cli.configs import portable
+from plfed.cli.optimizers import replace_optimizers
+from plfed.cli.parser import CLASS_GROUPS, Parser, quietly
+from plfed.client import ClientModule
+from plfed.data import FederatedDataModule
+from plfed.seeding import derive_seed, preserved_rng, seed_globals
+from plfed.trainer import FederatedTrainer
+
+GROUPS = (*CLASS_GROUPS, "no_decay", "trainer")
+# Given as options: a parser's default would hand its own default arguments on to whichever class replaces it.
+DEFAULT_CLASSES = ("--model=plfed.models.MLP", "--data=plfed.data.Digits", "--algorithm=plfed.algorithms.FedRep")
+
+
+class Parts(NamedTuple):
+    model: ClientModule
+    datamodule: FederatedDataModule
+    algorithm: Algorithm
+    trainer: FederatedTrainer
+
+
+def add_run_arguments(parser: LightningArgumentParser) -> None:
+    for key, base in (("model", ClientModule), ("data", FederatedDataModule), ("algorithm", Algorithm)):
+        parser.add_subclass_arguments(base, key, fail_untyped=False)
+    parser.add_class_arguments(FederatedTrainer, "trainer", sub_configs=True)
+    parser.add_argument("--optimizer", type=OptimizerCallable | None, help="Replaces the module's optimizer.")
+    parser.add_argument("--lr_scheduler", type=LRSchedulerCallable | None, help="A schedule, stepped once a round.")
+    parser.add_argument(
+        "--no_decay", type=list[str], default=[], help="Parameters to spare from weight decay, such as [bias]."
+    )
+
+
+class Settings:
+    """A run's parsed options, without those of any one subcommand."""
+
+    def __init__(self, options: Namespace, parser: Parser | None = None) -> None:
+        self.options = Namespace(**{group: options.get(group) for group in GROUPS}).clone()
+        if parser is None:
+            parser = Parser()
+            parser.add_argument("--config", action="config")
+            add_run_arguments(parser)
+        self._parser = parser
+
+    def changed(self, args: Sequence[str]) -> "Settings":
+        """These settings with more options on top."""
+        return Settings(self._parser.resolve(args, self.options), self._parser)
+
+    def updated(self, config: Mapping[str, Any]) -> "Settings":
+        """These settings with a config on top."""
+        return self.changed(["--config", json.dumps(config, ensure_ascii=False)])
+
+    def anew(self, args: Sequence[str]) -> "Settings":
+        """The settings that ``args`` give by themselves."""
+        return Settings(self._parser.resolve([*DEFAULT_CLASSES, *args]), self._parser)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The contents of ``config.yaml``."""
+        with quietly():
+            dumped = yaml.safe_load(self._parser.dump(self.options, format="yaml", skip_unset=False))
+        return portable({group: dumped[group] for group in GROUPS})
+
+    def arguments(self, group: str) -> dict[str, Any]:
+        """The arguments of a group's class."""
+        return self.config[group].get("init_args") or {}
+
+    def instantiate(self) -> Parts:
+        """Make the objects. A model that creates its layers in its constructor does so under the trainer's seed."""
+        with preserved_rng(), quietly():
+            seed_globals(derive_seed(self.options.trainer.seed, "model"))
+            made = self._parser.instantiate(self.options)
+        replace_optimizers(made.model, made.optimizer, made.lr_scheduler, made.no_decay)
+        return Parts(made.model, made.data, made.algorithm, made.trainer)
