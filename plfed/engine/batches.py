@@ -83,13 +83,19 @@ class Batch:
 
     def piece(self, position: int) -> Any:
         """One client's batch."""
-        return self.pieces[position] if self.pieces is not None else tree_map(lambda leaf: leaf[position], self.data)
+        return self.pieces[position] if self.pieces is not None else _row(self.data, position)
 
     def singles(self) -> Iterator[Batch]:
         """The same batch, one client at a time."""
         for position, row in enumerate(range(self.rows.start, self.rows.stop)):
             extras = {name: value[position : position + 1] for name, value in self.extras.items()}
             yield replace(self, rows=slice(row, row + 1), data=None, pieces=[self.piece(position)], extras=extras)
+
+
+def _row(data: Any, position: int) -> Any:
+    if type(data) is tuple and all(isinstance(leaf, Tensor) for leaf in data):  # The usual case, without the tree walk.
+        return tuple(leaf[position] for leaf in data)
+    return tree_map(lambda leaf: leaf[position], data)
 
 
 def schedule(

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from plfed.client import overrides
 from plfed.engine.binding import BoundModule
@@ -56,7 +55,7 @@ def find_stages(model: BoundModule, roots: list[nn.Module]) -> list[Stage] | Non
 
 
 class DenseExecutor(VmapExecutor):
-    """Runs a cohort's linear layers as batched matrix products. Autograd sees the activations alone."""
+    """Runs a cohort's linear layers as batched matrix products, forwards and backwards."""
 
     def __init__(self, model: BoundModule, stages: list[Stage]) -> None:
         super().__init__(model)
@@ -66,43 +65,78 @@ class DenseExecutor(VmapExecutor):
     def differentiate(self, request: Request) -> Result:
         if request.loss is not None:
             return super().differentiate(request)
-        batch, trained = request.batch, request.part.names
+        batch, clients = request.batch, len(request.batch)
         tensors = request.weights.part.split(request.weights.params)
         x, target = batch.data if batch.holds_features else self.model.module.split_batch(batch.data)
-        x = x.flatten(0, 1)
-        inputs: dict[str, tuple[Tensor, str | None]] = {}
-        results: dict[str, Tensor] = {}
-        self.model.train(request.part)
-        with torch.enable_grad(), self.model.precision.autocast(self.model.device):
+        activations = [x.flatten(0, 1)]
+        with self.model.precision.autocast(self.model.device):
             for stage in self.stages:
-                if not isinstance(stage, tuple):
-                    x = stage.forward(x)
-                    continue
-                weight, bias = stage
-                rows = x.reshape(len(batch), -1, x.shape[-1])
-                matrix = tensors[weight].mT
-                y = torch.bmm(rows, matrix) if bias is None else torch.baddbmm(tensors[bias].unsqueeze(1), rows, matrix)
-                if weight in trained:
-                    inputs[weight], results[weight] = (rows.detach(), bias), y.requires_grad_()
-                x = y.view(*x.shape[:-1], -1)
-            logged = self._losses(x, target, len(batch))
+                x = activations[-1]
+                if isinstance(stage, tuple):
+                    rows, matrix = x.reshape(clients, -1, x.shape[-1]), tensors[stage[0]].mT
+                    y = (
+                        torch.bmm(rows, matrix)
+                        if stage[1] is None
+                        else torch.baddbmm(tensors[stage[1]][:, None], rows, matrix)
+                    )
+                    activations.append(y.view(*x.shape[:-1], -1))
+                else:
+                    activations.append(stage.forward(x))
+            logged, delta = self._loss(request, activations[-1], target)
 
         gradients: dict[str, Gradient] = {}
-        dtype = request.weights.params.dtype
-        for weight, delta in backward(request, logged, results).items():
-            rows, bias = inputs[weight]
-            gradients[weight] = Outer(delta := delta.to(dtype), rows.to(dtype))
-            if bias is not None:
-                gradients[bias] = delta.sum(1)
+        trained = [
+            i for i, stage in enumerate(self.stages) if isinstance(stage, tuple) and stage[0] in request.part.names
+        ]
+        for position in reversed(range(trained[0], len(self.stages)) if trained and delta is not None else ()):
+            stage, x = self.stages[position], activations[position]
+            if not isinstance(stage, tuple):
+                delta = _back_through(stage, x, delta)
+                continue
+            (weight, bias), dtype = stage, request.weights.params.dtype
+            rows = delta.reshape(clients, -1, delta.shape[-1])
+            if position in trained:
+                gradients[weight] = Outer(rows.to(dtype), x.reshape(clients, -1, x.shape[-1]).to(dtype))
+                if bias is not None:
+                    gradients[bias] = rows.sum(1, dtype=dtype)
+            if position > trained[0]:
+                delta = torch.bmm(rows, tensors[weight].to(rows.dtype)).view(x.shape)
         return Result(gradients, logged)
 
-    def _losses(self, output: Tensor, target: Any, clients: int) -> dict[str, Tensor]:
-        if not self._own_loss and target.dim() == 2:
-            losses = F.cross_entropy(output, target.flatten(), reduction="none").view(clients, -1)
-            return {"loss": losses.sum(1) / (target != IGNORED_LABEL).sum(1)}
+    def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any]:
+        """What each client logged, with its loss, and the gradient of that loss with respect to ``output``."""
+        stacked = output.unflatten(0, (len(request.batch), -1))
+        if not self._own_loss and target.dim() == 2 and output.dim() == 2:
+            losses, delta = _cross_entropy(stacked.to(request.weights.params.dtype), target, request.scale)
+            return {"loss": losses}, delta.to(output.dtype).reshape(output.shape)
 
         def loss(output: Tensor, target: Any) -> dict[str, Tensor]:
             self.model.context.logged = {}
             return self._logged(self.model.module.loss(output, target))
 
-        return self._vmap(loss, output.unflatten(0, (clients, -1)), target)
+        self.model.train(request.part)
+        with torch.enable_grad():
+            logged = self._vmap(loss, leaf := stacked.detach().requires_grad_(), target)
+        delta = backward(request, logged, {"output": leaf}).get("output")
+        return logged, None if delta is None else delta.reshape(output.shape)
+
+
+def _cross_entropy(logits: Tensor, target: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each client's mean cross-entropy, and its gradient: softmax minus one-hot, over the number of targets."""
+    counted = (target != IGNORED_LABEL).unsqueeze(2)
+    index, shares = (
+        target.unsqueeze(2) * counted,
+        counted / counted.sum(1, keepdim=True, dtype=logits.dtype).clamp(min=1),
+    )
+    log_softmax = logits.log_softmax(2)
+    losses = -(log_softmax.gather(2, index) * shares).sum((1, 2))
+    shares = shares if scale is None else shares * scale.view(-1, 1, 1)
+    return losses, log_softmax.exp_().mul_(shares).scatter_add_(2, index, -shares)
+
+
+def _back_through(layer: nn.Module, x: Tensor, delta: Tensor) -> Tensor:
+    if type(layer) is nn.ReLU:
+        return torch.ops.aten.threshold_backward.default(delta, x, 0)
+    with torch.enable_grad():
+        y = layer.forward(x := x.detach().requires_grad_())
+    return torch.autograd.grad(y, x, delta.to(y.dtype))[0]

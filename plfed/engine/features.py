@@ -26,7 +26,7 @@ def extract_features(plan: Plan, weights: Weights, pool: Pool) -> TensorPool | N
     chunks = []
     for rows in groups:
         model.bind(weights[rows.start].named())
-        for _, data in pool.in_order(rows, plan.feed.data.eval_batch_size):
+        for _, data in pool.in_order(rows, plan.inference_batch_size):
             inputs, target = model.module.split_batch(plan.loop.arrange(data))
             with model.precision.autocast(model.device):
                 leaves, structure = tree_flatten((model.module.body(inputs), target))

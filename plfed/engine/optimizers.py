@@ -156,6 +156,8 @@ def _accumulate(target: Tensor, keep: float, factor: float, terms: list[Gradient
     for term in terms:
         if isinstance(term, Outer):
             target.baddbmm_(term.delta.mT, term.inputs, beta=keep, alpha=factor)
+        elif factor == 1:
+            torch.add(term, target, alpha=keep, out=target)
         else:
             (target if keep == 1 else target.mul_(keep)).add_(term, alpha=factor)
         keep = 1

@@ -23,6 +23,7 @@ log = logging.getLogger("plfed")
 
 EXECUTORS = ("auto", "loop", "batched")
 LARGEST_VMAP_ON_CPU = 2_000_000  # Trainable values; past this a step is all arithmetic, and batching saves nothing.
+CONVOLUTION_BATCH_ON_CPU = 32
 PROBE_SIZE = 4
 
 
@@ -49,6 +50,14 @@ class Plan:
     @property
     def choice(self) -> Choice:
         return self._choices[False]
+
+    @property
+    def inference_batch_size(self) -> int:
+        """The samples that the body takes at once. On a CPU, large batches of feature maps fall out of the cache."""
+        size = self.feed.data.eval_batch_size
+        return (
+            min(size, CONVOLUTION_BATCH_ON_CPU) if self.loop.channels_last and self.model.device.type == "cpu" else size
+        )
 
     def executor(self, batch: Batch) -> Executor:
         if batch.holds_features not in self._choices:
