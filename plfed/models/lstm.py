@@ -12,7 +12,9 @@ from plfed.models.base import BuiltModel
 from plfed.models.dense import DenseStack
 
 
-class _MovableLSTM(nn.LSTM):
+class LSTMLayer(nn.LSTM):
+    """``nn.LSTM`` for weights that are slices of a client's one flat tensor."""
+
     def flatten_parameters(self) -> None:
         """Leave the weights where they are. On a GPU the stock layer moves them, away from the optimizer's tensor."""
 
@@ -23,7 +25,7 @@ class TextEncoder(nn.Module):
     def __init__(self, embedding: nn.Embedding, size: int, num_layers: int, padding_id: int | None) -> None:
         super().__init__()
         self.embedding = embedding
-        self.lstm = _MovableLSTM(embedding.embedding_dim, size, num_layers, batch_first=True)
+        self.lstm = LSTMLayer(embedding.embedding_dim, size, num_layers, batch_first=True)
         self.padding_id = padding_id
 
     def forward(self, tokens: Tensor) -> Tensor:

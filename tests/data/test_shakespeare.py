@@ -1,12 +1,17 @@
 import csv
 import json
+import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from plfed.data import IID, Shakespeare
+from plfed import FederatedTrainer
+from plfed.algorithms import FedAvg
+from plfed.data import IID, Natural, Shakespeare
+from plfed.models import LSTM
 
 SPEECH = "To be, or not to be: that is the question."
 
@@ -89,3 +94,15 @@ def test_what_cannot_work_is_refused(content, options, message):
     Path("plays.txt").write_text(content)
     with pytest.raises(ValueError, match=message):
         load(**options)
+
+
+def test_an_lstm_beats_the_most_frequent_character_on_the_real_plays():
+    plays = Path(os.environ.get("PLFED_TEST_DATA", "absent"), "shakespeare")
+    if not plays.exists():
+        pytest.skip("PLFED_TEST_DATA does not hold the plays")
+    data = Shakespeare(plays, window=3, stride=3, partition=Natural(num_clients=2, min_samples=8000))
+    trainer = FederatedTrainer(2, accelerator="cpu", enable_checkpointing=False, enable_progress_bar=False)
+    trainer.fit(LSTM(hidden_size=32, lr=1), data, FedAvg())
+    labels = [int(label) for dataset in data.clients.test.values() for _, label in dataset]
+    baseline = max(Counter(labels).values()) / len(labels)
+    assert trainer.test(verbose=False)["test/personal/accuracy"] > baseline + 0.05
