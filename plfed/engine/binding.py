@@ -26,6 +26,8 @@ class BoundModule:
         self.precision = precision.for_weights(self.layout.dtype)
         self.context = module._context
         self._norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+        # cuDNN copies a recurrent layer's weights into a buffer of its own, so they must be bound anew for each step.
+        self.moves_weights = device.type == "cuda" and any(isinstance(layer, nn.RNNBase) for layer in module.modules())
         self._training: Part | bool | None = None
 
     @contextmanager

@@ -168,10 +168,15 @@ class Cohort:
             if slot in states:
                 stepper.load_state_dict(row, states[slot])
 
+        requests: dict[tuple[int, int], Request] = {}
+
         def compute(batch: Batch) -> tuple[dict[str, Gradient], Tensor | None, Tensor | None]:
-            own = weights[batch.rows]
-            result = self._differentiate(Request(own, batch, part, loss))
-            term = None if correction is None else correction(own.select(part), batch).expand(len(batch), part.size)
+            if (span := (batch.rows.start, batch.rows.stop)) not in requests:
+                requests[span] = Request(weights[batch.rows], batch, part, loss)
+            request = requests[span]
+            request.batch = batch
+            result = self._differentiate(request)
+            term = correction(request.weights.select(part), batch).expand(len(batch), -1) if correction else None
             return result.gradients, term, result.logged.get("loss")
 
         for batch in batches:

@@ -66,7 +66,7 @@ class DenseExecutor(VmapExecutor):
         if request.loss is not None:
             return super().differentiate(request)
         batch, clients = request.batch, len(request.batch)
-        tensors = request.weights.part.split(request.weights.params)
+        tensors = request.tensors()
         x, target = batch.data if batch.holds_features else self.model.module.split_batch(batch.data)
         activations = [x.flatten(0, 1)]
         with self.model.precision.autocast(self.model.device):

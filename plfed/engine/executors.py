@@ -34,13 +34,23 @@ def as_tensor(gradient: Gradient) -> Tensor:
 
 @dataclass
 class Request:
-    """What to differentiate: the loss of ``weights`` (a row for each client of ``batch``), with respect to ``part``."""
+    """What to differentiate: the loss of ``weights`` (a row for each client of ``batch``), with respect to ``part``.
+
+    ``memo`` lasts as long as the same weights and part are asked about, so that views of them are made once.
+    """
 
     weights: Weights
     batch: Batch
     part: Part
     loss: Loss | None = None
     scale: Tensor | None = None
+    memo: dict[str, Any] = field(default_factory=dict, init=False)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The trainable tensors by name, a row a client."""
+        if "tensors" not in self.memo:
+            self.memo["tensors"] = self.weights.part.split(self.weights.params)
+        return self.memo["tensors"]
 
 
 @dataclass
@@ -88,7 +98,7 @@ class Executor(ABC):
         if loss is not None:
             if loss.numel() != 1:
                 raise ValueError(f"The loss has shape {list(loss.shape)}. Return its mean over the batch.")
-            logged["loss"] = loss.reshape(())
+            logged["loss"] = loss.reshape(()) if loss.dim() else loss
         return logged
 
 
@@ -99,7 +109,10 @@ def backward(request: Request, logged: dict[str, Tensor], leaves: Mapping[str, T
     logged["loss"] = loss.detach()
     if not loss.requires_grad or not leaves:
         return {}
-    seed = torch.ones_like(loss) if request.scale is None else request.scale.to(loss.dtype).reshape(loss.shape)
+    if request.scale is not None:
+        seed: Tensor | None = request.scale.to(loss.dtype).reshape(loss.shape)
+    else:
+        seed = torch.ones_like(loss) if loss.dim() else None
     gradients = torch.autograd.grad(loss, list(leaves.values()), seed, allow_unused=True)
     return {
         name: g.to_dense() if g.is_sparse else g for name, g in zip(leaves, gradients, strict=True) if g is not None
@@ -129,17 +142,20 @@ class LoopExecutor(Executor):
         return to_channels_last(data) if self.channels_last else data
 
     def differentiate(self, request: Request) -> Result:
-        model, batch, weights = self.model, request.batch, request.weights[0]
-        tensors = weights.named()
-        leaves = _leaves(tensors, request.part)
-        model.bind(tensors | leaves)
+        model, batch = self.model, request.batch
+        if "loop" not in request.memo or model.moves_weights:
+            weights = request.weights[0]
+            leaves = _leaves(tensors := weights.named(), request.part)
+            request.memo["loop"] = tensors | leaves, leaves, weights.buffers
+        tensors, leaves, buffers = request.memo["loop"]
+        model.bind(tensors)
         model.train(request.part)
         model.seed(batch.seed(0, "step"))
         data = batch.piece(0) if batch.holds_features else self.arrange(batch.piece(0))
         with torch.enable_grad(), model.forward_pass(batch.size):
             logged, outputs = self._step(request, data, {name: value[0] for name, value in batch.extras.items()})
         gradients = backward(request, logged, leaves)
-        model.collect(weights.buffers)
+        model.collect(buffers)
         return Result(_as_row(gradients), _as_row(logged), _as_row(outputs))
 
 
@@ -154,7 +170,7 @@ class VmapExecutor(Executor):
 
     def differentiate(self, request: Request) -> Result:
         model, batch, weights = self.model, request.batch, request.weights
-        params = weights.part.split(weights.params)
+        params = request.tensors()
         leaves = _leaves(params, request.part)
         buffers = {name: buffer.clone() for name, buffer in weights.buffers.items()}  # A failed pass leaves no trace.
 

@@ -124,20 +124,24 @@ class SgdStepper:
     def __init__(self, weights: Weights, part: Part, settings: dict[str, tuple[float, float, float]]) -> None:
         self._part, self._settings = part, settings
         self._params = weights.part.split(weights.params)
+        self._views: dict[tuple[int, int], list[dict[str, Tensor]]] = {}
         self._velocity = {n: torch.zeros_like(self._params[n]) for n, (_, momentum, _) in settings.items() if momentum}
 
     def step(self, rows: slice, compute: Gradients) -> None:
         gradients, correction, _ = compute()
         corrections = {} if correction is None else self._part.split(correction)
+        if (span := (rows.start, rows.stop)) not in self._views:
+            self._views[span] = [{n: t[rows] for n, t in own.items()} for own in (self._params, self._velocity)]
+        params, velocities = self._views[span]
         for name, (lr, momentum, decay) in self._settings.items():
             terms = [term for term in (gradients.get(name), corrections.get(name)) if term is not None]
             if not terms:
                 continue
-            param = self._params[name][rows]
+            param = params[name]
             if not momentum:
                 _accumulate(param, 1 - lr * decay, -lr, terms)
                 continue
-            velocity = self._velocity[name][rows]
+            velocity = velocities[name]
             _accumulate(velocity, momentum, 1.0, terms)
             if decay:
                 velocity.add_(param, alpha=decay)
