@@ -8,7 +8,7 @@ from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_positive, check_range
 from plfed.engine.batches import Batch, Work
 from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Algorithm, ClientCallback
+from plfed.engine.protocol import Aggregator, Algorithm, ClientCallback
 from plfed.engine.server import Server
 from plfed.engine.uploads import Uploads
 from plfed.engine.weights import State, Weights
@@ -27,7 +27,8 @@ class APFLClient(ClientCallback):
         """One step of v and α for the clients of ``batch``, whose global weights are ``w``."""
         v, alpha = cohort.state["model"][batch.rows], cohort.state["alpha"][batch.rows]
         gap = v - w
-        gradient = cohort.grad(Weights(v.part, w.params + alpha * gap, v.buffers), batch)
+        mixture = Weights(v.part, w.params + alpha * gap, v.buffers)  # The pass updates v's own buffers.
+        gradient = cohort.grad(mixture, batch)
         v -= lr * alpha * gradient
         if self.adaptive:
             alpha.sub_((lr * gap * gradient).sum(1, keepdim=True)).clamp_(0, 1)
@@ -48,14 +49,14 @@ class APFLClient(ClientCallback):
         cohort.state["model"] = cohort.model(message["model"])
         for batch in cohort.batches(work or Work(epochs=10)):
             self.step(cohort, batch, message["model"], cohort.lr)
-        return APFLClient.personalize(self, cohort, message)
+        return self.personalize(cohort, message)
 
 
 class ConvexAPFLClient(APFLClient):
-    """Steps of 16 / (μ (t + a)), and iterates averaged with the weights p_t = (t + a)², for t from 1.
+    """Step t, from 0, has the size 16 / (μ (t + a)), and the iterate after t steps has the weight p_t = (t + a)².
 
-    A client's own share of the average, Σ p_t α v_t, is kept as its offset from α Σ p_t v at its latest v, so that it
-    needs no update in rounds that the client sits out.
+    A client keeps Σ p_t v_t as its ``offset`` from Σ p_t times its latest v, which needs no update in the rounds that
+    it sits out. It uploads its ``share`` of the average of the global iterates, which nobody holds within a round.
     """
 
     def __init__(self, work: Work, alpha: float, strong_convexity: float, smoothness: float) -> None:
@@ -63,48 +64,50 @@ class ConvexAPFLClient(APFLClient):
         self.mu, self.tau = check_positive("strong_convexity", strong_convexity), work.steps or 0
         self.a = max(128 * check_range("smoothness", smoothness, self.mu) / self.mu, self.tau)
 
-    def weight(self, steps: int) -> float:
-        """Σ p_t over the first ``steps``."""
+    def total_weight(self, steps: int) -> float:
+        """p_1 + ... + p_steps."""
         return steps * self.a**2 + self.a * steps * (steps + 1) + steps * (steps + 1) * (2 * steps + 1) / 6
 
     def initial_state(self, model: Weights) -> State:
         return super().initial_state(model) | {"offset": torch.zeros_like(model.params)}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
-        local, done = cohort.model(message["model"]), (cohort.round - 1) * self.tau
+        local, total = cohort.model(message["model"]), self.total_weight(cohort.round * self.tau)
         share = torch.zeros_like(local.params)
         for batch in cohort.batches(self.work):
-            t, w, v = done + batch.index + 1, local[batch.rows], cohort.state["model"].params[batch.rows]
-            lr, before = 16 / (self.mu * (t + self.a)), v.clone()
+            t = (cohort.round - 1) * self.tau + batch.index
+            w, v, lr = local[batch.rows], cohort.state["model"][batch.rows], 16 / (self.mu * (t + self.a))
+            before = v.clone()
             self.step(cohort, batch, w, lr)
             w -= lr * cohort.grad(w, batch)
-            cohort.state["offset"][batch.rows] += self.weight(t - 1) * (before - v)
-            share[batch.rows] += (t + self.a) ** 2 / self.weight(done + self.tau) * w.params
+            cohort.state["offset"][batch.rows] += self.total_weight(t) * (before - v)
+            share[batch.rows] += (t + 1 + self.a) ** 2 / total * w.params
         return {"model": local, "share": share}
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
-        v = cohort.state["model"] + cohort.state["offset"] / max(self.weight(cohort.round * self.tau), 1)
+        v = cohort.state["model"] + cohort.state["offset"] / max(self.total_weight(cohort.round * self.tau), 1)
         return v + (1 - self.alpha) * (message["model"] - v)
 
 
-class ConvexAPFLServer(Averaging):
+class ConvexAPFLServer(Aggregator):
     """Trains the ``iterate``, and offers its weighted average as the global model."""
 
     def __init__(self, client: ConvexAPFLClient) -> None:
-        super().__init__(reducer=Mean("uniform"))
         self.client = client
 
     def initial_state(self, server: Server) -> State:
         return {"model": server.initial.clone(), "iterate": server.initial.clone()}
 
     def run_round(self, server: Server) -> None:
-        if uploads := server.exchange(self.select(server), {"model": server.state["iterate"]}):
-            self.aggregate(server, uploads)
+        self.aggregate(server, server.exchange(self.select(server), {"model": server.state["iterate"]}))
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
-        before, now = (self.client.weight(rounds * self.client.tau) for rounds in (server.round - 1, server.round))
-        w = server.state["iterate"] = uploads.mean("model")
-        server.state["model"] = w.with_params(before / now * server.state["model"].params + uploads.mean("share"))
+        before, now = (self.client.total_weight(r * self.client.tau) for r in (server.round - 1, server.round))
+        if uploads:
+            w, share = uploads.mean("model"), uploads.mean("share")
+        else:  # Everyone dropped out, so the iterate stood still for the round's steps.
+            w, share = server.state["iterate"], (1 - before / now) * server.state["iterate"].params
+        server.state.update(iterate=w, model=w.with_params(before / now * server.state["model"].params + share))
 
 
 class APFL(Algorithm):

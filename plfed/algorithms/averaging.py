@@ -27,6 +27,11 @@ def shared_part(server: Server, part: PartLike) -> Weights:
     return weights
 
 
+def without_buffers(weights: Weights) -> Weights:
+    """The trainable values alone, for a rule whose buffers stay with each client."""
+    return weights.select(weights.part.of(weights.part.params))
+
+
 class Averaging(Aggregator):
     """Holds ``part`` of the model and moves it by the reduced update: w ← w + β · reduce({w_k − w}).
 

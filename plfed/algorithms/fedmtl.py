@@ -1,10 +1,12 @@
 """Fed-MTL: personal models coupled by a fixed task matrix."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 from torch import Tensor
 
+from plfed.algorithms.averaging import without_buffers
 from plfed.algorithms.local import LocalClient
 from plfed.checks import check_choice, check_range
 from plfed.engine.batches import Batch, Work
@@ -20,11 +22,14 @@ class FedMTLClient(LocalClient):
         def correction(v: Weights, batch: Batch) -> Tensor:
             return 2 * message["gamma"] * ((1 + message["diagonal"]) * v.params + message["others"][batch.rows])
 
-        return {"params": cohort.fit(cohort.state["model"], cohort.batches(self.work), correction=correction).params}
+        v = cohort.fit(cohort.state["model"], cohort.batches(self.work), correction=correction)
+        return {"own": without_buffers(v)}
 
 
 class FedMTLServer(Aggregator):
-    stacked = ("params",)
+    """Keeps every client's last upload. Ω covers the sampled clients, as it is sent before any of them drops out."""
+
+    stacked = ("own",)
 
     def __init__(self, gamma: float | None, omega: str) -> None:
         self.gamma = None if gamma is None else check_range("gamma", gamma)
@@ -35,7 +40,7 @@ class FedMTLServer(Aggregator):
         return {"models": server.initial.params.repeat(server.num_clients, 1)}
 
     def message(self, server: Server) -> State:
-        gamma = 10.0 ** -(len(str(server.initial.part.size)) + 1) if self.gamma is None else self.gamma
+        gamma = 10.0 ** -(math.floor(math.log10(server.initial.part.size)) + 2) if self.gamma is None else self.gamma
         return {"gamma": gamma, "diagonal": (1 - 1 / server.num_sampled) ** self.power}
 
     def personal_message(self, server: Server, clients: Sequence[int]) -> State:
@@ -43,7 +48,7 @@ class FedMTLServer(Aggregator):
         return {"others": (-1 / len(clients)) ** self.power * (models.sum(0) - models)}
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
-        server.state["models"][uploads.clients] = uploads.stack("params")
+        server.state["models"][uploads.clients] = uploads.stack("own").params
 
 
 class FedMTL(Algorithm):

@@ -16,14 +16,14 @@ class FedRepClient(ClientCallback):
         return {"model": model.select("head")}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
-        w = self.adapt(cohort, message, self.head_work)
-        cohort.fit(w, cohort.batches(self.body_work), "body")
+        w = cohort.model(message["model"], cohort.state["model"])
+        cohort.fit_part(w, self.head_work, "head", self.cache_features)
+        cohort.fit_part(w, self.body_work, "body")
         cohort.state["model"] = w.select("head")
         return {"model": w.select("body")}
 
     def adapt(self, cohort: Cohort, message: State, work: Work | None) -> Weights:
-        w = cohort.model(message["model"], cohort.state["model"])
-        return cohort.fit_part(w, work or self.head_work, "head", self.cache_features)
+        return cohort.fit_part(cohort.model(message["model"]), work or self.head_work, "head", self.cache_features)
 
 
 class FedRep(Algorithm):

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial.distance import squareform
 from torch import Tensor
+from torch.nn import functional as F
 
-from plfed.algorithms.averaging import shared_part
+from plfed.algorithms.averaging import shared_part, without_buffers
 from plfed.checks import check_choice, check_positive, check_range
 from plfed.engine.batches import Batch, Work
 from plfed.engine.cohort import Cohort
@@ -26,6 +25,12 @@ def scad_prox(delta: Tensor, lam: float, a: float, xi: float, rho: float) -> Ten
     return torch.where(r <= xi + lam / rho, xi * rho / (lam + xi * rho), scale) * delta
 
 
+def pair_rows(i: Tensor | int, j: Tensor, count: int) -> Tensor:
+    """Where the pairs {i, j} lie in a table that lists (0, 1), (0, 2), ... for ``count`` clients."""
+    first, second = j.clamp(max=i), j.clamp(min=i)
+    return first * (2 * count - first - 1) // 2 + second - first - 1
+
+
 class FPFCClient(ClientCallback):
     def __init__(self, work: Work, rho: float, part: str) -> None:
         self.work, self.rho, self.part = work, rho, part
@@ -34,8 +39,7 @@ class FPFCClient(ClientCallback):
         return {"model": model.select(self.part)}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
-        v = super().personalize(cohort, message)
-        fused = cohort.state["model"].part
+        v, fused = self.personalize(cohort, message), cohort.state["model"].part
         columns = v.part.columns(fused)
 
         def correction(vk: Weights, batch: Batch) -> Tensor:
@@ -44,7 +48,8 @@ class FPFCClient(ClientCallback):
             return pull
 
         cohort.state["model"] = cohort.fit(v, cohort.batches(self.work), correction=correction).select(fused)
-        return {"fused": cohort.state["model"].params} | ({"model": v.select(~fused)} if "model" in message else {})
+        upload = {"fused": without_buffers(cohort.state["model"])}
+        return upload | {"model": v.select(~fused)} if "model" in message else upload
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
         if "cluster" in message:
@@ -53,7 +58,7 @@ class FPFCClient(ClientCallback):
 
 
 class FPFCServer(Aggregator):
-    """Keeps θ_ij and u_ij for i < j, a row a pair, and each client's Σ_j (θ_ij − u_ij/ρ) as its ``offset``."""
+    """Keeps every v_i, and θ_ij and u_ij for i < j alone, a row a pair, as both are antisymmetric."""
 
     weighting, stacked = "samples", ("fused",)
 
@@ -70,42 +75,47 @@ class FPFCServer(Aggregator):
         count, fused = server.num_clients, shared_part(server, self.part)
         if server.num_sampled < 2:
             raise ValueError("FPFC updates pairs, so it needs two clients a round. Raise `participation`.")
-        hint = (
-            "Set `part: head` to fuse the heads alone" if self.part == "all" else "Use fewer clients or a smaller head"
-        )
-        server.check_memory(count * (count + 1) * fused.params.nbytes, hint)
-        pairs = fused.params.new_zeros(count * (count - 1) // 2, fused.part.size)
-        models = fused.params.repeat(count, 1)
-        state = {"models": models, "offset": torch.zeros_like(models), "theta": pairs, "dual": pairs.clone()}
-        state["updated"] = pairs.new_zeros(len(pairs), dtype=torch.bool)
-        return state | ({"model": server.initial.select(~fused.part).clone()} if ~fused.part else {})
+        hints = {"all": "Set `part: head` to fuse the heads alone", "head": "Use fewer clients or a smaller head"}
+        server.check_memory(count**2 * fused.params.nbytes, hints[self.part])
+        theta = fused.params.new_zeros(count * (count - 1) // 2, fused.part.size)
+        state = {
+            "models": fused.params.repeat(count, 1),
+            "theta": theta,
+            "dual": torch.zeros_like(theta),
+            "updated": theta.new_zeros(len(theta), dtype=torch.bool),
+        }
+        return state | {"model": server.initial.select(~fused.part).clone()} if ~fused.part else state
 
     def personal_message(self, server: Server, clients: Sequence[int]) -> State:
-        return {"anchor": server.state["models"].mean(0) + server.state["offset"][list(clients)] / server.num_clients}
+        """Each ζ_i. It is summed afresh, as a running sum would drift from the tables in float32."""
+        state, count = server.state, server.num_clients
+        i, j = torch.tensor(clients).unsqueeze(1), torch.arange(count)
+        rows = pair_rows(i, j, count).clamp(min=0).to(state["theta"].device)
+        signs = (j - i).sign().to(state["theta"])
+        theta, dual = (F.embedding_bag(rows, state[k], per_sample_weights=signs, mode="sum") for k in ("theta", "dual"))
+        return {"anchor": (state["models"].sum(0) + theta - dual / self.rho) / count}
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
-        state, count = server.state, server.num_clients
-        models, offset = state["models"], state["offset"]
-        models[uploads.clients] = uploads.stack("fused")
-        active = sorted(uploads.clients)
+        state, active = server.state, sorted(uploads.clients)
+        v, dual = state["models"], state["dual"]
+        v[uploads.clients] = uploads.stack("fused").params
         for position, i in enumerate(active[:-1]):
-            j = torch.tensor(active[position + 1 :], device=models.device)
-            pairs = i * (2 * count - i - 1) // 2 + j - i - 1
-            gap, dual = models[i] - models[j], state["dual"][pairs]
-            theta = scad_prox(gap + dual / self.rho, self.lam, self.a, self.xi, self.rho)
-            change = (theta - state["theta"][pairs]) - (gap - theta)
-            offset[i] += change.sum(0)
-            offset[j] -= change
-            state["theta"][pairs], state["dual"][pairs], state["updated"][pairs] = (
-                theta,
-                dual + self.rho * (gap - theta),
-                True,
-            )
+            j = torch.tensor(active[position + 1 :], device=v.device)
+            rows, gap = pair_rows(i, j, server.num_clients), v[i] - v[j]
+            state["theta"][rows] = theta = scad_prox(gap + dual[rows] / self.rho, self.lam, self.a, self.xi, self.rho)
+            dual[rows] += self.rho * (gap - theta)
+            state["updated"][rows] = True
         if "model" in state:
             state["model"] = uploads.mean("model")
 
     def clusters(self, server: Server) -> Tensor:
-        """The connected components of the pairs closer than the threshold, numbered from 0."""
+        """The connected components of the pairs closer than the threshold, numbered from 0.
+
+        A pair that was never updated has θ_ij = 0 and only looks fused, so ‖v_i − v_j‖ stands in for it.
+        """
+        from scipy.sparse.csgraph import connected_components
+        from scipy.spatial.distance import squareform
+
         state = server.state
         distances = torch.where(state["updated"], state["theta"].norm(dim=1), torch.pdist(state["models"]))
         links = squareform((distances < self.threshold).cpu().numpy())

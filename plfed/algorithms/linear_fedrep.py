@@ -15,6 +15,8 @@ from plfed.engine.server import Server
 from plfed.engine.uploads import Uploads
 from plfed.engine.weights import State, Weights
 
+PROJECTED_STEPS, PROJECTED_LR = 10, 0.1
+
 
 def factors(w: Weights) -> tuple[Tensor, Tensor]:
     """Views of Bᵀ, ``[..., k, d]``, and of the head, ``[..., 1, k]``."""
@@ -34,8 +36,14 @@ def factors(w: Weights) -> tuple[Tensor, Tensor]:
 
 
 def regression(cohort: Cohort, batch: Batch) -> tuple[Tensor, Tensor]:
+    """A batch as X, ``[clients, b, d]``, and y, ``[clients, b, 1]``."""
     x, y = cohort.samples(batch)
     return x.flatten(2), y.reshape(len(batch), batch.size, 1).to(x.dtype)
+
+
+def least_squares(features: Tensor, y: Tensor) -> Tensor:
+    """The head that fits best, as a row; with fewer samples than features, the shortest such head."""
+    return (torch.linalg.pinv(features) @ y).mT
 
 
 class LinearFedRepClient(ClientCallback):
@@ -47,10 +55,6 @@ class LinearFedRepClient(ClientCallback):
     def initial_state(self, model: Weights) -> State:
         return {} if self.head_steps is None else {"model": model.select("head")}
 
-    def solve(self, cohort: Cohort, w: Weights, batch: Batch) -> None:
-        (basis, head), (x, y) = factors(w), regression(cohort, batch)
-        head.copy_((torch.linalg.pinv(x @ basis.mT) @ y).mT)
-
     def local_update(self, cohort: Cohort, message: State) -> State:
         local = super().personalize(cohort, message)
         for batch in cohort.batches(Work(steps=1)):
@@ -59,7 +63,7 @@ class LinearFedRepClient(ClientCallback):
             body_lr, head_lr = factors(Weights(w.part, cohort.lr.expand_as(w.params), {}))
             features = x @ basis.mT
             if self.head_steps is None:
-                self.solve(cohort, w, batch)
+                head.copy_(least_squares(features, y))
             for _ in range(self.head_steps or 0):
                 head -= head_lr * ((features @ head.mT - y).mT @ features) / batch.size
             residual = features @ head.mT - y
@@ -75,7 +79,8 @@ class LinearFedRepClient(ClientCallback):
     def adapt(self, cohort: Cohort, message: State, work: Work | None) -> Weights:
         personal = cohort.model(message["model"])
         for batch in cohort.full_batches():
-            self.solve(cohort, personal[batch.rows], batch)
+            (basis, head), (x, y) = factors(personal[batch.rows]), regression(cohort, batch)
+            head.copy_(least_squares(x @ basis.mT, y))
         return personal
 
     def moments(self, cohort: Cohort, message: State) -> State:
@@ -84,11 +89,11 @@ class LinearFedRepClient(ClientCallback):
         return {"moment": torch.cat([(y * x).mT @ (y * x) for x, y in pairs])}
 
     def descend(self, cohort: Cohort, message: State) -> State:
-        """Each client's unfactored regressor after a gradient step of 0.1."""
+        """Each client's unfactored regressor after a gradient step."""
         regressors = message["regressor"].unsqueeze(2).clone()
         for batch in cohort.full_batches():
             x, y = regression(cohort, batch)
-            regressors[batch.rows] -= 0.1 * x.mT @ (x @ regressors[batch.rows] - y) / batch.size
+            regressors[batch.rows] -= PROJECTED_LR * x.mT @ (x @ regressors[batch.rows] - y) / batch.size
         return {"regressor": regressors.squeeze(2)}
 
 
@@ -108,27 +113,27 @@ class LinearFedRepServer(Averaging):
         super().run_round(server)
 
     def initial_basis(self, server: Server) -> Tensor:
-        """Bᵀ, with orthonormal rows."""
+        """Bᵀ, with orthonormal rows. It is random if no client answers."""
         like, everyone = factors(server.initial)[0], range(server.num_clients)
         rank, width = like.shape
-        if self.init == "random":
-            return torch.linalg.qr(like.new_tensor(server.random("basis").standard_normal((width, rank)))).Q.T
-        if self.init == "moments":
-            moment = server.exchange(everyone, {}, task="moments").mean("moment")
-            return torch.linalg.eigh(moment).eigenvectors[:, -rank:].T
-        regressors = like.new_zeros(server.num_clients, width)
-        for _ in range(10):
-            uploads = server.exchange(everyone, {}, {"regressor": regressors}, task="descend")
-            regressors[uploads.clients] = uploads.stack("regressor")
-            basis = torch.linalg.svd(regressors, full_matrices=len(regressors) < rank).Vh[:rank]
-            regressors = regressors @ basis.T @ basis
+        basis = torch.linalg.qr(like.new_tensor(server.random("basis").standard_normal((width, rank)))).Q.T
+        if self.init == "moments" and (uploads := server.exchange(everyone, {}, task="moments")):
+            basis = torch.linalg.eigh(uploads.mean("moment")).eigenvectors[:, -rank:].T
+        elif self.init == "projected":
+            regressors = like.new_zeros(server.num_clients, width)
+            for _ in range(PROJECTED_STEPS):
+                if uploads := server.exchange(everyone, {}, {"regressor": regressors}, task="descend"):
+                    regressors[uploads.clients] = uploads.stack("regressor")
+                    basis = torch.linalg.svd(regressors, full_matrices=len(regressors) < rank).Vh[:rank]
+                    regressors = regressors @ basis.T @ basis
         return basis
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
         super().aggregate(server, uploads)
         body = server.state["model"]
         q, r = torch.linalg.qr(body.params.view_as(factors(server.initial)[0]).T)
-        server.state["model"] = body.with_params((q * torch.where(r.diagonal() < 0, -1, 1)).T.flatten())
+        signs = torch.where(r.diagonal() < 0, -1, 1)  # So that no column flips under the heads that clients keep.
+        server.state["model"] = body.with_params((q * signs).T.flatten())
 
 
 class LinearFedRep(Algorithm):

@@ -3,22 +3,37 @@
 from itertools import groupby
 from typing import Any
 
+from torch import Tensor
+from torch.nn import functional as F
+
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.pfedme import MoreauClient
+from plfed.algorithms.pfedme import PFedMeClient, check_inner_step
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_count, check_positive
+from plfed.checks import check_count, check_positive, check_range
 from plfed.engine.batches import Work
 from plfed.engine.protocol import Algorithm
 from plfed.engine.server import Server
 from plfed.engine.uploads import average
-from plfed.engine.weights import State
+from plfed.engine.weights import State, Weights
+
+
+class PFedMacClient(PFedMeClient):
+    def __init__(self, work: Work, lam: float, inner_steps: int, inner_lr: float, ridge: float, l1: float) -> None:
+        super().__init__(work, lam, inner_steps, inner_lr, "inner")
+        self.ridge, self.l1 = check_range("ridge", ridge), check_range("l1", l1)
+        check_inner_step(inner_lr, "ridge", ridge)
+
+    def inner_step(self, v: Weights, w: Weights, gradient: Tensor) -> None:
+        v -= self.inner_lr * (gradient - self.lam * w.params + self.ridge * v.params)
+        if self.l1:
+            v.params.copy_(F.softshrink(v.params, self.inner_lr * self.l1))
 
 
 class EdgeAveraging(Averaging):
     """Averages at each edge for some rounds, then over the edges. Each edge serves a block of consecutive clients."""
 
-    def __init__(self, edges: int, edge_rounds: int, edge_lr: float, **averaging: Any) -> None:
-        super().__init__(**averaging)
+    def __init__(self, edges: int, edge_rounds: int, edge_lr: float, **cloud: Any) -> None:
+        super().__init__(**cloud)
         self.edges, self.edge_rounds = check_count("edges", edges), check_count("edge_rounds", edge_rounds)
         self.edge_lr = check_positive("edge_lr", edge_lr)
 
@@ -28,19 +43,22 @@ class EdgeAveraging(Averaging):
         return super().initial_state(server)
 
     def run_round(self, server: Server) -> None:
-        models, counts = [], []
-        for _, group in groupby(self.select(server), lambda client: client * self.edges // server.num_clients):
-            clients, w, answered = list(group), server.state["model"], 0
-            for _ in range(self.edge_rounds):
-                if uploads := server.exchange(clients, {"model": w}):
-                    reduced, answered = self.reduce(server, w, uploads), len(uploads)
-                    w = reduced + (1 - self.edge_lr) * (w - reduced)
-            models.append(w)
-            counts.append(answered)
+        blocks = groupby(self.select(server), lambda client: client * self.edges // server.num_clients)
+        models, shares = zip(*(self.run_edge(server, list(clients)) for _, clients in blocks), strict=True)
         for direction in ("up", "down"):
             server.log(f"cloud_bytes_{direction}", len(models) * server.state["model"].nbytes)
-        if any(counts):
-            self.move_towards(server, average(models, counts))
+        if any(shares):
+            self.move_towards(server, average(models, shares))
+
+    def run_edge(self, server: Server, clients: list[int]) -> tuple[Weights, float]:
+        """An edge's model after its rounds, and the total weight of the clients that answered it."""
+        w, share = server.state["model"], 0.0
+        for _ in range(self.edge_rounds):
+            if uploads := server.exchange(clients, {"model": w}):
+                mean = self.reduce(server, w, uploads)
+                w = mean + (1 - self.edge_lr) * (w - mean)
+                share = float(uploads.sizes.sum()) if self.weighting == "samples" else len(uploads)
+        return w, share
 
 
 class PFedMac(Algorithm):
@@ -49,9 +67,11 @@ class PFedMac(Algorithm):
         J times:  v ← soft(v − η_p [g(v; D) − λ w_k + ν v], η_p γ)
         w_k ← w_k − η λ (w_k − v)
 
-    At ν = 0, the published method, the inner problem often has no minimum, so keep λ small; ν = λ is pFedMe. Li et al.,
-    "Personalized Federated Learning via Maximizing Correlation with Sparse and Hierarchical Extensions", 2021. The
-    ridge, the soft threshold and the rule for the three levels are plfed's own reading.
+    ν = λ is pFedMe. At ν = 0, the published method, the inner problem often has no minimum: keep λ small, and raise
+    the optimizer's η, which only the outer step uses, until ηλ is about 0.1.
+
+    Li et al., "Personalized Federated Learning via Maximizing Correlation with Sparse and Hierarchical Extensions",
+    2021. The ridge, the soft threshold and the rule for the three levels are plfed's own reading.
 
     Args:
         lam: The weight λ of the correlation.
@@ -85,7 +105,7 @@ class PFedMac(Algorithm):
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:
-        client = MoreauClient(Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, ridge, l1)
+        client = PFedMacClient(Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, ridge, l1)
         cloud: dict[str, Any] = {
             "reducer": reducer or Mean("uniform"),
             "server_optimizer": server_optimizer,
@@ -93,6 +113,5 @@ class PFedMac(Algorithm):
         }
         if edges is None and (edge_rounds, edge_lr) != (1, 1):
             raise ValueError("`edge_rounds` and `edge_lr` apply to the three-level form. Set `edges` too.")
-        super().__init__(
-            client, Averaging(**cloud) if edges is None else EdgeAveraging(edges, edge_rounds, edge_lr, **cloud)
-        )
+        server = Averaging(**cloud) if edges is None else EdgeAveraging(edges, edge_rounds, edge_lr, **cloud)
+        super().__init__(client, server)

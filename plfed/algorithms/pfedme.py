@@ -1,50 +1,55 @@
 """pFedMe: personal models as proximal points of the global one."""
 
-from torch.nn import functional as F
+from typing import Literal
+
+from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_count, check_positive, check_range
+from plfed.checks import check_choice, check_count, check_positive
 from plfed.engine.batches import Work
 from plfed.engine.cohort import Cohort
 from plfed.engine.protocol import Algorithm, ClientCallback
 from plfed.engine.weights import State, Weights
 
 
-class MoreauClient(ClientCallback):
-    """pFedMe's client. pFedMac's differs in the ridge of the inner problem, and may add an ℓ1 term to it."""
-
+class PFedMeClient(ClientCallback):
     plain_steps = True
 
-    def __init__(self, work: Work, lam: float, inner_steps: int, inner_lr: float, ridge: float, l1: float = 0) -> None:
+    def __init__(self, work: Work, lam: float, inner_steps: int, inner_lr: float, personal_model: str) -> None:
         self.work, self.lam = work, check_positive("lam", lam)
         self.inner_steps, self.inner_lr = check_count("inner_steps", inner_steps), check_positive("inner_lr", inner_lr)
-        self.ridge, self.l1 = check_range("ridge", ridge), check_range("l1", l1)
-        if inner_lr * ridge >= 2:
-            raise ValueError(
-                f"The inner steps diverge: `inner_lr` times the penalty is {inner_lr * ridge:g}. Keep it below 2."
-            )
+        self.personal_model = check_choice("personal_model", personal_model, ("inner", "outer"))
 
-    def solve(self, cohort: Cohort, start: Weights, work: Work) -> tuple[Weights, Weights]:
-        local, personal = cohort.model(start), cohort.model(start)
+    def inner_step(self, v: Weights, w: Weights, gradient: Tensor) -> None:
+        v -= self.inner_lr * (gradient + self.lam * (v - w))
+
+    def solve(self, cohort: Cohort, start: Weights, work: Work) -> dict[str, Weights]:
+        """The last v and the last w_k. Gradients are taken at v alone, so both have its buffers."""
+        inner, outer = cohort.model(start), cohort.model(start)
         for batch in cohort.batches(work):
-            w, v = local[batch.rows], personal[batch.rows]
-            pull = self.lam * w.params
+            v, w = inner[batch.rows], outer[batch.rows]
             for _ in range(self.inner_steps):
-                v -= self.inner_lr * (cohort.grad(v, batch) + self.ridge * v.params - pull)
-                if self.l1:
-                    v.params.copy_(F.softshrink(v.params, self.inner_lr * self.l1))
+                self.inner_step(v, w, cohort.grad(v, batch))
             w -= cohort.lr * self.lam * (w - v)
-        return personal.with_params(local.params), personal
+        return {"inner": inner, "outer": inner.with_params(outer.params)}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
-        return {"model": self.solve(cohort, message["model"], self.work)[0]}
+        return {"model": self.solve(cohort, message["model"], self.work)["outer"]}
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
         return self.adapt(cohort, message, None)
 
     def adapt(self, cohort: Cohort, message: State, work: Work | None) -> Weights:
-        return self.solve(cohort, message["model"], work or self.work)[1]
+        return self.solve(cohort, message["model"], work or self.work)[self.personal_model]
+
+
+def check_inner_step(inner_lr: float, name: str, penalty: float) -> None:
+    """Refuse an inner step that the quadratic penalty alone makes unstable."""
+    if inner_lr * penalty >= 2:
+        raise ValueError(
+            f"The inner steps diverge: `inner_lr` times `{name}` is {inner_lr * penalty:g}. Keep it below 2."
+        )
 
 
 class PFedMe(Algorithm):
@@ -54,7 +59,7 @@ class PFedMe(Algorithm):
         w_k ← w_k − η λ (w_k − v)
         server:   w ← (1 − β) w + β mean(w_k)
 
-    The personal model is the last v, computed from the current w whenever it is needed. Dinh et al., "Personalized
+    A personal model is computed from the current w whenever it is needed. Dinh et al., "Personalized
     Federated Learning with Moreau Envelopes", 2020.
 
     Args:
@@ -62,6 +67,8 @@ class PFedMe(Algorithm):
         inner_steps: The steps J on each batch.
         inner_lr: Their size η_p.
         server_lr: The server's step β.
+        personal_model: The last v (``inner``), as in the paper, or the last w_k (``outer``), which the authors' code
+            scores.
         epochs: Local epochs a round, in place of steps.
         steps: The batches R of a round (default 20).
         reducer: Combines the updates (default: the mean, uniform).
@@ -74,10 +81,12 @@ class PFedMe(Algorithm):
         inner_steps: int = 5,
         inner_lr: float = 0.01,
         server_lr: float = 1.0,
+        personal_model: Literal["inner", "outer"] = "inner",
         epochs: int | None = None,
         steps: int | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:
-        client = MoreauClient(Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, ridge=lam)
+        client = PFedMeClient(Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, personal_model)
+        check_inner_step(inner_lr, "lam", lam)
         super().__init__(client, Averaging("all", reducer or Mean("uniform"), server_optimizer, server_lr))

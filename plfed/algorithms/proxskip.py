@@ -18,16 +18,16 @@ class ProxSkipClient(ClientCallback):
         self.p = p
 
     def initial_state(self, model: Weights) -> State:
-        return {"model": model, "control": torch.zeros_like(model.params)}
+        return {"iterate": model, "control": torch.zeros_like(model.params)}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
-        w, h = cohort.state["model"], cohort.state["control"]
+        w, h = cohort.state["iterate"], cohort.state["control"]
         cohort.fit(w, cohort.batches(Work(steps=message["steps"])), correction=lambda _, batch: -h[batch.rows])
         return {"model": w}
 
     def synchronize(self, cohort: Cohort, message: State) -> None:
-        w, mean = cohort.state["model"], message["model"]
-        cohort.state["control"] += torch.where(cohort.lr > 0, self.p / cohort.lr * (mean - w), 0)
+        w, h, mean = cohort.state["iterate"], cohort.state["control"], message["model"]
+        h += torch.where(cohort.lr > 0, self.p / cohort.lr * (mean - w), 0)
         w.load(mean)
 
 

@@ -62,10 +62,8 @@ class GaussianModel(SupervisedModel):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.width, self.prediction_samples = (
-            check_count("width", width),
-            check_count("prediction_samples", prediction_samples, 0),
-        )
+        self.width = check_count("width", width)
+        self.prediction_samples = check_count("prediction_samples", prediction_samples, 0)
         self._source = [MLP() if body is None else body]  # In a list, so that a client module's head is left out.
         self._least_classes = num_classes or 0
         if body_features is not None and num_classes is not None:
@@ -83,7 +81,8 @@ class GaussianModel(SupervisedModel):
         if hasattr(self, "body"):
             self._add_layers(None, max(info.num_classes, self._least_classes))
             return
-        if isinstance(source := self._source[0], ClientModule):
+        source = self._source[0].double() if self.dtype == torch.float64 else self._source[0]
+        if isinstance(source, ClientModule):
             source.build(info)
         encoder, training = self._encoder, self._encoder.training
         reads_tokens = any(isinstance(layer, nn.Embedding) for layer in encoder.modules())
