@@ -10,12 +10,12 @@ from lightning.fabric.loggers import Logger
 from torch import Tensor
 
 from plfed.algorithms import Algorithm, Work
-from plfed.callbacks import Callback, ModelCheckpoint, ProgressBar
+from plfed.callbacks import Callback
 from plfed.callbacks.loggers import LogToLoggers
 from plfed.callbacks.progress import print_scores
 from plfed.checks import check_count, check_positive
 from plfed.client import ClientModule
-from plfed.cluster.launch import launch, make_fabric
+from plfed.cluster.launch import is_spare, launch, make_fabric
 from plfed.data import FederatedDataModule
 from plfed.engine import inference, tally
 from plfed.engine.adaptation import Newcomers, welcome
@@ -27,10 +27,10 @@ from plfed.engine.ranks import Ranks
 from plfed.engine.scoring import score
 from plfed.engine.simulation import Simulation
 from plfed.runs.checkpoint import find_checkpoint
+from plfed.runs.claiming import claim, private_folder
 from plfed.runs.fitting import Fitting
-from plfed.runs.folder import RunFolder, new_run_folder
-from plfed.runs.results import mean_of_last_rounds
-from plfed.runs.run import Run, checkpoint_to_continue
+from plfed.runs.folder import RunFolder
+from plfed.runs.run import Run, require_split
 
 log = logging.getLogger("plfed")
 log.setLevel(log.level or logging.INFO)
@@ -47,7 +47,7 @@ class FederatedTrainer:
         seed: The only seed. It governs sampling, batches, partitions, splits and the weights of ready models.
         accelerator: ``cpu``, ``gpu`` or ``auto``, as in Lightning.
         devices: The devices on each node, or processes on a CPU. Whole clients are shared out over them.
-        num_nodes: The number of nodes.
+        num_nodes: The number of nodes. Under torchrun or SLURM, ``auto`` takes this and ``devices`` from there.
         precision: ``32-true``, ``64-true``, ``bf16-mixed`` or ``16-mixed``. A float64 model stays in float64.
         executor: ``loop`` runs one client at a time and ``batched`` many at once; ``auto`` batches where that is exact
             and faster.
@@ -67,7 +67,7 @@ class FederatedTrainer:
         cohort_memory: The memory for the clients that are worked on at once, such as ``2GB``.
         state_memory: The memory of each rank for clients' state; the rest spills to disk. The default is its share of
             a quarter of the node's.
-        timeout: The seconds that a rank waits for the others before it ends the job.
+        timeout: The seconds that a rank waits for the others before it ends the job. Preparing data is exempt.
 
     Attributes:
         fabric: The ``Fabric`` that launches the ranks.
@@ -83,7 +83,7 @@ class FederatedTrainer:
         *,
         accelerator: str = "auto",
         devices: int | str | list[int] = "auto",
-        num_nodes: int = 1,
+        num_nodes: int | Literal["auto"] = "auto",
         precision: int | str = "32-true",
         executor: Literal["auto", "loop", "batched"] = "auto",
         gradient_clip_val: float | None = None,
@@ -148,23 +148,20 @@ class FederatedTrainer:
             model: Everyone's starting point. It is left as it is; see :meth:`client_state_dict`.
             datamodule: The clients' data. Test data is touched only for ``test_last_n_rounds``.
             algorithm: The algorithm.
-            ckpt_path: A checkpoint to continue from. ``last`` starts afresh if there is none yet.
+            ckpt_path: A checkpoint to continue from. ``last`` starts afresh if there is none yet. A job that
+                torchrun or SLURM has restarted continues its own run without being asked.
         """
         check_arguments(model, datamodule, algorithm)
         ranks, self.finished, self._newcomers = self._ranks, False, None
-        self.run_dir = self._given_dir or (self.run_dir if ckpt_path in ("last", "best") else None)
-        self.run_dir = self.run_dir or ranks.on_first(lambda: new_run_folder(type(algorithm).__name__))
-        folder = RunFolder(self.run_dir)
-        with folder.claimed(ranks):
-            checkpoint = checkpoint_to_continue(ckpt_path, folder, ranks)
+        run_dir = self._given_dir or (self.run_dir if ckpt_path in ("last", "best") else None)
+        if is_spare(self.fabric):
+            run_dir = private_folder(run_dir)
+        with claim(run_dir, ckpt_path, type(algorithm).__name__, ranks) as (folder, checkpoint):
+            self.run_dir, self._open = folder.path, None
             self._open = Run.open(model, datamodule, algorithm, self._options, ranks, folder, checkpoint, training=True)
             if self.test_last_n_rounds:
-                _require(self._simulation.clients.test, "test")
-            if self.is_global_zero:
-                choice = self._simulation.plan.choice
-                log.info("Run folder: %s%s", folder.path, f", from round {self.current_round}" if checkpoint else "")
-                log.info("Executor: %s, as %s.", choice.executor.name, choice.reason)
-            return Fitting(self, self._open, self._all_callbacks(), self._config)()
+                require_split(self._simulation, "test")
+            return Fitting(self, self._open, self._loggers, self._config)()
 
     def load(
         self, model: ClientModule, datamodule: FederatedDataModule, algorithm: Algorithm, ckpt_path: str | Path = "last"
@@ -178,13 +175,15 @@ class FederatedTrainer:
             ckpt_path: A checkpoint, a run's folder, or ``last`` or ``best`` in ``run_dir``.
         """
         check_arguments(model, datamodule, algorithm)
+        if (spare := is_spare(self.fabric)) and self.run_dir and (own := private_folder(self.run_dir)).exists():
+            self.run_dir = own
         checkpoint = find_checkpoint(ckpt_path, self.run_dir, self._ranks)
         if checkpoint is None:
             where = "without a `run_dir`" if self.run_dir is None else f"in {self.run_dir}"
             raise FileNotFoundError(f"There is no checkpoint {where}. Train first, or name the run's folder.")
+        folder = None
         if (home := checkpoint.path.resolve().parent).name == "checkpoints":
-            self.run_dir = home.parent
-        folder = RunFolder(home.parent) if home.name == "checkpoints" else None
+            self.run_dir, folder = home.parent, None if spare else RunFolder(home.parent)
         options = replace(self._options, seed=checkpoint.identity["fixed"]["seed"])
         self._open = Run.open(model, datamodule, algorithm, options, self._ranks, folder, checkpoint, training=False)
         self._newcomers = None
@@ -240,7 +239,8 @@ class FederatedTrainer:
         """
         check_arguments(model, datamodule, self.algorithm)
         work = None if epochs is None else Work.of(epochs, None)
-        self._newcomers = new = welcome(self._simulation, model, datamodule, work, samples, new_labels)
+        with self._ranks.patiently():
+            self._newcomers = new = welcome(self._simulation, model, datamodule, work, samples, new_labels)
         scores = score(new.simulation, "test", "new", new.rule).overall
         self._show(scores, verbose)
         return scores
@@ -288,11 +288,11 @@ class FederatedTrainer:
     @property
     def history(self) -> Sequence[dict[str, Any]]:
         """The rows of ``metrics.csv``."""
-        return [] if self._open is None else self._run.progress.history
+        return [] if self._open is None else self._run.progress.scored
 
     @property
     def is_global_zero(self) -> bool:
-        return self.fabric.is_global_zero
+        return self.fabric.is_global_zero and not is_spare(self.fabric)
 
     @property
     def validates(self) -> bool:
@@ -339,16 +339,6 @@ class FederatedTrainer:
             return new.simulation, new.rule
         return self._simulation, None
 
-    def _all_callbacks(self) -> list[Callback]:
-        defaults = {
-            ModelCheckpoint: self.enable_checkpointing and self.validates,
-            ProgressBar: self.enable_progress_bar,
-        }
-        missing = [
-            kind() for kind, on in defaults.items() if on and not any(isinstance(c, kind) for c in self.callbacks)
-        ]
-        return [*self.callbacks, *missing, self._loggers]
-
     def _evaluate(
         self,
         split: str,
@@ -361,17 +351,10 @@ class FederatedTrainer:
         datamodule = self._simulation.data if datamodule is None else datamodule
         if ckpt_path is not None:
             self.load(model, datamodule, self.algorithm, ckpt_path)
-        run = self._run.with_objects(model, datamodule)
-        _require(getattr(run.simulation.clients, split), split)
-        scores = score(run.simulation, split)
-        if split == "test":
-            scores.overall |= mean_of_last_rounds(self.history, self.test_last_n_rounds)
-        self._show(scores.overall, verbose)
-        if (folder := run.folder) is not None:
-            self._ranks.on_first(lambda: folder.add_results(*run.results(scores)))
-        self._loggers.log(self, scores.overall)
-        self._loggers.teardown(self)
-        return scores.overall
+        scores = self._run.with_objects(model, datamodule).score(split, self.test_last_n_rounds)
+        self._show(scores, verbose)
+        self._loggers.log_scores(self, scores)
+        return scores
 
     def _show(self, scores: dict[str, float], verbose: bool) -> None:
         if verbose and self.is_global_zero:
@@ -380,9 +363,3 @@ class FederatedTrainer:
 
 def _optional_count(name: str, value: int | None) -> int | None:
     return None if value is None else check_count(name, value)
-
-
-def _require(datasets: Any, split: str) -> None:
-    if not datasets:
-        hint = "Set its `val_fraction`, or give it `val`" if split == "val" else "Give it `test`"
-        raise ValueError(f"The data has no {split} split. {hint} datasets.")

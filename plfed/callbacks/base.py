@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Watches a run, on every rank. To end it, set ``trainer.should_stop``, on every rank alike."""
+    """Watches a run, on every rank. To end it, set ``trainer.should_stop`` on any of them."""
 
     def __init_subclass__(cls) -> None:
         refuse_misspelt_hooks(cls, Callback)

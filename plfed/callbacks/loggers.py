@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning.fabric import loggers as fabric_loggers
-from lightning.fabric.loggers import Logger
+from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from plfed.callbacks.base import Callback
 from plfed.engine.settings import describe
+from plfed.runs.folder import is_run_folder
 
 if TYPE_CHECKING:
     from plfed.trainer import FederatedTrainer
@@ -20,35 +21,53 @@ class LogToLoggers(Callback):
 
     def __init__(self, logger: Logger | Iterable[Logger] | bool | None) -> None:
         self._default = logger is True
-        given = (
-            [] if logger is None or isinstance(logger, bool) else logger if isinstance(logger, Iterable) else [logger]
-        )
-        self.loggers = list(given)
+        given = [] if logger is None or isinstance(logger, bool) else logger
+        self.loggers = list(given) if isinstance(given, Iterable) else [given]
+        if wrong := [own for own in self.loggers if not isinstance(own, Logger)]:
+            raise TypeError(f"`logger` is {wrong[0]!r:.40}. Give Lightning loggers, or `True` for TensorBoard.")
+        self._fitting = False
 
     def on_fit_start(self, trainer: FederatedTrainer) -> None:
+        assert trainer.run_dir is not None
+        self._fitting = True
         if self._default:
-            try:
-                self.loggers = [
-                    fabric_loggers.TensorBoardLogger(str(trainer.run_dir), "tensorboard", "", default_hp_metric=False)
-                ]
-            except ModuleNotFoundError as error:
-                raise ImportError(
-                    '`logger=True` needs TensorBoard. Install the extra: pip install ".[tensorboard]"'
-                ) from error
-        for logger in self.loggers if trainer.is_global_zero else ():
-            if type(logger) is not fabric_loggers.CSVLogger:
+            self.loggers = [_tensorboard(trainer.run_dir, trainer.is_global_zero)]
+        for logger in self._writers(trainer):
+            replay = self._default
+            if isinstance(logger, CSVLogger):
+                if Path(logger.log_dir).resolve() == trainer.run_dir.resolve():
+                    raise ValueError("The CSVLogger would replace the run's own metrics.csv. Give it a `name`.")
+                replay = not logger.experiment.metrics_keys  # It deletes its file when it is opened again.
+            if type(logger) is not CSVLogger:
                 logger.log_hyperparams({"algorithm": describe(trainer.algorithm), "seed": trainer.seed})
-            if isinstance(logger, fabric_loggers.CSVLogger):  # It deletes its file when it is opened again.
-                for row in trainer.history:
-                    logger.log_metrics(dict(row), row["round"])
-
-    def log(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
-        for logger in self.loggers if trainer.is_global_zero else ():
-            logger.log_metrics(dict(metrics), trainer.current_round)
+            for row in trainer.history if replay else ():
+                logger.log_metrics(dict(row), row["round"])
 
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
-        self.log(trainer, metrics)
+        for logger in self._writers(trainer):
+            logger.log_metrics(dict(metrics), trainer.current_round)
+
+    def log_scores(self, trainer: FederatedTrainer, scores: Mapping[str, float]) -> None:
+        """Log the scores of ``validate`` or ``test``."""
+        self.on_round_end(trainer, scores)
+        for logger in () if self._fitting else self._writers(trainer):
+            logger.finalize("success")
 
     def teardown(self, trainer: FederatedTrainer) -> None:
-        for logger in self.loggers if trainer.is_global_zero else ():
+        self._fitting = False
+        for logger in self._writers(trainer):
             logger.finalize("success" if trainer.finished else "failed")
+
+    def _writers(self, trainer: FederatedTrainer) -> list[Logger]:
+        return self.loggers if trainer.is_global_zero else []
+
+
+def _tensorboard(run_dir: Path, writes: bool) -> Logger:
+    """A logger with no events yet: a killed job leaves some rounds unwritten, and others that will be run again."""
+    try:
+        logger = TensorBoardLogger(run_dir, "tensorboard", "", default_hp_metric=False)
+    except ModuleNotFoundError as error:
+        raise ImportError('`logger=True` needs TensorBoard. Install the extra: pip install ".[tensorboard]"') from error
+    for events in Path(logger.log_dir).glob("events.out.tfevents.*") if writes and is_run_folder(run_dir) else ():
+        events.unlink()
+    return logger

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -34,7 +35,7 @@ class ProgressBar(Callback):
 
     def on_fit_start(self, trainer: FederatedTrainer) -> None:
         self._console = Console(stderr=True, highlight=False, markup=False)
-        self._start, self._first, self._printed = time.monotonic(), trainer.current_round, 0.0
+        self._start, self._first, self._printed = time.monotonic(), trainer.current_round, -math.inf
         self._shown: dict[str, float] = {}
         if trainer.is_global_zero and self._console.is_terminal:
             columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)

@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,15 @@ class Progress:
     best_round: int | None = None
     skipped: dict[str, list[int]] = field(default_factory=dict)
 
+    @property
+    def scored(self) -> list[dict[str, Any]]:
+        """The rows that are complete."""
+        return self.history[: -1 if self.unscored else None]
+
+    def copy(self) -> "Progress":
+        skipped = {client: list(rounds) for client, rounds in self.skipped.items()}
+        return replace(self, history=list(self.history), skipped=skipped)
+
 
 def checkpoint_name(round: int, unscored: bool = False) -> str:
     return f"round-{round:06d}{'-unscored' * unscored}"
@@ -84,6 +93,12 @@ class Checkpoint:
     def files(self) -> dict[str, str]:
         return self.manifest["files"]
 
+    @property
+    def best_path(self) -> Path | None:
+        """Where the best round up to this one is kept, if there is one."""
+        best = self.manifest["best_round"]
+        return None if best is None else self.path.with_name(checkpoint_name(best))
+
     def verify(self, ranks: Ranks) -> None:
         """Check every file against its checksum, each rank a share of them."""
 
@@ -107,7 +122,8 @@ class Checkpoint:
 
     @property
     def progress(self) -> Progress:
-        return Progress(**self._saved["progress"])
+        known = {entry.name for entry in fields(Progress)}
+        return Progress(**{name: value for name, value in self._saved["progress"].items() if name in known}).copy()
 
     def initial(self) -> dict[str, Tensor]:
         """The weights that the run started from, frozen ones too."""
@@ -126,7 +142,7 @@ class Checkpoint:
         for row in self.progress.history[:-1]:
             simulation.schedule.advance(row)
 
-        names, index = sorted(self.files), tensors["clients"].tolist()
+        names, index = sorted(name for name in self.files if name.startswith("clients-")), tensors["clients"].tolist()
         same_ranks = self.manifest["world_size"] == ranks.size
         store.owners = {client: owner if same_ranks else i % ranks.size for i, (client, _, owner) in enumerate(index)}
         homes = {client: names[file] for client, file, _ in index}
@@ -153,7 +169,7 @@ def find_checkpoint(wanted: str | Path, folder: Path | None, ranks: Ranks) -> Ch
     if wanted not in ("last", "best"):
         path = Path(wanted)
         if (path / MANIFEST).exists() or (path.is_dir() and _NAME.fullmatch(path.name)):
-            return _verified(path, ranks)
+            return _verified(path.resolve(), ranks)
         if found := _newest(path / "checkpoints", ranks) or _newest(path, ranks):
             return found
         raise FileNotFoundError(
@@ -162,15 +178,18 @@ def find_checkpoint(wanted: str | Path, folder: Path | None, ranks: Ranks) -> Ch
     newest = None if folder is None else _newest(folder / "checkpoints", ranks)
     if wanted == "last":
         return newest
-    if newest is None or (best := newest.progress.best_round) is None:
+    if newest is None or (best := newest.best_path) is None:
         raise FileNotFoundError(
             f"There is no best checkpoint in {folder}. One is kept when the run has validation data (`val_fraction`)."
         )
-    return _verified(newest.path.with_name(checkpoint_name(best)), ranks)
+    try:
+        return _verified(best, ranks)
+    except DamagedCheckpoint as error:  # Another round in its place would be reported as the best.
+        raise DamagedCheckpoint(f"The best checkpoint is damaged: {error}. Restore a copy, or use `last`.") from None
 
 
 def _verified(path: Path, ranks: Ranks) -> Checkpoint:
-    checkpoint = Checkpoint(path)
+    checkpoint = ranks.on_first(lambda: Checkpoint(path))
     checkpoint.verify(ranks)
     return checkpoint
 
@@ -184,7 +203,7 @@ def _newest(folder: Path, ranks: Ranks) -> Checkpoint | None:
         except DamagedCheckpoint as error:
             errors.append(str(error))
             continue
-        if errors:
+        if errors and ranks.rank == 0:
             warnings.warn(f"A checkpoint is damaged: {errors[0]}. Falling back to {path}.", stacklevel=1)
         return checkpoint
     if errors:

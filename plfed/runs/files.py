@@ -31,7 +31,7 @@ def sync_folder(path: Path) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     """Write ``text`` so that ``path`` is either as it was or complete."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         write_synced(partial, text.encode())
         partial.replace(path)

@@ -1,23 +1,21 @@
-"""A run's folder: who may write to it, and the files in it that people read."""
+"""The files of a run's folder that people read."""
 
 import json
 import math
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from plfed.engine.ranks import Ranks
 from plfed.runs.files import columns_of, csv_text, read_csv, replace_text
 
 FORMAT_VERSION = 1
 RUN_FILES = ("config.yaml", "metrics.csv", "clients.csv", "summary.json", "checkpoints")
 RUNS = Path("runs")
+PYTHON_NOTE = "# This run was started from Python. These are its settings; run that program to repeat it.\n"
 
 
 def is_run_folder(path: Path) -> bool:
@@ -47,43 +45,41 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
-    @contextmanager
-    def claimed(self, ranks: Ranks) -> Iterator[None]:
-        """Hold the folder against other jobs. The system releases the lock if its holder dies."""
-        lock = FileLock(self.path / ".lock", timeout=0)
-
-        def acquire() -> None:
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise FileExistsError(
-                    f"Another job is using {self.path}. Stop it, or choose another `run_dir`."
-                ) from None
-
-        ranks.on_first(acquire)
-        try:
-            yield
-        finally:
-            if ranks.rank == 0:
-                unused = [entry.name for entry in self.path.glob("*")] == [".lock"]
-                if unused:
-                    shutil.rmtree(self.path, ignore_errors=True)
-                lock.release()
-
     def check_vacant(self, restarting: bool) -> None:
         """Refuse a folder with another run in it. With ``restarting``, one that never finished may be started again."""
-        finished = (self.path / "summary.json").exists()
-        if finished if restarting else is_run_folder(self.path):
-            hint = "Choose" if restarting else "Continue it with `ckpt_path='last'` (`--ckpt_path last`), or choose"
+        metrics = self.path / "metrics.csv"
+        finished = any((self.path / name).exists() for name in ("clients.csv", "summary.json"))
+        foreign = metrics.exists() and not metrics.read_bytes().startswith(b"round")
+        if finished or foreign or (is_run_folder(self.path) and not restarting):
+            resumable = self.checkpoints.exists() and not restarting
+            hint = "Continue it with `ckpt_path='last'` (`--ckpt_path last`), or choose" if resumable else "Choose"
             raise FileExistsError(f"{self.path} holds a run already. {hint} another `run_dir`.")
 
     def start(self, config: str, history: Sequence[Mapping[str, Any]]) -> None:
         """Write the config, and the rounds up to the checkpoint, so that none is listed twice."""
         for leftover in self.path.glob(".spill-*"):
             shutil.rmtree(leftover, ignore_errors=True)
+        self._write_config(config)
         self.write_metrics(history)
-        replace_text(self.path / "config.yaml", config)
+
+    def _write_config(self, config: str) -> None:
+        """A config that the user put here is kept, and a mere description never replaces one that can be run."""
+        path = self.path / "config.yaml"
+        if path.exists() and not (found := path.read_bytes()).startswith(PYTHON_NOTE.encode()):
+            if config.startswith(PYTHON_NOTE) or found == config.encode():
+                return
+            if not is_run_folder(self.path):
+                names = (self.path / f"config.original{number or ''}.yaml" for number in count())
+                shutil.copy2(path, next(name for name in names if not name.exists()))
+        replace_text(path, config)
+
+    def retire_results(self) -> None:
+        """Move the final scores to ``scores/round-N/``, as the run is about to go on and they are final no longer."""
+        if summary := self._summary():
+            (other := self._of_round(summary["round"]).path).mkdir(parents=True, exist_ok=True)
+            for name in ("clients.csv", "summary.json"):
+                with suppress(FileNotFoundError):
+                    (self.path / name).replace(other / name)
 
     def write_metrics(self, history: Sequence[Mapping[str, Any]]) -> None:
         self._columns = columns_of(history) or ["round"]
@@ -101,22 +97,32 @@ class RunFolder:
         finite = {k: v for k, v in summary.items() if not isinstance(v, float) or math.isfinite(v)}
         self.path.mkdir(parents=True, exist_ok=True)
         replace_text(self.path / "clients.csv", csv_text(clients, columns_of(clients)))
-        replace_text(self.path / "summary.json", json.dumps(finite, indent=2) + "\n")
+        replace_text(self.path / "summary.json", json.dumps(finite, indent=2, default=float) + "\n")
+
+    def update_results(self, summary: Mapping[str, Any], clients: Sequence[Mapping[str, Any]]) -> None:
+        """Write the results, keeping the scores that the same round has already."""
+        if (saved := self._summary()).get("round") == summary["round"]:
+            summary = saved | {name: value for name, value in summary.items() if "/" in name}
+            path = self.path / "clients.csv"
+            rows = {row.get("client", ""): row for row in (read_csv(path) if path.exists() else ())}
+            clients = [_numbers(rows.get(row["client"], {})) | dict(row) for row in clients]
+        self.write_results(summary, clients)
 
     def add_results(self, summary: Mapping[str, Any], clients: Sequence[Mapping[str, Any]]) -> None:
-        """Add scores to the results of the same round. Those of another round go to ``scores/round-N/``."""
-        saved = self._summary()
-        if saved.get("round") != summary["round"]:
-            other = RunFolder(self.path / "scores" / f"round-{summary['round']:06d}")
-            (other.add_results if other._summary() else other.write_results)(summary, clients)
-            return
-        scores = {name: value for name, value in summary.items() if "/" in name}
-        rows = {row.get("client", ""): row for row in read_csv(self.path / "clients.csv")}
-        self.write_results(saved | scores, [_numbers(rows.get(row["client"], {})) | dict(row) for row in clients])
+        """Add scores to the final results. Those of another round go to ``scores/round-N/``."""
+        final = self._summary().get("round") == summary["round"]
+        (self if final else self._of_round(summary["round"])).update_results(summary, clients)
+
+    def _of_round(self, round: int) -> "RunFolder":
+        return RunFolder(self.path / "scores" / f"round-{round:06d}")
 
     def _summary(self) -> dict[str, Any]:
-        path = self.path / "summary.json"
-        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+        """What ``summary.json`` holds. One that cannot be read counts as absent, as scoring again rebuilds it."""
+        with suppress(FileNotFoundError, ValueError):
+            summary = json.loads((self.path / "summary.json").read_bytes())
+            if isinstance(summary, dict) and isinstance(summary.get("round"), int):
+                return summary
+        return {}
 
 
 def _numbers(row: Mapping[str, str]) -> dict[str, Any]:

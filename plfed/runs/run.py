@@ -1,8 +1,8 @@
 """A run that is open: its simulation, its folder and how far it has come."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,13 +13,13 @@ from plfed.engine.options import Options
 from plfed.engine.preparation import adopt_state, build_model, prepare_data
 from plfed.engine.protocol import Algorithm
 from plfed.engine.ranks import Ranks
-from plfed.engine.scoring import Scores
+from plfed.engine.scoring import Scores, score
 from plfed.engine.simulation import Simulation
 from plfed.engine.trees import pack, unpack
-from plfed.runs.checkpoint import Checkpoint, Progress, find_checkpoint, list_checkpoints
-from plfed.runs.folder import RunFolder
+from plfed.runs.checkpoint import Checkpoint, Progress
+from plfed.runs.folder import PYTHON_NOTE, RunFolder
 from plfed.runs.identity import check_same_run, identify
-from plfed.runs.results import client_rows, summarize
+from plfed.runs.results import client_rows, mean_of_last_rounds, summarize
 from plfed.runs.saving import Saver
 
 
@@ -47,8 +47,7 @@ class Run:
         """Set a run up, at its start or at ``checkpoint``. Only a run that trains spills into its folder."""
         if checkpoint is not None and not training:
             adopt_state(data, checkpoint.identity["data_class"], checkpoint.data_state())
-        prepare_data(data, options.seed, ranks)
-        build_model(model, data, options.seed)
+        _prepare(model, data, options.seed, ranks)
         scratch = folder.path if folder is not None and training else None
 
         initial = None if checkpoint is None else checkpoint.initial()
@@ -63,8 +62,7 @@ class Run:
         old = self.simulation
         if model is old.model.module and data is old.data:
             return self
-        prepare_data(data, old.options.seed, old.ranks)
-        build_model(model, data, old.options.seed)
+        _prepare(model, data, old.options.seed, old.ranks)
         new = Simulation(
             model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.model.layout.values()
         )
@@ -75,39 +73,52 @@ class Run:
             new.schedule.advance(row)
         return Run(new, self.folder, self.progress)
 
-    def begin(self, config: str | None) -> Saver:
+    def begin(self, config: str | None, goes_on: bool) -> Saver:
         """Bring the folder in line with the checkpoint that training starts from, if any."""
         assert self.folder is not None
         folder, identity = self.folder, identify(self.simulation)
         saver = Saver(folder.checkpoints, self.simulation, identity, self.checkpoint, self.homes)
-        if config is None:
-            note = "# This run was started from Python. These are its settings; run that program to repeat it.\n"
-            config = note + yaml.safe_dump(
-                identity["fixed"] | identity["advisory"], sort_keys=False, allow_unicode=True
-            )
-        scored = self.progress.history[: -1 if self.progress.unscored else None]
-        self.simulation.ranks.on_first(lambda: (saver.set_aside_damaged(), folder.start(config, scored)))
+        settings = identity["fixed"] | identity["advisory"]
+
+        def begin() -> None:
+            if goes_on:
+                folder.retire_results()
+            text = config or PYTHON_NOTE + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+            folder.start(text, self.progress.scored)
+            saver.prepare_folder()
+
+        self.simulation.ranks.on_first(begin)
         return saver
+
+    def score(self, split: str, last_rounds: int) -> dict[str, float]:
+        """Score a split, and add the scores to the folder if it can be written."""
+        require_split(self.simulation, split)
+        scores = score(self.simulation, split)
+        if split == "test":
+            scores.overall |= mean_of_last_rounds(self.progress.history, last_rounds)
+
+        def record() -> None:
+            try:
+                if self.folder is not None:
+                    self.folder.add_results(*self.results(scores))
+            except OSError as error:
+                warnings.warn(f"The scores are not saved in the run's folder: {error}.", stacklevel=1)
+
+        self.simulation.ranks.on_first(record)
+        return scores.overall
 
     def results(self, scores: Scores) -> tuple[dict[str, Any], Sequence[dict[str, Any]]]:
         """The summary, and the clients' rows."""
         return summarize(self.simulation, self.progress, scores), client_rows(self.simulation, self.progress, scores)
 
 
-def checkpoint_to_continue(ckpt_path: str | Path | None, folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
-    """The checkpoint that ``fit`` starts from, once it is sure that training in ``folder`` overwrites nothing."""
-    checkpoint = None if ckpt_path is None else find_checkpoint(ckpt_path, folder.path, ranks)
-    if checkpoint is None or checkpoint.path.resolve().parent != folder.checkpoints.resolve():
-        if checkpoint is not None and ranks.on_first(lambda: bool(list_checkpoints(folder.checkpoints))):
-            raise FileExistsError(
-                f"{folder.path} holds a run already. Resume it from `last`, or choose another `run_dir`."
-            )
-        ranks.on_first(lambda: folder.check_vacant(restarting=ckpt_path == "last"))
-    elif ckpt_path != "last":
-        newest = find_checkpoint("last", folder.path, ranks)
-        if newest is not None and newest.path.name != checkpoint.path.name:
-            raise FileExistsError(
-                f"Continuing from {checkpoint.path} would overwrite the later rounds of its run. Give its path with "
-                "another `run_dir`, or resume from `last`."
-            )
-    return checkpoint
+def require_split(simulation: Simulation, split: str) -> None:
+    if not getattr(simulation.clients, split):
+        hint = "Set its `val_fraction`, or give it `val`" if split == "val" else "Give it `test`"
+        raise ValueError(f"The data has no {split} split. {hint} datasets.")
+
+
+def _prepare(model: ClientModule, data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
+    with ranks.patiently():  # One rank may download or build a cache for a long time.
+        prepare_data(data, seed, ranks)
+        ranks.on_each(lambda: build_model(model, data, seed))

@@ -5,16 +5,18 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from plfed.engine.simulation import Simulation
-from plfed.engine.store import PARCEL_BYTES, Record, join_records, record_bytes
+from plfed.engine.store import Record, join_records, record_bytes
 from plfed.engine.trees import pack, to_host
 from plfed.runs.checkpoint import (
     DATA,
@@ -34,6 +36,21 @@ from plfed.runs.folder import FORMAT_VERSION
 
 KEPT = 2  # The newest, and one to fall back on.
 TIME_SHARE = 0.02
+FILE_BYTES = 16 * 2**20
+COPIED_BYTES = 2**20  # A constant file this small is copied, not linked, so that damage to it stays in one checkpoint.
+HELD_BYTES = 512 * 2**20  # The most client state that a rank holds back for a best round.
+
+
+@dataclass
+class _Snapshot:
+    """A round as it will be saved. ``read`` gives the record of each of this rank's ``changed`` clients."""
+
+    round: int
+    progress: Progress
+    tensors: dict[str, Tensor]
+    owners: dict[int, int]
+    changed: list[int]
+    read: Callable[[int], Record | None]
 
 
 class Saver:
@@ -49,116 +66,171 @@ class Saver:
     ) -> None:
         self._folder, self._simulation, self._identity = folder, simulation, identity
         self._previous, self._homes = previous, dict(homes)
-        self._next_time = 0.0
+        self._partial, self._next_time = folder / ".partial", 0.0
+        self._held: _Snapshot | None = None
 
     @property
     def is_affordable(self) -> bool:
         """Whether saving now keeps the time spent on checkpoints to a small share of the run."""
         return time.perf_counter() >= self._next_time
 
-    def set_aside_damaged(self) -> None:
-        """Rename the checkpoints that were passed over as damaged, as their rounds will be saved again."""
+    def prepare_folder(self) -> None:
+        """Set aside checkpoints that were passed over as damaged, and bring along the best of another folder's run."""
+        previous = self._previous
         for path in list_checkpoints(self._folder):
-            if self._previous is not None and path.samefile(self._previous.path):
+            if previous is not None and path.samefile(previous.path):
                 return
             path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+        if previous is not None and (best := previous.best_path) and best.is_dir() and best != previous.path:
+            _make_empty(self._partial)
+            shutil.copytree(best, self._partial, copy_function=_link, dirs_exist_ok=True)
+            self._publish(self._folder / best.name)
+
+    def hold(self, progress: Progress, callbacks: dict[str, Any]) -> None:
+        """Keep this round in memory until the next :meth:`save`, in place of any that is held.
+
+        A best round is usually beaten by the next, so writing each would take most of a fast run's time.
+        """
+        snapshot = self._snapshot(progress, callbacks)
+        if self._held is not None:
+            self._simulation.population.store.unsaved.update(self._held.changed)
+            snapshot.changed = self._changed()
+        self._held = None
+        rank = self._simulation.ranks.rank
+        mine = [client for client in snapshot.changed if snapshot.owners[client] == rank]
+        size = len(mine) * record_bytes(snapshot.read(mine[0]) or {}) if mine else 0
+        if max(self._simulation.ranks.gather(size)) > HELD_BYTES:
+            self.save(progress, callbacks)
+            return
+        self._held = replace(snapshot, read={client: snapshot.read(client) for client in mine}.get)
+        self._simulation.population.store.unsaved.clear()
 
     def save(self, progress: Progress, callbacks: dict[str, Any]) -> None:
-        simulation, ranks = self._simulation, self._simulation.ranks
-        target = self._folder / checkpoint_name(simulation.round, progress.unscored)
-        if self._previous is not None and self._previous.path.resolve() == target.resolve():
-            return
-        start, partial = time.perf_counter(), self._folder / ".partial"
-        try:
-            ranks.on_first(lambda: _make_empty(partial))
-            written = ranks.on_each(lambda: list(self._write_clients(partial)))
-            homes = self._homes | {c: name for own in written for name, _, clients in own for c in clients}
-            files = {name: digest for own in written for name, digest, _ in own}
-            ranks.on_first(lambda: self._finish(partial, target, files, homes, progress, callbacks))
-        except OSError as error:
-            if ranks.rank == 0:
-                shutil.rmtree(partial, ignore_errors=True)
-            raise OSError(
-                f"Could not save round {simulation.round} in {self._folder}: {error}. Earlier checkpoints are intact. "
-                "Free space or fix the permissions, then resume with `ckpt_path='last'`."
-            ) from error
-        self._previous, self._homes = ranks.on_first(lambda: Checkpoint(target)), homes
-        simulation.population.store.unsaved.clear()
+        """Write the round that is held, if any, and this one."""
+        start = time.perf_counter()
+        self.write_held()
+        self._write(self._snapshot(progress, callbacks))
+        self._simulation.population.store.unsaved.clear()
         self._next_time = start + (time.perf_counter() - start) / TIME_SHARE
 
-    def _write_clients(self, folder: Path) -> Iterator[tuple[str, str, list[int]]]:
+    def write_held(self) -> None:
+        if self._held is not None:
+            self._write(self._held)
+            self._held = None
+
+    def _changed(self) -> list[int]:
+        return sorted(self._simulation.population.store.unsaved)
+
+    def _snapshot(self, progress: Progress, callbacks: dict[str, Any]) -> _Snapshot:
+        simulation, store = self._simulation, self._simulation.population.store
+        packed = (simulation.server.state, "server"), (callbacks, "callbacks")
+        tensors = {k: v for tree in packed for k, v in pack(*tree).items()} if simulation.ranks.rank == 0 else {}
+        return _Snapshot(simulation.round, progress.copy(), tensors, dict(store.owners), self._changed(), store.get)
+
+    def _write(self, snapshot: _Snapshot) -> None:
+        ranks = self._simulation.ranks
+        target = self._folder / checkpoint_name(snapshot.round, snapshot.progress.unscored)
+        if self._previous is not None and self._previous.path.resolve() == target.resolve():
+            return
+        try:
+            ranks.on_first(lambda: _make_empty(self._partial))
+            written = ranks.on_each(lambda: list(self._write_clients(snapshot)))
+            homes = self._homes | {c: name for own in written for name, _, clients in own for c in clients}
+            files = {name: digest for own in written for name, digest, _ in own}
+            self._previous = ranks.on_first(lambda: self._finish(snapshot, target, files, homes))
+            self._homes = homes
+        except OSError as error:
+            if ranks.rank == 0:
+                shutil.rmtree(self._partial, ignore_errors=True)
+            if isinstance(error, ConnectionError):
+                raise
+            raise type(error)(
+                f"Could not save round {snapshot.round} in {self._folder}: {error}. Earlier checkpoints are intact. "
+                "Free space or fix the permissions, then resume with `ckpt_path='last'`."
+            ) from error
+
+    def _write_clients(self, snapshot: _Snapshot) -> Iterator[tuple[str, str, list[int]]]:
         """Write this rank's changed clients, a bounded amount a file. Yields each file's name, checksum and clients."""
-        store, rank = self._simulation.population.store, self._simulation.ranks.rank
-        mine = sorted(client for client in store.unsaved if store.owners[client] == rank)
+        mine = [client for client in snapshot.changed if snapshot.owners[client] == self._simulation.ranks.rank]
         records: dict[str, Record] = {}
         size = 0
         for client in mine:
-            records[str(client)] = record = store.get(client) or {}
+            records[str(client)] = record = snapshot.read(client) or {}
             size += record_bytes(record)
-            if size >= PARCEL_BYTES // 4 or client == mine[-1]:
-                name = f"clients-{self._simulation.round:06d}-{client}.safetensors"
-                yield name, _write(folder / name, join_records(records)), list(map(int, records))
+            if size >= FILE_BYTES or client == mine[-1]:
+                name = f"clients-{snapshot.round:06d}-{client}.safetensors"
+                yield name, self._put(name, join_records(records)), list(map(int, records))
                 records, size = {}, 0
 
-    def _finish(
-        self,
-        partial: Path,
-        target: Path,
-        files: dict[str, str],
-        homes: dict[int, str],
-        progress: Progress,
-        callbacks: dict[str, Any],
-    ) -> None:
-        simulation = self._simulation
+    def _finish(self, snapshot: _Snapshot, target: Path, files: dict[str, str], homes: dict[int, str]) -> Checkpoint:
+        """Add rank 0's files to the clients', and make the whole a checkpoint."""
+        simulation, client_files = self._simulation, sorted(set(homes.values()))
         if self._previous is None:
             values = {name: to_host(value) for name, value in simulation.model.layout.values().items()}
-            files[INITIAL] = _write(partial / INITIAL, safetensors.torch.save(values))
-            files[DATA] = _write(partial / DATA, safetensors.torch.save(pack(simulation.data.state_dict(), "data")))
+            data = pack(simulation.data.state_dict(), "data") | pack(list(simulation.ids), "ids")
+            files[INITIAL] = self._put(INITIAL, safetensors.torch.save(values))
+            files[DATA] = self._put(DATA, safetensors.torch.save(data))
         else:
-            for name in {INITIAL, DATA, *homes.values()} - files.keys():
-                _link(self._previous.path / name, partial / name)
+            for name in {INITIAL, DATA, *client_files} - files.keys():
+                source = self._previous.path / name
+                small = name in (INITIAL, DATA) and source.stat().st_size <= COPIED_BYTES
+                (_copy if small else _link)(source, self._partial / name)
                 files[name] = self._previous.files[name]
-        text = json.dumps({"identity": self._identity, "progress": vars(progress)})
-        files[PROGRESS] = _write(partial / PROGRESS, text.encode())
+        text = json.dumps({"identity": self._identity, "progress": vars(snapshot.progress)}, default=float)
+        files[PROGRESS] = self._put(PROGRESS, text.encode())
 
-        position = {name: i for i, name in enumerate(sorted([*files, SERVER]))}
-        index = [(c, position[name], simulation.population.store.owners[c]) for c, name in sorted(homes.items())]
-        tensors = pack(simulation.server.state, "server") | pack(callbacks, "callbacks")
-        tensors["clients"] = torch.tensor(index, dtype=torch.long).view(-1, 3)
-        files[SERVER] = _write(partial / SERVER, safetensors.torch.save(tensors))
+        position = {name: i for i, name in enumerate(client_files)}
+        index = [(client, position[name], snapshot.owners[client]) for client, name in sorted(homes.items())]
+        tensors = snapshot.tensors | {"clients": torch.tensor(index, dtype=torch.long).view(-1, 3)}
+        files[SERVER] = self._put(SERVER, safetensors.torch.save(tensors))
 
-        manifest = {"format_version": FORMAT_VERSION, "round": simulation.round, "world_size": simulation.ranks.size}
-        manifest |= {"best_round": progress.best_round, "files": files}  # type: ignore[dict-item]
-        write_synced(partial / MANIFEST, json.dumps(manifest | {"sha256": seal(manifest)}, indent=1).encode())
-        sync_folder(partial)
-        partial.rename(target)
-        sync_folder(self._folder)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "round": snapshot.round,
+            "best_round": snapshot.progress.best_round,
+            "world_size": simulation.ranks.size,
+            "files": dict(sorted(files.items())),
+        }
+        self._put(MANIFEST, json.dumps(manifest | {"sha256": seal(manifest)}, indent=1).encode())
+        self._publish(target)
         self._prune()
+        return Checkpoint(target)
+
+    def _put(self, name: str, data: bytes) -> str:
+        write_synced(self._partial / name, data)
+        return hashlib.sha256(data).hexdigest()
+
+    def _publish(self, target: Path) -> None:
+        sync_folder(self._partial)
+        self._partial.rename(target)
+        sync_folder(self._folder)
 
     def _prune(self) -> None:
-        paths = list_checkpoints(self._folder)
-        kept = {path.name for path in paths[:KEPT]}
+        paths, old = list_checkpoints(self._folder), self._folder / ".old"
+        kept: set[Path | None] = set(paths[:KEPT])
         for path in paths[:KEPT]:
             with suppress(DamagedCheckpoint):
-                kept.add(checkpoint_name(Checkpoint(path).manifest["best_round"] or 0))
+                kept.add(Checkpoint(path).best_path)
         for path in paths:
-            if path.name not in kept:
-                shutil.rmtree(self._folder / ".old", ignore_errors=True)
-                shutil.rmtree(path.rename(self._folder / ".old"), ignore_errors=True)  # Never half a checkpoint.
+            if path not in kept:
+                shutil.rmtree(old, ignore_errors=True)
+                shutil.rmtree(path.rename(old), ignore_errors=True)  # Never half a checkpoint.
 
 
 def _make_empty(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    if not folder.parent.exists():
+        folder.parent.mkdir()
+        sync_folder(folder.parent.parent)
+    folder.mkdir()
 
 
-def _write(path: Path, data: bytes) -> str:
-    write_synced(path, data)
-    return hashlib.sha256(data).hexdigest()
+def _copy(source: str | Path, target: str | Path) -> None:
+    write_synced(Path(target), Path(source).read_bytes())
 
 
-def _link(source: Path, target: Path) -> None:
+def _link(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # Another file system, or one without hard links.
-        write_synced(target, source.read_bytes())
+        _copy(source, target)
