@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,8 +26,9 @@ class BoundModule:
         self.precision = precision.for_weights(self.layout.dtype)
         self.context = module._context
         self._norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+        self._recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
         # cuDNN copies a recurrent layer's weights into a buffer of its own, so they must be bound anew for each step.
-        self.moves_weights = device.type == "cuda" and any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+        self.moves_weights = device.type == "cuda" and bool(self._recurrent)
         self._training: Part | bool | None = None
 
     @contextmanager
@@ -52,8 +53,8 @@ class BoundModule:
                 table[key] = tensor
             for layer, training in modes:
                 layer.training = training
-                if isinstance(layer, nn.RNNBase):
-                    layer._update_flat_weights()
+            for layer in self._recurrent:
+                layer._update_flat_weights()
             module._device, module._dtype = placement
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
@@ -100,7 +101,13 @@ class BoundModule:
 
     def forward_pass(self, batch_size: int) -> AbstractContextManager[Any]:
         """The context of one training pass."""
-        return self._lone_sample() if batch_size == 1 and self._norms else self.precision.autocast(self.device)
+        stack = ExitStack()
+        stack.enter_context(self.precision.autocast(self.device))
+        if batch_size == 1 and self._norms:
+            stack.enter_context(self._lone_sample())
+        if self.moves_weights and not all(layer.training for layer in self._recurrent):
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # It has no backward pass in eval mode.
+        return stack
 
     @contextmanager
     def _lone_sample(self) -> Iterator[None]:
@@ -113,8 +120,7 @@ class BoundModule:
 
         hooks = [layer.register_forward_pre_hook(use_running_statistics) for layer in self._norms]
         try:
-            with self.precision.autocast(self.device):
-                yield
+            yield
         finally:
             for hook in hooks:
                 hook.remove()

@@ -8,7 +8,7 @@ import torch
 
 from plfed.checks import check_choice
 
-INITIAL_LOSS_SCALE = 2.0**14
+INITIAL_LOSS_SCALE = 2.0**16
 SMALLEST_LOSS_SCALE = 2.0**-6
 
 _ALIASES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
