@@ -1,0 +1,128 @@
+"""The benchmark's workloads, as a user would write them: their own modules, and `from_clients` data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+from plfed import ClientModule
+from plfed.algorithms import FedAvg, FedRep, PFedMe
+from plfed.data import CIFAR10, FashionMNIST
+
+
+class Network(ClientModule):
+    def __init__(self, body, head, **sgd):
+        super().__init__()
+        self.body, self.head, self.sgd = body, head, sgd
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), **self.sgd)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.lstm = nn.Embedding(80, 8), nn.LSTM(8, 64, batch_first=True)
+
+    def forward(self, tokens):
+        return self.lstm(self.embedding(tokens))[0][:, -1]
+
+
+class Functional(nn.Module):
+    """The hidden layer of B, with a `forward` of its own in place of `nn.Sequential`."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden = nn.Linear(784, 100)
+
+    def forward(self, images):
+        return F.relu(self.hidden(images.view(images.size(0), -1)))
+
+
+def cnn():
+    body = nn.Sequential(
+        *(nn.Conv2d(3, 64, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(64, 64, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(1600, 120), nn.ReLU(), nn.Linear(120, 64), nn.ReLU()),
+    )
+    return Network(body, nn.Linear(64, 10), lr=0.01, momentum=0.5)
+
+
+def mlp():
+    return Network(nn.Sequential(nn.Flatten(), nn.Linear(784, 100), nn.ReLU()), nn.Linear(100, 10), lr=0.01)
+
+
+def dirichlet_sizes():
+    """The sizes of 100 clients that share 6,000 samples by Dirichlet(0.3), each with at least one."""
+    random = np.random.RandomState(0)
+    return (1 + random.multinomial(5900, random.dirichlet([0.3] * 100))).tolist()
+
+
+@dataclass
+class Workload:
+    title: str
+    model: Callable
+    algorithm: Callable
+    plain: str
+    shape: tuple
+    sizes: list
+    batch_size: int = 10
+    source: type | None = None
+    with_pfl: bool = False
+    tokens: bool = field(default=False, kw_only=True)
+
+    def clients(self, roots=None):
+        """Each client's own tensors: real images where `roots` has their folder, and random ones otherwise."""
+        total, generator = sum(self.sizes), torch.Generator().manual_seed(0)
+        if root := (roots or {}).get(self.source):
+            data = self.source(root=root)
+            data.setup()
+            images, labels = next(iter(data.clients.train.values())).dataset[:total]
+            inputs = data.transform(images)
+        else:
+            shape = (total, *self.shape)
+            inputs = (
+                torch.randint(80, shape, generator=generator)
+                if self.tokens
+                else torch.randn(shape, generator=generator)
+            )
+            labels = torch.randint(10, (total,), generator=generator)
+        pairs = zip(inputs.split(self.sizes), labels.split(self.sizes), strict=True)
+        return {str(client): TensorDataset(x.clone(), y.clone()) for client, (x, y) in enumerate(pairs)}
+
+
+IMAGES, CLOTHES = (3, 32, 32), (1, 28, 28)
+WORKLOADS = {
+    "A": Workload("FedRep, CNN", cnn, FedRep, "fedrep", IMAGES, [500] * 10, source=CIFAR10),
+    "B": Workload("FedAvg, MLP", mlp, FedAvg, "fedavg", CLOTHES, [60] * 100, source=FashionMNIST, with_pfl=True),
+    "C": Workload("FedAvg, CNN", cnn, FedAvg, "fedavg", IMAGES, [500] * 10, source=CIFAR10, with_pfl=True),
+    "D": Workload(
+        "pFedMe, linear",
+        lambda: Network(nn.Identity(), nn.Linear(60, 10), lr=0.01),
+        lambda: PFedMe(lam=15, inner_steps=5, inner_lr=0.01, steps=20),
+        *("pfedme", (60,), [400] * 100, 20),
+    ),
+    "B-unequal": Workload(
+        "B, Dirichlet(0.3) sizes", mlp, FedAvg, "fedavg", CLOTHES, dirichlet_sizes(), source=FashionMNIST
+    ),
+    "B-forward": Workload(
+        "B, with its own forward",
+        lambda: Network(Functional(), nn.Linear(100, 10), lr=0.01),
+        *(FedAvg, "fedavg", CLOTHES, [60] * 100, 10, FashionMNIST),
+    ),
+    "B-10-clients": Workload(
+        "10,000 samples, 10 clients", mlp, FedAvg, "fedavg", CLOTHES, [1000] * 10, source=FashionMNIST
+    ),
+    "B-1000-clients": Workload(
+        "10,000 samples, 1,000 clients", mlp, FedAvg, "fedavg", CLOTHES, [10] * 1000, source=FashionMNIST
+    ),
+    "LSTM": Workload(
+        "FedAvg, LSTM",
+        lambda: Network(Recurrent(), nn.Linear(64, 10), lr=0.1),
+        *(FedAvg, "fedavg", (40,), [100] * 20),
+        tokens=True,
+    ),
+}
