@@ -11,6 +11,7 @@ from plfed.callbacks.progress import print_scores
 from plfed.cli.configs import run_folder_of
 from plfed.cli.parser import Parser, UsageError
 from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
+from plfed.cli.training import fit_and_test
 from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
 from plfed.trainer import FederatedTrainer
@@ -54,9 +55,7 @@ class FederatedCLI(LightningCLI):
         Args:
             ckpt_path: A checkpoint to continue from: a path, or last, which starts afresh if there is none yet.
         """
-        from plfed.cli.training import fit_and_test
-
-        self.scores = fit_and_test(self.settings, self._parts, ckpt_path)
+        self.scores = fit_and_test(self._parts, ckpt_path)
         if self.trainer.is_global_zero and self.scores:
             print_scores(self.scores, f"{type(self.algorithm).__name__} after round {self.trainer.current_round}")
 
@@ -112,11 +111,14 @@ class FederatedCLI(LightningCLI):
             shard: The share of the runs to train here, such as 2/8. In a SLURM array, the default is the task's.
         """
         from plfed.cli.comparing import compare
+        from plfed.cli.planning import plan_trials
 
-        output = output or self.trainer.run_dir
-        self.failed = compare(self.settings, self.trainer, algorithms, seeds, grid or {}, output, metric, jobs, shard)
+        trials = plan_trials(self.settings, algorithms, seeds, grid or {})
+        self.failed = compare(trials, self.trainer, output or self.trainer.run_dir, metric, jobs, shard)
 
-    def report(self, folder: Path, output: Path | None = None, metric: str | None = None, baseline: Path | None = None) -> None:
+    def report(
+        self, folder: Path, output: Path | None = None, metric: str | None = None, baseline: Path | None = None
+    ) -> None:
         """Write an HTML page and figures for a run or a study.
 
         Args:
@@ -125,7 +127,7 @@ class FederatedCLI(LightningCLI):
             metric: The metric to show. The default is the model's first.
             baseline: For a single run, a run of Local on the same data to measure each client's gain against.
         """
-        from plfed.study import write_report
+        from plfed.study.report import write_report
 
         print(f"Wrote {write_report(folder, output, metric, baseline)}")
 
@@ -152,7 +154,7 @@ class FederatedCLI(LightningCLI):
         """
         from plfed.cli.adapting import adapt, reopen
 
-        self.trainer, self.model, self.datamodule = reopen(self.settings, ckpt_path, trained_data or {})
+        self.model, self.datamodule = reopen(self.settings, self._parts, ckpt_path, trained_data or {})
         self.scores = adapt(self.trainer, self.model, self.datamodule, samples, epochs, new_labels, output, input)
 
     def export(

@@ -22,7 +22,7 @@ def shipped_configs() -> Path:
 
 def find_config(name: str) -> str:
     """The file ``name``, the config in that run folder, or the shipped config of that name. Inline YAML is kept."""
-    if name.lstrip().startswith("{") or "\n" in name or ": " in name[:200] and not Path(name[:200]).exists():
+    if name.lstrip().startswith("{") or "\n" in name or (": " in name[:200] and not Path(name[:200]).exists()):
         return name
     path = Path(name).expanduser()
     candidates = [path, path / "config.yaml"]

@@ -21,7 +21,10 @@ _NOISE = re.compile(
 )
 _REWORDINGS = (
     (r"Type typing\.Callable.*? expects a function or a callable class: ", ""),
-    (r"\. Got value: Namespace\(class_path='torch\.optim\.(Optimizer|lr_scheduler\.LRScheduler)'.*", ". Name a class first"),
+    (
+        r"\. Got value: Namespace\(class_path='torch\.optim\.(Optimizer|lr_scheduler\.LRScheduler)'.*",
+        ". Name a class first",
+    ),
     (r"\. Got value: Namespace.*", ""),
     (r"<class '([\w.]+)'>", r"\1"),
     (r"Expected a int", "Expected a whole number"),
@@ -58,6 +61,11 @@ def _unknown_class(name: str, group: str) -> str:
 
 def one_line(error: BaseException) -> str | None:
     """What to tell the user, or ``None`` for a fault in code, whose traceback they need."""
+    message = _message(error)
+    return message and " ".join([message, *getattr(error, "__notes__", ())])
+
+
+def _message(error: BaseException) -> str | None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     origin = frames[-1].f_globals.get("__name__", "") if frames else ""
     text = " ".join(str(error.args[0] if isinstance(error, KeyError) and error.args else error).split())

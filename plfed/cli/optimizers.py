@@ -22,7 +22,11 @@ class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
     """
 
     def __init__(
-        self, optimizer: Optimizer, monitor: str = "train/loss", mode: Literal["min", "max"] | None = None, **kwargs: Any
+        self,
+        optimizer: Optimizer,
+        monitor: str = "train/loss",
+        mode: Literal["min", "max"] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(optimizer, mode=mode or ("max" if higher_is_better(monitor, {}) else "min"), **kwargs)
         self.monitor = monitor

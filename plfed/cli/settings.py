@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -42,28 +43,33 @@ def add_run_arguments(parser: LightningArgumentParser) -> None:
     )
 
 
+@cache
+def _run_parser() -> Parser:
+    parser = Parser()
+    parser.add_argument("--config", action="config")
+    add_run_arguments(parser)
+    return parser
+
+
 class Settings:
     """A run's parsed options, without those of any one subcommand."""
 
-    def __init__(self, options: Namespace, parser: Parser | None = None) -> None:
+    def __init__(self, options: Namespace) -> None:
         self.options = Namespace(**{group: options.get(group) for group in GROUPS}).clone()
-        if parser is None:
-            parser = Parser()
-            parser.add_argument("--config", action="config")
-            add_run_arguments(parser)
-        self._parser = parser
+        self._parser = _run_parser()
+
+    @classmethod
+    def read(cls, config: str | Path) -> "Settings":
+        """The settings of one config."""
+        return cls(_run_parser().resolve([*DEFAULT_CLASSES, "--config", str(config)]))
 
     def changed(self, args: Sequence[str]) -> "Settings":
         """These settings with more options on top."""
-        return Settings(self._parser.resolve(args, self.options), self._parser)
+        return Settings(self._parser.resolve(args, self.options))
 
     def updated(self, config: Mapping[str, Any]) -> "Settings":
         """These settings with a config on top."""
         return self.changed(["--config", json.dumps(config, ensure_ascii=False)])
-
-    def anew(self, args: Sequence[str]) -> "Settings":
-        """The settings that ``args`` give by themselves."""
-        return Settings(self._parser.resolve([*DEFAULT_CLASSES, *args]), self._parser)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -82,4 +88,5 @@ class Settings:
             seed_globals(derive_seed(self.options.trainer.seed, "model"))
             made = self._parser.instantiate(self.options)
         replace_optimizers(made.model, made.optimizer, made.lr_scheduler, made.no_decay)
+        made.trainer._config = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
         return Parts(made.model, made.data, made.algorithm, made.trainer)

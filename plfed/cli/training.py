@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-import yaml
+from plfed.cli.settings import Parts
+from plfed.study.holdings import write_class_counts
 
-from plfed.cli.settings import Parts, Settings
 
-
-def fit_and_test(settings: Settings, parts: Parts, ckpt_path: str | Path | None) -> dict[str, float]:
+def fit_and_test(parts: Parts, ckpt_path: str | Path | None) -> dict[str, float]:
     model, datamodule, algorithm, trainer = parts
-    trainer._config = yaml.safe_dump(settings.config, sort_keys=False, allow_unicode=True)
     scores = trainer.fit(model, datamodule, algorithm, ckpt_path)
     if datamodule.clients.test:
         scores |= trainer.test(verbose=False)
+    if trainer.is_global_zero and trainer.run_dir is not None:
+        write_class_counts(datamodule, trainer.run_dir)
     return scores

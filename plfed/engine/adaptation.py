@@ -2,18 +2,20 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch.utils.data import Subset
 
 from plfed.checks import check_count
-from plfed.client import ClientModule
+from plfed.client import ClientModule, overrides
 from plfed.data import Clients, FederatedDataModule
 from plfed.engine.batches import Work
 from plfed.engine.cohort import Cohort
 from plfed.engine.layout import Layout
 from plfed.engine.preparation import adopt_state, build_model, prepare_data
 from plfed.engine.protocol import Aggregator, Algorithm, ClientCallback
+from plfed.engine.scoring import Scores, score
 from plfed.engine.server import Server
 from plfed.engine.simulation import Simulation
 from plfed.engine.uploads import Uploads
@@ -30,6 +32,11 @@ class Newcomers:
 
     def rule(self, cohort: Cohort, message: State) -> Weights:
         return self.simulation.algorithm.callback.adapt(cohort, message, self.work)
+
+    @cached_property
+    def scores(self) -> Scores:
+        """How the adapted models do on the new clients' test data."""
+        return score(self.simulation, "test", "new", self.rule)
 
 
 class _Replay(Aggregator):
@@ -80,8 +87,8 @@ def welcome(
     if samples is not None:
         clients = _limited(clients, check_count("samples", samples), seed)
     module = deepcopy(module)
-    if data is not trained.data:
-        build_model(module, data, seed)
+    fewer = not new_labels and bool(overrides(module, "build")) and _lacks_classes(data, trained.data)
+    build_model(module, trained.data if fewer else data, seed)
 
     fresh = Layout(module, torch.device("cpu"), torch.float64 if old.dtype == torch.float64 else None)
     shapes = [{name: slot.shape for name, slot in layout.slots.items()} for layout in (old, fresh)]
@@ -100,6 +107,13 @@ def welcome(
     simulation = Simulation(module, data, clients, algorithm, options, trained.ranks, initial=initial)
     simulation.round = trained.round
     return Newcomers(simulation, work)
+
+
+def _lacks_classes(new: FederatedDataModule, old: FederatedDataModule) -> bool:
+    """Whether the new data differs only in having no sample of the last numbered classes, which is no new label set."""
+    ours, theirs = old.info, new.info
+    fewer = 0 < (theirs.num_classes or 0) < (ours.num_classes or 0)
+    return fewer and replace(theirs, num_classes=ours.num_classes) == ours
 
 
 def _limited(clients: Clients, samples: int, seed: int) -> Clients:

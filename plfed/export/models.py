@@ -1,0 +1,156 @@
+"""Writes the clients' models as safetensors, with what is needed to use them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors.torch
+import torch
+import yaml
+from torch import Tensor
+
+from plfed import __version__
+from plfed.engine import inference
+from plfed.engine.simulation import Simulation
+from plfed.export.programs import Program
+from plfed.file_names import file_names
+from plfed.runs.files import replace_text
+
+if TYPE_CHECKING:
+    from plfed.trainer import FederatedTrainer
+
+FORMAT_VERSION = 1
+MANIFEST, PREPROCESSING, SHARED = "manifest.json", "preprocessing.json", "shared/global.safetensors"
+
+
+def export_models(
+    trainer: FederatedTrainer,
+    folder: str | Path,
+    clients: Sequence[str] | None = None,
+    *,
+    new: bool = False,
+    compact: bool = False,
+    programs: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Path]:
+    """Write ``<client>.safetensors`` under the model's own keys, and return each client's file.
+
+    Beside them go ``shared/global.safetensors`` (the server's tensors and the frozen ones), ``preprocessing.json`` and
+    ``manifest.json``, which names each client's file.
+
+    Args:
+        trainer: A trainer with a run, after ``fit`` or ``load``.
+        folder: Where to write.
+        clients: The clients to export. The default is all.
+        new: Export the clients of the last ``adapt`` rather than the trained ones.
+        compact: Leave out of a client's file the tensors that equal the shared ones. Its model is ``shared | own``.
+        programs: Also write ``<client>.pt2``, a ``torch.export`` program that runs without the model's code.
+        overwrite: Replace another export in the folder.
+    """
+    simulation, rule = trainer._simulation, None
+    if new:
+        if trainer._newcomers is None:
+            raise ValueError("There are no new clients yet. Call `adapt` first.")
+        simulation, rule = trainer._newcomers.simulation, trainer._newcomers.rule
+    folder, ranks, layout = Path(folder), simulation.ranks, simulation.model.layout
+    chosen = list(dict.fromkeys(simulation.ids if clients is None else clients))
+    inference.client_indices(simulation, chosen)
+    names, shared = file_names(simulation.ids), _checked(inference.shared_state_dict(simulation))
+    program = Program(simulation) if programs else None
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "plfed_version": __version__,
+        "algorithm": type(trainer.algorithm).__name__,
+        "round": simulation.round,
+        "run": hashlib.sha256(json.dumps([trainer.history, new and simulation.data.fingerprint]).encode()).hexdigest(),
+        "model": _model_settings(trainer, simulation),
+        "compact": compact,
+        "shared": SHARED if shared else None,
+        "clients": {client: f"{names[client]}.safetensors" for client in chosen},
+        "programs": {client: f"{names[client]}.pt2" for client in chosen if programs},
+    }
+    ranks.on_first(lambda: _start(folder, manifest, overwrite))
+
+    def write_own() -> None:
+        for client, weights in inference.client_models(simulation, chosen, rule):
+            state = _checked(layout.state_dict(weights))
+            if program is not None:
+                program.save(state, folder / manifest["programs"][client])
+            own = {k: v for k, v in state.items() if not (compact and k in shared and torch.equal(v, shared[k]))}
+            _save(own, folder / manifest["clients"][client], client=client)
+
+    def finish() -> None:
+        if shared:
+            _save(shared, folder / SHARED)
+        _write_json(folder / PREPROCESSING, simulation.data.preprocessing())
+        _write_json(folder / MANIFEST, manifest)
+
+    ranks.on_each(write_own)
+    ranks.on_first(finish)
+    return {client: folder / name for client, name in manifest["clients"].items()}
+
+
+def _model_settings(trainer: FederatedTrainer, simulation: Simulation) -> dict[str, Any]:
+    """How to make the module again: its class and, from the command line, its arguments with the data's sizes."""
+    kind = type(simulation.model.module)
+    if trainer._config is None:
+        return {"class_path": f"{kind.__module__}.{kind.__qualname__}"}
+    spec = yaml.safe_load(trainer._config)["model"]
+    arguments = spec.get("init_args") or {}
+    if arguments.keys() & {"input_shape", "num_classes", "vocab_size"}:
+        info = simulation.data.info
+        sizes = {
+            "input_shape": list(info.input_shape),
+            "num_classes": info.num_classes and max(info.num_classes, arguments.get("num_classes") or 0),
+            "num_targets": None if info.num_classes else info.num_targets,
+            "vocab_size": info.vocab_size,
+        }
+        arguments.update({name: size for name, size in sizes.items() if name in arguments})
+    return spec
+
+
+def _start(folder: Path, manifest: dict[str, Any], overwrite: bool) -> None:
+    """Make room. Files of the same run's earlier export stay listed; those of another are never mixed in."""
+    earlier = _read_manifest(folder)
+    if earlier and all(earlier.get(key) == manifest[key] for key in ("run", "compact")) and not overwrite:
+        manifest.update({key: earlier[key] | manifest[key] for key in ("clients", "programs")})
+        return
+    wanted = [MANIFEST, PREPROCESSING, SHARED, *manifest["clients"].values(), *manifest["programs"].values()]
+    if not overwrite and (taken := [name for name in wanted if (folder / name).exists()]):
+        raise FileExistsError(f"{folder / taken[0]} exists already. Choose another folder, or set `overwrite`.")
+    if earlier:
+        for name in (*earlier["clients"].values(), *earlier["programs"].values()):
+            (folder / Path(name).name).unlink(missing_ok=True)
+        for name in (SHARED, MANIFEST):
+            (folder / name).unlink(missing_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return manifest if isinstance(manifest, dict) and {"run", "clients", "programs"} <= manifest.keys() else None
+
+
+def _checked(state: dict[str, Any]) -> dict[str, Tensor]:
+    if other := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+        raise TypeError(
+            f"The model's `{other[0]}` is not a tensor, and safetensors holds only those. Make it a buffer."
+        )
+    return state
+
+
+def _save(state: Mapping[str, Tensor], path: Path, **metadata: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tensors = {key: value.contiguous() for key, value in state.items()}
+    path.write_bytes(safetensors.torch.save(tensors, {"format": "pt", **metadata}))
+
+
+def _write_json(path: Path, contents: Any) -> None:
+    replace_text(path, json.dumps(contents, indent=2, ensure_ascii=False) + "\n")

@@ -1,0 +1,45 @@
+"""``torch.export`` programs: a model's graph with one client's weights."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import Subset
+
+from plfed.engine.inference import prepared_batches
+from plfed.engine.simulation import Simulation
+
+
+class Program:
+    """The module's ``forward`` in eval mode on the CPU, for any batch size. It is traced once for all clients."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._module = deepcopy(simulation.model.module).to("cpu", simulation.model.layout.dtype).eval()
+        batch = next(prepared_batches(simulation, Subset(next(iter(simulation.clients.train.values())), [0])))
+        # The example is stored in every file, so it must be no client's sample.
+        inputs = tree_map_only(Tensor, _blank, self._module.split_batch(batch)[0])
+        shapes = tree_map_only(Tensor, _any_size, inputs)
+        try:
+            self._program = torch.export.export(self._module, (inputs,), dynamic_shapes=(shapes,), strict=False)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0][:200]
+            raise ValueError(
+                f"torch.export cannot trace {type(self._module).__name__}: {reason}. Export without `programs`."
+            ) from error
+
+    def save(self, state: Mapping[str, Tensor], path: Path) -> None:
+        nn.Module.load_state_dict(self._module, state)  # The program holds the module's own tensors.
+        with path.open("wb") as file:
+            torch.export.save(self._program, file)
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return torch.ones(2, *tensor.shape[1:], dtype=tensor.dtype)
+
+
+def _any_size(tensor: Tensor) -> dict[int, Any]:
+    return {0: torch.export.Dim.DYNAMIC}

@@ -1,0 +1,103 @@
+"""The figures about one run's clients: who holds what, and which cluster each is in."""
+
+from collections import Counter
+
+import numpy as np
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+
+from plfed.study.holdings import read_class_counts
+from plfed.study.results import RunRecord
+from plfed.study.style import NEUTRAL, WIDTH, colours_for
+from plfed.study.units import Unit, printable
+
+_BLUE = "#2f6fde"
+_SHADES = LinearSegmentedColormap.from_list("share", ["#f4f6fa", "#8fb4f2", _BLUE, "#12306b"])
+_MAX_COLUMNS, _MAX_CLASSES, _MAX_NAMED, MAX_CLUSTERS = 250, 100, 40, 12
+
+
+def draw_partition(run: RunRecord) -> Figure | None:
+    """Each client's training samples and, if they are known, its classes. Of many, an even selection is drawn."""
+    if not (sizes := run.by_client("train_samples")):
+        return None
+    classes, counts = read_class_counts(run.folder)
+    totals: Counter[str] = Counter()
+    for own in counts.values():
+        totals.update(own)
+    common = dict(totals.most_common(_MAX_CLASSES))
+    classes = [name for name in classes if name in common]
+    clients = sorted(sizes, key=lambda client: -sizes[client])
+    if classes and len(clients) > _MAX_NAMED:
+        rank = {name: position for position, name in enumerate(classes)}
+        tops = {client: [rank.get(name, 0) for name, _ in own.most_common(2)] for client, own in counts.items()}
+        clients.sort(key=lambda client: tops.get(client, []))
+    elif classes:
+        clients = list(sizes)
+    shown = [clients[i] for i in np.linspace(0, len(clients) - 1, min(len(clients), _MAX_COLUMNS)).round().astype(int)]
+
+    height = min(0.5 + 0.2 * len(classes), 3.4)
+    figure = Figure(figsize=(WIDTH, 2.3 + height * bool(classes)))
+    if classes:
+        bars, bottom = figure.subplots(2, sharex=True, height_ratios=[1.1, height])
+        shares = [[counts[c][name] / counts[c].total() if c in counts else 0 for c in shown] for name in classes]
+        gaps = 1.5 if len(shown) <= _MAX_NAMED and len(classes) <= 30 else 0
+        edges = np.arange(len(shown) + 1) - 0.5, np.arange(len(classes) + 1) - 0.5
+        mesh = bottom.pcolormesh(*edges, shares, cmap=_SHADES, vmin=0, edgecolor="white", lw=gaps, rasterized=not gaps)
+        ticks = range(0, len(classes), 1 + len(classes) // 17)
+        bottom.set_yticks(ticks, [printable(classes[tick], 18) for tick in ticks])
+        bottom.set(ylabel="Class", ylim=(len(classes) - 0.5, -0.5))
+        bottom.grid(False)
+        bottom.spines["bottom"].set_visible(False)
+        bars.tick_params(axis="x", length=0)
+        scale = figure.colorbar(mesh, ax=bottom, pad=0.015, aspect=7 * height, format=PercentFormatter(1, 0))
+        scale.outline.set_visible(False)  # type: ignore[operator]
+        scale.set_label("Share of its samples")
+    else:
+        bars = bottom = figure.subplots()
+    heights = [sizes[client] for client in shown]
+    if len(shown) <= _MAX_NAMED:
+        bars.bar(range(len(shown)), heights, 0.8, color=NEUTRAL if classes else _BLUE, lw=0)
+        names = [printable(client, 16) for client in shown]
+        slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+        bottom.set_xticks(range(len(shown)), names, **slanted if max(map(len, names)) * len(names) > 90 else {})
+        bottom.set_xlabel("Client")
+    else:
+        bars.stairs(heights, np.arange(len(shown) + 1) - 0.5, fill=True, color=NEUTRAL if classes else _BLUE)
+        some = f"{len(shown)} evenly spaced of " * (len(shown) < len(clients))
+        bottom.set(xticks=[], xlabel=f"{some}{len(clients):,} clients, by {'commonest class' if classes else 'size'}")
+    bottom.tick_params(axis="x", length=0)
+    bars.set(ylabel="Samples", xlim=(-0.5, len(shown) - 0.5))
+    bars.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    bars.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    figure.align_ylabels()
+    return figure
+
+
+def clusters_of(run: RunRecord) -> dict[str, list[str]]:
+    """The members of each cluster that the algorithm found, largest first."""
+    members: dict[str, list[str]] = {}
+    for client, row in run.clients.items():
+        if "cluster" in row:
+            members.setdefault(row["cluster"], []).append(client)
+    return dict(sorted(members.items(), key=lambda pair: -len(pair[1])))
+
+
+def draw_clusters(run: RunRecord, score: str, unit: Unit, label: str) -> Figure:
+    """The size of the largest clusters, and their members' scores."""
+    clusters, scores = list(clusters_of(run).items())[:MAX_CLUSTERS], run.by_client(score)
+    colours = colours_for([name for name, _ in clusters])
+    figure = Figure(figsize=(WIDTH, 1.1 + 0.34 * len(clusters)))
+    sizes, dots = figure.subplots(1, 2, sharey=True)
+    for row, (name, members) in enumerate(clusters):
+        sizes.bar_label(sizes.barh(row, len(members), 0.62, color=colours[name]), padding=4)
+        values = [scores[client] * unit.scale for client in members if client in scores]
+        dots.scatter(values, row + (np.arange(len(values)) * 0.618 % 1 - 0.5) * 0.4, 26, colours[name], alpha=0.6, lw=0)
+    sizes.set_yticks(range(len(clusters)), [f"Cluster {printable(name, 16)}" for name, _ in clusters])
+    sizes.set(title="Size", xlabel="Clients", ylim=(len(clusters) - 0.4, -0.6))
+    sizes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    dots.set(title="Members' scores", xlabel=label)
+    for axes in (sizes, dots):
+        axes.grid(False, axis="y")
+        axes.grid(True, axis="x")
+    return figure

@@ -1,0 +1,39 @@
+"""``classes.csv``: how many training samples of each class every client holds."""
+
+from collections import Counter
+from pathlib import Path
+
+from plfed.data import FederatedDataModule, PartitionedDataModule
+from plfed.data.files import natural_key
+from plfed.data.labels import TargetReader
+from plfed.data.tensors import tensor_rows
+from plfed.runs.files import csv_text, read_csv, replace_text
+
+CLASSES = "classes.csv"
+
+
+def write_class_counts(data: FederatedDataModule, folder: Path) -> None:
+    """Write the file, if the targets are classes that can be counted without loading every input."""
+    datasets, read = data.clients.train, TargetReader(data.collate_fn)
+    if isinstance(data, PartitionedDataModule):
+        cheap = hasattr(data, "samples") and data.samples[0].labels is not None
+    else:
+        rows = [tensor_rows(dataset) for dataset in datasets.values()]
+        cheap = data.collate_fn is None and all(own and own.keys is None and len(own.columns) > 1 for own in rows)
+    if not cheap or data.info.num_classes is None:
+        return
+    names = dict(enumerate(data.info.class_names or ()))
+    counts = [
+        {"client": client, "class": names.get(label, label), "samples": count}
+        for client, dataset in datasets.items()
+        for label, count in sorted(Counter(read(dataset).long().tolist()).items())
+    ]
+    replace_text(folder / CLASSES, csv_text(counts, ["client", "class", "samples"]))
+
+
+def read_class_counts(folder: Path) -> tuple[list[str], dict[str, Counter[str]]]:
+    """The classes in order, and each client's counts. Both are empty if the run has no such file."""
+    counts: dict[str, Counter[str]] = {}
+    for row in read_csv(folder / CLASSES) if (folder / CLASSES).exists() else ():
+        counts.setdefault(row.get("client", ""), Counter())[row.get("class", "")] = int(row["samples"])
+    return sorted({name for own in counts.values() for name in own}, key=natural_key), counts
