@@ -117,8 +117,8 @@ class DenseExecutor(VmapExecutor):
         self.model.train(request.part)
         with torch.enable_grad():
             logged = self._vmap(loss, leaf := stacked.detach().requires_grad_(), target)
-        delta = backward(request, logged, {"output": leaf}).get("output")
-        return logged, None if delta is None else delta.reshape(output.shape)
+        gradients = backward(request, logged, {"output": leaf})
+        return logged, gradients["output"].reshape(output.shape) if gradients else None
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,13 +75,14 @@ class Differentiator:
                 raise
             except Exception as error:
                 plan.give_up(batch, error)
-        results = [
-            self._run(replace(request, weights=request.weights[row : row + 1], batch=single, scale=scale))
-            for row, single in enumerate(batch.singles())
-            for scale in [None if request.scale is None else request.scale[row : row + 1]]
-        ]
-        fields = zip(*((r.gradients, r.logged, r.outputs) for r in results), strict=True)
-        return Result(*({name: torch.cat([row[name] for row in rows]) for name in rows[0]} for rows in fields))
+        results = []
+        for row, single in enumerate(batch.singles()):
+            scale = None if request.scale is None else request.scale[row : row + 1]
+            results.append(
+                self._run(replace(request, weights=request.weights[row : row + 1], batch=single, scale=scale))
+            )
+        fields = zip(*((result.gradients, result.logged, result.outputs) for result in results), strict=True)
+        return Result(*map(_join_rows, fields))
 
     def _run_scaled(self, request: Request, scales: Tensor) -> Result:
         """Where a client's float16 gradients overflow, lower its scale and repeat the step, so that none is skipped."""
@@ -96,6 +98,12 @@ class Differentiator:
             scales[overflowed] /= 4
             for name, buffer in buffers.items():
                 request.weights.buffers[name].copy_(buffer)
+
+
+def _join_rows(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Clients' tensors as one, with zeros for a client that lacks one, as when its step left a parameter unused."""
+    like = {name: tensor for row in rows for name, tensor in row.items()}
+    return {name: torch.cat([row.get(name, torch.zeros_like(t)) for row in rows]) for name, t in like.items()}
 
 
 def _by_row(values: Tensor, like: Tensor) -> Tensor:

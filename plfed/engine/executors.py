@@ -191,6 +191,7 @@ class VmapExecutor(Executor):
     def _vmap(self, function: Callable[..., Any], *arguments: Any) -> Any:
         self.model.context.stacked = True
         try:
-            return torch.vmap(function)(*arguments)
+            with self.model.precision.under_vmap():
+                return torch.vmap(function)(*arguments)
         finally:
             self.model.context.stacked = False

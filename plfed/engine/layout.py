@@ -89,14 +89,15 @@ def _walk(module: ClientModule) -> Iterator[tuple[str, nn.Module, str | None]]:
 def _find_slots(module: ClientModule, keys: dict[int, str], frozen: set[int]) -> list[tuple[Slot, Tensor]]:
     uses: dict[int, list[tuple[str, nn.Module, str | None, dict[str, Any], str]]] = {}
     for path, layer, side in _walk(module):
-        for table in (layer._parameters, layer._buffers):
+        tables: list[dict[str, Any]] = [layer._parameters, layer._buffers]
+        for table in tables:
             for attribute, entry in table.items():
                 if entry is not None:
                     uses.setdefault(id(entry), []).append(
                         (f"{path}.{attribute}".lstrip("."), layer, side, table, attribute)
                     )
 
-    slots = []
+    slots: list[tuple[Slot, Tensor]] = []
     for identity, found in uses.items():
         path, layer, _, table, attribute = found[0]
         tensor, name = table[attribute], keys.get(identity, path)

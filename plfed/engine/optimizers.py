@@ -33,7 +33,7 @@ class Schedule:
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         self._refresh()
 
-    def _configure(self, weights: Weights) -> tuple[Optimizer, Any, str | None, dict[str, nn.Parameter]]:
+    def _configure(self, weights: Weights) -> tuple[Optimizer, Any, str, dict[str, nn.Parameter]]:
         params = {name: nn.Parameter(view) for name, view in weights.part.split(weights.params).items()}
         self.model.bind(params)
         return *parse_optimizers(self.model.module.configure_optimizers()), params
@@ -55,9 +55,9 @@ class Schedule:
             warnings.filterwarnings("ignore", ".*before `optimizer.step")
             if not isinstance(self._scheduler, ReduceLROnPlateau):
                 self._scheduler.step()
-            elif self._monitor in metrics and not str(self._monitor).startswith("test/"):
+            elif self._monitor in metrics and not self._monitor.startswith("test/"):
                 self._scheduler.step(metrics[self._monitor])
-            elif not str(self._monitor).startswith("val/") or any(name.startswith("val/") for name in metrics):
+            elif not self._monitor.startswith("val/") or any(name.startswith("val/") for name in metrics):
                 allowed = ", ".join(name for name in metrics if not name.startswith("test/"))
                 raise ValueError(f"The scheduler monitors {self._monitor!r}. Choose one of: {allowed}.")
         self._refresh()
@@ -77,7 +77,7 @@ class Schedule:
         if not plain and not self._is_simple_sgd:
             return TorchStepper([self._optimizer(weights[row]) for row in range(len(weights.params))], part)
         settings = {
-            name: (float(group["lr"]), *((0.0, 0.0) if plain else (group["momentum"], group["weight_decay"])))
+            name: (float(group["lr"]), 0 if plain else group["momentum"], 0 if plain else group["weight_decay"])
             for name, group in self._groups.items()
             if name in part.names
         }
@@ -90,7 +90,7 @@ class Schedule:
         return optimizer, params
 
 
-def parse_optimizers(configured: Any) -> tuple[Optimizer, Any, str | None]:
+def parse_optimizers(configured: Any) -> tuple[Optimizer, Any, str]:
     """The optimizer, scheduler and monitored score in any of the forms that ``configure_optimizers`` may return."""
     scheduler = monitor = None
     if isinstance(configured, tuple | list) and len(configured) == 2 and isinstance(configured[0], tuple | list):
@@ -107,7 +107,7 @@ def parse_optimizers(configured: Any) -> tuple[Optimizer, Any, str | None]:
         scheduler, monitor = scheduler["scheduler"], scheduler.get("monitor", monitor)
     if not isinstance(configured, Optimizer):
         raise TypeError(f"`configure_optimizers` gave {type(configured).__name__}. Return a torch optimizer.")
-    return configured, scheduler, monitor or getattr(scheduler, "monitor", "train/loss")
+    return configured, scheduler, str(monitor or getattr(scheduler, "monitor", "train/loss"))
 
 
 def _only(items: Any, what: str) -> Any:

@@ -35,6 +35,7 @@ class Population:
         self.sizes = [len(dataset) for dataset in self._datasets]
         self.attackers = attackers
         self._workshop, self._ranks, self._options = workshop, ranks, options
+        self._layout = workshop.plan.model.layout
         self._template, self._parts = flatten_state(template), parts_of(template)
         if self._parts.keys() - self._template.keys():
             raise TypeError("A client's initial state holds a plain value. Keep tensors and weights alone.")
@@ -44,10 +45,6 @@ class Population:
         if budget is None:
             budget = total_memory(torch.device("cpu")) // (4 * getattr(ranks.fabric.strategy, "num_processes", 1))
         self.store = ClientStore(ranks, budget, folder)
-
-    @property
-    def _layout(self) -> Any:
-        return self._workshop.plan.model.layout
 
     def share_training(self, clients: Sequence[int]) -> list[int]:
         """This rank's share of ``clients``, balanced by size. Their state is brought here."""
@@ -70,7 +67,7 @@ class Population:
             occasions = ["score" if visits is None else visits.get(client, 0) for client in members]
             keys = [(seed, plan.model.context.round, *key) for key in zip(ids, occasions, strict=True)]
             records = [self.store.get(client) or self._template for client in members]
-            optimizers = None
+            optimizers: list[dict[str, Any]] | None = None
             if self._options.keep_optimizer_state and visits is not None:
                 optimizers = [unpack(r, OPTIMIZERS, self._layout.whole) if OPTIMIZERS in r else {} for r in records]
             datasets = [self._training_data(client) for client in members]

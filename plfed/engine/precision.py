@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from plfed.checks import check_choice
 
@@ -13,6 +15,22 @@ SMALLEST_LOSS_SCALE = 2.0**-6
 
 _ALIASES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _AUTOCAST = {"32-true": None, "64-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+_NEEDS_FLOAT32 = {
+    *("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", "softmax", "log_softmax"),
+    *("logsumexp", "softplus", "layer_norm", "group_norm", "norm", "cosine_similarity"),
+}
+
+
+class _PromoteLosses(TorchFunctionMode):
+    """Runs losses and their like in float32. Autocast would, but ``vmap`` takes them apart before it sees them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _NEEDS_FLOAT32 or name.endswith("_loss"):
+            args = tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
+        return func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -46,3 +64,7 @@ class Precision:
         """Enter once for each forward pass. Casts are not cached, as the weights change between passes."""
         dtype = _AUTOCAST[self.name]
         return nullcontext() if dtype is None else torch.autocast(device.type, dtype, cache_enabled=False)
+
+    def under_vmap(self) -> AbstractContextManager[Any]:
+        """Enter around ``vmap``, as well as :meth:`autocast`."""
+        return nullcontext() if _AUTOCAST[self.name] is None else _PromoteLosses()

@@ -128,7 +128,7 @@ def _merge(metric: Metric, ranks: Ranks) -> None:
 
 def _compute(metrics: Mapping[str, Metric]) -> dict[str, float]:
     """Each metric as numbers. One that is undefined, as R² is on a single sample, is absent."""
-    scores = {}
+    scores: dict[str, float] = {}
     for name, metric in metrics.items():
         try:
             result = metric.compute()

@@ -217,12 +217,13 @@ def test_each_precision_stays_close_to_float32(precision, tolerance, body, execu
 
 @pytest.mark.parametrize("executor", ["loop", "batched"])
 @pytest.mark.parametrize("factor", [1e-7, 1e3])
-def test_float16_gradients_neither_vanish_nor_overflow(factor, executor):
+@pytest.mark.parametrize("layer", [nn.ReLU, nn.PReLU])
+def test_float16_gradients_neither_vanish_nor_overflow(layer, factor, executor):
     class Scaled(Net):
         def loss(self, output, target):
             return factor * F.cross_entropy(output, target)
 
-    model = Scaled(optimizer=partial(torch.optim.SGD, lr=0.1 / factor)).float()
+    model = Scaled(nn.Sequential(nn.Linear(4, 6), layer()), optimizer=partial(torch.optim.SGD, lr=0.1 / factor)).float()
     exact, half = (fit(model, federation(), Local(), executor=executor, precision=p) for p in ("32-true", "16-mixed"))
     assert_close(models(half), models(exact), 2e-3)
 
