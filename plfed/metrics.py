@@ -33,7 +33,7 @@ class Accuracy(Metric):
             self.total += (target != IGNORED_LABEL).sum()
 
     def compute(self) -> Tensor:
-        return self.correct.double() / self.total
+        return self.correct.cpu().double() / self.total.cpu()
 
 
 class CalibrationError(Metric):

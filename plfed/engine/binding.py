@@ -25,8 +25,9 @@ class BoundModule:
         self.layout = Layout(module, device, precision.dtype)
         self.precision = precision.for_weights(self.layout.dtype)
         self.context = module._context
-        self._norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
-        self._recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
+        self._layers = list(module.modules())
+        self._norms = [layer for layer in self._layers if isinstance(layer, _BatchNorm)]
+        self._recurrent = [layer for layer in self._layers if isinstance(layer, nn.RNNBase)]
         # cuDNN copies a recurrent layer's weights into a buffer of its own, so they must be bound anew for each step.
         self.moves_weights = device.type == "cuda" and bool(self._recurrent)
         self._training: Part | bool | None = None
@@ -35,8 +36,13 @@ class BoundModule:
     def attached(self) -> Iterator[None]:
         """Borrow the module, and the global random generators, for the length of the block."""
         module = self.module
+        if list(module.modules()) != self._layers:
+            raise RuntimeError(
+                f"The layers of this {type(module).__name__} were replaced after the run was opened. Give each run an "
+                "instance of its own, or let `build` keep layers that exist already."
+            )
         originals = [(table, key, table[key]) for slot in self.layout.slots.values() for table, key in slot.places]
-        modes = [(layer, layer.training) for layer in module.modules()]
+        modes = [(layer, layer.training) for layer in self._layers]
         placement = module._device, module._dtype
         try:
             module._device, module._dtype = self.device, self.layout.dtype

@@ -10,6 +10,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 from torch.utils.data import default_collate
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from plfed.data import FederatedDataModule
 from plfed.data.batches import INPUT_KEYS, TARGET_KEYS
@@ -38,7 +39,8 @@ class Feed:
 
     def __init__(self, data: FederatedDataModule, device: torch.device, dtype: torch.dtype) -> None:
         self.data, self.device, self.dtype = data, device, dtype
-        self._resident: dict[int, tuple[Tensor, Tensor]] = {}
+        self._resident = WeakTensorKeyDictionary()
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._room = RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
     def pool(self, datasets: Sequence[Any]) -> "Pool":
@@ -60,18 +62,24 @@ class Feed:
 
     def _keep(self, column: Tensor) -> Tensor:
         """``column`` on the accelerator, where it stays, if there is room for it."""
-        if id(column) not in self._resident:
-            if column.nbytes >= self._room:
-                return column
+        if column.nbytes < self._room and not column.is_cuda and column not in self._resident:
             self._room -= column.nbytes
-            self._resident[id(column)] = column, column.to(self.device)
-        return self._resident[id(column)][1]
+            self._resident[column] = column.to(self.device)
+        return self._resident.get(column, column) if self._resident else column
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """Move a tensor to the device. From pinned memory the host need not wait, and prepares the next batches."""
-        if self.device.type == "cuda" and tensor.device.type == "cpu":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        """Move a tensor to the device.
+
+        The host never waits for a step, so it runs ahead of a GPU. Copying from pinned memory on a stream of its own
+        then fetches the next batches while the current one is computed.
+        """
+        if self._copies is None or tensor.is_cuda:
+            return tensor.to(self.device)
+        with torch.cuda.stream(self._copies):
+            moved = tensor.pin_memory().to(self.device, non_blocking=True)
+        (steps := torch.cuda.current_stream(self.device)).wait_stream(self._copies)
+        moved.record_stream(steps)
+        return moved
 
     def prepare(self, samples: Any, batch: Batch | None = None) -> Any:
         """Finish collated samples. With ``batch``, they are its clients' in turn, and are augmented."""

@@ -24,7 +24,7 @@ log = logging.getLogger("plfed")
 EXECUTORS = ("auto", "loop", "batched")
 LARGEST_VMAP_ON_CPU = 2_000_000  # Trainable values; past this a step is all arithmetic, and batching saves nothing.
 CONVOLUTION_BATCH_ON_CPU = 32
-PROBE_SIZE = 4
+LARGEST_TRIAL_BATCH = 256
 
 
 @dataclass
@@ -42,6 +42,7 @@ class Plan:
     def __init__(self, model: BoundModule, feed: Feed, dataset: Any, requested: str, obstacle: str | None) -> None:
         self.model, self.feed, self.requested = model, feed, requested
         self._pool, self._obstacle = feed.pool([dataset]), obstacle
+        self._trial_size = min(feed.data.batch_size or len(dataset), len(dataset), LARGEST_TRIAL_BATCH)
         self.one_at_a_time = obstacle is not None
         self.loop = LoopExecutor(model)
         self.loop.channels_last = self._takes_channels_last()
@@ -83,11 +84,16 @@ class Plan:
             return 0, 0
         request, saved = self._trial(features=False), []
         single = next(request.batch.singles())
+
+        def note(tensor: Tensor) -> Tensor:
+            saved.append(tensor.nbytes)
+            return tensor
+
         if self.choice.executor is not self.loop:
-            with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):  # type: ignore[func-returns-value]
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
                 self._outcome(self.loop, request, single)
         sample = sum(leaf.nbytes for leaf in tree_leaves(single.piece(0)) if isinstance(leaf, Tensor))
-        return sample // PROBE_SIZE, max(sum(saved) - self.model.layout.initial.nbytes, 0) // PROBE_SIZE
+        return sample // single.size, max(sum(saved) - self.model.layout.initial.nbytes, 0) // single.size
 
     def _choose(self, features: bool) -> Choice:
         model, module = self.model, self.model.module
@@ -137,7 +143,7 @@ class Plan:
         return replace(batch, rows=slice(0, 2), data=stacked, pieces=pieces if stacked is None else None)
 
     def _trial(self, features: bool) -> Request:
-        initial, batch = self.model.layout.initial, self._samples(PROBE_SIZE)
+        initial, batch = self.model.layout.initial, self._samples(self._trial_size)
         if features:
             pairs = [self._features(batch.piece(row)) for row in range(2)]
             batch = replace(batch, data=tree_map(lambda *rows: torch.stack(rows), *pairs), holds_features=True)
@@ -201,13 +207,13 @@ class Plan:
     @cached_property
     def _body_is_samplewise(self) -> bool:
         """Whether the body, in eval mode, gives a sample the same features whatever is beside it."""
-        data = self._samples(PROBE_SIZE).piece(0)
+        data = self._samples(4).piece(0)
         if not all(isinstance(leaf, Tensor) for leaf in tree_leaves(data)):
             return False
         whole = tree_leaves(self._features(data))
         half = tree_leaves(self._features(tree_map(lambda leaf: leaf[2:], data)))
         return all(
-            isinstance(a, Tensor) and a.shape[:1] == (PROBE_SIZE,) and a[2:].shape == b.shape and _close(a[2:], b, 1e-4)
+            isinstance(a, Tensor) and a.shape[:1] == (4,) and a[2:].shape == b.shape and _close(a[2:], b, 1e-4)
             for a, b in zip(whole, half, strict=True)
         )
 
