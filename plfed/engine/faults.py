@@ -28,7 +28,7 @@ def finite_rows(state: State, rows: int) -> list[bool]:
 
 
 class Corruption(Configured):
-    """Simulated corrupt clients, as in the robustness study of Ditto. Scores then cover the benign clients alone.
+    """Simulated corrupt clients (Li et al., 2021). Scores then cover the benign clients alone.
 
     A fixed random share of the clients has its training labels poisoned once: flipped for two classes, and redrawn
     uniformly for more.
@@ -73,23 +73,25 @@ class Attackers:
     def forge(
         self, cohort: Cohort, clients: Sequence[int], upload: State, sent: State, initial: Weights, m: int
     ) -> State:
-        """``upload`` with the corrupt clients' weights replaced. An update is measured from what they were ``sent``."""
+        """``upload`` with the corrupt clients' weights replaced, in a round of ``m`` clients.
+
+        An update is measured from the weights ``sent`` under the same key, or else from the ``initial`` ones.
+        """
         if self._attack == "labels" or self.clients.isdisjoint(clients):
             return upload
+        corrupt = torch.tensor([[client in self.clients] for client in clients], device=initial.params.device)
         forged = dict(upload)
         for key, weights in upload.items():
             if isinstance(weights, Weights):
                 start = sent[key] if isinstance(sent.get(key), Weights) else initial.select(weights.part)
-                update: Tensor = weights - start
-                if self._attack == "noise":
-                    update = update.std(1, correction=0, keepdim=True) * cohort.noise(
-                        [weights.part.size], f"attack/{key}"
-                    )
-                else:
-                    update = m * update
-                corrupt = torch.tensor([[client in self.clients] for client in clients], device=update.device)
+                update = self._falsify(weights - start, cohort, key, m)
                 forged[key] = weights.with_params(torch.where(corrupt, start.params + update, weights.params))
         return forged
+
+    def _falsify(self, update: Tensor, cohort: Cohort, key: str, m: int) -> Tensor:
+        if self._attack == "replacement":
+            return m * update
+        return update.std(1, correction=0, keepdim=True) * cohort.noise(update.shape[1:], f"attack/{key}")
 
 
 class _Poisoned(Dataset[Any]):

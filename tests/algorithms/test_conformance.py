@@ -8,6 +8,7 @@ import torch
 from plfed import algorithms as a
 from plfed.algorithms import Algorithm, Averaging, ClientCallback, Work
 from plfed.testing import Conformance, check_algorithm, check_ranks
+from tests.algorithms.catalogue import ALGORITHMS
 
 SHORT = {"steps": 2, "inner_steps": 2}
 
@@ -50,8 +51,7 @@ CHECKS = ["executors", "batch_norm", "unequal_clients", "resume", "scoring", "pr
 
 
 def test_every_algorithm_is_covered():
-    kinds = {kind for kind in map(vars(a).get, a.__all__) if isinstance(kind, type) and issubclass(kind, Algorithm)}
-    assert {type(case[0]()) for case in CASES.values()} == kinds - {Algorithm}
+    assert {type(case[0]()) for case in CASES.values()} == set(ALGORITHMS)
 
 
 @pytest.mark.parametrize("check", CHECKS)

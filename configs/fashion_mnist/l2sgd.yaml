@@ -1,0 +1,22 @@
+# L2SGD on Fashion-MNIST, with 100 clients of 2 classes each.
+# The rule needs every client in every round.
+model:
+  class_path: MLP
+data:
+  class_path: FashionMNIST
+  init_args:
+    partition:
+      class_path: Shards
+      init_args: {num_clients: 100, classes_per_client: 2}
+    batch_size: 50
+    val_fraction: 0.1
+algorithm:
+  class_path: L2SGD
+  init_args: {lam: 0.5, p: 0.2}
+optimizer:
+  class_path: torch.optim.SGD
+  init_args: {lr: 0.1}
+trainer:
+  max_rounds: 20
+  participation: 1.0
+  check_val_every_n_rounds: 10

@@ -1,0 +1,22 @@
+# PFedMac on Fashion-MNIST, with 100 clients of 2 classes each.
+# The optimizer's step is the outer one alone, where it is multiplied by the small lam.
+model:
+  class_path: MLP
+data:
+  class_path: FashionMNIST
+  init_args:
+    partition:
+      class_path: Shards
+      init_args: {num_clients: 100, classes_per_client: 2}
+    batch_size: 50
+    val_fraction: 0.1
+algorithm:
+  class_path: PFedMac
+  init_args: {lam: 0.01, inner_steps: 1, inner_lr: 0.1, steps: 10}
+optimizer:
+  class_path: torch.optim.SGD
+  init_args: {lr: 10.0}
+trainer:
+  max_rounds: 50
+  participation: 0.1
+  check_val_every_n_rounds: 25
