@@ -24,7 +24,6 @@ from plfed.engine.options import Options, parse_bytes
 from plfed.engine.precision import Precision
 from plfed.engine.preparation import check_arguments
 from plfed.engine.ranks import Ranks
-from plfed.engine.scoring import score
 from plfed.engine.simulation import Simulation
 from plfed.runs.checkpoint import find_checkpoint
 from plfed.runs.claiming import claim, private_folder
@@ -241,9 +240,8 @@ class FederatedTrainer:
         work = None if epochs is None else Work.of(epochs, None)
         with self._ranks.patiently():
             self._newcomers = new = welcome(self._simulation, model, datamodule, work, samples, new_labels)
-        scores = score(new.simulation, "test", "new", new.rule).overall
-        self._show(scores, verbose)
-        return scores
+        self._show(new.scores.overall, verbose)
+        return new.scores.overall
 
     def predict(self, client: str, inputs: Any) -> Any:
         """A client's outputs for ``inputs``, a map-style dataset whose samples are prepared as the run's data is."""

@@ -51,7 +51,7 @@ def was_restarted() -> bool:
 
 def job_names() -> list[str]:
     """Names that this job keeps through its restarts, and that no other job has."""
-    names = [f"slurm-{job}"] if (job := _slurm_job()) else []
+    names = [f"slurm-{job}"] if (job := slurm_job()) else []
     if run_id := os.environ.get("TORCHELASTIC_RUN_ID"):
         # The id is often just "none". The log folder, as in <folder>/attempt_0/0/error.json, is the agent's own.
         folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parts[-4:-3]
@@ -61,7 +61,7 @@ def job_names() -> list[str]:
 
 def requeue() -> None:
     """Put this job back in SLURM's queue, if it came from there."""
-    if (job := _slurm_job()) is None:
+    if (job := slurm_job()) is None:
         return
     log.info("Requeuing SLURM job %s.", job)
     try:
@@ -70,7 +70,8 @@ def requeue() -> None:
         log.warning("Could not requeue SLURM job %s: %s Submit it again with `--ckpt_path last`.", job, error)
 
 
-def _slurm_job() -> str | None:
+def slurm_job() -> str | None:
+    """The id of the SLURM batch job that this process belongs to, if any."""
     if _is_interactive():
         return None
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):

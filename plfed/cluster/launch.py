@@ -15,6 +15,7 @@ from plfed.checks import check_count
 from plfed.cluster.environment import find_launcher
 from plfed.cluster.processes import GRACE_SECONDS, PARENT, Children, follow_parent
 from plfed.cluster.rendezvous import meet
+from plfed.cluster.signals import requeue_on_signal
 from plfed.engine.ranks import Groups, Ranks
 
 STARTING_SECONDS = 120.0  # The least time that ranks get to import and to find each other.
@@ -50,9 +51,17 @@ def make_fabric(accelerator: str, devices: int | str | list[int], num_nodes: int
 
 
 def launch(fabric: Fabric) -> Ranks:
-    if not isinstance(strategy := fabric.strategy, _Strategy):
+    if isinstance(fabric.strategy, _Strategy):
+        ranks = Ranks(fabric, _launch_several(fabric, fabric.strategy))
+    else:
         fabric.launch()
-        return Ranks(fabric)
+        ranks = Ranks(fabric)
+    if not is_spare(fabric):
+        requeue_on_signal(ranks)
+    return ranks
+
+
+def _launch_several(fabric: Fabric, strategy: "_Strategy") -> Groups:
     assert strategy.cluster_environment is not None
     if strategy.num_processes > 1 and not strategy.cluster_environment.creates_processes_externally:
         if not os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
@@ -67,7 +76,7 @@ def launch(fabric: Fabric) -> Ranks:
             f"The job has a world size of {dist.get_world_size()}, and this trainer asks for {size}. Give every "
             "trainer in a script the same `devices` and `num_nodes`, or one device."
         )
-    return Ranks(fabric, _groups_for(strategy.seconds))
+    return _groups_for(strategy.seconds)
 
 
 def is_spare(fabric: Fabric) -> bool:

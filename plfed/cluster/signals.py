@@ -10,12 +10,28 @@ from typing import NoReturn, Self
 
 import torch.distributed as dist
 
-from plfed.cluster.environment import requeue
+from plfed.cluster.environment import requeue, slurm_job
 from plfed.cluster.processes import GRACE_SECONDS, POLL_SECONDS, abort
 from plfed.engine.ranks import Ranks
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _REQUEUE = getattr(signal, "SIGUSR1", None)
+
+
+def requeue_on_signal(ranks: Ranks) -> None:
+    """Under SLURM, answer SIGUSR1 outside training too, as while data loads or is tested. There is nothing to save."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        if ranks.rank == 0:  # SLURM then ends the others.
+            requeue()
+            raise SystemExit(128 + number)
+
+    if _REQUEUE and slurm_job() and _is_main_thread() and signal.getsignal(_REQUEUE) is signal.SIG_DFL:
+        signal.signal(_REQUEUE, leave)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 class StopRequest:
@@ -32,7 +48,7 @@ class StopRequest:
     def __enter__(self) -> Self:
         if self._relay is not None:
             self._relay.start()
-        if threading.current_thread() is threading.main_thread():
+        if _is_main_thread():
             if self._relay is not None:
                 self._exits.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._relay.bell.fileno()))
             for number in _SIGNALS:

@@ -59,6 +59,8 @@ class RunFolder:
         """Write the config, and the rounds up to the checkpoint, so that none is listed twice."""
         for leftover in self.path.glob(".spill-*"):
             shutil.rmtree(leftover, ignore_errors=True)
+        for leftover in self.path.glob(".*.*.*.partial"):
+            leftover.unlink(missing_ok=True)
         self._write_config(config)
         self.write_metrics(history)
 

@@ -1,5 +1,6 @@
 """What makes a run the run that it is, so that a checkpoint is never continued as something else."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -37,9 +38,21 @@ def identify(simulation: Simulation) -> dict[str, Any]:
             "keep_optimizer_state": options.keep_optimizer_state,
             "precision": simulation.model.precision.name,
             "batch_size": data.batch_size,
+            "augment": describe(data.augment),
+            "hyperparameters": describe(simulation.model.module.hparams),
             "optimizer": describe(simulation.schedule.template),
+            "lr_scheduler": _scheduler(simulation.schedule._scheduler),
         },
     }
+
+
+def _scheduler(scheduler: Any) -> Any:
+    """A scheduler's class, and the numbers that it was made with."""
+    if scheduler is None:
+        return None
+    arguments = inspect.signature(type(scheduler)).parameters.keys() - {"last_epoch"}
+    numbers = {k: v for k, v in vars(scheduler).items() if k in arguments and isinstance(v, int | float)}
+    return {"class": type(scheduler).__name__, **numbers}
 
 
 def _name(layer: nn.Module) -> str:

@@ -62,7 +62,7 @@ class Run:
         old = self.simulation
         if model is old.model.module and data is old.data:
             return self
-        _prepare(model, data, old.options.seed, old.ranks)
+        _prepare(None if model is old.model.module else model, data, old.options.seed, old.ranks)
         new = Simulation(
             model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.model.layout.values()
         )
@@ -118,7 +118,8 @@ def require_split(simulation: Simulation, split: str) -> None:
         raise ValueError(f"The data has no {split} split. {hint} datasets.")
 
 
-def _prepare(model: ClientModule, data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
+def _prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
     with ranks.patiently():  # One rank may download or build a cache for a long time.
         prepare_data(data, seed, ranks)
-        ranks.on_each(lambda: build_model(model, data, seed))
+        if model is not None:
+            ranks.on_each(lambda: build_model(model, data, seed))

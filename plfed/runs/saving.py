@@ -52,6 +52,9 @@ class _Snapshot:
     changed: list[int]
     read: Callable[[int], Record | None]
 
+    def changed_on(self, rank: int) -> list[int]:
+        return [client for client in self.changed if self.owners[client] == rank]
+
 
 class Saver:
     """Saves one run's checkpoints in ``folder``. What has not changed is a hard link into the one before."""
@@ -91,19 +94,17 @@ class Saver:
 
         A best round is usually beaten by the next, so writing each would take most of a fast run's time.
         """
-        snapshot = self._snapshot(progress, callbacks)
+        simulation, unsaved = self._simulation, self._simulation.population.store.unsaved
         if self._held is not None:
-            self._simulation.population.store.unsaved.update(self._held.changed)
-            snapshot.changed = self._changed()
-        self._held = None
-        rank = self._simulation.ranks.rank
-        mine = [client for client in snapshot.changed if snapshot.owners[client] == rank]
+            unsaved.update(self._held.changed)
+        self._held, snapshot = None, self._snapshot(progress, callbacks)
+        mine, budget = snapshot.changed_on(simulation.ranks.rank), simulation.options.state_memory
         size = len(mine) * record_bytes(snapshot.read(mine[0]) or {}) if mine else 0
-        if max(self._simulation.ranks.gather(size)) > HELD_BYTES:
+        if max(simulation.ranks.gather(size)) > (HELD_BYTES if budget is None else min(budget, HELD_BYTES)):
             self.save(progress, callbacks)
             return
         self._held = replace(snapshot, read={client: snapshot.read(client) for client in mine}.get)
-        self._simulation.population.store.unsaved.clear()
+        unsaved.clear()
 
     def save(self, progress: Progress, callbacks: dict[str, Any]) -> None:
         """Write the round that is held, if any, and this one."""
@@ -118,14 +119,13 @@ class Saver:
             self._write(self._held)
             self._held = None
 
-    def _changed(self) -> list[int]:
-        return sorted(self._simulation.population.store.unsaved)
-
     def _snapshot(self, progress: Progress, callbacks: dict[str, Any]) -> _Snapshot:
         simulation, store = self._simulation, self._simulation.population.store
         packed = (simulation.server.state, "server"), (callbacks, "callbacks")
         tensors = {k: v for tree in packed for k, v in pack(*tree).items()} if simulation.ranks.rank == 0 else {}
-        return _Snapshot(simulation.round, progress.copy(), tensors, dict(store.owners), self._changed(), store.get)
+        return _Snapshot(
+            simulation.round, progress.copy(), tensors, dict(store.owners), sorted(store.unsaved), store.get
+        )
 
     def _write(self, snapshot: _Snapshot) -> None:
         ranks = self._simulation.ranks
@@ -151,7 +151,7 @@ class Saver:
 
     def _write_clients(self, snapshot: _Snapshot) -> Iterator[tuple[str, str, list[int]]]:
         """Write this rank's changed clients, a bounded amount a file. Yields each file's name, checksum and clients."""
-        mine = [client for client in snapshot.changed if snapshot.owners[client] == self._simulation.ranks.rank]
+        mine = snapshot.changed_on(self._simulation.ranks.rank)
         records: dict[str, Record] = {}
         size = 0
         for client in mine:

@@ -40,7 +40,9 @@ def enter(monkeypatch):
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
 
-    return enter
+    handler = signal.getsignal(signal.SIGUSR1)
+    yield enter
+    signal.signal(signal.SIGUSR1, handler)
 
 
 def stand_in(name, script):
@@ -101,6 +103,14 @@ def test_an_array_task_is_requeued_and_a_cancelled_one_is_not(enter, number, exp
     with pytest.raises(SystemExit):
         jobs.signalled(number, 0, {})
     assert Path("requests").read_text() == expected
+
+
+def test_a_job_that_is_past_training_is_requeued_too(enter):
+    enter(slurm() | stand_in("scontrol", 'echo "$@" >> requests'))
+    fit(Ditto(), 1)
+    with pytest.raises(SystemExit):
+        signal.raise_signal(signal.SIGUSR1)
+    assert Path("requests").read_text() == "requeue 41\n"
 
 
 def test_a_refused_requeue_is_reported(enter, caplog):

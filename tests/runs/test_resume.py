@@ -94,6 +94,19 @@ def test_a_changed_step_size_is_reported():
         fit(Ditto(), 2, "run", "last", Net(lr=0.01))
 
 
+def test_a_changed_schedule_is_reported_and_the_same_one_is_not(recwarn):
+    class Steeper(Net):
+        def configure_optimizers(self):
+            (configured := super().configure_optimizers())["lr_scheduler"].gamma = 0.5
+            return configured
+
+    for max_rounds in (2, 4, 6):
+        fit(Ditto(), max_rounds, "run", "last")
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="lr_scheduler.gamma was 0.9 and is now 0.5"):
+        fit(Ditto(), 7, "run", "last", Steeper())
+
+
 def test_a_setting_from_another_release_is_no_difference():
     simulation = fit(Ditto(), 1)._simulation
     saved = identify(simulation)
