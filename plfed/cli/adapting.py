@@ -73,7 +73,8 @@ def adapt(
     rows, client_rows, scores = [], [], {}
     for limit, work in amounts:
         scores = trainer.adapt(model, data, work, limit, new_labels, verbose=False)
-        assert (new := trainer._newcomers) is not None
+        new = trainer._newcomers
+        assert new is not None
         rows.append({"samples": limit, "epochs": work, **scores})
         client_rows += [
             {"samples": limit, "epochs": work, "client": client, "train_samples": size}

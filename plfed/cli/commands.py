@@ -9,6 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from plfed import __version__
 from plfed.callbacks.progress import print_scores
 from plfed.cli.configs import run_folder_of
+from plfed.cli.entries import implied_config
 from plfed.cli.parser import Parser, UsageError
 from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
 from plfed.cli.training import fit_and_test
@@ -113,7 +114,7 @@ class FederatedCLI(LightningCLI):
         from plfed.cli.comparing import compare
         from plfed.cli.planning import plan_trials
 
-        trials = plan_trials(self.settings, algorithms, seeds, grid or {})
+        trials = plan_trials(self.settings, algorithms, seeds, grid or {}, self._args)
         self.failed = compare(trials, self.trainer, output or self.trainer.run_dir, metric, jobs, shard)
 
     def report(
@@ -237,8 +238,9 @@ class FederatedCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         assert isinstance(parser, Parser)
+        self._args, implied = args, implied_config(args) if self._command == "compare" else []
         try:
-            self.config = parser.resolve([*DEFAULT_CLASSES, *args] if self._has_run else args)
+            self.config = parser.resolve([*DEFAULT_CLASSES, *implied, *args] if self._has_run else args)
         except UsageError as error:
             parser.exit(2, f"Error: {error} See `{parser.prog} --help`.\n")
         self.config["seed_everything"] = False  # `--trainer.seed` is the only seed.

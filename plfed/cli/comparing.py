@@ -33,7 +33,7 @@ def compare(
     if share != slice(None) and output is None:
         raise ValueError("The jobs that share a study need one folder. Set `--output`.")
     if check_count("jobs", jobs) > 1:
-        if options["devices"] not in ("auto", 1) or options["num_nodes"] > 1:
+        if any(options[name] not in ("auto", 1) for name in ("devices", "num_nodes")):
             raise ValueError("With `--jobs`, each run has one device. Leave `--trainer.devices` and `num_nodes` unset.")
         trainer = FederatedTrainer(accelerator="cpu", devices=1)  # This process only waits.
     ranks = trainer._ranks

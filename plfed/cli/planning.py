@@ -3,15 +3,13 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from copy import deepcopy
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from plfed.checks import check_count
-from plfed.cli.configs import find_config, read_config
+from plfed.cli.entries import class_name, read_entries
 from plfed.cli.settings import Settings
 from plfed.file_names import file_names
 from plfed.study.folder import Trial, describe_setting
@@ -21,7 +19,6 @@ log = logging.getLogger("plfed")
 DEFAULT_ALGORITHMS = ("Local", "FedAvg", "FedAvgFT", "FedRep", "Ditto")
 MAX_RUNS = 100_000
 _VAL_FRACTION = 0.2
-_METHOD = ("algorithm", "optimizer", "lr_scheduler", "no_decay")
 _TUNABLE = ("model.", "algorithm.", "optimizer", "lr_scheduler", "no_decay", "trainer.", "data.")
 _SHARED = (
     *("trainer.seed", "trainer.run_dir", "data.class_path", "data.partition", "data.path", "data.root"),
@@ -30,7 +27,11 @@ _SHARED = (
 
 
 def plan_trials(
-    base: Settings, algorithms: Sequence[Any] | None, seeds: Sequence[int] | int | None, grid: Mapping[str, Any]
+    base: Settings,
+    algorithms: Sequence[Any] | None,
+    seeds: Sequence[int] | int | None,
+    grid: Mapping[str, Any],
+    args: Sequence[str] = (),
 ) -> list[tuple[Trial, dict[str, Any]]]:
     """Every run, seed by seed. Bad settings are refused here, before anything is trained."""
     first = base.options.trainer.seed
@@ -43,7 +44,7 @@ def plan_trials(
     axes = dict(_axes(grid))
     if any(len(values) > 1 for values in axes.values()):
         base = _validating(base)
-    entries = _named([_entry(base, entry) for entry in algorithms or DEFAULT_ALGORITHMS])
+    entries = read_entries(base, algorithms or DEFAULT_ALGORITHMS, args)
     own_axes = {name: _axes_of(name, settings, axes) for name, settings in entries.items()}
     if unused := [key for key in axes if not any(key in own for own in own_axes.values())]:
         raise ValueError(
@@ -87,7 +88,7 @@ def _axes_of(name: str, settings: Settings, axes: Mapping[str, Any]) -> dict[str
     """The keys of the grid that apply to an entry, each with the option that it sets."""
     found = {}
     for key in axes:
-        owner = next((own for own in (name, _class_name(settings), "algorithm") if key.startswith(f"{own}.")), None)
+        owner = next((own for own in (name, class_name(settings), "algorithm") if key.startswith(f"{own}.")), None)
         if owner is not None:
             if (rest := key.removeprefix(f"{owner}.")).partition(".")[0] in settings.arguments("algorithm"):
                 found[key] = f"algorithm.{rest}"
@@ -120,65 +121,3 @@ def _validating(base: Settings) -> Settings:
         return base
     log.info("Settings are chosen on validation data: using --data.val_fraction %g.", _VAL_FRACTION)
     return base.changed([f"--data.val_fraction={_VAL_FRACTION}"])
-
-
-def _entry(base: Settings, entry: Any) -> tuple[list[str], Settings]:
-    """An entry's settings, and what to call it, from the shortest name to the most telling."""
-    if isinstance(entry, str) and entry.lower().endswith((".yaml", ".yml", ".json")):
-        settings, path = _from_file(base, entry), Path(entry)
-        return [_class_name(settings), path.stem, f"{path.parent.name} {path.stem}"], settings
-    spec = {"class_path": entry} if isinstance(entry, str) else deepcopy(entry)
-    name = spec.pop("name", None)
-    if len(spec) == 1 and not spec.keys() & {"class_path", "algorithm", "init_args"}:
-        ((class_path, arguments),) = spec.items()
-        spec = {"class_path": class_path, "init_args": arguments or {}}
-    if not spec.keys() & {"class_path", "algorithm"}:
-        raise ValueError(f"`algorithms` has {entry}. Give a name, a name with arguments as in `Ditto: {{mu: 0.1}}`.")
-    if "data" in spec:
-        raise ValueError(f"`algorithms` has {entry}, but the runs of a study share their data. Take `data` out.")
-    config = spec if "algorithm" in spec else {"algorithm": spec}
-    settings = base.updated(config)
-    given = config["algorithm"].get("init_args") if isinstance(config["algorithm"], dict) else None
-    telling = f"{_class_name(settings)} ({_in_short(given)})" if given else _class_name(settings)
-    return [_class_name(settings), telling] if name is None else [str(name)], settings
-
-
-def _from_file(base: Settings, name: str) -> Settings:
-    """A file with its own data describes a whole experiment, of which only the method is compared."""
-    path = find_config(name)
-    keys = yaml.safe_load(read_config(Path(path)))
-    if "algorithm" not in keys:
-        raise ValueError(f"{name} names no `algorithm`. Add one, or pass the file as `--config`.")
-    if "data" not in keys:
-        return base.changed(["--config", path])
-    own, options = Settings.read(path), base.options.clone()
-    if own.config["data"]["class_path"] != base.config["data"]["class_path"]:
-        log.warning("Only the algorithm and optimizer of %s are used. For its data, pass it as --config too.", name)
-    for group in _METHOD if "optimizer" in keys else keys.keys() & _METHOD:
-        options[group] = own.options[group]
-    return Settings(options)
-
-
-def _named(entries: list[tuple[list[str], Settings]]) -> dict[str, Settings]:
-    """Each entry under the shortest of its names that no other has."""
-    named: dict[str, Settings] = {}
-    for names, settings in entries:
-        taken = {name for others, other in entries if other is not settings for name in others}
-        if (name := next((name for name in names if name not in taken), names[-1])) in named:
-            raise ValueError(f"`algorithms` has {name} twice. Remove one, or give each a `name`.")
-        named[name] = settings
-    return named
-
-
-def _class_name(settings: Settings) -> str:
-    return settings.config["algorithm"]["class_path"].rpartition(".")[2]
-
-
-def _in_short(arguments: Mapping[str, Any]) -> str:
-    def short(value: Any) -> Any:
-        if not isinstance(value, dict) or "class_path" not in value:
-            return value
-        inner = _in_short(value.get("init_args") or {})
-        return value["class_path"].rpartition(".")[2] + (f"({inner})" if inner else "")
-
-    return describe_setting({name: short(value) for name, value in arguments.items()})

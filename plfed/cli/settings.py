@@ -59,9 +59,14 @@ class Settings:
         self._parser = _run_parser()
 
     @classmethod
+    def parse(cls, args: Sequence[str]) -> "Settings":
+        """The settings that ``args`` give by themselves."""
+        return cls(_run_parser().resolve([*DEFAULT_CLASSES, *args]))
+
+    @classmethod
     def read(cls, config: str | Path) -> "Settings":
         """The settings of one config."""
-        return cls(_run_parser().resolve([*DEFAULT_CLASSES, "--config", str(config)]))
+        return cls.parse(["--config", str(config)])
 
     def changed(self, args: Sequence[str]) -> "Settings":
         """These settings with more options on top."""

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from plfed.study.holdings import read_class_counts
 from plfed.study.results import RunRecord
-from plfed.study.style import NEUTRAL, WIDTH, colours_for
+from plfed.study.style import NEUTRAL, WIDTH, colours_for, jitter
 from plfed.study.units import Unit, printable
 
 _BLUE = "#2f6fde"
@@ -92,7 +92,7 @@ def draw_clusters(run: RunRecord, score: str, unit: Unit, label: str) -> Figure:
     for row, (name, members) in enumerate(clusters):
         sizes.bar_label(sizes.barh(row, len(members), 0.62, color=colours[name]), padding=4)
         values = [scores[client] * unit.scale for client in members if client in scores]
-        dots.scatter(values, row + (np.arange(len(values)) * 0.618 % 1 - 0.5) * 0.4, 26, colours[name], alpha=0.6, lw=0)
+        dots.scatter(values, row + jitter(len(values)), 26, colours[name], alpha=0.6, lw=0)
     sizes.set_yticks(range(len(clusters)), [f"Cluster {printable(name, 16)}" for name, _ in clusters])
     sizes.set(title="Size", xlabel="Clients", ylim=(len(clusters) - 0.4, -0.6))
     sizes.xaxis.set_major_locator(MaxNLocator(integer=True))

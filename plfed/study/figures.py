@@ -10,10 +10,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from plfed.study.results import Entry, Results, RunRecord
-from plfed.study.style import BAD, GOOD, INK, MUTED, NEUTRAL, WIDTH
+from plfed.study.style import BAD, GOOD, INK, MUTED, NEUTRAL, WIDTH, jitter
 from plfed.study.units import Unit, byte_size, metric_title, printable
 
-_MAX_DOTS, _MAX_POINTS = 150, 1000
+_MAX_BUBBLES, _MAX_DOTS, _MAX_POINTS = 25, 150, 1000
 
 
 class Plotter:
@@ -96,7 +96,7 @@ class Plotter:
         return figure
 
     def spread(self) -> Figure | None:
-        """Every client's score: as dots or a histogram for each algorithm, and in order from the worst."""
+        """Every client's score: as dots, bubbles for ties or a histogram, and in order from the worst."""
         scores = {entry.name: self._client_scores(entry) for entry in self.entries}
         if not scores or not all(own.size for own in scores.values()):
             return None
@@ -105,9 +105,11 @@ class Plotter:
         bins = np.histogram_bin_edges(np.concatenate(list(scores.values())), 40)
         for row, entry in enumerate(self.entries):
             values, colour = scores[entry.name], self.colours[entry.name]
-            if len(values) <= _MAX_DOTS:
-                jitter = (np.arange(len(values)) * 0.618 % 1 - 0.5) * 0.5
-                cloud.scatter(values, row + jitter, 22, colour, alpha=0.55, lw=0)
+            distinct, ties = np.unique(values, return_counts=True)
+            if len(distinct) <= _MAX_BUBBLES and len(values) > 2 * len(distinct):
+                cloud.scatter(distinct, [row] * len(ties), 12 + 700 * ties / len(values), colour, alpha=0.55, lw=0)
+            elif len(values) <= _MAX_DOTS:
+                cloud.scatter(values, row + jitter(len(values)), 22, colour, alpha=0.55, lw=0)
             else:
                 counts = np.histogram(values, bins)[0]
                 heights = 0.74 * counts / counts.max()

@@ -61,7 +61,6 @@ def write_report(
         loader=jinja2.PackageLoader("plfed.study"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"printable": printable, "setting": describe_setting}

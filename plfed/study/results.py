@@ -119,8 +119,9 @@ class Results:
         self.score = f"{self.split}/personal/{self.metric}"
         self.sign = _direction(summaries, self.score)
         # A report in another metric keeps the settings that the study chose.
-        self.criterion = f"val/personal/{_checked_metric(asked, _metrics(summaries, self.split))}"
-        self.entries = self._choose(_direction(summaries, self.criterion))
+        chosen_by = _checked_metric(asked, _metrics(summaries, self.split))
+        self.criterion = f"val/personal/{chosen_by}"
+        self.entries = self._choose(_direction(summaries, f"{self.split}/personal/{chosen_by}"))
         local = (entry for entry in self.entries if entry.runs and entry.runs[0].algorithm == "Local")
         self.baseline = self.entries[0] if baseline is not None else next(local, None)
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import matplotlib.style
+import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 
@@ -69,6 +69,11 @@ def colours_for(names: Sequence[str], baseline: str | None = None) -> dict[str, 
     palette = _COLOURS[2:] if len(others) == 1 else _COLOURS
     colours = {name: palette[position % len(palette)] for position, name in enumerate(others)}
     return {name: colours.get(name, NEUTRAL) for name in names}
+
+
+def jitter(count: int) -> np.ndarray:
+    """Offsets that spread dots evenly across their row, the same every time."""
+    return (np.arange(count) * 0.618 % 1 - 0.5) * 0.5
 
 
 def save(figure: Figure, stem: Path) -> bytes:

@@ -1,0 +1,52 @@
+"""Runs the pages' blocks in order, with few rounds. Those marked ``sh`` need a cluster or the reader's files."""
+
+import shlex
+from pathlib import Path
+
+from plfed.cli import main
+from tests.cli.helpers import code_blocks, rows, summary
+
+
+def follow(page, faster=lambda command: []):
+    for language, text in code_blocks(page):
+        if language == "python":
+            exec(text, {})
+        elif language == "yaml":
+            Path(text.partition("\n")[0].removeprefix("# ")).write_text(text)
+        elif language == "bash":
+            for line in text.replace("\\\n", "").splitlines():
+                program, *args = shlex.split(line)
+                assert program == "plfed"
+                assert not main([*args, *faster(args[0])]).failed
+
+
+def one_round(command):
+    return {"fit": ["--trainer.max_rounds=1"], "compare": ["--trainer.max_rounds=1", "--seeds=0"]}.get(command, [])
+
+
+def test_the_tutorial():
+    follow("tutorial.md", one_round)
+    table = {row["algorithm"]: row for row in rows("study/table.csv")}
+    assert [(name, row["status"]) for name, row in table.items() if row["gain"]] == [
+        (name, "finished") for name in ("FedAvg", "FedAvgFT", "FedRep")
+    ]
+    assert Path("study/report.html").exists() and Path("models/site-3.safetensors").exists()
+    assert {row["prediction"] for row in rows("predictions.csv")} == {"admitted", "home"}
+
+
+def test_the_command_line_page():
+    follow("command-line.md", one_round)
+    assert summary("runs/a")["algorithm"] == "Ditto"
+
+
+def test_the_comparing_page(monkeypatch):
+    monkeypatch.setattr("plfed.cli.comparing.run_trials", lambda *_: None)
+    follow("comparing.md")
+    assert [row["unfinished"] for row in rows("study/table.csv")] == ["3"] * 5
+    assert len(rows("tuned/settings.csv")) == 2 + 4
+
+
+def test_the_page_on_using_models():
+    follow("using-models.md", one_round)
+    assert len(rows("new/adaptation.csv")) == 6
+    assert {row["client"] for row in rows("predictions.csv")} == {"7"}

@@ -1,0 +1,29 @@
+"""Studies with chosen scores, written without training."""
+
+import math
+from pathlib import Path
+
+from plfed.runs.folder import RunFolder
+from plfed.study.folder import Trial, lay_out, record_outcome
+
+
+def write_study(runs, metric="accuracy", higher=True, folder=Path("s")):
+    """``runs`` has ``(algorithm, setting, seed, validation score, scores by client)``. Text for scores is an error."""
+    trials = [Trial(name, setting, seed, f"run-{i}") for i, (name, setting, seed, *_) in enumerate(runs)]
+    lay_out(folder, [(trial, {"trainer": {"max_rounds": 2}}) for trial in trials], None)
+    name = f"test/personal/{metric}"
+    for trial, (*_, validation, scores) in zip(trials, runs, strict=True):
+        home = RunFolder(folder / trial.folder)
+        if isinstance(scores, str):
+            record_outcome(home.path, scores)
+            continue
+        ordered = sorted(scores.values(), reverse=not higher)
+        worst, mean = ordered[: math.ceil(len(ordered) / 10)], sum(ordered) / len(ordered)
+        costs = {"seconds": 1.0, "bytes_up": 500, "bytes_down": 500}
+        summary = {"algorithm": trial.algorithm, "seed": trial.seed, "round": 2, "fingerprint": trial.seed, **costs}
+        summary |= {name: mean, f"{name}_mean": mean, f"{name}_worst10": sum(worst) / len(worst)}
+        clients = [{"client": client, "train_samples": 5, name: value} for client, value in scores.items()]
+        home.write_results(summary | {f"val/personal/{metric}": validation}, clients)
+        home.write_metrics([{"round": i, f"val/personal/{metric}": validation * i / 2, **costs} for i in (1, 2)])
+        record_outcome(home.path)
+    return folder
