@@ -27,7 +27,7 @@ def check_arguments(model: Any, data: Any, algorithm: Any) -> None:
     if not isinstance(data, FederatedDataModule):
         raise TypeError(f"The data is a {type(data).__name__}. Use `FederatedDataModule.from_clients`, or a subclass.")
     if not isinstance(algorithm, Algorithm):
-        raise TypeError(f"The algorithm is {algorithm!r}. Pass an instance, such as `FedRep()`.")
+        raise TypeError(f"The algorithm is {algorithm!r}. Pass an instance of a class from `plfed.algorithms`.")
     if not model.automatic_optimization:
         raise ValueError(
             "Manual optimization is not supported. Return the loss, or put the local loop in a ClientCallback."

@@ -46,7 +46,8 @@ def describe(value: Any) -> Any:
     if isinstance(value, torch.optim.Optimizer):
         return {"class": type(value).__name__, **describe(value.defaults)}
     if isinstance(value, partial):
-        return {"class": describe(value.func), **describe(value.keywords)}
+        made = next((item for item in (value.func, *value.args) if isinstance(item, type)), value.func)
+        return {"class": describe(made), **describe(value.keywords)}
     return getattr(value, "__name__", type(value).__name__)
 
 
