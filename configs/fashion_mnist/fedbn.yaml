@@ -15,8 +15,8 @@ algorithm:
   init_args: {epochs: 1}
 optimizer:
   class_path: torch.optim.SGD
-  init_args: {lr: 0.1}
+  init_args: {lr: 0.5}
 trainer:
-  max_rounds: 60
+  max_rounds: 80
   participation: 0.1
-  check_val_every_n_rounds: 30
+  check_val_every_n_rounds: 40

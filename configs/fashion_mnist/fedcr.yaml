@@ -15,9 +15,9 @@ algorithm:
   init_args: {kl_weight: 1.0e-4, samples: 5, epochs: 1}
 optimizer:
   class_path: torch.optim.SGD
-  init_args: {lr: 0.1}
+  init_args: {lr: 0.05}
 trainer:
-  max_rounds: 50
+  max_rounds: 80
   participation: 0.1
-  check_val_every_n_rounds: 25
+  check_val_every_n_rounds: 40
   gradient_clip_val: 10

@@ -11,11 +11,11 @@ data:
     val_fraction: 0.1
 algorithm:
   class_path: FedRep
-  init_args: {head_epochs: 10, body_epochs: 1}
+  init_args: {head_epochs: 5, body_epochs: 1}
 optimizer:
   class_path: torch.optim.SGD
-  init_args: {lr: 0.1}
+  init_args: {lr: 0.03}
 trainer:
-  max_rounds: 60
+  max_rounds: 100
   participation: 0.1
-  check_val_every_n_rounds: 30
+  check_val_every_n_rounds: 50

@@ -11,11 +11,11 @@ data:
     val_fraction: 0.1
 algorithm:
   class_path: PerFedAvg
-  init_args: {inner_lr: 0.05, steps: 5}
+  init_args: {inner_lr: 0.01, steps: 10}
 optimizer:
   class_path: torch.optim.SGD
-  init_args: {lr: 0.1}
+  init_args: {lr: 0.05}
 trainer:
-  max_rounds: 80
+  max_rounds: 60
   participation: 0.1
-  check_val_every_n_rounds: 40
+  check_val_every_n_rounds: 30

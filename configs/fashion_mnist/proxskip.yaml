@@ -15,8 +15,8 @@ algorithm:
   init_args: {p: 0.2}
 optimizer:
   class_path: torch.optim.SGD
-  init_args: {lr: 0.1}
+  init_args: {lr: 0.05}
 trainer:
-  max_rounds: 20
+  max_rounds: 40
   participation: 1.0
-  check_val_every_n_rounds: 10
+  check_val_every_n_rounds: 20

@@ -91,7 +91,7 @@ class FPFCServer(Aggregator):
         state, count = server.state, server.num_clients
         i, j = torch.tensor(clients).unsqueeze(1), torch.arange(count)
         rows = pair_rows(i, j, count).clamp(min=0).to(state["theta"].device)
-        signs = (j - i).sign().to(state["theta"])
+        signs = (j - i).sign().to(state["theta"])  # 0 for j = i, whose row is no pair's.
         theta, dual = (F.embedding_bag(rows, state[k], per_sample_weights=signs, mode="sum") for k in ("theta", "dual"))
         return {"anchor": (state["models"].sum(0) + theta - dual / self.rho) / count}
 

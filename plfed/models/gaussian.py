@@ -93,7 +93,7 @@ class GaussianModel(SupervisedModel):
         self._add_layers(output[0].numel(), max(info.num_classes, self._least_classes))
 
     def _add_layers(self, body_features: int | None, classes: int) -> None:
-        dtype = next(self._encoder.parameters(), torch.empty(0, dtype=self.dtype)).dtype
+        dtype = next(self._encoder.parameters(), torch.empty(0, dtype=self._float)).dtype
         if body_features is not None:
             self.body = nn.Sequential(
                 self._encoder, nn.Flatten(), nn.Linear(body_features, 2 * self.width, dtype=dtype)

@@ -39,11 +39,13 @@ def federation(sizes: Sequence[int], batch_size: int, regression: bool) -> Feder
     """Clients with these numbers of training samples, whose targets follow linear rules that differ a little."""
     generator = torch_generator("conformance")
     common = torch.randn(INPUTS, CLASSES, generator=generator)
-    splits: tuple[dict[str, TensorDataset], ...] = ({}, {}, {})
+    splits: dict[str, Any] = {"train": {}, "val": {}, "test": {}}
     for client, size in enumerate(sizes):
         rule = (common + 0.3 * torch.randn(INPUTS, CLASSES, generator=generator)) / INPUTS**0.5
-        for split, count in zip(splits, (size, 3, 4), strict=True):
+        for split, count in zip(splits.values(), (size, 3, 4), strict=True):
             inputs = torch.randn(count, INPUTS, generator=generator)
             outputs = inputs @ rule
             split[str(client)] = TensorDataset(inputs, outputs[:, :1] if regression else outputs.argmax(1))
-    return FederatedDataModule.from_clients(*splits, batch_size, num_classes=None if regression else CLASSES)
+    return FederatedDataModule.from_clients(
+        **splits, batch_size=batch_size, num_classes=None if regression else CLASSES
+    )
