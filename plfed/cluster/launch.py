@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from lightning.fabric import Fabric
@@ -116,7 +117,7 @@ def _has_joined() -> bool:
 
 def _groups_for(seconds: float) -> Groups:
     if seconds not in _groups:
-        patient = dist.new_group(backend="gloo", timeout=PATIENCE)
+        patient: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
         dist.barrier(patient)  # So that a short timeout does not run out while the others connect.
         timeout = timedelta(seconds=seconds)
         objects = dist.new_group(backend="gloo", timeout=timeout)

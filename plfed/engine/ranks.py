@@ -1,6 +1,7 @@
 """The few collectives that a run needs. Every rank must make every call, with or without work of its own."""
 
 import heapq
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 T = TypeVar("T")
+
+SHORT_BYTES = 4096  # A value this short travels with its length, in one collective instead of two.
 
 
 @dataclass
@@ -61,13 +64,23 @@ class Ranks:
             raise ConnectionError(f"{lost} ({str(error).splitlines()[0]})") from None
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's small Python ``value``, in order of rank."""
+        """Every rank's small Python ``value``, in order of rank. Only the job's own ranks are ever unpickled."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
         group = self._groups.patient if self._patient else self._groups.objects
-        self._collective(dist.all_gather_object, values, value, group=group)
-        return values
+        data = pickle.dumps(value)
+        rows = self._gather_bytes(len(data).to_bytes(8, "little") + data, 8 + SHORT_BYTES, group)
+        lengths = [int.from_bytes(row[:8], "little") for row in rows]
+        if max(lengths) <= SHORT_BYTES:
+            return [pickle.loads(row[8:]) for row in rows]
+        return [pickle.loads(row) for row in self._gather_bytes(data, max(lengths), group)]
+
+    def _gather_bytes(self, data: bytes, length: int, group: Any) -> list[bytes]:
+        """Every rank's ``data``, cut or padded to ``length``."""
+        own = torch.frombuffer(bytearray(data[:length].ljust(length)), dtype=torch.uint8)
+        rows = own.new_empty(self.size, length)
+        self._collective(dist.all_gather, list(rows), own, group=group)
+        return [row.tobytes() for row in rows.numpy()]
 
     def on_each(self, function: Callable[[], T]) -> list[T]:
         """Every rank's result of ``function``. If it raises on any rank, all raise, so that none is left waiting."""

@@ -106,7 +106,7 @@ class Checkpoint:
             return [
                 name
                 for name in list(self.files)[ranks.rank :: ranks.size]
-                if _digest(self.path / name) != self.files[name]
+                if _file_digest(self.path / name) != self.files[name]
             ]
 
         if names := [name for own in ranks.on_each(damaged) for name in own]:
@@ -153,7 +153,7 @@ class Checkpoint:
         return unpack(tensors, "callbacks", layout.whole), homes
 
 
-def _digest(path: Path) -> str | None:
+def _file_digest(path: Path) -> str | None:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

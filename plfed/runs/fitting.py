@@ -113,7 +113,8 @@ class Fitting:
 
     def _score_round(self) -> dict[str, float]:
         trainer, simulation = self.trainer, self.simulation
-        scores, self._validation = {}, None
+        scores: dict[str, float] = {}
+        self._validation = None
         if type(simulation.data).diagnose is not FederatedDataModule.diagnose:
             scores |= simulation.data.diagnose(trainer.global_state_dict())
         if trainer.validates and simulation.round % (trainer.check_val_every_n_rounds or 1) == 0:

@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -159,30 +160,31 @@ class Saver:
             size += record_bytes(record)
             if size >= FILE_BYTES or client == mine[-1]:
                 name = f"clients-{snapshot.round:06d}-{client}.safetensors"
-                yield name, self._put(name, join_records(records)), list(map(int, records))
+                self._put({name: (data := join_records(records))})
+                yield name, _digest(data), list(map(int, records))
                 records, size = {}, 0
 
     def _finish(self, snapshot: _Snapshot, target: Path, files: dict[str, str], homes: dict[int, str]) -> Checkpoint:
         """Add rank 0's files to the clients', and make the whole a checkpoint."""
         simulation, client_files = self._simulation, sorted(set(homes.values()))
+        contents = {}
         if self._previous is None:
             values = {name: to_host(value) for name, value in simulation.model.layout.values().items()}
             data = pack(simulation.data.state_dict(), "data") | pack(list(simulation.ids), "ids")
-            files[INITIAL] = self._put(INITIAL, safetensors.torch.save(values))
-            files[DATA] = self._put(DATA, safetensors.torch.save(data))
+            contents = {INITIAL: safetensors.torch.save(values), DATA: safetensors.torch.save(data)}
         else:
             for name in {INITIAL, DATA, *client_files} - files.keys():
-                source = self._previous.path / name
-                small = name in (INITIAL, DATA) and source.stat().st_size <= COPIED_BYTES
-                (_copy if small else _link)(source, self._partial / name)
-                files[name] = self._previous.files[name]
+                source, files[name] = self._previous.path / name, self._previous.files[name]
+                if name in (INITIAL, DATA) and source.stat().st_size <= COPIED_BYTES:
+                    contents[name] = source.read_bytes()
+                else:
+                    _link(source, self._partial / name)
         text = json.dumps({"identity": self._identity, "progress": vars(snapshot.progress)}, default=float)
-        files[PROGRESS] = self._put(PROGRESS, text.encode())
-
         position = {name: i for i, name in enumerate(client_files)}
         index = [(client, position[name], snapshot.owners[client]) for client, name in sorted(homes.items())]
         tensors = snapshot.tensors | {"clients": torch.tensor(index, dtype=torch.long).view(-1, 3)}
-        files[SERVER] = self._put(SERVER, safetensors.torch.save(tensors))
+        contents |= {PROGRESS: text.encode(), SERVER: safetensors.torch.save(tensors)}
+        files = files | {name: _digest(data) for name, data in contents.items() if name not in files}
 
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -191,14 +193,15 @@ class Saver:
             "world_size": simulation.ranks.size,
             "files": dict(sorted(files.items())),
         }
-        self._put(MANIFEST, json.dumps(manifest | {"sha256": seal(manifest)}, indent=1).encode())
+        self._put(contents | {MANIFEST: json.dumps(manifest | {"sha256": seal(manifest)}, indent=1).encode()})
         self._publish(target)
         self._prune()
         return Checkpoint(target)
 
-    def _put(self, name: str, data: bytes) -> str:
-        write_synced(self._partial / name, data)
-        return hashlib.sha256(data).hexdigest()
+    def _put(self, contents: Mapping[str, bytes]) -> None:
+        """Write the files side by side, as most of the time goes to waiting for the disk to confirm each."""
+        with ThreadPoolExecutor(len(contents)) as pool:
+            list(pool.map(write_synced, [self._partial / name for name in contents], contents.values()))
 
     def _publish(self, target: Path) -> None:
         sync_folder(self._partial)
@@ -225,12 +228,12 @@ def _make_empty(folder: Path) -> None:
     folder.mkdir()
 
 
-def _copy(source: str | Path, target: str | Path) -> None:
-    write_synced(Path(target), Path(source).read_bytes())
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _link(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # Another file system, or one without hard links.
-        _copy(source, target)
+        write_synced(Path(target), Path(source).read_bytes())

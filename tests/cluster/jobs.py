@@ -145,7 +145,8 @@ def shared_decisions():
             attempt()
         except (DivergenceError, FileExistsError, ValueError) as error:
             found[name] = f"{type(error).__name__}: {error}"
-    found["afterwards"] = fit(Ditto(), 1, "afterwards", model=Net(), devices=2).current_round
+    ranks = fit(Ditto(), 1, "afterwards", devices=2)._ranks
+    found["gathered"] = [ranks.gather("x" * length * rank()) for length in range(4070, 4090)]
     return found
 
 

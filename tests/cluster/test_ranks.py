@@ -50,7 +50,7 @@ def test_ranks_decide_together():
         assert found["diverged"].startswith("DivergenceError: In round 3, the update of client 'c'")
         assert found["occupied"].startswith("FileExistsError") and "holds a run already" in found["occupied"]
         assert "world size of 2, and this trainer asks for 3" in found["other size"]
-        assert found["afterwards"] == 1
+        assert found["gathered"] == [["", "x" * length] for length in range(4070, 4090)]
     assert checkpoints("diverged")[-1] == "round-000002"
 
 
