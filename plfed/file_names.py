@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-_UNSAFE = re.compile(r"[^\w .=,-]|^[ .=-]|[ .]$")
+_UNSAFE = re.compile(r"[^\w .=,()\[\]-]|^[ .=-]|[ .]$")
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|$)", re.IGNORECASE)
 _MAX_BYTES = 120
 

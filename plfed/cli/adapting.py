@@ -11,13 +11,12 @@ from rich.table import Table
 
 from plfed.callbacks.progress import print_scores
 from plfed.checks import check_count
-from plfed.cli.configs import FILE_ARGUMENTS
+from plfed.cli.configs import FILE_ARGUMENTS, run_of_checkpoint
 from plfed.cli.settings import Parts, Settings
 from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
 from plfed.export import export_models, write_predictions
 from plfed.runs.files import columns_of, csv_text, replace_text
-from plfed.runs.folder import is_run_folder
 from plfed.trainer import FederatedTrainer
 
 Amounts = Sequence[int | None] | int | None
@@ -28,12 +27,10 @@ def reopen(
     settings: Settings, parts: Parts, ckpt_path: str, moved: Mapping[str, Any]
 ) -> tuple[ClientModule, FederatedDataModule]:
     """Load the run into ``parts.trainer`` as its own config describes it. Returns the new clients' model and data."""
-    homes = (
-        [parts.trainer.run_dir] if ckpt_path in ("last", "best") else [Path(ckpt_path), *Path(ckpt_path).parents[:2]]
-    )
-    home = next((home for home in homes if home and is_run_folder(home) and (home / "config.yaml").exists()), None)
+    home = run_of_checkpoint(ckpt_path, parts.trainer.run_dir)
     own = settings if home is None else Settings.read(home / "config.yaml")
     found = own.updated({"data": {"init_args": dict(moved)}}) if moved else own
+    found.options.trainer = settings.options.trainer  # The run's devices may not be here.
     trained = found.instantiate()
     try:
         parts.trainer.load(trained.model, trained.datamodule, parts.algorithm, ckpt_path)
@@ -81,7 +78,8 @@ def adapt(
             | new.scores.clients.get(client, {})
             for client, size in zip(new.simulation.ids, new.simulation.sizes, strict=True)
         ]
-    title = f"{len(client_rows) // len(rows):,} new clients of {type(trainer.algorithm).__name__}"
+    count = len(client_rows) // len(rows)
+    title = f"{count:,} new client{'s' * (count > 1)} of {type(trainer.algorithm).__name__}"
     if trainer.is_global_zero and (inputs is None or output is not None):
         _show(rows, title)
     if output is not None:

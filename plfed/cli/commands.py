@@ -1,6 +1,7 @@
 """The subcommands, on Lightning's own command line."""
 
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from plfed import __version__
 from plfed.callbacks.progress import print_scores
-from plfed.cli.configs import run_folder_of
-from plfed.cli.entries import implied_config
+from plfed.cli.configs import config_of_checkpoint, run_folder_of
+from plfed.cli.entries import config_among_entries
 from plfed.cli.parser import Parser, UsageError
 from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
 from plfed.cli.training import fit_and_test
@@ -18,6 +19,10 @@ from plfed.data import FederatedDataModule
 from plfed.trainer import FederatedTrainer
 
 _COMMANDS = ("fit", "validate", "test", "partition", "compare", "report", "adapt", "export", "predict")
+_IMPLIED_CONFIG: dict[str, Callable[[Sequence[str]], list[str]]] = {
+    "compare": config_among_entries,
+    **dict.fromkeys(("validate", "test", "adapt", "export", "predict"), config_of_checkpoint),
+}
 
 
 class FederatedCLI(LightningCLI):
@@ -91,7 +96,7 @@ class FederatedCLI(LightningCLI):
 
     def compare(
         self,
-        algorithms: list[str | dict[str, Any]] | None = None,
+        algorithms: list[str | dict[str, Any]] | str | None = None,
         seeds: list[int] | int | None = None,
         grid: dict[str, Any] | None = None,
         output: Path | None = None,
@@ -238,7 +243,7 @@ class FederatedCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         assert isinstance(parser, Parser)
-        self._args, implied = args, implied_config(args) if self._command == "compare" else []
+        self._args, implied = args, _IMPLIED_CONFIG.get(self._command, lambda _: [])(args)
         try:
             self.config = parser.resolve([*DEFAULT_CLASSES, *implied, *args] if self._has_run else args)
         except UsageError as error:

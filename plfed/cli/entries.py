@@ -1,14 +1,14 @@
 """The entries of ``compare --algorithms``: class names, classes with arguments, and config files."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from plfed.cli.configs import find_config, read_config
+from plfed.cli.configs import find_config, options_of, read_config
 from plfed.cli.settings import Settings
 from plfed.study.folder import describe_setting
 
@@ -29,16 +29,16 @@ def read_entries(base: Settings, entries: Sequence[Any], args: Sequence[str]) ->
     return named
 
 
-def implied_config(args: Sequence[str]) -> list[str]:
+def config_among_entries(args: Sequence[str]) -> list[str]:
     """Where nothing chooses the data, the first config file among the entries that has some is the ``--config``."""
-    options = dict(_options(args))
+    options = dict(options_of(args))
     if options.keys() & {"--config", "-c", "--data", "--data.class_path"}:
         return []
     try:
         entries = yaml.safe_load(options.get("--algorithms") or "[]")
     except yaml.YAMLError:
         return []  # The parser says what is wrong.
-    files = filter(_is_file, entries if isinstance(entries, list) else ())
+    files = filter(_is_file, entries if isinstance(entries, list) else [entries])
     return next((["--config", file] for file in files if "data" in _keys(file)), [])
 
 
@@ -54,17 +54,9 @@ def _keys(file: str) -> set[str]:
     return set(yaml.safe_load(read_config(Path(find_config(file)))))
 
 
-def _options(args: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each option with its value."""
-    rest = iter(args)
-    for arg in rest:
-        name, equals, value = arg.partition("=")
-        yield name, value if equals else next(rest, "")
-
-
 def _only(args: Sequence[str], groups: Sequence[str]) -> list[str]:
     """The options of these groups."""
-    pairs = (pair for pair in _options(args) if pair[0].strip("-+").partition(".")[0] in groups)
+    pairs = (pair for pair in options_of(args) if pair[0].strip("-+").partition(".")[0] in groups)
     return [piece for pair in pairs for piece in pair]
 
 

@@ -27,6 +27,7 @@ _REWORDINGS = (
     ),
     (r"\. Got value: Namespace.*", ""),
     (r"<class '([\w.]+)'>", r"\1"),
+    (r"Expected a collections\.abc\.Sequence", "Expected a list, as in [1, 2]"),
     (r"Expected a int", "Expected a whole number"),
     (r"Expected a typing\.Literal\[(.*?)\]", r"Expected one of \1"),
 )

@@ -28,7 +28,7 @@ _SHARED = (
 
 def plan_trials(
     base: Settings,
-    algorithms: Sequence[Any] | None,
+    algorithms: Sequence[Any] | str | None,
     seeds: Sequence[int] | int | None,
     grid: Mapping[str, Any],
     args: Sequence[str] = (),
@@ -39,6 +39,8 @@ def plan_trials(
     seeds = [check_count("seeds", seed, 0) for seed in seeds]
     if not seeds or len(set(seeds)) < len(seeds):
         raise ValueError(f"`seeds` is {seeds}. Give one or more different seeds, as in [0, 1, 2].")
+    if isinstance(algorithms, str):
+        algorithms = algorithms.replace(",", " ").split()
     if algorithms is not None and not algorithms:
         raise ValueError("`algorithms` is empty. Give one or more, as in [Local, FedRep].")
     axes = dict(_axes(grid))

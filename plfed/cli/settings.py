@@ -55,6 +55,8 @@ class Settings:
     """A run's parsed options, without those of any one subcommand."""
 
     def __init__(self, options: Namespace) -> None:
+        if empty := [group for group in ("model", "data", "algorithm") if options.get(group) is None]:
+            raise ValueError(f"`{empty[0]}` is empty. Give it a class, or leave it out.")
         self.options = Namespace(**{group: options.get(group) for group in GROUPS}).clone()
         self._parser = _run_parser()
 

@@ -61,7 +61,7 @@ def export_models(
     inference.client_indices(simulation, chosen)
     names, shared = file_names(simulation.ids), _checked(inference.shared_state_dict(simulation))
     program = Program(simulation) if programs else None
-    manifest = {
+    manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "plfed_version": __version__,
         "algorithm": type(trainer.algorithm).__name__,
@@ -109,6 +109,8 @@ def _model_settings(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
             "num_targets": None if info.num_classes else info.num_targets,
             "vocab_size": info.vocab_size,
         }
+        if info.word_vectors is not None:
+            sizes["embedding_dim"] = info.word_vectors.shape[1]
         arguments.update({name: size for name, size in sizes.items() if name in arguments})
     return spec
 

@@ -1,12 +1,14 @@
 """``torch.export`` programs: a model's graph with one client's weights."""
 
+import io
 from collections.abc import Mapping
+from contextlib import redirect_stderr
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Subset
 
@@ -24,7 +26,8 @@ class Program:
         inputs = tree_map_only(Tensor, _blank, self._module.split_batch(batch)[0])
         shapes = tree_map_only(Tensor, _any_size, inputs)
         try:
-            self._program = torch.export.export(self._module, (inputs,), dynamic_shapes=(shapes,), strict=False)
+            with redirect_stderr(io.StringIO()):  # A failed trace prints its whole graph.
+                self._program = torch.export.export(self._module, (inputs,), dynamic_shapes=(shapes,), strict=False)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0][:200]
             raise ValueError(
@@ -32,7 +35,7 @@ class Program:
             ) from error
 
     def save(self, state: Mapping[str, Tensor], path: Path) -> None:
-        nn.Module.load_state_dict(self._module, state)  # The program holds the module's own tensors.
+        self._module.load_state_dict(state)  # The program holds the module's own tensors.
         with path.open("wb") as file:
             torch.export.save(self._program, file)
 

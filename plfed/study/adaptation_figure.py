@@ -31,5 +31,5 @@ def draw_adaptation(rows: Sequence[Mapping[str, Any]], title: str, stem: Path) -
         axes.set_xticks(range(len(steps)), [_UNSET[across] if step is None else str(step) for step in steps])
         axes.set(title=title, xlabel=f"{capitalised(across)} a client", ylabel=unit.label(f"Test {metric}"))
         if len(groups) > 1:
-            axes.legend()
+            figure.legend(loc="outside right center")
         save(figure, stem)

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from plfed.study.holdings import read_class_counts
 from plfed.study.results import RunRecord
@@ -68,7 +68,11 @@ def draw_partition(run: RunRecord) -> Figure | None:
         bottom.set(xticks=[], xlabel=f"{some}{len(clients):,} clients, by {'commonest class' if classes else 'size'}")
     bottom.tick_params(axis="x", length=0)
     bars.set(ylabel="Samples", xlim=(-0.5, len(shown) - 0.5))
-    bars.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    if max(heights) > 20 * np.median(heights):
+        bars.set(yscale="log", ylim=(min(heights) / 2, None))
+        bars.yaxis.set_major_locator(LogLocator(numticks=5))
+    else:
+        bars.yaxis.set_major_locator(MaxNLocator(3, integer=True))
     bars.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     figure.align_ylabels()
     return figure

@@ -71,19 +71,22 @@ class Plotter:
             seconds: lambda run: run.by_round("seconds").cumsum(),
             traffic: lambda run: (run.by_round("bytes_up") + run.by_round("bytes_down")).cumsum(),
         }
+        drawn: set[bytes] = set()
         for entry in entries:
             values = _stacked([run.by_round(name) for run in entry.runs]) * unit.scale
             if not (known := np.flatnonzero(np.isfinite(values).all(0))).size:
                 continue
             known = known[np.unique(np.linspace(0, len(known) - 1, _MAX_POINTS).round().astype(int))]
             values, colour = values[:, known], self.colours[entry.name]
+            style = (0, (2, 2.5)) if values.round(5).tobytes() in drawn else "-"  # So as not to hide an equal curve.
+            drawn.add(values.round(5).tobytes())
             for axes, cost in costs.items():
                 x = _stacked([cost(run) for run in entry.runs])[:, known].mean(0)
                 if axes is traffic and not x.any():
                     axes.axhline(values[:, -1].mean(), color=colour, ls=(0, (3, 3)), lw=1.4)
                     continue
                 axes.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.16, lw=0)
-                axes.plot(x, values.mean(0), color=colour, marker="o" if len(x) < 4 else None, ms=4)
+                axes.plot(x, values.mean(0), color=colour, ls=style, marker="o" if len(x) < 4 else None, ms=4)
         words = {"train": "Training", "val": "Validation", "test": "Test"}
         rounds.set(title="By round", xlabel="Round", ylabel=unit.label(f"{words[split]} {metric_title(metric)}"))
         rounds.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))

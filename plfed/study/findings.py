@@ -54,6 +54,8 @@ def _lead(best: Entry, second: Entry, name: str, sign: int, unit: Unit) -> str:
     if not leads:
         return f"It shares no seed with {second.name}, the next."
     lead = Estimate.of(leads)
+    if abs(lead.mean) < 1e-12:
+        return f"Level with {second.name}."
     text = f"Ahead of {second.name} by {unit.estimate(lead)}{_points(unit)}"
     if lead.margin is None:
         return f"{text}, on one seed."

@@ -84,6 +84,9 @@ def lay_out(folder: Path, planned: Sequence[tuple[Trial, dict[str, Any]]], metri
     """Give each run a folder with its config. Nothing is changed if a finished run has other settings."""
     if is_run_folder(folder):
         raise FileExistsError(f"{folder} holds a single run. Choose another `--output`.")
+    others = [*folder.glob("table.*"), *folder.glob("settings.csv")]
+    if folder.is_file() or (others and not (folder / MANIFEST).exists()):
+        raise FileExistsError(f"{[*others, folder][0]} is not from a study. Choose a new folder as `--output`.")
     folder.mkdir(parents=True, exist_ok=True)
     with study_lock(folder):
         saved = [_saved_config(folder / trial.folder) for trial, _ in planned]

@@ -2,6 +2,7 @@
 
 import base64
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from plfed.runs.files import replace_text
 from plfed.study.client_figures import MAX_CLUSTERS, clusters_of, draw_clusters, draw_partition
 from plfed.study.figures import Plotter
 from plfed.study.findings import findings
-from plfed.study.folder import describe_setting
+from plfed.study.folder import describe_setting, study_lock
 from plfed.study.results import Results, RunRecord
 from plfed.study.style import colours_for, save, styled
 from plfed.study.tables import Table
@@ -39,10 +40,12 @@ def write_report(
     page = page if page.suffix.lower() in (".html", ".htm") else page / "report.html"
     page.parent.mkdir(parents=True, exist_ok=True)
     table = Table(results)
-    if results.is_study and metric is None:
-        table.write(page.parent)
+    if results.is_study and metric is None and output is None:
+        with study_lock(results.folder):
+            table.write(results.folder)
     runs = [run for entry in results.entries for run in entry.runs]
-    colours = colours_for([entry.name for entry in results.entries], results.baseline and results.baseline.name)
+    grey = results.baseline.name if results.baseline and len(results.entries) > 1 else None
+    colours = colours_for([entry.name for entry in results.entries], grey)
     clustered = [(entry.name, entry.runs[0]) for entry in results.entries if entry.runs and clusters_of(entry.runs[0])]
 
     with styled():
@@ -158,7 +161,8 @@ def _mean_by_client(seeds: list[dict[str, float]]) -> dict[str, float]:
 
 def _settings(results: Results) -> Iterator[tuple[Any, str, bool]]:
     """Every setting with its validation score, and whether it was chosen. Their test scores are never shown."""
-    for entry in results.candidates if len(results.candidates) > len(results.entries) else ():
+    tried = Counter(entry.name for entry in results.candidates if results.is_study)
+    for entry in (entry for entry in results.candidates if tried[entry.name] > 1):
         value = entry.estimate(results.criterion)
         text = "–" if value is None else Unit.of(results.criterion, value.mean).estimate(value)
         yield entry, text, any(entry is chosen for chosen in results.entries)

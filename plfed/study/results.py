@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -111,8 +112,10 @@ class Results:
         else:
             runs = [RunRecord(home) for home in (baseline, folder) if home is not None]
             self.candidates, asked = [Entry(run.algorithm, runs=[run]) for run in runs], None
-            if len({run.summary.get("fingerprint") for run in runs}) > 1:
-                raise ValueError(f"{baseline} has other data than {folder}. Run it with the same data and seed.")
+            if len(runs) > 1 and runs[0].algorithm == runs[1].algorithm:
+                self.candidates[0].name = "Baseline"
+            if len({(run.seed, run.summary.get("fingerprint")) for run in runs}) > 1:
+                raise ValueError(f"{baseline} has other data or another seed than {folder}. Run it with the same.")
         summaries = [run.summary for entry in self.candidates for run in entry.runs]
         self.split = "test" if any(_metrics(summaries, "test")) or not _metrics(summaries, "val") else "val"
         self.metric = _checked_metric(metric or asked, _metrics(summaries, self.split))
@@ -193,6 +196,7 @@ def _metrics(summaries: Sequence[dict[str, Any]], split: str) -> list[str]:
 
 
 def _checked_metric(metric: str | None, known: Sequence[str]) -> str:
+    metric = metric and re.sub("^(val|test)/personal/", "", metric)
     if metric is not None and known and metric not in known:
         raise ValueError(f"`metric` is {metric!r}. Choose one of: {', '.join(known)}.")
     return metric or next(iter(known), "score")

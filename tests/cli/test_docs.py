@@ -1,4 +1,4 @@
-"""Runs the pages' blocks in order, with few rounds. Those marked ``sh`` need a cluster or the reader's files."""
+"""Runs the pages' blocks in order, with few rounds. Those marked ``sh`` need a cluster, time or other files."""
 
 import shlex
 from pathlib import Path

@@ -30,6 +30,7 @@ def test_a_moved_run_gives_its_scores_from_another_working_folder(monkeypatch):
     monkeypatch.chdir("elsewhere")
     reopened = run("test --config b/config.yaml --ckpt_path last").scores | run("validate --config b").scores
     assert reopened == fitted
+    assert run("test --ckpt_path b").scores.items() <= fitted.items()
     history = [float(row["val/personal/accuracy"]) for row in rows("b/metrics.csv")]
     assert run("validate --config b --ckpt_path best").scores["val/personal/accuracy"] == max(history)
 

@@ -45,18 +45,22 @@ def test_a_config_that_changes_the_class_keeps_its_own_arguments(printed):
 
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")])
 def test_yaml_as_people_save_it(printed, encoding, end):
-    lines = ["# Zürich", "model:", "  init_args: {lr: 1e-3}", "data:", "  class_path: Table", "  init_args:"]
+    lines = ["# Zürich", "model:", "\xa0\xa0init_args:\xa0{lr: 1e-3}", "data:", "  class_path: Table", "  init_args:"]
     Path("a.yaml").write_bytes(end.join([*lines, "    path: Zürich.csv"]).encode(encoding))
     found = printed("--config a.yaml")
     assert (found["model"]["init_args"]["lr"], found["data"]["init_args"]["path"]) == (0.001, "Zürich.csv")
+
+
+def test_a_section_that_is_commented_out_sets_nothing(printed):
+    Path("a.yaml").write_text("trainer:\n  # seed: 1\nmodel:\n  class_path: MLP\n  init_args:  # lr: 1\n")
+    assert printed("--config a.yaml") == printed("")
 
 
 def test_a_sub_config_is_found_beside_its_config(printed):
     Path("settings").mkdir()
     Path("settings/model.yaml").write_text("class_path: Linear")
     Path("settings/all.yaml").write_text("model: model.yaml")
-    Path("empty.yaml").write_text("# Nothing yet.\n")
-    assert printed("--config settings/all.yaml --config empty.yaml")["model"]["class_path"] == "plfed.models.Linear"
+    assert printed("--config settings/all.yaml")["model"]["class_path"] == "plfed.models.Linear"
 
 
 def test_shipped_configs_are_found_from_any_folder(printed):
@@ -95,11 +99,13 @@ def test_help(command, shown, capsys):
         ("--optimizer SGD --optimizer.lr -1", "Invalid learning rate"),
         ("--optimizer.lr 0.1", "Name a class first"),
         ("--optimizer SGD --no_decay [biass]", "matches no parameter"),
+        ("--data null", "`data` is empty"),
         ("--data Table", "required: path"),
         ("--data Table --data.path none.csv", "no file or folder none.csv"),
         ("--config none.yaml", "no config none.yaml"),
         ("--config tabs.yaml", "line 2 is not YAML"),
         ("--config twice.yaml", "line 3: `trainer` is given twice"),
+        ("--config empty.yaml", "is empty"),
         ("--config list.yaml", "is not a config"),
         ("--config typo.yaml", "max_round"),
     ],
@@ -107,6 +113,7 @@ def test_help(command, shown, capsys):
 def test_bad_input_is_one_line(options, cause, monkeypatch, capsys):
     Path("tabs.yaml").write_text("trainer:\n\tseed: 1")
     Path("twice.yaml").write_text("trainer:\n  seed: 1\ntrainer:\n  max_rounds: 1")
+    Path("empty.yaml").touch()
     Path("list.yaml").write_text("- 1")
     Path("typo.yaml").write_text("trainer: {max_round: 1}")
     monkeypatch.setattr(sys, "argv", ["plfed", "fit", *shlex.split(options)])

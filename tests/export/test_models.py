@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from plfed import ClientModule, FederatedDataModule, FederatedTrainer
 from plfed.algorithms import FedPer, Local
 from plfed.export import export_models
-from plfed.models import MLP
+from plfed.models import MLP, SplitModel
 from tests.cli.helpers import HOSTILE, TABLE, TINY, rows, run, write_visits
 
 PLAIN_PYTORCH = """
@@ -74,6 +74,22 @@ def test_frozen_and_tied_tensors(algorithm):
     own, shared = load_file(export_models(trainer, "m", compact=True)["a"]), load_file("m/shared/global.safetensors")
     assert "body.0.weight" in shared.keys() - own.keys()
     torch.testing.assert_close(shared | own, trainer.client_state_dict("a"), rtol=0, atol=0)
+
+
+def test_a_wrapped_network_keeps_its_keys_and_an_untraceable_one_is_refused():
+    class Branching(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs if inputs.sum() > 0 else -inputs)
+
+    data = FederatedDataModule.from_clients({"a": TensorDataset(torch.randn(6, 3), torch.arange(6) % 2)})
+    trainer, network = FederatedTrainer(max_rounds=1), nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2))
+    trainer.fit(SplitModel(network, head=["1"]), data, FedPer())
+    network.load_state_dict(load_file(export_models(trainer, "m", programs=True)["a"]))
+    torch.testing.assert_close(torch.export.load("m/a.pt2").module()(torch.eye(3)), network(torch.eye(3)))
+    trainer.fit(SplitModel(nn.Sequential(Branching(3, 3), nn.Linear(3, 2)), head=["1"]), data, FedPer())
+    with pytest.raises(ValueError, match="Export without `programs`"):
+        export_models(trainer, "other", programs=True)
+    assert not Path("other").exists()
 
 
 def test_hostile_ids_stay_inside_the_folder():
