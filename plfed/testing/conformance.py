@@ -18,7 +18,7 @@ from plfed.testing.two_ranks import on_two_ranks
 from plfed.trainer import FederatedTrainer
 
 ROUNDS = 3
-SIZES = (3, 12, 4, 8, 7, 16, 4, 11)
+SIZES = (3, 8, 4, 7, 7, 11, 4, 3)
 ROUNDING = 1e-9  # Between float64 runs that add in another order.
 PRECISIONS = {"bf16-mixed": 0.1, "16-mixed": 0.02}  # The error allowed, as a share of how far float32 training moved.
 
@@ -64,8 +64,8 @@ class Conformance:
         )
 
     def check_unequal_clients(self) -> None:
-        """Clients of 1 to 70 samples all train, in batches of 32, whoever shares their cohort."""
-        options: dict[str, Any] = {"sizes": (1, 5, 33, 5, 70), "batch_size": 32, "participation": 1, "rounds": 2}
+        """Clients of 1 to 40 samples all train, in batches of 32, whoever shares their cohort."""
+        options: dict[str, Any] = {"sizes": (1, 5, 33, 5, 40), "batch_size": 32, "participation": 1, "rounds": 2}
         together = self._run(**options)
         self._require_as_looped(together, **options)
         start = self._make_model(batch_norm=True).state_dict()

@@ -111,9 +111,12 @@ def test_a_fault_is_caught(fault, check, complaint):
         getattr(Conformance(faulty(fault)), f"check_{check}")()
 
 
-def test_one_call_runs_the_checks():
+def test_wrong_traffic_is_caught():
     with pytest.raises(AssertionError, match=r"are \(22000, 22000\), not \(1, 2\)"):
-        check_algorithm(faulty(None), traffic=(1, 2))
+        SUITES["FedAvg"].check_traffic(1, 2)
+
+
+def test_an_instance_is_refused():
     with pytest.raises(TypeError, match="Pass what makes the algorithm"):
         check_algorithm(a.FedAvg())
 

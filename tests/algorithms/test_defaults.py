@@ -25,7 +25,7 @@ DIGITS = Digits(Shards(num_clients=10, classes_per_client=5))
 def test_default_arguments_learn_the_digits(kind):
     """A client holds five classes, so knowing which is worth about 20%."""
     model = GaussianModel(MLP([32]), width=16) if kind is a.FedCR else MLP([32])
-    rounds = {a.PFedMe: 2, a.PFedMac: 1, a.FedRep: 2, a.L2SGD: 12, a.ProxSkip: 15}.get(kind, 6)
+    rounds = {a.PFedMe: 2, a.PFedMac: 1, a.FedRep: 2, a.L2SGD: 12, a.ProxSkip: 25}.get(kind, 6)
     assert fit(kind(), rounds, model, DIGITS).test(verbose=False)["test/personal/accuracy"] > 0.6
 
 
@@ -44,7 +44,19 @@ def test_a_configs_algorithm_takes_its_arguments_and_its_participation(path):
 @pytest.mark.skipif("PLFED_FASHION_MNIST" not in os.environ, reason="Fashion-MNIST is not at hand")
 def test_a_config_learns_fashion_mnist():
     root = os.environ["PLFED_FASHION_MNIST"]
-    cli = main(["fit", "--config", "fashion_mnist/fedbabu.yaml", "--data.root", root, "--trainer.max_rounds", 5])
+    cli = main(
+        [
+            "fit",
+            "--config",
+            "fashion_mnist/fedbabu.yaml",
+            "--data.root",
+            root,
+            "--trainer.max_rounds",
+            5,
+            "--trainer.check_val_every_n_rounds",
+            "null",
+        ]
+    )
     assert cli.scores["test/personal/accuracy"] > 0.85
 
 

@@ -192,7 +192,7 @@ def test_corrected_steps_reach_the_optimum(algorithm, key, participation):
 
 
 def test_proxskip_reaches_the_optimum():
-    trainer = fit(ProxSkip(p=0.3), 110)
+    trainer = fit(ProxSkip(p=0.3), 70, Quadratic(lr=0.2))
     assert_close(shared(trainer), OPTIMUM)
     assert_close(personal(trainer), OPTIMUM)
     assert_close(client_states(trainer, "control"), GRADIENTS_AT_OPTIMUM)

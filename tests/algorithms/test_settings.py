@@ -48,10 +48,11 @@ def test_proxskip_that_always_communicates_is_gradient_descent():
 
 @pytest.mark.parametrize("kind", [a.SCAFFOLD, a.ProxSkip, a.L2SGD, a.PFedMe, a.PFedMac, a.PerFedAvg, a.APFL])
 def test_rules_of_plain_steps_say_once_that_they_ignore_momentum(kind):
+    work = {} if kind in (a.ProxSkip, a.L2SGD) else {"steps": 2}
     with pytest.warns(UserWarning, match="ignores momentum") as caught:
-        found = fit(kind(), 2, Quadratic(0.05, OPTIMUM, momentum=0.9, weight_decay=0.1))
+        found = fit(kind(**work), 2, Quadratic(0.05, OPTIMUM, momentum=0.9, weight_decay=0.1))
     assert len([warning for warning in caught if "ignores momentum" in str(warning.message)]) == 1
-    assert_close(shared(found), shared(fit(kind(), 2, Quadratic(0.05, OPTIMUM))), 0)
+    assert_close(shared(found), shared(fit(kind(**work), 2, Quadratic(0.05, OPTIMUM))), 0)
 
 
 @pytest.mark.parametrize(
