@@ -12,9 +12,10 @@ from torch import Tensor
 
 from plfed.engine.batches import Batch, Work, schedule
 from plfed.engine.differentiation import Differentiator
-from plfed.engine.executors import Gradient, Loss, Request, as_tensor
+from plfed.engine.executors import Loss, Request
 from plfed.engine.features import extract_features
 from plfed.engine.feed import Pool
+from plfed.engine.gradients import Gradient, as_tensor
 from plfed.engine.optimizers import Schedule
 from plfed.engine.plan import Plan
 from plfed.engine.weights import Part, PartLike, State, Weights

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from plfed.client import overrides
 from plfed.engine.binding import BoundModule
-from plfed.engine.executors import Gradient, Outer, Request, Result, VmapExecutor, backward
+from plfed.engine.executors import Request, Result, VmapExecutor, backward
+from plfed.engine.gradients import Gradient, Outer
 from plfed.metrics import IGNORED_LABEL
 
 # Layers without weights or randomness that treat each sample by itself.

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from plfed.engine.batches import Batch
-from plfed.engine.executors import Request, Result, as_tensor
+from plfed.engine.executors import Request, Result
+from plfed.engine.gradients import as_tensor
 from plfed.engine.plan import Plan
 from plfed.engine.precision import INITIAL_LOSS_SCALE, SMALLEST_LOSS_SCALE
 

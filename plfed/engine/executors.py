@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,24 +13,11 @@ from torchmetrics import Metric
 from plfed.engine.batches import Batch
 from plfed.engine.binding import BoundModule
 from plfed.engine.feed import map_inputs
+from plfed.engine.gradients import SMALLEST_TAPPED, Gradient, LinearTaps
 from plfed.engine.weights import Part, Weights
 
 Loss = Callable[..., Any]
 """``loss(module, batch, **extras)``, for one client. Returns what ``training_step`` may return."""
-
-
-class Outer(NamedTuple):
-    """A linear layer's weight gradient, ``deltaᵀ inputs``, left unmultiplied so that a step can add it in one pass."""
-
-    delta: Tensor
-    inputs: Tensor
-
-
-Gradient = Tensor | Outer
-
-
-def as_tensor(gradient: Gradient) -> Tensor:
-    return torch.bmm(gradient.delta.mT, gradient.inputs) if isinstance(gradient, Outer) else gradient
 
 
 @dataclass
@@ -102,7 +90,7 @@ class Executor(ABC):
         return logged
 
 
-def backward(request: Request, logged: dict[str, Tensor], leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def backward(request: Request, logged: dict[str, Tensor], leaves: Mapping[str, Any]) -> dict[str, Tensor]:
     """Differentiate each client's logged loss, times its scale, and detach it."""
     if (loss := logged.get("loss")) is None:
         return {}
@@ -174,19 +162,24 @@ class VmapExecutor(Executor):
         leaves = _leaves(params, request.part)
         buffers = {name: buffer.clone() for name, buffer in weights.buffers.items()}  # A failed pass leaves no trace.
 
+        taps = LinearTaps()
+        large = [name for name, leaf in leaves.items() if leaf.dim() == 3 and leaf.shape[1:].numel() >= SMALLEST_TAPPED]
+
         def step(params: dict[str, Tensor], buffers: dict[str, Tensor], data: Any, extras: dict[str, Tensor]) -> Any:
             model.bind(params | buffers)
-            returned = self._step(request, data, extras)
+            taps.watch({name: params[name] for name in large})
+            with taps if large else nullcontext():
+                returned = self._step(request, data, extras)
             model.collect(buffers)
             return returned
 
         model.train(request.part)
         with torch.enable_grad(), model.forward_pass(batch.size):
             logged, outputs = self._vmap(step, params | leaves, buffers, batch.data, batch.extras)
-        gradients = backward(request, logged, leaves)
+        gradients = taps.complete(backward(request, logged, leaves | taps.outputs), weights.params.dtype)
         for name, buffer in buffers.items():
             weights.buffers[name].copy_(buffer)
-        return Result(dict(gradients), logged, outputs)
+        return Result(gradients, logged, outputs)
 
     def _vmap(self, function: Callable[..., Any], *arguments: Any) -> Any:
         self.model.context.stacked = True

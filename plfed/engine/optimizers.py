@@ -11,7 +11,7 @@ from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from plfed.engine.binding import BoundModule
-from plfed.engine.executors import Gradient, Outer, as_tensor
+from plfed.engine.gradients import Gradient, Outer, as_tensor
 from plfed.engine.weights import Part, Weights
 
 Gradients = Callable[[], tuple[dict[str, Gradient], Tensor | None, Tensor | None]]

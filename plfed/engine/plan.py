@@ -14,8 +14,9 @@ from plfed.client import overrides
 from plfed.engine.batches import Batch
 from plfed.engine.binding import BoundModule
 from plfed.engine.dense import DenseExecutor, find_stages, has_hooks
-from plfed.engine.executors import Executor, LoopExecutor, Request, Result, VmapExecutor, as_tensor, to_channels_last
+from plfed.engine.executors import Executor, LoopExecutor, Request, Result, VmapExecutor, to_channels_last
 from plfed.engine.feed import Feed
+from plfed.engine.gradients import as_tensor
 from plfed.engine.precision import Precision
 from plfed.seeding import torch_generator
 

@@ -113,6 +113,31 @@ def test_auto_changes_nothing_but_rounding(make, executor, reason):
         assert name == "seconds" or auto.history[-1][name] == pytest.approx(value, abs=1e-10)
 
 
+class Wide(nn.Module):
+    """Layers large enough for their gradients to stay unmultiplied, used in every way that could go wrong."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.shared, self.last = nn.Linear(100, 100, bias=False), nn.Linear(100, 100), nn.Linear(200, 60)
+        self.register_buffer("constant", torch.randn(100))
+
+    def forward(self, x):
+        x = self.shared(self.first(x)).relu_()
+        x = self.shared(x.transpose(0, 1)).transpose(0, 1) + self.shared(self.constant) + self.shared.weight.mean()
+        with torch.no_grad():
+            offset = self.shared(x).mean()
+        return self.last(x.flatten(1))[:, :6] + offset
+
+
+@pytest.mark.parametrize("algorithm", [FedAvg, partial(FedRep, head_epochs=1)])
+def test_large_linear_layers_inside_any_forward_get_exact_gradients(algorithm):
+    model, data = Net(Wide(), optimizer=MOMENTUM), federation(shape=(2, 100))
+    loop, batched = (fit(model, data, algorithm(), executor=name) for name in ("loop", "batched"))
+    assert_close(models(batched), models(loop))
+    mixed = fit(model.float(), data, algorithm(), executor="batched", precision="16-mixed")
+    torch.testing.assert_close(models(mixed), models(loop), rtol=0, atol=5e-3, check_dtype=False)
+
+
 def test_an_embedding_with_padding_is_looped_and_cannot_be_forced():
     model = Net(nn.Sequential(nn.Embedding(5, 2, padding_idx=0), nn.Flatten()))
     clients = {name: TensorDataset(torch.randint(5, (6, 3)), torch.randint(3, (6,))) for name in "abc"}
