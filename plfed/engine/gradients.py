@@ -56,7 +56,7 @@ class LinearTaps(TorchFunctionMode):
         gradients: dict[str, Gradient] = {name: value for name, value in found.items() if name not in self._calls}
         for call, (name, inputs) in self._calls.items():
             if call in found:
-                share = Outer(found[call].to(dtype), inputs.to(dtype))
+                share = Outer(found[call].to(dtype).contiguous(), inputs.to(dtype))
                 gradients[name] = as_tensor(gradients[name]) + as_tensor(share) if name in gradients else share
         return gradients
 
