@@ -11,7 +11,7 @@ class TensorRows(NamedTuple):
     """The rows ``index`` (``None``: all) of ``columns``; with ``keys``, a sample is a dict."""
 
     columns: tuple[Tensor, ...]
-    index: Tensor | None
+    index: Tensor | None  # type: ignore[assignment]
     keys: tuple[str, ...] | None
 
     def sample(self, columns: list[Tensor]) -> Any:
