@@ -1,0 +1,106 @@
+"""Runs a round of each shipped config on small made-up data. tests/algorithms has those in fashion_mnist/."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from plfed.cli import main
+from tests.cli.helpers import rows
+from tests.data.samples import write_parquet
+
+ROOT = Path(__file__).parents[2]
+CONFIGS = ROOT / "configs"
+
+ONE_ROUND = "--trainer.max_rounds 1 --trainer.participation 1 --trainer.accelerator cpu"
+IMAGES = "--data.root . --data.partition.num_clients 2 --data.partition.classes_per_client 2 --model.hidden [4,4]"
+TWO_CLASSES = f"{IMAGES} --data.classes [0,1]"
+CIFAR = f"{TWO_CLASSES} --model.channels [2,2]"
+SYNTHETIC = "--data.num_clients 4 --data.size_factor 1"
+TWEETS = "--data.root tweets.csv --data.partition.num_clients 2 --model.hidden_size 4"
+
+
+def paper(*names):
+    return " ".join(f"fedrep/paper/{name}.yaml" for name in ("common", *names))
+
+
+# The configs that are stacked, and the options that make them small.
+FITS = {
+    "fedrep/cifar10.yaml": CIFAR,
+    "fedrep/linear.yaml": "",
+    "fpfc/clusters.yaml": SYNTHETIC,
+    paper("cifar10"): CIFAR,
+    paper("cifar100"): CIFAR,
+    paper("femnist"): f"{IMAGES} --data.partition.classes_per_client 5 --data.new_clients 1",
+    paper("sent140"): TWEETS,
+}
+STUDIES = {
+    "ditto/robustness.yaml": f"{TWO_CLASSES} --data.partition.num_clients 5",
+    "pfedme/synthetic_linear.yaml": SYNTHETIC,
+    "pfedme/synthetic_mlp.yaml": SYNTHETIC,
+    **{paper("fashion_mnist", name): TWO_CLASSES for name in ("table1", "table2", "figure5", "figure6")},
+}
+NEWCOMERS = "fedrep/paper/mnist.yaml"
+
+
+def write_images(folder, shape, labels, *columns, **others):
+    pixels = np.random.default_rng(0).integers(0, 256, (len(labels), *shape), dtype=np.uint8)
+    for split in ("train", "test"):
+        write_parquet(Path(folder, f"{split}.parquet"), pixels, **dict.fromkeys(columns, labels), **others)
+
+
+@pytest.fixture(autouse=True)
+def made_up_data():
+    for name in ("FashionMNIST", "MNIST"):
+        write_images(name, (28, 28), [0, 1] * 10, "label")
+    for name in ("CIFAR10", "CIFAR100"):
+        write_images(name, (32, 32, 3), [0, 1] * 4, "label", "fine_label", image_column="img")
+    write_images("femnist", (28, 28), [*range(10), *range(36, 46)] * 2, "character", writer_id=["a"] * 40)
+    Path("tweets.csv").write_text(
+        "".join(f"{i % 2 * 4},{i},date,query,user{i // 50},word{i % 7}\n" for i in range(100))
+    )
+
+
+def run(command, configs, options):
+    stacked = [f"--config={name}" for name in configs.split()]
+    femnist = ["--data.root=femnist"] if "femnist" in configs else []
+    return main([command, *stacked, *options.split(), *femnist])
+
+
+def test_no_config_is_left_out():
+    shipped = {path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.yaml")}
+    tested = set(" ".join([*FITS, *STUDIES, NEWCOMERS]).split())
+    assert tested == {name for name in shipped if not name.startswith("fashion_mnist/")}
+
+
+@pytest.mark.parametrize("configs", FITS)
+def test_a_run(configs):
+    cli = run("fit", configs, f"{FITS[configs]} {ONE_ROUND}")
+    assert cli.trainer.current_round == 1
+    assert np.isfinite(cli.scores["test/personal/loss"])
+
+
+@pytest.mark.filterwarnings("ignore:.*momentum")
+@pytest.mark.parametrize("configs", STUDIES)
+def test_a_study(configs):
+    run("compare", configs, f"{STUDIES[configs]} {ONE_ROUND} --trainer.enable_checkpointing false --seeds 0 --output s")
+    entries = yaml.safe_load((CONFIGS / configs.split()[-1]).read_text())["algorithms"]
+    assert [row["status"] for row in rows("s/table.csv")] == ["finished"] * len(entries)
+
+
+def test_digits_are_new_clients_of_a_run_on_clothes():
+    run("fit", paper("fashion_mnist"), f"{TWO_CLASSES} {ONE_ROUND} --trainer.run_dir run")
+    run("adapt", f"run/config.yaml {NEWCOMERS}", f"{TWO_CLASSES} --output new")
+    assert [row["epochs"] for row in rows("new/adaptation.csv")] == ["1", "2", "5", "10"]
+    assert {row["client"] for row in rows("new/new_clients.csv")} == {"0", "1"}
+
+
+def test_the_linear_figures_script(capsys):
+    """Least squares on m < d samples misses 1 - m/d of the regressor's squared norm, which is k = 2, on average."""
+    script = runpy.run_path(str(ROOT / "docs/examples/linear_fedrep.py"))
+    script["main"](["--figures", "4", "--seeds", "1", "--rounds", "1"])
+    local = [float(error) for error in capsys.readouterr().out.partition("Local:")[2].split()[:4]]
+    assert local == pytest.approx([2 * (1 - m / 20) for m in (1, 2, 5, 10)], rel=0.15)
+    assert Path("figures/fedrep-figure-4.png").exists()
