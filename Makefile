@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/ready
 	$(BIN)/plfed fit
@@ -13,6 +13,9 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

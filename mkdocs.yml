@@ -1,0 +1,63 @@
+site_name: plfed
+site_description: Personalized federated learning on Lightning
+strict: true
+use_directory_urls: false  # So that the pages also open from a folder.
+exclude_docs: hooks.py
+
+theme:
+  name: material
+  font: false  # The site loads nothing from other hosts.
+  features: [navigation.sections, content.code.copy]
+
+nav:
+  - Home: index.md
+  - Guides:
+      - Tutorial: tutorial.md
+      - command-line.md
+      - comparing.md
+      - using-models.md
+      - your-own-model.md
+      - your-own-algorithm.md
+      - cluster.md
+  - Reference:
+      - algorithms.md
+      - data.md
+      - tables-and-text.md
+      - models.md
+      - runs.md
+      - api.md
+  - Measurements:
+      - results.md
+      - performance.md
+  - Development:
+      - architecture.md
+      - contributing.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+hooks: [docs/hooks.py]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            # A subclass documents the arguments that it passes on as **kwargs.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 2
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
