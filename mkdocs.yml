@@ -55,7 +55,7 @@ plugins:
             # A subclass documents the arguments that it passes on as **kwargs.
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: public
             heading_level: 2
             merge_init_into_class: true
             separate_signature: true
