@@ -124,6 +124,16 @@ def schedule(
                 yield Batch(rows, size, epoch, index, seeds), order[rows, start : start + size]
 
 
+def one_by_one(
+    sizes: Sequence[int], seeds: Sequence[int], batch_size: int | None, work: Work
+) -> Iterator[tuple[Batch, Tensor]]:
+    """The batches of :func:`schedule` a client at a time, so that each client's weights stay in the cache."""
+    for row, (size, seed) in enumerate(zip(sizes, seeds, strict=True)):
+        for batch, positions in schedule([size], [seed], batch_size, work):
+            batch.rows, batch.seeds = slice(row, row + 1), seeds
+            yield batch, positions
+
+
 def _runs(values: list[int]) -> Iterator[tuple[slice, int]]:
     start = 0
     for value, run in groupby(values):

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 
 from plfed.client import ClientModule
 from plfed.engine.layout import Layout
+from plfed.engine.pooling import pooling_first
 from plfed.engine.precision import Precision
 from plfed.engine.weights import Part
 from plfed.seeding import preserved_rng
@@ -43,8 +44,10 @@ class BoundModule:
             )
         originals = [(table, key, table[key]) for slot in self.layout.slots.values() for table, key in slot.places]
         modes = [(layer, layer.training) for layer in self._layers]
-        placement = module._device, module._dtype
+        placement, reordered = (module._device, module._dtype), pooling_first(self._layers)
         try:
+            for stack, forward in reordered.items():
+                vars(stack)["forward"] = forward
             module._device, module._dtype = self.device, self.layout.dtype
             for layer, _ in modes:
                 if isinstance(layer, Metric):
@@ -55,6 +58,8 @@ class BoundModule:
             with preserved_rng(self.device), torch.no_grad():
                 yield
         finally:
+            for stack in reordered:
+                vars(stack).pop("forward", None)
             for table, key, tensor in originals:
                 table[key] = tensor
             for layer, training in modes:

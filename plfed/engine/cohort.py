@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plfed.engine.batches import Batch, Work, schedule
+from plfed.engine.batches import Batch, Work, one_by_one, schedule
 from plfed.engine.differentiation import Differentiator
 from plfed.engine.executors import Loss, Request
 from plfed.engine.features import extract_features
@@ -211,7 +211,8 @@ class Cohort:
         self, pool: Pool, work: Work, purpose: str, features: bool = False, whole: bool = False
     ) -> Iterator[Batch]:
         batch_size = None if whole else self._plan.feed.data.batch_size
-        for batch, positions in schedule(pool.sizes, self._seeds(purpose), batch_size, work):
+        order = one_by_one if not features and self._plan.choice.executor is self._plan.loop else schedule
+        for batch, positions in order(pool.sizes, self._seeds(purpose), batch_size, work):
             self._workshop.check_interrupt()
             pool.fill(batch, positions)
             batch.holds_features = features

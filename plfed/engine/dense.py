@@ -10,6 +10,7 @@ from plfed.client import overrides
 from plfed.engine.binding import BoundModule
 from plfed.engine.executors import Request, Result, VmapExecutor, backward
 from plfed.engine.gradients import Gradient, Outer
+from plfed.engine.pooling import has_hooks
 from plfed.metrics import IGNORED_LABEL
 
 # Layers without weights or randomness that treat each sample by itself.
@@ -19,10 +20,6 @@ _SAMPLEWISE = (
 )
 
 Stage = nn.Module | tuple[str, str | None]  # A linear layer stands as the names of its weight and bias.
-
-
-def has_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or "forward" in vars(layer))
 
 
 def find_stages(model: BoundModule, roots: list[nn.Module]) -> list[Stage] | None:

@@ -27,14 +27,6 @@ def total_memory(device: torch.device) -> int:
     return min(limits)
 
 
-def keep_freed_memory() -> None:
-    """Spare each cohort the page faults of fresh memory.
-
-    glibc hands a freed block back to the system unless it has seen a larger one, up to 32 MiB. So show it one.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8)
-
-
 def split_into_cohorts(
     clients: Sequence[int], sizes: Sequence[int], plan: Plan, budget: int | None
 ) -> Iterator[list[int]]:

@@ -13,10 +13,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 from plfed.client import overrides
 from plfed.engine.batches import Batch
 from plfed.engine.binding import BoundModule
-from plfed.engine.dense import DenseExecutor, find_stages, has_hooks
+from plfed.engine.dense import DenseExecutor, find_stages
 from plfed.engine.executors import Executor, LoopExecutor, Request, Result, VmapExecutor, to_channels_last
 from plfed.engine.feed import Feed
 from plfed.engine.gradients import as_tensor
+from plfed.engine.pooling import has_hooks
 from plfed.engine.precision import Precision
 from plfed.seeding import torch_generator
 

@@ -8,7 +8,7 @@ import torch
 
 from plfed.engine.cohort import Cohort, Workshop
 from plfed.engine.faults import Attackers
-from plfed.engine.memory import keep_freed_memory, split_into_cohorts, total_memory
+from plfed.engine.memory import split_into_cohorts, total_memory
 from plfed.engine.options import Options
 from plfed.engine.ranks import Ranks
 from plfed.engine.store import ClientStore, Record
@@ -45,7 +45,6 @@ class Population:
         if budget is None:
             budget = total_memory(torch.device("cpu")) // (4 * getattr(ranks.fabric.strategy, "num_processes", 1))
         self.store = ClientStore(ranks, budget, folder)
-        keep_freed_memory()
 
     def share_training(self, clients: Sequence[int]) -> list[int]:
         """This rank's share of ``clients``, balanced by size. Their state is brought here."""

@@ -76,7 +76,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, help="rounds to count (default: 3 for the CNN, and 7 otherwise)")
+    parser.add_argument("--repeats", type=int, help="rounds to count (default: 3 for A, and 7 otherwise)")
     parser.add_argument("--cifar10", help="a folder of CIFAR-10; without it, the images are random")
     parser.add_argument("--fashion-mnist", help="a folder of Fashion-MNIST; without it, the images are random")
     parser.add_argument("--alone", action="store_true", help="time plfed alone, as when profiling")
@@ -88,9 +88,7 @@ def main():
     print(f"{'':46}{'plfed':>8}{'plain':>8}{'pfl':>8}{'speed-up':>10}   ms a client: plfed, plain")
     for name in args.workloads:
         workload = WORKLOADS[name]
-        found = measure(
-            workload, args.device, args.repeats or (3 if workload.source is CIFAR10 else 7), roots, args.alone
-        )
+        found = measure(workload, args.device, args.repeats or (3 if name == "A" else 7), roots, args.alone)
         times = "".join(f"{found[key]:8.3f}" if key in found else f"{'-':>8}" for key in ("plfed", "plain", "pfl"))
         visits = ", ".join(
             f"{1e3 * found[key] / len(workload.sizes):.2f}" for key in ("plfed", "plain") if key in found

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch import optim
+from torch import nn, optim
 
 from plfed.algorithms import FedAvg, Local
 from tests.engine.support import Net, assert_close, by_hand, datasets, federation, fit, models
@@ -81,6 +81,15 @@ def test_the_schedule_advances_once_a_round(form, kind):
         expected.load_state_dict(by_hand(expected, datasets(SIZES)["c1"], 2))
     trainer = fit(model, federation(SIZES, batch_size=None), Local(steps=2), 3)
     assert_close(trainer.client_state_dict("c1"), dict(expected.state_dict()))
+
+
+@pytest.mark.parametrize("executor", ["auto", "batched"])
+def test_a_convolutional_network_trains_as_in_plain_pytorch(executor):
+    body = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12, 6))
+    model, shape = Net(body, optimizer=OPTIMIZERS["momentum"]), (2, 6, 6)
+    trainer = fit(model, federation(SIZES, shape, batch_size=None), Local(steps=3), 1, executor=executor)
+    assert "forward" not in vars(body)
+    assert_close(models(trainer), {c: dict(by_hand(model, own, 3)) for c, own in datasets(SIZES, shape).items()})
 
 
 def test_a_schedule_cannot_follow_test_scores():
