@@ -15,6 +15,7 @@ from plfed.study.folder import describe_setting
 log = logging.getLogger("plfed")
 
 _OPTIMIZATION = ("optimizer", "lr_scheduler", "no_decay")
+_OF_THE_STUDY = ("algorithms", "seeds", "grid", "output", "metric", "jobs", "shard")
 
 
 def read_entries(base: Settings, entries: Sequence[Any], args: Sequence[str]) -> dict[str, Settings]:
@@ -68,7 +69,7 @@ def _from_file(base: Settings, file: str, args: Sequence[str]) -> tuple[list[str
     if "data" in keys and Settings.read(file).options.data.class_path != base.options.data.class_path:
         log.warning("%s is for other data, so only its algorithm and optimizer are used.", file)
         groups = _OPTIMIZATION
-    own = Settings.parse([*_only(args, ("config", "c")), "--config", file, *_only(args, groups)])
+    own = Settings.parse([*_only(args, ("config", "c")), "--config", file, *_only(args, groups)], _OF_THE_STUDY)
     options = base.options.clone()
     for group in ("algorithm", *groups):
         options[group] = own.options[group]

@@ -44,10 +44,12 @@ def add_run_arguments(parser: LightningArgumentParser) -> None:
 
 
 @cache
-def _run_parser() -> Parser:
+def _run_parser(ignored: tuple[str, ...] = ()) -> Parser:
     parser = Parser()
     parser.add_argument("--config", action="config")
     add_run_arguments(parser)
+    for name in ignored:
+        parser.add_argument(f"--{name}", type=Any)
     return parser
 
 
@@ -61,9 +63,9 @@ class Settings:
         self._parser = _run_parser()
 
     @classmethod
-    def parse(cls, args: Sequence[str]) -> "Settings":
-        """The settings that ``args`` give by themselves."""
-        return cls(_run_parser().resolve([*DEFAULT_CLASSES, *args]))
+    def parse(cls, args: Sequence[str], ignored: tuple[str, ...] = ()) -> "Settings":
+        """The settings that ``args`` give by themselves. Their configs may also hold the options ``ignored``."""
+        return cls(_run_parser(ignored).resolve([*DEFAULT_CLASSES, *args]))
 
     @classmethod
     def read(cls, config: str | Path) -> "Settings":

@@ -134,9 +134,11 @@ class LoopExecutor(Executor):
         if "loop" not in request.memo or model.moves_weights:
             weights = request.weights[0]
             leaves = _leaves(tensors := weights.named(), request.part)
-            request.memo["loop"] = tensors | leaves, leaves, weights.buffers
+            request.memo["loop"] = tensors, leaves, weights.buffers
         tensors, leaves, buffers = request.memo["loop"]
-        model.bind(tensors)
+        if self.channels_last:  # Or each convolution converts its kernel in each of its three passes.
+            leaves = {name: _kernel(leaf) if leaf.dim() == 4 else leaf for name, leaf in leaves.items()}
+        model.bind(tensors | leaves)
         model.train(request.part)
         model.seed(batch.seed(0, "step"))
         data = batch.piece(0) if batch.holds_features else self.arrange(batch.piece(0))
@@ -145,6 +147,10 @@ class LoopExecutor(Executor):
         gradients = backward(request, logged, leaves)
         model.collect(buffers)
         return Result(_as_row(gradients), _as_row(logged), _as_row(outputs))
+
+
+def _kernel(leaf: Tensor) -> Tensor:
+    return leaf.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
 
 
 def _as_row(tensors: Mapping[str, Tensor]) -> dict[str, Any]:

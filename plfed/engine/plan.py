@@ -14,7 +14,7 @@ from plfed.client import overrides
 from plfed.engine.batches import Batch
 from plfed.engine.binding import BoundModule
 from plfed.engine.dense import DenseExecutor, find_stages
-from plfed.engine.executors import Executor, LoopExecutor, Request, Result, VmapExecutor, to_channels_last
+from plfed.engine.executors import Executor, LoopExecutor, Request, Result, VmapExecutor
 from plfed.engine.feed import Feed
 from plfed.engine.gradients import as_tensor
 from plfed.engine.pooling import has_hooks
@@ -199,9 +199,10 @@ class Plan:
         if not any(isinstance(layer, nn.Conv2d) for layer in self.model.module.modules()):
             return False
         request = self._trial(features=False)
-        single = next(request.batch.singles())
+        trial = LoopExecutor(self.model)
+        trial.channels_last = True
         try:
-            self._outcome(self.loop, request, replace(single, pieces=[to_channels_last(single.piece(0))]))
+            self._outcome(trial, request, next(request.batch.singles()))
         except RuntimeError:
             return False
         return True

@@ -153,6 +153,15 @@ def test_config_files_bring_their_data_and_their_own_models_and_options_win(monk
     assert [(own["trainer"]["max_rounds"], own["trainer"]["participation"]) for own in (a, b)] == [(1, 0.5), (1, 1)]
 
 
+def test_a_studys_config_may_list_config_files(monkeypatch):
+    Path("ditto.yaml").write_text("algorithm: {class_path: Ditto, init_args: {mu: 0.25}}")
+    Path("study.yaml").write_text("algorithms: [Local, ditto.yaml]\nseeds: [4]\ntrainer: {max_rounds: 2}")
+    monkeypatch.setattr("plfed.cli.comparing.run_trials", lambda *_: None)
+    run("compare --config study.yaml --output s")
+    own = config("s/Ditto/seed-4")
+    assert (own["algorithm"]["init_args"]["mu"], own["trainer"]["max_rounds"]) == (0.25, 2)
+
+
 def test_a_grid_applies_an_algorithms_argument_where_it_exists():
     found = planned(["Local", "Ditto", "FedProx"], grid={"algorithm": {"mu": [1, 2]}, "FedProx.epochs": 3})
     assert list(found) == ["Local", "Ditto, mu=1", "Ditto, mu=2", "FedProx, mu=1, epochs=3", "FedProx, mu=2, epochs=3"]
