@@ -74,14 +74,13 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: Any, *arguments: Any) -> tuple[Tensor, int]:
-        inputs, weight, bias = (
-            tensor
-            if tensor is None
-            else tensor.expand(info.batch_size, *tensor.shape)
-            if dim is None
-            else tensor.movedim(dim, 0)
-            for tensor, dim in zip(arguments[:3], dims, strict=False)
-        )
+        def by_client(position: int) -> Any:
+            tensor, dim = arguments[position], dims[position]
+            if tensor is None:
+                return None
+            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+        inputs, weight, bias = map(by_client, range(3))
         rows = inputs.reshape(info.batch_size, -1, inputs.shape[-1])
         tapped = rows.requires_grad or (
             bias is not None and bias.requires_grad
