@@ -15,6 +15,7 @@ from plfed.engine.layout import Layout
 from plfed.engine.pooling import pooling_first
 from plfed.engine.precision import Precision
 from plfed.engine.weights import Part
+from plfed.metrics import keep_on_rank
 from plfed.seeding import preserved_rng
 
 
@@ -52,7 +53,7 @@ class BoundModule:
             for layer, _ in modes:
                 if isinstance(layer, Metric):
                     layer.to(self.device)
-                    layer.sync_on_compute = layer._to_sync = False
+                    keep_on_rank(layer)
             self.bind(self.layout.values())
             self._training = None
             with preserved_rng(self.device), torch.no_grad():

@@ -75,9 +75,11 @@ class Plan:
 
     def splits(self, step: str) -> bool:
         """Whether ``step`` is the loss of the head on features that the body can compute beforehand."""
-        module = self.model.module
-        plain = not overrides(module, "forward", "parts", step) and not has_hooks(module)
-        return plain and self.feed.data.collate_fn is None and self._body_is_samplewise
+        return self._is_head_on_body(step) and self.feed.data.collate_fn is None and self._body_is_samplewise
+
+    def _is_head_on_body(self, step: str) -> bool:
+        """Whether nothing of the module's own comes between ``step`` and the loss of ``head(body(inputs))``."""
+        return not overrides(self.model.module, "forward", "parts", step) and not has_hooks(self.model.module)
 
     @cached_property
     def sample_bytes(self) -> tuple[int, int]:
@@ -106,7 +108,7 @@ class Plan:
         if obstacle := self._obstacle or _known_obstacle(layers):
             return self._loop_because(obstacle, features)
         stages = None
-        if not overrides(module, "forward", "parts", "training_step") and not has_hooks(module):
+        if self._is_head_on_body("training_step"):
             stages = find_stages(model, [module.head] if features else [module.body, module.head])
         if stages is None and self.requested == "auto" and model.device.type == "cpu":
             if any(isinstance(layer, nn.modules.conv._ConvNd) for layer in layers):

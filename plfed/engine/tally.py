@@ -14,6 +14,7 @@ from torchmetrics import Metric, MetricCollection
 
 from plfed.client import Metrics
 from plfed.engine.ranks import Ranks
+from plfed.metrics import keep_on_rank
 
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ece\b|perplexity|distance", re.IGNORECASE)
 
@@ -107,7 +108,7 @@ def _fresh(metric: Metric, device: torch.device, dtype: torch.dtype) -> Metric:
         metric.set_dtype(dtype)
     for inner in metric.modules():
         if isinstance(inner, Metric):
-            inner.sync_on_compute = inner._to_sync = False
+            keep_on_rank(inner)
     metric.reset()
     return metric
 

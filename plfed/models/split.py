@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from plfed.checks import check_count
+from plfed.metrics import keep_on_rank
 from plfed.models.base import SupervisedModel
 from plfed.models.surgery import find_module, load_weights, swap_batch_norm
 
@@ -131,7 +132,7 @@ class SplitModel(WrappedModel):
 
 def _batch_value(metric: Metric) -> Any:
     """Take what a metric has seen since it was last logged, so that no client's samples reach another's score."""
-    metric.sync_on_compute = metric._to_sync = False  # Other ranks are busy with other clients.
+    keep_on_rank(metric)
     value = metric.compute()
     metric.reset()
     return value

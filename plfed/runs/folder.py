@@ -76,7 +76,7 @@ class RunFolder:
         replace_text(path, config)
 
     def retire_results(self) -> None:
-        """Move the final scores to ``scores/round-N/``, as the run is about to go on and they are final no longer."""
+        """Move the final scores to ``scores/round-N/``, as the run is about to go on past them."""
         if summary := self._summary():
             (other := self._of_round(summary["round"]).path).mkdir(parents=True, exist_ok=True)
             for name in ("clients.csv", "summary.json"):
