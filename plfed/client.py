@@ -101,6 +101,11 @@ class ClientModule(LightningModule):
             return self(batch[0])
         return self(batch if isinstance(batch, Tensor) else self.split_batch(batch)[0])
 
+    @property
+    def _loss_is_cross_entropy(self) -> bool:
+        """Whether :meth:`loss` is known to be plain cross-entropy, whose gradient the engine can write down."""
+        return not overrides(self, "loss")
+
     def _scoring_step(self, batch: Any) -> dict[str, Any]:
         inputs, target = self.split_batch(batch)
         output = self(inputs)

@@ -143,6 +143,8 @@ def _runs(values: list[int]) -> Iterator[tuple[slice, int]]:
 
 
 def _steps(samples: int, size: int, steps: int, generator: torch.Generator) -> Tensor:
+    if size == samples:  # The order within a batch means nothing, and samples are read fastest as they lie.
+        return torch.arange(samples).expand(steps, size)
     per_pass = samples // size
     passes = [
         torch.randperm(samples, generator=generator)[: per_pass * size] for _ in range(math.ceil(steps / per_pass))

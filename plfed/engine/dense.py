@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plfed.client import overrides
 from plfed.engine.binding import BoundModule
 from plfed.engine.executors import Request, Result, VmapExecutor, backward
 from plfed.engine.gradients import Gradient, Outer
@@ -18,6 +17,7 @@ _SAMPLEWISE = (
     *(nn.Identity, nn.Flatten, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish),
     *(nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Hardtanh, nn.Hardswish),
 )
+_VECTOR_WIDTH = 16
 
 Stage = nn.Module | tuple[str, str | None]  # A linear layer stands as the names of its weight and bias.
 
@@ -58,7 +58,7 @@ class DenseExecutor(VmapExecutor):
     def __init__(self, model: BoundModule, stages: list[Stage]) -> None:
         super().__init__(model)
         self.stages = stages
-        self._own_loss = bool(overrides(model.module, "loss"))
+        self._plain_loss = model.module._loss_is_cross_entropy
 
     def differentiate(self, request: Request) -> Result:
         if request.loss is not None:
@@ -104,7 +104,7 @@ class DenseExecutor(VmapExecutor):
     def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any]:
         """What each client logged, with its loss, and the gradient of that loss with respect to ``output``."""
         stacked = output.unflatten(0, (len(request.batch), -1))
-        if not self._own_loss and target.dim() == 2 and output.dim() == 2:
+        if self._plain_loss and target.dim() == 2 and output.dim() == 2:
             losses, delta = _cross_entropy(stacked.to(request.weights.params.dtype), target, request.scale)
             return {"loss": losses}, delta.to(output.dtype).reshape(output.shape)
 
@@ -121,15 +121,15 @@ class DenseExecutor(VmapExecutor):
 
 def _cross_entropy(logits: Tensor, target: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each client's mean cross-entropy, and its gradient: softmax minus one-hot, over the number of targets."""
-    counted = (target != IGNORED_LABEL).unsqueeze(2)
-    index, shares = (
-        target.unsqueeze(2) * counted,
-        counted / counted.sum(1, keepdim=True, dtype=logits.dtype).clamp(min=1),
-    )
-    log_softmax = logits.log_softmax(2)
-    losses = -(log_softmax.gather(2, index) * shares).sum((1, 2))
+    # A CPU takes the softmax of rows shorter than its vectors one value at a time, so few classes are laid crosswise.
+    axis = 1 if logits.is_cpu and logits.shape[2] < _VECTOR_WIDTH else 2
+    counted = (target != IGNORED_LABEL).unsqueeze(axis)
+    index = target.unsqueeze(axis) * counted
+    shares = counted / counted.sum((1, 2), keepdim=True, dtype=logits.dtype).clamp(min=1)
+    log_softmax = logits.movedim(2, axis).log_softmax(axis)
+    losses = -(log_softmax.gather(axis, index) * shares).sum((1, 2))
     shares = shares if scale is None else shares * scale.view(-1, 1, 1)
-    return losses, log_softmax.exp_().mul_(shares).scatter_add_(2, index, -shares)
+    return losses, log_softmax.exp_().mul_(shares).scatter_add_(axis, index, -shares).movedim(axis, 2)
 
 
 def _back_through(layer: nn.Module, x: Tensor, delta: Tensor) -> Tensor:

@@ -36,10 +36,17 @@ class SupervisedModel(ClientModule):
         return cast(torch.dtype, self.dtype)
 
     def loss(self, output: Any, target: Any) -> Tensor:
-        """Cross-entropy for classes, and the mean squared error for numbers."""
+        """Cross-entropy for classes. For numbers, the mean squared error, in standard deviations if they are known."""
         if self.regression:
-            return F.mse_loss(output, target.reshape(output.shape))
+            return self._squared_error(output, target.reshape(output.shape))
         return F.cross_entropy(output, target)
+
+    def _squared_error(self, output: Tensor, target: Tensor) -> Tensor:
+        return F.mse_loss(output, target)
+
+    @property
+    def _loss_is_cross_entropy(self) -> bool:
+        return not self.regression and getattr(self.loss, "__func__", None) is SupervisedModel.loss
 
     def configure_metrics(self) -> Metrics:
         return regression_metrics() if self.regression else super().configure_metrics()
@@ -100,11 +107,10 @@ class BuiltModel(SupervisedModel):
         self.head = head.to(self.device, self._float)
         self._built_for, self.regression = (inputs, outputs), regression
 
-    def loss(self, output: Any, target: Any) -> Tensor:
-        """As for any classifier or regressor, with errors counted in standard deviations where the data gives them."""
-        if self.regression and isinstance(last := self.head[-1], Rescale):
-            return super().loss(output / last.std, target.reshape(output.shape) / last.std)
-        return super().loss(output, target)
+    def _squared_error(self, output: Tensor, target: Tensor) -> Tensor:
+        if isinstance(last := self.head[-1], Rescale):
+            output, target = output / last.std, target / last.std
+        return F.mse_loss(output, target)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load weights, and the scale of the targets if they come with one."""

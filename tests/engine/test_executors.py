@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, StackDataset, Subset, TensorDataset
 
 from plfed import FederatedDataModule
 from plfed.algorithms import FedAvg, FedPer, FedRep, Local
+from plfed.models import MLP
 from tests.engine.support import Net, assert_close, convolutional, datasets, federation, fit, models, normed, summary
 
 MOMENTUM = partial(torch.optim.SGD, lr=0.1, momentum=0.5, weight_decay=0.01)
@@ -47,6 +48,23 @@ def test_results_do_not_depend_on_how_clients_are_grouped(seed):
     alone = models(fit(model, data, FedPer(**work), executor="loop"))
     for budget in (10_000, None):
         assert_close(models(fit(model, data, FedPer(**work), cohort_memory=budget)), alone)
+
+
+@pytest.mark.parametrize("classes", [3, 40])
+def test_a_ready_classifier_equals_the_loop_with_few_classes_and_many(classes):
+    model = MLP(hidden=[5], num_classes=classes, momentum=0.5).double()
+    batched, loop = (fit(model, federation(), FedPer(), executor=name) for name in ("batched", "loop"))
+    assert_close(models(batched), models(loop))
+
+
+def test_a_ready_model_with_a_loss_of_its_own_is_trained_on_that():
+    class BarelySmoothed(MLP):
+        def loss(self, output, target):
+            return F.cross_entropy(output, target, label_smoothing=1e-5)  # Too slight for the trial to notice.
+
+    model = BarelySmoothed(hidden=[5]).double()
+    batched, loop = (fit(model, federation(), FedPer(), executor=name) for name in ("batched", "loop"))
+    assert_close(models(batched), models(loop))
 
 
 class OwnLoss(Net):
