@@ -17,7 +17,7 @@ optimizer:
   class_path: torch.optim.SGD
   init_args: {lr: 0.05}
 trainer:
-  max_rounds: 80
+  max_rounds: 100
   participation: 0.1
-  check_val_every_n_rounds: 40
+  check_val_every_n_rounds: 50
   gradient_clip_val: 10

@@ -17,6 +17,6 @@ optimizer:
   class_path: torch.optim.SGD
   init_args: {lr: 10.0}
 trainer:
-  max_rounds: 50
+  max_rounds: 100
   participation: 0.1
-  check_val_every_n_rounds: 25
+  check_val_every_n_rounds: 50

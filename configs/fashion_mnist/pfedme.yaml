@@ -16,6 +16,6 @@ optimizer:
   class_path: torch.optim.SGD
   init_args: {lr: 0.1}
 trainer:
-  max_rounds: 40
+  max_rounds: 100
   participation: 0.1
-  check_val_every_n_rounds: 20
+  check_val_every_n_rounds: 50

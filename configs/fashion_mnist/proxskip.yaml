@@ -17,6 +17,6 @@ optimizer:
   class_path: torch.optim.SGD
   init_args: {lr: 0.05}
 trainer:
-  max_rounds: 40
+  max_rounds: 20
   participation: 1.0
-  check_val_every_n_rounds: 20
+  check_val_every_n_rounds: 10

@@ -1,4 +1,4 @@
-"""Runs a round of each shipped config on small made-up data. tests/algorithms has those in fashion_mnist/."""
+"""Runs a round of each shipped config on small made-up data."""
 
 import runpy
 from pathlib import Path
@@ -15,8 +15,10 @@ ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "configs"
 
 ONE_ROUND = "--trainer.max_rounds 1 --trainer.participation 1 --trainer.accelerator cpu"
-IMAGES = "--data.root . --data.partition.num_clients 2 --data.partition.classes_per_client 2 --model.hidden [4,4]"
+TWO_CLIENTS = "--data.root . --data.partition.num_clients 2"
+IMAGES = f"{TWO_CLIENTS} --data.partition.classes_per_client 2 --model.hidden [4,4]"
 TWO_CLASSES = f"{IMAGES} --data.classes [0,1]"
+CLOTHES = f"{TWO_CLASSES} --data.new_clients 0"
 CIFAR = f"{TWO_CLASSES} --model.channels [2,2]"
 SYNTHETIC = "--data.num_clients 4 --data.size_factor 1"
 TWEETS = "--data.root tweets.csv --data.partition.num_clients 2 --model.hidden_size 4"
@@ -36,11 +38,13 @@ FITS = {
     paper("femnist"): f"{IMAGES} --data.partition.classes_per_client 5 --data.new_clients 1",
     paper("sent140"): TWEETS,
 }
+LEADERBOARD, DIRICHLET = "leaderboard/shards.yaml", "leaderboard/dirichlet.yaml"
 STUDIES = {
     "ditto/robustness.yaml": f"{TWO_CLASSES} --data.partition.num_clients 5",
+    LEADERBOARD: f"{TWO_CLIENTS} --data.classes [0,1]",
     "pfedme/synthetic_linear.yaml": SYNTHETIC,
     "pfedme/synthetic_mlp.yaml": SYNTHETIC,
-    **{paper("fashion_mnist", name): TWO_CLASSES for name in ("table1", "table2", "figure5", "figure6")},
+    **{paper("fashion_mnist", name): CLOTHES for name in ("table1", "table2", "figure5", "figure6")},
 }
 NEWCOMERS = "fedrep/paper/mnist.yaml"
 
@@ -69,10 +73,13 @@ def run(command, configs, options):
     return main([command, *stacked, *options.split(), *femnist])
 
 
+def entries_of(study):
+    return yaml.safe_load((CONFIGS / study).read_text())["algorithms"]
+
+
 def test_no_config_is_left_out():
     shipped = {path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.yaml")}
-    tested = set(" ".join([*FITS, *STUDIES, NEWCOMERS]).split())
-    assert tested == {name for name in shipped if not name.startswith("fashion_mnist/")}
+    assert shipped == {*" ".join([*FITS, *STUDIES]).split(), NEWCOMERS, DIRICHLET, *entries_of(LEADERBOARD)}
 
 
 @pytest.mark.parametrize("configs", FITS)
@@ -86,12 +93,19 @@ def test_a_run(configs):
 @pytest.mark.parametrize("configs", STUDIES)
 def test_a_study(configs):
     run("compare", configs, f"{STUDIES[configs]} {ONE_ROUND} --trainer.enable_checkpointing false --seeds 0 --output s")
-    entries = yaml.safe_load((CONFIGS / configs.split()[-1]).read_text())["algorithms"]
-    assert [row["status"] for row in rows("s/table.csv")] == ["finished"] * len(entries)
+    assert [row["status"] for row in rows("s/table.csv")] == ["finished"] * len(entries_of(configs.split()[-1]))
+
+
+def test_the_leaderboards_second_partition_replaces_that_of_its_entries():
+    options = f"{TWO_CLIENTS} {ONE_ROUND} --algorithms [fashion_mnist/fedrep.yaml] --seeds 0 --output s"
+    run("compare", f"{LEADERBOARD} {DIRICHLET}", options)
+    partition = yaml.safe_load(Path("s/FedRep/seed-0/config.yaml").read_text())["data"]["init_args"]["partition"]
+    assert (partition["class_path"].rpartition(".")[2], partition["init_args"]["alpha"]) == ("Dirichlet", 0.3)
+    assert [row["status"] for row in rows("s/table.csv")] == ["finished"]
 
 
 def test_digits_are_new_clients_of_a_run_on_clothes():
-    run("fit", paper("fashion_mnist"), f"{TWO_CLASSES} {ONE_ROUND} --trainer.run_dir run")
+    run("fit", paper("fashion_mnist"), f"{CLOTHES} {ONE_ROUND} --trainer.run_dir run")
     run("adapt", f"run/config.yaml {NEWCOMERS}", f"{TWO_CLASSES} --output new")
     assert [row["epochs"] for row in rows("new/adaptation.csv")] == ["1", "2", "5", "10"]
     assert {row["client"] for row in rows("new/new_clients.csv")} == {"0", "1"}
