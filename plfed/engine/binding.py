@@ -12,8 +12,8 @@ from torchmetrics import Metric
 
 from plfed.client import ClientModule
 from plfed.engine.layout import Layout
+from plfed.engine.pooling import pooling_first
 from plfed.engine.precision import Precision
-from plfed.engine.shortcuts import find_shortcuts
 from plfed.engine.weights import Part
 from plfed.metrics import keep_on_rank
 from plfed.seeding import preserved_rng
@@ -45,10 +45,10 @@ class BoundModule:
             )
         originals = [(table, key, table[key]) for slot in self.layout.slots.values() for table, key in slot.places]
         modes = [(layer, layer.training) for layer in self._layers]
-        placement, shortcuts = (module._device, module._dtype), find_shortcuts(self._layers)
+        placement, reordered = (module._device, module._dtype), pooling_first(self._layers)
         try:
-            for layer, forward in shortcuts.items():
-                vars(layer)["forward"] = forward
+            for stack, forward in reordered.items():
+                vars(stack)["forward"] = forward
             module._device, module._dtype = self.device, self.layout.dtype
             for layer, _ in modes:
                 if isinstance(layer, Metric):
@@ -59,8 +59,8 @@ class BoundModule:
             with preserved_rng(self.device), torch.no_grad():
                 yield
         finally:
-            for layer in shortcuts:
-                vars(layer).pop("forward", None)
+            for stack in reordered:
+                vars(stack).pop("forward", None)
             for table, key, tensor in originals:
                 table[key] = tensor
             for layer, training in modes:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from plfed.engine.binding import BoundModule
 from plfed.engine.executors import Request, Result, VmapExecutor, backward
 from plfed.engine.gradients import Gradient, Outer
-from plfed.engine.shortcuts import has_hooks
+from plfed.engine.pooling import has_hooks
 from plfed.metrics import IGNORED_LABEL
 
 # Layers without weights or randomness that treat each sample by itself.

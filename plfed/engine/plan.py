@@ -17,8 +17,8 @@ from plfed.engine.dense import DenseExecutor, find_stages
 from plfed.engine.executors import Executor, LoopExecutor, Request, Result, VmapExecutor
 from plfed.engine.feed import Feed
 from plfed.engine.gradients import as_tensor
+from plfed.engine.pooling import has_hooks
 from plfed.engine.precision import Precision
-from plfed.engine.shortcuts import has_hooks
 from plfed.seeding import torch_generator
 
 log = logging.getLogger("plfed")
