@@ -154,7 +154,7 @@ class Fitting:
             self.saver.write_held()
 
     def _keep(self, how: Callable[..., None]) -> None:
-        if self.trainer.enable_checkpointing and self.simulation.round:
+        if self.trainer.enable_checkpointing and (self.simulation.round or not self.trainer.max_rounds):
             states = {key: state for key, callback in self.callbacks.items() if (state := callback.state_dict())}
             how(self.progress, states)
 

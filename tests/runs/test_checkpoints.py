@@ -153,6 +153,12 @@ def test_by_default_saves_are_spaced_by_their_cost(monkeypatch):
     assert written == [1, 6, 11, 13]
 
 
+def test_a_run_of_no_rounds_reopens_and_continues():
+    saved(0)
+    assert_same(load().client_state_dict("a"), dict(Net().state_dict()))
+    assert_same(outcome(saved(ckpt_path="last")), outcome(saved(run_dir="unbroken")))
+
+
 def test_checkpoints_can_be_switched_off():
     fit(Ditto(), 2, enable_checkpointing=False)
     assert not FOLDER.exists()
