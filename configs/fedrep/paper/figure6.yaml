@@ -4,4 +4,6 @@ algorithms:
   - FedAvg: {epochs: 10}
   - PerFedAvg: {epochs: 10}
   - {algorithm: LGFedAvg, model: {init_args: {head_layers: 2}}}
-  - {name: Untrained, algorithm: FedRep, trainer: {max_rounds: 0, test_last_n_rounds: 0}}  # A control of plfed's.
+  # Two controls that the paper lacks: a body that gets as many steps as FedAvg's, and one that gets none.
+  - {name: FedRep body 10, algorithm: {class_path: FedRep, init_args: {body_epochs: 10}}}
+  - {name: Untrained, algorithm: FedRep, trainer: {max_rounds: 0, test_last_n_rounds: 0}}
