@@ -14,6 +14,7 @@ nav:
   - Guides:
       - Tutorial: tutorial.md
       - command-line.md
+      - choosing.md
       - comparing.md
       - using-models.md
       - your-own-model.md
