@@ -27,6 +27,7 @@ nav:
       - models.md
       - runs.md
       - api.md
+      - upgrading.md
   - Measurements:
       - results.md
       - performance.md

@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from plfed.algorithms import Aggregator, Algorithm, ClientCallback, Cohort
     from plfed.client import ClientModule
     from plfed.data import FederatedDataModule
-    from plfed.engine.faults import Corruption, DivergenceError
+    from plfed.engine.federation.corruption import Corruption
+    from plfed.engine.federation.exchange import DivergenceError
     from plfed.trainer import FederatedTrainer
 
 __version__ = "0.1.0"
@@ -24,23 +25,23 @@ __all__ = [
 ]
 
 # Importing Lightning takes seconds, so each name is imported when it is first used.
-_HOMES = {
+_MODULES = {
     "Aggregator": "plfed.algorithms",
     "Algorithm": "plfed.algorithms",
     "ClientCallback": "plfed.algorithms",
     "ClientModule": "plfed.client",
     "Cohort": "plfed.algorithms",
-    "Corruption": "plfed.engine.faults",
-    "DivergenceError": "plfed.engine.faults",
+    "Corruption": "plfed.engine.federation.corruption",
+    "DivergenceError": "plfed.engine.federation.exchange",
     "FederatedDataModule": "plfed.data",
     "FederatedTrainer": "plfed.trainer",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'plfed' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -18,10 +18,23 @@ Metrics = Mapping[str, Metric] | Sequence[Metric] | MetricCollection | Metric | 
 
 
 @dataclass
+class RoundCounter:
+    """The one record of how far a run has come."""
+
+    completed: int = 0
+    running: bool = False
+
+    @property
+    def current(self) -> int:
+        """The round that is running, from 1, or else the last that was completed."""
+        return self.completed + self.running
+
+
+@dataclass
 class StepContext:
     """What the engine tells a module about the step that it runs, and what the step logged."""
 
-    round: int = 0
+    rounds: RoundCounter = field(default_factory=RoundCounter)
     client: str | None = None
     stacked: bool = False
     logged: dict[str, Any] = field(default_factory=dict)
@@ -123,7 +136,7 @@ class ClientModule(LightningModule):
     @property
     def current_round(self) -> int:
         """The round that is running, counted from 1."""
-        return self._context.round
+        return self._context.rounds.current
 
     @property
     def client_id(self) -> str | None:
@@ -131,6 +144,14 @@ class ClientModule(LightningModule):
         if self._context.stacked:
             raise RuntimeError("it reads `client_id`")
         return self._context.client
+
+
+def context_of(module: ClientModule) -> StepContext:
+    return module._context
+
+
+def loss_is_cross_entropy(module: ClientModule) -> bool:
+    return module._loss_is_cross_entropy
 
 
 def overrides(module: nn.Module, *methods: str) -> list[str]:

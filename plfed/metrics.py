@@ -7,11 +7,6 @@ from torchmetrics import Metric
 IGNORED_LABEL = -100
 
 
-def keep_on_rank(metric: Metric) -> None:
-    """Stop ``compute`` from syncing over ranks, which are busy with other clients."""
-    metric.sync_on_compute = metric._to_sync = False
-
-
 class Accuracy(Metric):
     """The share of targets whose class has the largest output, for any number of classes.
 

@@ -9,26 +9,28 @@ from typing import Any, Literal
 from lightning.fabric.loggers import Logger
 from torch import Tensor
 
-from plfed.algorithms import Algorithm, Work
 from plfed.callbacks import Callback
 from plfed.callbacks.loggers import LogToLoggers
 from plfed.callbacks.progress import print_scores
 from plfed.checks import check_count, check_positive
 from plfed.client import ClientModule
-from plfed.cluster.launch import is_spare, launch, make_fabric
+from plfed.cluster.launch import is_redundant, launch, make_fabric
+from plfed.cluster.ranks import Ranks
 from plfed.data import FederatedDataModule
-from plfed.engine import inference, tally
-from plfed.engine.adaptation import Newcomers, welcome
-from plfed.engine.faults import Corruption
-from plfed.engine.options import Options, parse_bytes
-from plfed.engine.precision import Precision
-from plfed.engine.preparation import check_arguments
-from plfed.engine.ranks import Ranks
-from plfed.engine.simulation import Simulation
+from plfed.engine.evaluation import accumulation
+from plfed.engine.evaluation.adaptation import prepare_new_clients
+from plfed.engine.evaluation.client_models import ClientModels
+from plfed.engine.evaluation.scoring import Scores, score
+from plfed.engine.federation.corruption import Corruption
+from plfed.engine.federation.options import Options, parse_bytes
+from plfed.engine.federation.preparation import check_arguments
+from plfed.engine.federation.simulation import Simulation
+from plfed.engine.model.precision import Precision
+from plfed.loop import FitLoop
+from plfed.protocol import Algorithm, Work
 from plfed.runs.checkpoint import find_checkpoint
-from plfed.runs.claiming import claim, private_folder
-from plfed.runs.fitting import Fitting
 from plfed.runs.folder import RunFolder
+from plfed.runs.locking import lock_run_dir, private_folder
 from plfed.runs.run import Run, require_split
 
 log = logging.getLogger("plfed")
@@ -72,6 +74,8 @@ class FederatedTrainer:
         fabric: The ``Fabric`` that launches the ranks.
         run_dir: The folder of the current run, once there is one.
         finished: Whether the last ``fit`` ran to its end.
+        config_text: What is stored as ``config.yaml``. The command line sets it.
+        adapted_scores: The scores of the last :meth:`adapt`, ``overall`` and for each of the ``clients``.
     """
 
     def __init__(
@@ -129,10 +133,10 @@ class FederatedTrainer:
         self.fabric = make_fabric(accelerator, devices, num_nodes, check_positive("timeout", timeout))
         self.finished = False
         self._loggers = LogToLoggers(logger)
-        self._config: str | None = None  # The text of config.yaml, where the command line knows it.
+        self.config_text: str | None = None
         self._launched: Ranks | None = None
         self._open: Run | None = None
-        self._newcomers: Newcomers | None = None
+        self.adapted_scores: Scores | None = None
 
     def fit(
         self,
@@ -151,16 +155,16 @@ class FederatedTrainer:
                 torchrun or SLURM has restarted continues its own run without being asked.
         """
         check_arguments(model, datamodule, algorithm)
-        ranks, self.finished, self._newcomers = self._ranks, False, None
+        ranks, self.finished = self.ranks, False
         run_dir = self._given_dir or (self.run_dir if ckpt_path in ("last", "best") else None)
-        if is_spare(self.fabric):
+        if is_redundant(self.fabric):
             run_dir = private_folder(run_dir)
-        with claim(run_dir, ckpt_path, type(algorithm).__name__, ranks) as (folder, checkpoint):
+        with lock_run_dir(run_dir, ckpt_path, type(algorithm).__name__, ranks) as (folder, checkpoint):
             self.run_dir, self._open = folder.path, None
             self._open = Run.open(model, datamodule, algorithm, self._options, ranks, folder, checkpoint, training=True)
             if self.test_last_n_rounds:
                 require_split(self._simulation, "test")
-            return Fitting(self, self._open, self._loggers, self._config)()
+            return FitLoop(self, self._open, self._loggers, self.config_text)()
 
     def load(
         self, model: ClientModule, datamodule: FederatedDataModule, algorithm: Algorithm, ckpt_path: str | Path = "last"
@@ -174,18 +178,17 @@ class FederatedTrainer:
             ckpt_path: A checkpoint, a run's folder, or ``last`` or ``best`` in ``run_dir``.
         """
         check_arguments(model, datamodule, algorithm)
-        if (spare := is_spare(self.fabric)) and self.run_dir and (own := private_folder(self.run_dir)).exists():
+        if (redundant := is_redundant(self.fabric)) and self.run_dir and (own := private_folder(self.run_dir)).exists():
             self.run_dir = own
-        checkpoint = find_checkpoint(ckpt_path, self.run_dir, self._ranks)
+        checkpoint = find_checkpoint(ckpt_path, self.run_dir, self.ranks)
         if checkpoint is None:
             where = "without a `run_dir`" if self.run_dir is None else f"in {self.run_dir}"
             raise FileNotFoundError(f"There is no checkpoint {where}. Train first, or name the run's folder.")
         folder = None
         if (home := checkpoint.path.resolve().parent).name == "checkpoints":
-            self.run_dir, folder = home.parent, None if spare else RunFolder(home.parent)
+            self.run_dir, folder = home.parent, None if redundant else RunFolder(home.parent)
         options = replace(self._options, seed=checkpoint.identity["fixed"]["seed"])
-        self._open = Run.open(model, datamodule, algorithm, options, self._ranks, folder, checkpoint, training=False)
-        self._newcomers = None
+        self._open = Run.open(model, datamodule, algorithm, options, self.ranks, folder, checkpoint, training=False)
 
     def validate(
         self,
@@ -238,32 +241,28 @@ class FederatedTrainer:
         """
         check_arguments(model, datamodule, self.algorithm)
         work = None if epochs is None else Work.of(epochs, None)
-        with self._ranks.patiently():
-            self._newcomers = new = welcome(self._simulation, model, datamodule, work, samples, new_labels)
-        self._show(new.scores.overall, verbose)
-        return new.scores.overall
+        with self.ranks.without_timeout():
+            self._run.newcomers = prepare_new_clients(self._simulation, model, datamodule, work, samples, new_labels)
+        self.adapted_scores = score(self._run.newcomers, "test", "new")
+        self._show(self.adapted_scores.overall, verbose)
+        return self.adapted_scores.overall
 
     def predict(self, client: str, inputs: Any) -> Any:
         """A client's outputs for ``inputs``, a map-style dataset whose samples are prepared as the run's data is."""
-        simulation, rule = self._holding(client)
-        return inference.for_client(
-            simulation, client, rule, lambda w: inference.predict(simulation, client, w, inputs)
-        )
+        return self.client_models(client).predict({client: inputs})[client]
 
     def client_state_dict(self, client: str) -> dict[str, Tensor]:
         """The model that ``client`` would use, which a new instance of the module can load."""
-        simulation, rule = self._holding(client)
-        return inference.for_client(simulation, client, rule, simulation.model.layout.state_dict)
+        return self.client_models(client).state_dict(client)
 
     def client_state_dicts(self, new: bool = False) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """Each client's id and model, or with ``new`` each adapted client's. A rank gets its own share of them."""
-        if new and self._newcomers is None:
-            raise RuntimeError("There are no new clients yet. Call `adapt` first.")
-        simulation, rule = (
-            (self._newcomers.simulation, self._newcomers.rule) if new and self._newcomers else (self._simulation, None)
-        )
-        for client, weights in inference.client_models(simulation, simulation.ids, rule):
-            yield client, simulation.model.layout.state_dict(weights)
+        models = self.client_models(new=new)
+        yield from models.state_dicts(models.ids)
+
+    def client_models(self, client: str | None = None, new: bool = False) -> ClientModels:
+        """The trained clients' models; or the adapted clients', if ``new`` or if only they include ``client``."""
+        return self._run.models(client, new)
 
     def global_state_dict(self) -> dict[str, Tensor]:
         """The server's part of the model, under the model's own keys. Empty if it holds none."""
@@ -290,7 +289,7 @@ class FederatedTrainer:
 
     @property
     def is_global_zero(self) -> bool:
-        return self.fabric.is_global_zero and not is_spare(self.fabric)
+        return self.fabric.is_global_zero and not is_redundant(self.fabric)
 
     @property
     def validates(self) -> bool:
@@ -312,12 +311,13 @@ class FederatedTrainer:
 
     def higher_is_better(self, name: str) -> bool:
         """The direction of the score with this full name."""
-        metrics = tally.named_metrics(self._simulation.model.module.configure_metrics())
+        metrics = accumulation.named_metrics(self._simulation.model.module.configure_metrics())
         metric = name.split("/", 2)[-1].removesuffix("_mean").removesuffix("_worst10")
-        return not name.endswith("_std") and tally.higher_is_better(metric, metrics)
+        return not name.endswith("_std") and accumulation.higher_is_better(metric, metrics)
 
     @property
-    def _ranks(self) -> Ranks:
+    def ranks(self) -> Ranks:
+        """The job's processes, which are launched when this is first read."""
         if self._launched is None:
             self._launched = launch(self.fabric)
         return self._launched
@@ -331,11 +331,6 @@ class FederatedTrainer:
     @property
     def _simulation(self) -> Simulation:
         return self._run.simulation
-
-    def _holding(self, client: str) -> tuple[Simulation, inference.Rule]:
-        if (new := self._newcomers) and client not in self._simulation.clients.train and client in new.simulation.ids:
-            return new.simulation, new.rule
-        return self._simulation, None
 
     def _evaluate(
         self,

@@ -1,35 +1,46 @@
 """The algorithms, the rules that combine updates, and what a new algorithm is made of."""
 
 from plfed.algorithms.apfl import APFL
-from plfed.algorithms.averaging import Averaging
+from plfed.algorithms.averaging import Averaging, ServerOptimizer, shared_part, without_buffers
 from plfed.algorithms.ditto import Ditto
-from plfed.algorithms.fedavg import FedAvg
-from plfed.algorithms.fedavg_ft import FedAvgFT
+from plfed.algorithms.fedavg import FedAvg, FedAvgClient
+from plfed.algorithms.fedavg_ft import FedAvgFT, FineTuningClient
 from plfed.algorithms.fedbabu import FedBABU
 from plfed.algorithms.fedbn import FedBN
 from plfed.algorithms.fedcr import FedCR
 from plfed.algorithms.feddyn import FedDyn
 from plfed.algorithms.fedmtl import FedMTL
-from plfed.algorithms.fedper import FedPer
+from plfed.algorithms.fedper import FedPer, SplitClient
 from plfed.algorithms.fedprox import FedProx
 from plfed.algorithms.fedrep import FedRep
 from plfed.algorithms.fpfc import FPFC
 from plfed.algorithms.l2sgd import L2SGD
 from plfed.algorithms.lg_fedavg import LGFedAvg
 from plfed.algorithms.linear_fedrep import LinearFedRep
-from plfed.algorithms.local import Local
+from plfed.algorithms.local import Local, LocalClient
 from plfed.algorithms.per_fedavg import PerFedAvg
 from plfed.algorithms.pfedmac import PFedMac
-from plfed.algorithms.pfedme import PFedMe
+from plfed.algorithms.pfedme import PFedMe, PFedMeClient, check_inner_step
 from plfed.algorithms.proxskip import ProxSkip
 from plfed.algorithms.reducers import Clipped, KNorm, Krum, Mean, Median, MultiKrum, Reducer, TrimmedMean, Updates
 from plfed.algorithms.scaffold import SCAFFOLD
-from plfed.engine.batches import Batch, Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Aggregator, Algorithm, ClientCallback
-from plfed.engine.server import Server
-from plfed.engine.uploads import Uploads
-from plfed.engine.weights import State, Weights
+from plfed.checks import check_choice, check_count, check_positive, check_range
+from plfed.protocol import (
+    Aggregator,
+    Algorithm,
+    Batch,
+    ClientCallback,
+    Cohort,
+    Configured,
+    Part,
+    PartLike,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+    average,
+)
 
 __all__ = [
     "APFL",
@@ -43,8 +54,10 @@ __all__ = [
     "ClientCallback",
     "Clipped",
     "Cohort",
+    "Configured",
     "Ditto",
     "FedAvg",
+    "FedAvgClient",
     "FedAvgFT",
     "FedBABU",
     "FedBN",
@@ -54,24 +67,39 @@ __all__ = [
     "FedPer",
     "FedProx",
     "FedRep",
+    "FineTuningClient",
     "KNorm",
     "Krum",
     "LGFedAvg",
     "LinearFedRep",
     "Local",
+    "LocalClient",
     "Mean",
     "Median",
     "MultiKrum",
     "PFedMac",
     "PFedMe",
+    "PFedMeClient",
+    "Part",
+    "PartLike",
     "PerFedAvg",
     "ProxSkip",
     "Reducer",
     "Server",
+    "ServerOptimizer",
+    "SplitClient",
     "State",
     "TrimmedMean",
     "Updates",
     "Uploads",
     "Weights",
     "Work",
+    "average",
+    "check_choice",
+    "check_count",
+    "check_inner_step",
+    "check_positive",
+    "check_range",
+    "shared_part",
+    "without_buffers",
 ]

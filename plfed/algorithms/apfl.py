@@ -6,12 +6,7 @@ from torch import Tensor
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_positive, check_range
-from plfed.engine.batches import Batch, Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Aggregator, Algorithm, ClientCallback
-from plfed.engine.server import Server
-from plfed.engine.uploads import Uploads
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Aggregator, Algorithm, Batch, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
 class APFLClient(ClientCallback):

@@ -8,10 +8,7 @@ from torch.optim import Optimizer
 
 from plfed.algorithms.reducers import Mean, Reducer, Updates
 from plfed.checks import check_positive
-from plfed.engine.protocol import Aggregator
-from plfed.engine.server import Server
-from plfed.engine.uploads import Uploads
-from plfed.engine.weights import PartLike, State, Weights
+from plfed.protocol import Aggregator, PartLike, Server, State, Uploads, Weights
 
 ServerOptimizer = Callable[[Iterable], Optimizer]
 

@@ -6,10 +6,7 @@ from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedavg import FedAvgClient
 from plfed.algorithms.reducers import Reducer
 from plfed.checks import check_choice
-from plfed.engine.batches import Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Algorithm
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Algorithm, Cohort, State, Weights, Work
 
 
 class FineTuningClient(FedAvgClient):

@@ -5,10 +5,7 @@ from typing import Literal
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedavg_ft import FineTuningClient
 from plfed.algorithms.reducers import Reducer
-from plfed.engine.batches import Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Algorithm
-from plfed.engine.weights import State
+from plfed.protocol import Algorithm, Cohort, State, Work
 
 
 class FedBABUClient(FineTuningClient):

@@ -3,18 +3,15 @@
 import warnings
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
 from plfed.algorithms.reducers import Reducer
-from plfed.engine.batches import Work
-from plfed.engine.protocol import Algorithm
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Algorithm, State, Weights, Work
 
 
 def is_norm(layer: nn.Module) -> bool:
-    return isinstance(layer, _NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm)
+    return isinstance(layer, nn.GroupNorm | nn.LayerNorm | nn.RMSNorm) or hasattr(layer, "track_running_stats")
 
 
 def is_not_norm(layer: nn.Module) -> bool:

@@ -11,13 +11,8 @@ from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_choice, check_count, check_range
-from plfed.engine.batches import Batch, Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Algorithm
-from plfed.engine.server import Server
-from plfed.engine.uploads import Uploads
-from plfed.engine.weights import State
-from plfed.models.gaussian import GaussianHead
+from plfed.models import GaussianHead
+from plfed.protocol import Algorithm, Batch, Cohort, Server, State, Uploads, Work
 
 
 def gaussian_kl(mean: Tensor, variance: Tensor, other_mean: Tensor, other_variance: Tensor) -> Tensor:

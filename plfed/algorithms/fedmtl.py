@@ -9,12 +9,7 @@ from torch import Tensor
 from plfed.algorithms.averaging import without_buffers
 from plfed.algorithms.local import LocalClient
 from plfed.checks import check_choice, check_range
-from plfed.engine.batches import Batch, Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Aggregator, Algorithm
-from plfed.engine.server import Server
-from plfed.engine.uploads import Uploads
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Aggregator, Algorithm, Batch, Cohort, Server, State, Uploads, Weights, Work
 
 
 class FedMTLClient(LocalClient):

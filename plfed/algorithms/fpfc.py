@@ -9,12 +9,7 @@ from torch.nn import functional as F
 
 from plfed.algorithms.averaging import shared_part, without_buffers
 from plfed.checks import check_choice, check_positive, check_range
-from plfed.engine.batches import Batch, Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Aggregator, Algorithm, ClientCallback
-from plfed.engine.server import Server
-from plfed.engine.uploads import Uploads
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Aggregator, Algorithm, Batch, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
 def scad_prox(delta: Tensor, lam: float, a: float, xi: float, rho: float) -> Tensor:

@@ -3,8 +3,7 @@
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
 from plfed.algorithms.reducers import Reducer
-from plfed.engine.batches import Work
-from plfed.engine.protocol import Algorithm
+from plfed.protocol import Algorithm, Work
 
 
 class LGFedAvg(Algorithm):

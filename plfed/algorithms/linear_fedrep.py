@@ -8,12 +8,7 @@ from torch import Tensor
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_choice, check_count
-from plfed.engine.batches import Batch, Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Algorithm, ClientCallback
-from plfed.engine.server import Server
-from plfed.engine.uploads import Uploads
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Algorithm, Batch, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 PROJECTED_STEPS, PROJECTED_LR = 10, 0.1
 

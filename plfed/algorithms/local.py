@@ -1,11 +1,6 @@
 """Local: every client on its own."""
 
-from plfed.engine.batches import Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Aggregator, Algorithm, ClientCallback
-from plfed.engine.server import Server
-from plfed.engine.uploads import Uploads
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
 class LocalClient(ClientCallback):

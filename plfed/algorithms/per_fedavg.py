@@ -3,10 +3,7 @@
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_positive, check_range
-from plfed.engine.batches import Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Algorithm, ClientCallback
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Algorithm, ClientCallback, Cohort, State, Weights, Work
 
 
 class PerFedAvgClient(ClientCallback):

@@ -10,11 +10,7 @@ from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.pfedme import PFedMeClient, check_inner_step
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_count, check_positive, check_range
-from plfed.engine.batches import Work
-from plfed.engine.protocol import Algorithm
-from plfed.engine.server import Server
-from plfed.engine.uploads import average
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Algorithm, Server, State, Weights, Work, average
 
 
 class PFedMacClient(PFedMeClient):

@@ -7,10 +7,7 @@ from torch import Tensor
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_choice, check_count, check_positive
-from plfed.engine.batches import Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Algorithm, ClientCallback
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Algorithm, ClientCallback, Cohort, State, Weights, Work
 
 
 class PFedMeClient(ClientCallback):

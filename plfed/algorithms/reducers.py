@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plfed.checks import check_choice, check_count, check_range
-from plfed.engine.settings import Configured
+from plfed.protocol import Configured
 
 
 @dataclass

@@ -4,12 +4,7 @@ import torch
 
 from plfed.algorithms.averaging import Averaging
 from plfed.algorithms.reducers import Mean
-from plfed.engine.batches import Work
-from plfed.engine.cohort import Cohort
-from plfed.engine.protocol import Algorithm, ClientCallback
-from plfed.engine.server import Server
-from plfed.engine.uploads import Uploads
-from plfed.engine.weights import State, Weights
+from plfed.protocol import Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
 class ScaffoldClient(ClientCallback):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from plfed.callbacks.base import Callback
-from plfed.engine.settings import describe
+from plfed.configured import describe
 from plfed.runs.folder import is_run_folder
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from plfed.atomic import replace_file
 from plfed.callbacks.progress import print_scores
 from plfed.checks import check_count
 from plfed.cli.configs import FILE_ARGUMENTS, run_of_checkpoint
@@ -16,7 +17,7 @@ from plfed.cli.settings import Parts, Settings
 from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
 from plfed.export import export_models, write_predictions
-from plfed.runs.files import columns_of, csv_text, replace_text
+from plfed.runs.csv_files import columns_of, csv_text
 from plfed.trainer import FederatedTrainer
 
 Amounts = Sequence[int | None] | int | None
@@ -70,12 +71,11 @@ def adapt(
     rows, client_rows, scores = [], [], {}
     for limit, work in amounts:
         scores = trainer.adapt(model, data, work, limit, new_labels, verbose=False)
-        new = trainer._newcomers
-        assert new is not None
+        new, found = trainer.client_models(new=True), trainer.adapted_scores
+        assert found is not None
         rows.append({"samples": limit, "epochs": work, **scores})
         client_rows += [
-            {"samples": limit, "epochs": work, "client": client, "train_samples": size}
-            | new.scores.clients.get(client, {})
+            {"samples": limit, "epochs": work, "client": client, "train_samples": size} | found.clients.get(client, {})
             for client, size in zip(new.simulation.ids, new.simulation.sizes, strict=True)
         ]
     count = len(client_rows) // len(rows)
@@ -83,7 +83,7 @@ def adapt(
     if trainer.is_global_zero and (inputs is None or output is not None):
         _show(rows, title)
     if output is not None:
-        trainer._ranks.on_first(lambda: _write(output, rows, client_rows, title))
+        trainer.ranks.on_first(lambda: _write(output, rows, client_rows, title))
         export_models(trainer, output / "models", new=True, overwrite=True)
     if inputs is not None:
         write_predictions(trainer, None, inputs, output and output / "predictions.csv", new=True)
@@ -120,5 +120,5 @@ def _write(folder: Path, rows: list[dict[str, Any]], client_rows: list[dict[str,
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, own in ((_SCORES, rows), ("new_clients.csv", client_rows)):
-        replace_text(folder / name, csv_text(own, columns_of(own)))
+        replace_file(folder / name, csv_text(own, columns_of(own)))
     draw_adaptation(rows, title, folder / "adaptation")

@@ -36,7 +36,7 @@ def compare(
         if any(options[name] not in ("auto", 1) for name in ("devices", "num_nodes")):
             raise ValueError("With `--jobs`, each run has one device. Leave `--trainer.devices` and `num_nodes` unset.")
         trainer = FederatedTrainer(accelerator="cpu", devices=1)  # This process only waits.
-    ranks = trainer._ranks
+    ranks = trainer.ranks
     folder = output or ranks.on_first(lambda: new_run_folder("study"))
     ranks.on_first(lambda: lay_out(folder, planned, metric))
     run_trials(folder, [trial for trial, _ in planned][share], _train, jobs, ranks)

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from plfed.data.text_files import read_text
+from plfed.data.io.text import read_text
 from plfed.runs.folder import is_run_folder
 
 _PACKAGE = Path(__file__).parents[1]
@@ -56,18 +56,15 @@ def read_config(path: Path) -> str:
         raise ValueError(f"{path} is empty. Fill it in, or leave it out.")
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path} is not a config. Give a YAML file with keys such as `data:` and `trainer:`.")
-    empty = []
     for mapping in _mappings(root, set()):
         seen = set()
-        for key, value in mapping.value:
+        for position, (key, value) in enumerate(mapping.value):
             if (name := str(key.value)) in seen and name != "<<":
                 raise ValueError(f"{path}, line {key.start_mark.line + 1}: `{name}` is given twice. Merge the two.")
             seen.add(name)
-            if name in ("init_args", "trainer") and value.start_mark.index == value.end_mark.index:
-                empty.append(value.end_mark.index)
-    for position in sorted(empty, reverse=True):  # A section whose lines are all commented out sets nothing.
-        text = f"{text[:position]} {{}}{text[position:]}"
-    return text
+            if name in ("init_args", "trainer") and value.value == "":  # All its lines are commented out.
+                mapping.value[position] = key, yaml.MappingNode("tag:yaml.org,2002:map", [])
+    return yaml.serialize(root, allow_unicode=True)
 
 
 def _mappings(node: yaml.Node, visited: set[int]) -> Iterator[yaml.MappingNode]:
@@ -99,15 +96,15 @@ def options_of(args: Sequence[str]) -> Iterator[tuple[str, str]]:
 def run_of_checkpoint(ckpt_path: str, run_dir: str | Path | None) -> Path | None:
     """The folder of the run that ``ckpt_path`` is in, if it has a config."""
     path = Path(ckpt_path)
-    homes = ([Path(run_dir)] if run_dir else []) if ckpt_path in ("last", "best") else [path, *path.parents[:2]]
-    return next((home for home in homes if is_run_folder(home) and (home / "config.yaml").exists()), None)
+    folders = ([Path(run_dir)] if run_dir else []) if ckpt_path in ("last", "best") else [path, *path.parents[:2]]
+    return next((folder for folder in folders if is_run_folder(folder) and (folder / "config.yaml").exists()), None)
 
 
 def config_of_checkpoint(args: Sequence[str]) -> list[str]:
     """Where no config is given, that of the run which is to be opened."""
     options = dict(options_of(args))
-    home = run_of_checkpoint(options.get("--ckpt_path", "last"), options.get("--trainer.run_dir"))
-    return [] if home is None or options.keys() & {"--config", "-c"} else ["--config", str(home / "config.yaml")]
+    folder = run_of_checkpoint(options.get("--ckpt_path", "last"), options.get("--trainer.run_dir"))
+    return [] if folder is None or options.keys() & {"--config", "-c"} else ["--config", str(folder / "config.yaml")]
 
 
 def portable(config: Mapping[str, Any]) -> dict[str, Any]:

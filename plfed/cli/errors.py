@@ -11,7 +11,7 @@ import plfed.algorithms
 import plfed.callbacks
 import plfed.data
 import plfed.models
-from plfed.engine.faults import DivergenceError
+from plfed.engine.federation.exchange import DivergenceError
 
 _EXPECTED = (ValueError, TypeError, KeyError, ImportError, DivergenceError)
 _NOISE = re.compile(
@@ -31,7 +31,7 @@ _REWORDINGS = (
     (r"Expected a int", "Expected a whole number"),
     (r"Expected a typing\.Literal\[(.*?)\]", r"Expected one of \1"),
 )
-_HOMES = {
+_PACKAGES = {
     "model": plfed.models,
     "data": plfed.data,
     "algorithm": plfed.algorithms,
@@ -55,7 +55,7 @@ def explain(message: str) -> str:
 
 
 def _unknown_class(name: str, group: str) -> str:
-    known = {known.lower(): known for known in getattr(_HOMES.get(group), "__all__", ())}
+    known = {known.lower(): known for known in getattr(_PACKAGES.get(group), "__all__", ())}
     close = [known[match] for match in difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)]
     return f"There is no class {name}. Give {f'{close[0]}, or ' if close else ''}a path such as my_module.MyClass"
 

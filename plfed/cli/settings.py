@@ -97,5 +97,5 @@ class Settings:
             seed_globals(derive_seed(self.options.trainer.seed, "model"))
             made = self._parser.instantiate(self.options)
         replace_optimizers(made.model, made.optimizer, made.lr_scheduler, made.no_decay)
-        made.trainer._config = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+        made.trainer.config_text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
         return Parts(made.model, made.data, made.algorithm, made.trainer)

@@ -15,12 +15,12 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from plfed.checks import check_count
 from plfed.cluster.environment import find_launcher
 from plfed.cluster.processes import GRACE_SECONDS, PARENT, Children, follow_parent
+from plfed.cluster.ranks import Groups, Ranks
 from plfed.cluster.rendezvous import meet
 from plfed.cluster.signals import requeue_on_signal
-from plfed.engine.ranks import Groups, Ranks
 
 STARTING_SECONDS = 120.0  # The least time that ranks get to import and to find each other.
-PATIENCE = timedelta(days=1)
+NO_TIMEOUT = timedelta(days=1)
 
 _children = Children()
 _groups: dict[float, Groups] = {}
@@ -57,7 +57,7 @@ def launch(fabric: Fabric) -> Ranks:
     else:
         fabric.launch()
         ranks = Ranks(fabric)
-    if not is_spare(fabric):
+    if not is_redundant(fabric):
         requeue_on_signal(ranks)
     return ranks
 
@@ -80,7 +80,7 @@ def _launch_several(fabric: Fabric, strategy: "_Strategy") -> Groups:
     return _groups_for(strategy.seconds)
 
 
-def is_spare(fabric: Fabric) -> bool:
+def is_redundant(fabric: Fabric) -> bool:
     """Whether this is a one-device trainer on a later rank of a larger job, where it only repeats the first rank's."""
     return fabric.world_size == 1 and (follow_parent() or (_has_joined() and dist.get_rank() > 0))
 
@@ -117,12 +117,12 @@ def _has_joined() -> bool:
 
 def _groups_for(seconds: float) -> Groups:
     if seconds not in _groups:
-        patient: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
-        dist.barrier(patient)  # So that a short timeout does not run out while the others connect.
+        untimed: Any = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        dist.barrier(untimed)  # So that a short timeout does not run out while the others connect.
         timeout = timedelta(seconds=seconds)
         objects = dist.new_group(backend="gloo", timeout=timeout)
         tensors = objects if dist.get_backend() == "gloo" else dist.new_group(timeout=timeout)
-        _groups[seconds] = Groups(objects, tensors, patient)
+        _groups[seconds] = Groups(objects, tensors, untimed)
     return _groups[seconds]
 
 
@@ -131,6 +131,6 @@ def _leave(seconds: float) -> None:
     broken, raised = any(groups.broken for groups in _groups.values()), hasattr(sys, "last_value")
     if _has_joined() and (dist.get_backend() == "gloo" or not (broken or raised)):  # NCCL would wait for the others.
         for groups in _groups.values():
-            groups.objects = groups.tensors = groups.patient = None
+            groups.objects = groups.tensors = groups.untimed = None
         dist.destroy_process_group()
     _children.finish(GRACE_SECONDS if broken or raised else seconds, raised)

@@ -1,7 +1,5 @@
 """Ties together the processes that Fabric starts on a node, so that they fail as one and none is left behind."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

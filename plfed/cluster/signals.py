@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from plfed.cluster.environment import requeue, slurm_job
 from plfed.cluster.processes import GRACE_SECONDS, POLL_SECONDS, abort
-from plfed.engine.ranks import Ranks
+from plfed.cluster.ranks import Ranks
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _REQUEUE = getattr(signal, "SIGUSR1", None)

@@ -1,21 +1,21 @@
 """Data sources and partitions."""
 
 from plfed.data.datamodule import Clients, FederatedDataModule
-from plfed.data.femnist import FEMNIST, FEMNISTLetters
-from plfed.data.folders import ImageFolder
-from plfed.data.hub import HuggingFace
-from plfed.data.images import CIFAR10, CIFAR100, MNIST, Digits, FashionMNIST
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs
-from plfed.data.leaf import LEAF
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import IID, Dirichlet, Natural, Partition, Samples, Shards
-from plfed.data.pfllib import PFLlib
-from plfed.data.saved import Saved
-from plfed.data.sent140 import Sent140
-from plfed.data.shakespeare import Shakespeare
-from plfed.data.synthetic import Synthetic, SyntheticClusters, SyntheticLinear
-from plfed.data.table import Table
+from plfed.data.partitions.saved import Saved
+from plfed.data.sources.femnist import FEMNIST, FEMNISTLetters
+from plfed.data.sources.folders import ImageFolder
+from plfed.data.sources.hub import HuggingFace
+from plfed.data.sources.images import CIFAR10, CIFAR100, MNIST, Digits, FashionMNIST
+from plfed.data.sources.leaf import LEAF
+from plfed.data.sources.pfllib import PFLlib
+from plfed.data.sources.sent140 import Sent140
+from plfed.data.sources.shakespeare import Shakespeare
+from plfed.data.sources.synthetic import Synthetic, SyntheticClusters, SyntheticLinear
+from plfed.data.sources.table import Table
 
 __all__ = [
     "CIFAR10",

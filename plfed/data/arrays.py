@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from plfed.checks import check_choice, check_count
-from plfed.data.files import natural_key, tidy_name
+from plfed.data.io.files import natural_key, tidy_name
 from plfed.data.labels import class_indices
 from plfed.data.partitioned import MAX_CLASSES, PartitionedDataModule
 from plfed.data.partitions import Samples

@@ -13,12 +13,12 @@ from torch.utils.data import Subset
 
 from plfed.checks import check_count, check_range
 from plfed.data.batches import Collate, first_tensor, split_batch, take
-from plfed.data.files import natural_key
 from plfed.data.fingerprint import fingerprint
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
+from plfed.data.io.files import natural_key
 from plfed.data.labels import TargetReader
-from plfed.data.splits import HoldOut
+from plfed.data.partitions.splits import HoldOut
 from plfed.data.transforms import Normalize
 from plfed.seeding import numpy_generator, preserved_rng
 

@@ -11,11 +11,11 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 from plfed.checks import check_count, check_range
 from plfed.data.datamodule import Clients, FederatedDataModule
-from plfed.data.dealing import Rows
-from plfed.data.files import natural_key
+from plfed.data.io.files import natural_key
 from plfed.data.partitions import Natural, Partition, Samples
-from plfed.data.saved import write_partition
-from plfed.data.splits import HoldOut
+from plfed.data.partitions.allocation import Rows
+from plfed.data.partitions.saved import write_partition
+from plfed.data.partitions.splits import HoldOut
 from plfed.seeding import numpy_generator
 
 MAX_CLASSES = 100_000

@@ -1,12 +1,10 @@
 """Writes the clients' models as safetensors, with what is needed to use them."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,14 +12,11 @@ import yaml
 from torch import Tensor
 
 from plfed import __version__
-from plfed.engine import inference
-from plfed.engine.simulation import Simulation
+from plfed.atomic import replace_file
+from plfed.engine.federation.simulation import Simulation
 from plfed.export.programs import Program
 from plfed.file_names import file_names
-from plfed.runs.files import replace_text
-
-if TYPE_CHECKING:
-    from plfed.trainer import FederatedTrainer
+from plfed.trainer import FederatedTrainer
 
 FORMAT_VERSION = 1
 MANIFEST, PREPROCESSING, SHARED = "manifest.json", "preprocessing.json", "shared/global.safetensors"
@@ -51,15 +46,12 @@ def export_models(
         programs: Also write ``<client>.pt2``, a ``torch.export`` program that runs without the model's code.
         overwrite: Replace another export in the folder.
     """
-    simulation, rule = trainer._simulation, None
-    if new:
-        if trainer._newcomers is None:
-            raise ValueError("There are no new clients yet. Call `adapt` first.")
-        simulation, rule = trainer._newcomers.simulation, trainer._newcomers.rule
-    folder, ranks, layout = Path(folder), simulation.ranks, simulation.model.layout
+    models = trainer.client_models(new=new)
+    simulation = models.simulation
+    folder, ranks = Path(folder), simulation.ranks
     chosen = list(dict.fromkeys(simulation.ids if clients is None else clients))
-    inference.client_indices(simulation, chosen)
-    names, shared = file_names(simulation.ids), _checked(inference.shared_state_dict(simulation))
+    models.indices(chosen)
+    names, shared = file_names(simulation.ids), _checked(models.shared_state_dict())
     program = Program(simulation) if programs else None
     manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -76,8 +68,8 @@ def export_models(
     ranks.on_first(lambda: _start(folder, manifest, overwrite))
 
     def write_own() -> None:
-        for client, weights in inference.client_models(simulation, chosen, rule):
-            state = _checked(layout.state_dict(weights))
+        for client, state in models.state_dicts(chosen):
+            _checked(state)
             if program is not None:
                 program.save(state, folder / manifest["programs"][client])
             own = {k: v for k, v in state.items() if not (compact and k in shared and torch.equal(v, shared[k]))}
@@ -97,9 +89,9 @@ def export_models(
 def _model_settings(trainer: FederatedTrainer, simulation: Simulation) -> dict[str, Any]:
     """How to make the module again: its class and, from the command line, its arguments with the data's sizes."""
     kind = type(simulation.model.module)
-    if trainer._config is None:
+    if trainer.config_text is None:
         return {"class_path": f"{kind.__module__}.{kind.__qualname__}"}
-    spec = yaml.safe_load(trainer._config)["model"]
+    spec = yaml.safe_load(trainer.config_text)["model"]
     arguments = spec.get("init_args") or {}
     if arguments.keys() & {"input_shape", "num_classes", "vocab_size"}:
         info = simulation.data.info
@@ -155,4 +147,4 @@ def _save(state: Mapping[str, Tensor], path: Path, **metadata: str) -> None:
 
 
 def _write_json(path: Path, contents: Any) -> None:
-    replace_text(path, json.dumps(contents, indent=2, ensure_ascii=False) + "\n")
+    replace_file(path, json.dumps(contents, indent=2, ensure_ascii=False) + "\n")

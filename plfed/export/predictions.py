@@ -1,26 +1,22 @@
 """Writes predictions as CSV, with the original label names."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from plfed.atomic import replace_file
 from plfed.data import FederatedDataModule, Table
+from plfed.data.io.tables.sheet import column_key
+from plfed.data.io.tables.targets import read_owners
 from plfed.data.labels import TargetReader
-from plfed.data.tables.sheet import column_key
-from plfed.data.tables.targets import read_owners
-from plfed.engine import inference
-from plfed.engine.simulation import Simulation
-from plfed.runs.files import columns_of, csv_text, replace_text
-
-if TYPE_CHECKING:
-    from plfed.trainer import FederatedTrainer
+from plfed.engine.evaluation.client_models import ClientModels
+from plfed.runs.csv_files import columns_of, csv_text
+from plfed.trainer import FederatedTrainer
 
 _MAX_PROBABILITIES = 100
 
@@ -45,12 +41,10 @@ def write_predictions(
     """
     if inputs is not None and output is not None and Path(output).resolve() == Path(inputs).resolve():
         raise ValueError(f"The output would overwrite the input {inputs}. Choose another file.")
-    simulation, rule, adapted = trainer._simulation, None, trainer._newcomers
-    if adapted is not None and (new or (client in adapted.simulation.ids and client not in simulation.ids)):
-        simulation, rule = adapted.simulation, adapted.rule
-    rows = _on_test_data(simulation, rule, client) if inputs is None else _on_inputs(simulation, rule, client, inputs)
+    models = trainer.client_models(client, new)
+    rows = _on_test_data(models, client) if inputs is None else _on_inputs(models, client, inputs)
     text = csv_text(rows, columns_of(rows))
-    simulation.ranks.on_first(lambda: sys.stdout.write(text) if output is None else _write(Path(output), text))
+    trainer.ranks.on_first(lambda: sys.stdout.write(text) if output is None else _write(Path(output), text))
 
 
 def _write(path: Path, text: str) -> None:
@@ -61,16 +55,17 @@ def _write(path: Path, text: str) -> None:
             if file.read(13) not in (b"", b"client,input,"):
                 raise FileExistsError(f"{path} exists and holds something other than predictions. Choose another file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    replace_text(path, text)
+    replace_file(path, text)
 
 
-def _on_test_data(simulation: Simulation, rule: inference.Rule, client: str | None) -> list[dict[str, Any]]:
-    inference.client_indices(simulation, [] if client is None else [client])
+def _on_test_data(models: ClientModels, client: str | None) -> list[dict[str, Any]]:
+    simulation = models.simulation
+    models.indices([] if client is None else [client])
     datasets = {name: data for name, data in simulation.clients.test.items() if client in (None, name) and len(data)}
     if not datasets:
         raise ValueError("There is no test data to predict on. Give a file of input.")
     rows, read, data = [], TargetReader(simulation.data.collate_fn), simulation.data
-    for name, outputs in inference.predict_each(simulation, datasets, rule).items():
+    for name, outputs in models.predict(datasets).items():
         targets = read(datasets[name]).view(len(datasets[name]), -1).tolist()
         for position, (row, target) in enumerate(zip(_described(outputs, data), targets, strict=True)):
             label = " ".join(f"{v:.9g}" if isinstance(v, float) else _label(v, data.info.class_names) for v in target)
@@ -78,10 +73,10 @@ def _on_test_data(simulation: Simulation, rule: inference.Rule, client: str | No
     return rows
 
 
-def _on_inputs(simulation: Simulation, rule: inference.Rule, client: str | None, path: str | Path) -> list[Any]:
-    data = simulation.data
-    if client is None and len(simulation.ids) == 1:
-        client = simulation.ids[0]
+def _on_inputs(models: ClientModels, client: str | None, path: str | Path) -> list[Any]:
+    data = models.simulation.data
+    if client is None and len(models.ids) == 1:
+        client = models.ids[0]
     dataset, names = data.read_inputs(path)
     owners = [client] * len(names) if client is not None else _named_clients(data, path)
     positions: dict[str, list[int]] = {}
@@ -89,7 +84,7 @@ def _on_inputs(simulation: Simulation, rule: inference.Rule, client: str | None,
         positions.setdefault(owner, []).append(position)
     rows: list[Any] = [None] * len(names)
     datasets = {owner: Subset(dataset, own) for owner, own in positions.items()}
-    for owner, outputs in inference.predict_each(simulation, datasets, rule).items():
+    for owner, outputs in models.predict(datasets).items():
         for position, row in zip(positions[owner], _described(outputs, data), strict=True):
             rows[position] = {"client": owner, "input": names[position], **row}
     return rows
@@ -102,7 +97,7 @@ def _named_clients(data: FederatedDataModule, path: str | Path) -> list[str]:
         raise ValueError(hint)
     features = [column["name"] for column in data.preprocessing()["columns"]]
     try:
-        sheet = data._reopen(path, [data.client_column, *features]).sheet
+        sheet = data.reopen(path, [data.client_column, *features]).sheet
     except ValueError as error:
         raise ValueError(f"{path} has no column {data.client_column!r}. {hint}") from error
     return read_owners(sheet, sheet.columns[column_key(data.client_column)])

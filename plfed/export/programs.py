@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
-from torch.utils.data import Subset
 
-from plfed.engine.inference import prepared_batches
-from plfed.engine.simulation import Simulation
+from plfed.engine.federation.simulation import Simulation
+from plfed.internals import tree_map_only
 
 
 class Program:
@@ -21,7 +19,8 @@ class Program:
 
     def __init__(self, simulation: Simulation) -> None:
         self._module = deepcopy(simulation.model.module).to("cpu", simulation.model.layout.dtype).eval()
-        batch = next(prepared_batches(simulation, Subset(next(iter(simulation.clients.train.values())), [0])))
+        samples = simulation.runtime.loader.samples([next(iter(simulation.clients.train.values()))])
+        _, batch = next(samples.in_order(slice(0, 1), 1))
         # The example is stored in every file, so it must be no client's sample.
         inputs = tree_map_only(Tensor, _blank, self._module.split_batch(batch)[0])
         shapes = tree_map_only(Tensor, _any_size, inputs)

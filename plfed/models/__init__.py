@@ -2,9 +2,9 @@
 
 from plfed.models.cnn import CNN
 from plfed.models.dense import MLP, Linear
-from plfed.models.gaussian import GaussianModel
+from plfed.models.gaussian import GaussianHead, GaussianModel
 from plfed.models.lstm import LSTM
 from plfed.models.split import SplitModel
 from plfed.models.vision import TorchvisionModel
 
-__all__ = ["CNN", "LSTM", "MLP", "GaussianModel", "Linear", "SplitModel", "TorchvisionModel"]
+__all__ = ["CNN", "LSTM", "MLP", "GaussianHead", "GaussianModel", "Linear", "SplitModel", "TorchvisionModel"]

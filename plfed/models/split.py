@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from plfed.checks import check_count
-from plfed.metrics import keep_on_rank
+from plfed.internals import keep_on_rank
 from plfed.models.base import SupervisedModel
 from plfed.models.surgery import find_module, load_weights, swap_batch_norm
 

@@ -10,9 +10,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from plfed.data.text_files import existing_file
+from plfed.data.io.text import existing_file
+from plfed.internals import BatchNorm, child_table, set_child_table
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -21,7 +21,7 @@ def find_module(network: nn.Module, name: str) -> nn.Module:
     """The submodule with a dotted ``name``. The error for a wrong name lists the right ones."""
     module, prefix = network, ""
     for piece in name.split("."):
-        children = {key: child for key, child in module._modules.items() if child is not None}
+        children = {key: child for key, child in child_table(module).items() if child is not None}
         if piece not in children:
             choices = ", ".join(prefix + key for key in children) or prefix.rstrip(".") or "(it has none)"
             raise ValueError(f"{type(network).__name__} has no module {name!r}. Choose from: {choices}.")
@@ -33,14 +33,15 @@ def without(network: nn.Module, name: str) -> nn.Module:
     """A view of ``network`` that skips the submodule ``name`` and shares every tensor with it."""
     view = copy(network)
     first, _, rest = name.partition(".")
-    view._modules = {**network._modules, first: without(network.get_submodule(first), rest) if rest else nn.Identity()}
+    stand_in = without(network.get_submodule(first), rest) if rest else nn.Identity()
+    set_child_table(view, child_table(network) | {first: stand_in})
     return view
 
 
 def swap_batch_norm(network: nn.Module, groups: int) -> None:
     """Replace each BatchNorm with a GroupNorm that has its scale and shift, in as many of ``groups`` as divide it."""
     for name, old in list(network.named_modules(remove_duplicate=False)):
-        if isinstance(old, _BatchNorm):
+        if isinstance(old, BatchNorm):
             new = nn.GroupNorm(math.gcd(groups, old.num_features), old.num_features, old.eps, old.affine)
             new.weight, new.bias = old.weight, old.bias
             network.set_submodule(name, new)

@@ -13,10 +13,11 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from plfed.engine.ranks import Ranks
-from plfed.engine.simulation import Simulation
-from plfed.engine.store import split_records
-from plfed.engine.trees import unpack
+from plfed.cluster.ranks import Ranks
+from plfed.engine.federation.simulation import SimulationState
+from plfed.engine.federation.store import split_records
+from plfed.engine.model.packing import unpack
+from plfed.engine.model.weights import Part
 from plfed.runs.folder import FORMAT_VERSION
 
 MANIFEST, PROGRESS, INITIAL, SERVER = "manifest.json", "progress.json", "initial.safetensors", "server.safetensors"
@@ -133,24 +134,30 @@ class Checkpoint:
         """The data module's ``state_dict``: the statistics and vocabularies that inputs were prepared with."""
         return unpack(safetensors.torch.load((self.path / DATA).read_bytes()), "data")
 
-    def restore(self, simulation: Simulation) -> tuple[dict[str, Any], dict[int, str]]:
-        """Load the server and this rank's clients. Returns the callbacks' states, and the file of each client."""
-        ranks, store, layout = simulation.ranks, simulation.population.store, simulation.model.layout
-        tensors = safetensors.torch.load((self.path / SERVER).read_bytes())
-        simulation.server.state = unpack(tensors, "server", layout.whole, layout.device)
-        simulation.round = self.manifest["round"]
-        for row in self.progress.history[:-1]:
-            simulation.schedule.advance(row)
+    @cached_property
+    def _server(self) -> dict[str, Tensor]:
+        return safetensors.torch.load((self.path / SERVER).read_bytes())
 
-        names, index = sorted(name for name in self.files if name.startswith("clients-")), tensors["clients"].tolist()
-        same_ranks = self.manifest["world_size"] == ranks.size
-        store.owners = {client: owner if same_ranks else i % ranks.size for i, (client, _, owner) in enumerate(index)}
-        homes = {client: names[file] for client, file, _ in index}
-        for name in sorted({name for client, name in homes.items() if store.owners[client] == ranks.rank}):
-            for label, record in split_records((self.path / name).read_bytes()).items():
-                if homes.get(client := int(label)) == name and store.owners[client] == ranks.rank:
-                    store.put(client, record, staged=False)
-        return unpack(tensors, "callbacks", layout.whole), homes
+    def callback_states(self, whole: Part) -> dict[str, Any]:
+        return unpack(self._server, "callbacks", whole)
+
+    def client_files(self) -> dict[int, str]:
+        """The file that holds each visited client's state."""
+        names = sorted(name for name in self.files if name.startswith("clients-"))
+        return {client: names[file] for client, file, _ in self._server["clients"].tolist()}
+
+    def simulation_state(self, ranks: Ranks) -> SimulationState:
+        """The server's state, and that of this rank's clients, which is read as it is asked for."""
+        same, index = self.manifest["world_size"] == ranks.size, self._server["clients"].tolist()
+        owners = {client: owner if same else i % ranks.size for i, (client, _, owner) in enumerate(index)}
+        mine = {client: name for client, name in self.client_files().items() if owners[client] == ranks.rank}
+        records = (
+            (int(label), record)
+            for name in sorted(set(mine.values()))
+            for label, record in split_records((self.path / name).read_bytes()).items()
+            if mine.get(int(label)) == name
+        )
+        return {"round": self.manifest["round"], "server": self._server, "owners": owners, "clients": records}
 
 
 def _file_digest(path: Path) -> str | None:

@@ -10,7 +10,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from plfed.runs.files import columns_of, csv_text, read_csv, replace_text
+from plfed.atomic import replace_file
+from plfed.runs.csv_files import columns_of, csv_text, read_csv
 
 FORMAT_VERSION = 1
 RUN_FILES = ("config.yaml", "metrics.csv", "clients.csv", "summary.json", "checkpoints")
@@ -73,7 +74,7 @@ class RunFolder:
             if not is_run_folder(self.path):
                 names = (self.path / f"config.original{number or ''}.yaml" for number in count())
                 shutil.copy2(path, next(name for name in names if not name.exists()))
-        replace_text(path, config)
+        replace_file(path, config)
 
     def retire_results(self) -> None:
         """Move the final scores to ``scores/round-N/``, as the run is about to go on past them."""
@@ -85,7 +86,7 @@ class RunFolder:
 
     def write_metrics(self, history: Sequence[Mapping[str, Any]]) -> None:
         self._columns = columns_of(history) or ["round"]
-        replace_text(self.path / "metrics.csv", csv_text(history, self._columns))
+        replace_file(self.path / "metrics.csv", csv_text(history, self._columns))
 
     def append_round(self, history: Sequence[Mapping[str, Any]]) -> None:
         """Add the last row of ``history``, rewriting the file if it brings a new column."""
@@ -98,8 +99,8 @@ class RunFolder:
     def write_results(self, summary: Mapping[str, Any], clients: Sequence[Mapping[str, Any]]) -> None:
         finite = {k: v for k, v in summary.items() if not isinstance(v, float) or math.isfinite(v)}
         self.path.mkdir(parents=True, exist_ok=True)
-        replace_text(self.path / "clients.csv", csv_text(clients, columns_of(clients)))
-        replace_text(self.path / "summary.json", json.dumps(finite, indent=2, default=float) + "\n")
+        replace_file(self.path / "clients.csv", csv_text(clients, columns_of(clients)))
+        replace_file(self.path / "summary.json", json.dumps(finite, indent=2, default=float) + "\n")
 
     def update_results(self, summary: Mapping[str, Any], clients: Sequence[Mapping[str, Any]]) -> None:
         """Write the results, keeping the scores that the same round has already."""

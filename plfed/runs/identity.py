@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from plfed.engine.settings import describe, differences
-from plfed.engine.simulation import Simulation
+from plfed.configured import describe, differences
+from plfed.engine.federation.simulation import Simulation
 
 
 def identify(simulation: Simulation) -> dict[str, Any]:
@@ -40,8 +40,8 @@ def identify(simulation: Simulation) -> dict[str, Any]:
             "batch_size": data.batch_size,
             "augment": describe(data.augment),
             "hyperparameters": describe(simulation.model.module.hparams),
-            "optimizer": describe(simulation.schedule.template),
-            "lr_scheduler": _scheduler(simulation.schedule._scheduler),
+            "optimizer": describe(simulation.runtime.optimizers.template),
+            "lr_scheduler": _scheduler(simulation.runtime.optimizers.scheduler),
         },
     }
 

@@ -9,8 +9,8 @@ import lightning
 import torch
 
 from plfed import __version__
-from plfed.engine.scoring import Scores
-from plfed.engine.simulation import Simulation
+from plfed.engine.evaluation.scoring import Scores
+from plfed.engine.federation.simulation import Simulation
 from plfed.runs.checkpoint import Progress
 from plfed.runs.folder import FORMAT_VERSION
 
@@ -38,8 +38,8 @@ def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dic
         "world_size": simulation.ranks.size,
         "device": simulation.ranks.device.type,
         "precision": simulation.model.precision.name,
-        "executor": simulation.plan.choice.executor.name,
-        "executor_reason": simulation.plan.choice.reason,
+        "executor": simulation.runtime.selector.choice.executor.name,
+        "executor_reason": simulation.runtime.selector.choice.reason,
         "plfed_version": __version__,
         "torch_version": str(torch.__version__),
         "lightning_version": lightning.__version__,

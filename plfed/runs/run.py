@@ -8,19 +8,23 @@ from typing import Any
 import yaml
 
 from plfed.client import ClientModule
+from plfed.cluster.ranks import Ranks
 from plfed.data import FederatedDataModule
-from plfed.engine.options import Options
-from plfed.engine.preparation import adopt_state, build_model, prepare_data
-from plfed.engine.protocol import Algorithm
-from plfed.engine.ranks import Ranks
-from plfed.engine.scoring import Scores, score
-from plfed.engine.simulation import Simulation
-from plfed.engine.trees import pack, unpack
+from plfed.engine.evaluation.client_models import ClientModels
+from plfed.engine.evaluation.scoring import Scores, score
+from plfed.engine.federation.algorithm import Algorithm
+from plfed.engine.federation.options import Options
+from plfed.engine.federation.preparation import adopt_state, build_model, prepare_data
+from plfed.engine.federation.simulation import Simulation
 from plfed.runs.checkpoint import Checkpoint, Progress
 from plfed.runs.folder import PYTHON_NOTE, RunFolder
 from plfed.runs.identity import check_same_run, identify
 from plfed.runs.results import client_rows, mean_of_last_rounds, summarize
 from plfed.runs.saving import Saver
+
+
+class NotAdapted(RuntimeError, ValueError):
+    """New clients were asked for before there were any."""
 
 
 @dataclass
@@ -30,7 +34,7 @@ class Run:
     progress: Progress = field(default_factory=Progress)
     checkpoint: Checkpoint | None = None
     callback_states: dict[str, Any] = field(default_factory=dict)
-    homes: dict[int, str] = field(default_factory=dict)
+    newcomers: ClientModels | None = None
 
     @classmethod
     def open(
@@ -55,7 +59,9 @@ class Run:
         if checkpoint is None:
             return cls(simulation, folder)
         check_same_run(checkpoint.identity, simulation, training)
-        return cls(simulation, folder, checkpoint.progress, checkpoint, *checkpoint.restore(simulation))
+        progress = checkpoint.progress
+        simulation.load_state_dict(checkpoint.simulation_state(ranks), progress.history)
+        return cls(simulation, folder, progress, checkpoint, checkpoint.callback_states(simulation.model.layout.whole))
 
     def with_objects(self, model: ClientModule, data: FederatedDataModule) -> "Run":
         """This run, on another instance of its model or its data."""
@@ -67,17 +73,22 @@ class Run:
             model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.model.layout.values()
         )
         check_same_run(identify(old), new, training=False)
-        new.server.state = unpack(pack(old.server.state, "server"), "server", new.model.layout.whole, old.ranks.device)
-        new.round, new.population.store = old.round, old.population.store
-        for row in self.progress.history[:-1]:
-            new.schedule.advance(row)
+        new.load_state_dict(old.state_dict(), self.progress.history)
         return Run(new, self.folder, self.progress)
+
+    def models(self, client: str | None = None, new: bool = False) -> ClientModels:
+        """The trained clients' models; or the adapted clients', if ``new`` or if only they include ``client``."""
+        if new and self.newcomers is None:
+            raise NotAdapted("There are no new clients yet. Call `adapt` first.")
+        if self.newcomers and (new or (client not in self.simulation.clients.train and client in self.newcomers.ids)):
+            return self.newcomers
+        return ClientModels(self.simulation)
 
     def begin(self, config: str | None, goes_on: bool) -> Saver:
         """Bring the folder in line with the checkpoint that training starts from, if any."""
         assert self.folder is not None
         folder, identity = self.folder, identify(self.simulation)
-        saver = Saver(folder.checkpoints, self.simulation, identity, self.checkpoint, self.homes)
+        saver = Saver(folder.checkpoints, self.simulation, identity, self.checkpoint)
         settings = identity["fixed"] | identity["advisory"]
 
         def begin() -> None:
@@ -93,7 +104,7 @@ class Run:
     def score(self, split: str, last_rounds: int) -> dict[str, float]:
         """Score a split, and add the scores to the folder if it can be written."""
         require_split(self.simulation, split)
-        scores = score(self.simulation, split)
+        scores = score(self.models(), split)
         if split == "test":
             scores.overall |= mean_of_last_rounds(self.progress.history, last_rounds)
 
@@ -119,7 +130,7 @@ def require_split(simulation: Simulation, split: str) -> None:
 
 
 def _prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
-    with ranks.patiently():  # One rank may download or build a cache for a long time.
+    with ranks.without_timeout():  # One rank may download or build a cache for a long time.
         prepare_data(data, seed, ranks)
         if model is not None:
             ranks.on_each(lambda: build_model(model, data, seed))

@@ -16,9 +16,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from plfed.engine.simulation import Simulation
-from plfed.engine.store import Record, join_records, record_bytes
-from plfed.engine.trees import pack, to_host
+from plfed.atomic import sync_folder, write_synced
+from plfed.engine.federation.simulation import Simulation
+from plfed.engine.federation.store import ClientStore, Record, join_records, record_bytes
+from plfed.engine.model.packing import pack, to_host
 from plfed.runs.checkpoint import (
     DATA,
     INITIAL,
@@ -32,7 +33,6 @@ from plfed.runs.checkpoint import (
     list_checkpoints,
     seal,
 )
-from plfed.runs.files import sync_folder, write_synced
 from plfed.runs.folder import FORMAT_VERSION
 
 KEPT = 2  # The newest, and one to fall back on.
@@ -61,15 +61,11 @@ class Saver:
     """Saves one run's checkpoints in ``folder``. What has not changed is a hard link into the one before."""
 
     def __init__(
-        self,
-        folder: Path,
-        simulation: Simulation,
-        identity: dict[str, Any],
-        previous: Checkpoint | None,
-        homes: Mapping[int, str],
+        self, folder: Path, simulation: Simulation, identity: dict[str, Any], previous: Checkpoint | None
     ) -> None:
         self._folder, self._simulation, self._identity = folder, simulation, identity
-        self._previous, self._homes = previous, dict(homes)
+        self._previous, self._file_of = previous, {} if previous is None else previous.client_files()
+        self._unsaved: set[int] = set()
         self._partial, self._next_time = folder / ".partial", 0.0
         self._held: _Snapshot | None = None
 
@@ -95,7 +91,7 @@ class Saver:
 
         A best round is usually beaten by the next, so writing each would take most of a fast run's time.
         """
-        simulation, unsaved = self._simulation, self._simulation.population.store.unsaved
+        simulation, unsaved = self._simulation, self._unsaved
         if self._held is not None:
             unsaved.update(self._held.changed)
         self._held, snapshot = None, self._snapshot(progress, callbacks)
@@ -112,7 +108,7 @@ class Saver:
         start = time.perf_counter()
         self.write_held()
         self._write(self._snapshot(progress, callbacks))
-        self._simulation.population.store.unsaved.clear()
+        self._unsaved.clear()
         self._next_time = start + (time.perf_counter() - start) / TIME_SHARE
 
     def write_held(self) -> None:
@@ -121,12 +117,11 @@ class Saver:
             self._held = None
 
     def _snapshot(self, progress: Progress, callbacks: dict[str, Any]) -> _Snapshot:
-        simulation, store = self._simulation, self._simulation.population.store
-        packed = (simulation.server.state, "server"), (callbacks, "callbacks")
-        tensors = {k: v for tree in packed for k, v in pack(*tree).items()} if simulation.ranks.rank == 0 else {}
-        return _Snapshot(
-            simulation.round, progress.copy(), tensors, dict(store.owners), sorted(store.unsaved), store.get
-        )
+        state = self._simulation.state_dict()
+        store, tensors = state["clients"], {**state["server"], **pack(callbacks, "callbacks")}
+        assert isinstance(store, ClientStore)
+        self._unsaved |= store.take_changed()
+        return _Snapshot(state["round"], progress.copy(), tensors, state["owners"], sorted(self._unsaved), store.get)
 
     def _write(self, snapshot: _Snapshot) -> None:
         ranks = self._simulation.ranks
@@ -136,10 +131,10 @@ class Saver:
         try:
             ranks.on_first(lambda: _make_empty(self._partial))
             written = ranks.on_each(lambda: list(self._write_clients(snapshot)))
-            homes = self._homes | {c: name for own in written for name, _, clients in own for c in clients}
+            file_of = self._file_of | {c: name for own in written for name, _, clients in own for c in clients}
             files = {name: digest for own in written for name, digest, _ in own}
-            self._previous = ranks.on_first(lambda: self._finish(snapshot, target, files, homes))
-            self._homes = homes
+            self._previous = ranks.on_first(lambda: self._finish(snapshot, target, files, file_of))
+            self._file_of = file_of
         except OSError as error:
             if ranks.rank == 0:
                 shutil.rmtree(self._partial, ignore_errors=True)
@@ -164,9 +159,9 @@ class Saver:
                 yield name, _digest(data), list(map(int, records))
                 records, size = {}, 0
 
-    def _finish(self, snapshot: _Snapshot, target: Path, files: dict[str, str], homes: dict[int, str]) -> Checkpoint:
+    def _finish(self, snapshot: _Snapshot, target: Path, files: dict[str, str], file_of: dict[int, str]) -> Checkpoint:
         """Add rank 0's files to the clients', and make the whole a checkpoint."""
-        simulation, client_files = self._simulation, sorted(set(homes.values()))
+        simulation, client_files = self._simulation, sorted(set(file_of.values()))
         contents = {}
         if self._previous is None:
             values = {name: to_host(value) for name, value in simulation.model.layout.values().items()}
@@ -181,7 +176,7 @@ class Saver:
                     _link(source, self._partial / name)
         text = json.dumps({"identity": self._identity, "progress": vars(snapshot.progress)}, default=float)
         position = {name: i for i, name in enumerate(client_files)}
-        index = [(client, position[name], snapshot.owners[client]) for client, name in sorted(homes.items())]
+        index = [(client, position[name], snapshot.owners[client]) for client, name in sorted(file_of.items())]
         tensors = snapshot.tensors | {"clients": torch.tensor(index, dtype=torch.long).view(-1, 3)}
         contents |= {PROGRESS: text.encode(), SERVER: safetensors.torch.save(tensors)}
         files = files | {name: _digest(data) for name, data in contents.items() if name not in files}

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 from filelock import FileLock
 
-from plfed.engine.settings import differences
-from plfed.runs.files import replace_text
+from plfed.atomic import replace_file
+from plfed.configured import differences
 from plfed.runs.folder import is_run_folder
 
 FORMAT_VERSION = 1
@@ -54,7 +54,7 @@ def error_of(folder: Path) -> str | None:
 
 def record_outcome(folder: Path, error: str | None = None, details: str | None = None) -> None:
     outcome = {"finished": True} if error is None else {"finished": False, "error": error, "traceback": details}
-    replace_text(folder / OUTCOME, json.dumps(outcome, indent=2) + "\n")
+    replace_file(folder / OUTCOME, json.dumps(outcome, indent=2) + "\n")
 
 
 def _outcome(folder: Path) -> dict[str, Any]:
@@ -105,10 +105,10 @@ def lay_out(folder: Path, planned: Sequence[tuple[Trial, dict[str, Any]]], metri
                 (home / OUTCOME).unlink(missing_ok=True)
             if old != config and not is_finished(home):
                 home.mkdir(parents=True, exist_ok=True)
-                replace_text(home / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+                replace_file(home / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         runs = [asdict(trial) for trial, _ in planned]
         manifest = {"format_version": FORMAT_VERSION, "metric": metric, "runs": runs}
-        replace_text(folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False) + "\n")
+        replace_file(folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False) + "\n")
 
 
 def _saved_config(folder: Path) -> dict[str, Any] | None:

@@ -3,11 +3,12 @@
 from collections import Counter
 from pathlib import Path
 
+from plfed.atomic import replace_file
 from plfed.data import FederatedDataModule, PartitionedDataModule
-from plfed.data.files import natural_key
+from plfed.data.io.files import natural_key
 from plfed.data.labels import TargetReader
 from plfed.data.tensors import tensor_rows
-from plfed.runs.files import csv_text, read_csv, replace_text
+from plfed.runs.csv_files import csv_text, read_csv
 
 CLASSES = "classes.csv"
 
@@ -28,7 +29,7 @@ def write_class_counts(data: FederatedDataModule, folder: Path) -> None:
         for client, dataset in datasets.items()
         for label, count in sorted(Counter(read(dataset).long().tolist()).items())
     ]
-    replace_text(folder / CLASSES, csv_text(counts, ["client", "class", "samples"]))
+    replace_file(folder / CLASSES, csv_text(counts, ["client", "class", "samples"]))
 
 
 def read_class_counts(folder: Path) -> tuple[list[str], dict[str, Counter[str]]]:

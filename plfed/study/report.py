@@ -11,7 +11,7 @@ import jinja2
 import yaml
 
 from plfed import __version__
-from plfed.runs.files import replace_text
+from plfed.atomic import replace_file
 from plfed.study.client_figures import MAX_CLUSTERS, clusters_of, draw_clusters, draw_partition
 from plfed.study.figures import Plotter
 from plfed.study.findings import findings
@@ -89,7 +89,7 @@ def write_report(
         configs={entry.name: _config(entry.runs[0]) for entry in results.entries if entry.runs},
         version=__version__,
     )
-    replace_text(page, html)
+    replace_file(page, html)
     return page
 
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from plfed.engine.tally import higher_is_better
-from plfed.runs.files import read_csv
+from plfed.engine.evaluation.accumulation import higher_is_better
+from plfed.runs.csv_files import read_csv
 from plfed.study.folder import MANIFEST, Trial, describe_setting, error_of, is_finished, read_study
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from plfed.engine.ranks import Ranks
+from plfed.cluster.ranks import Ranks
 from plfed.study.folder import OUTCOME, Trial, error_of, is_finished, record_outcome
 
 log = logging.getLogger("plfed")
@@ -66,7 +66,7 @@ def _in_turn(folder: Path, trials: Sequence[Trial], train: Train, ranks: Ranks) 
 def _attempt(home: Path, train: Train, on_first: Callable[[Callable[[], Any]], Any] = lambda step: step()) -> None:
     lock = FileLock(home / ".trial.lock", timeout=0)
 
-    def claim() -> bool:
+    def lock_trial() -> bool:
         with suppress(Timeout):
             lock.acquire()
             if not is_finished(home):
@@ -75,7 +75,7 @@ def _attempt(home: Path, train: Train, on_first: Callable[[Callable[[], Any]], A
         return False
 
     try:
-        if on_first(claim):
+        if on_first(lock_trial):
             failure: tuple[str, ...] = ()
             try:
                 train(home)

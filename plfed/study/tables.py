@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from plfed.runs.files import columns_of, csv_text, replace_text
+from plfed.atomic import replace_file
+from plfed.runs.csv_files import columns_of, csv_text
 from plfed.study.folder import describe_setting
 from plfed.study.results import Entry, Estimate, Results
 from plfed.study.units import PERCENT, Unit, byte_size, capitalised, duration, metric_title, printable
@@ -140,10 +141,10 @@ class Table:
     def write(self, folder: Path) -> None:
         """Write the table in three formats, each client's scores and, for a grid, every setting's validation score."""
         for suffix, text in (("csv", self.csv()), ("md", self.markdown()), ("tex", self.latex())):
-            replace_text(folder / f"table.{suffix}", text)
+            replace_file(folder / f"table.{suffix}", text)
         for name, rows in (("client_scores.csv", self._client_rows()), ("settings.csv", self._setting_rows())):
             if rows:
-                replace_text(folder / name, csv_text(rows, columns_of(rows)))
+                replace_file(folder / name, csv_text(rows, columns_of(rows)))
 
     def _client_rows(self) -> list[dict[str, Any]]:
         rows, score = [], self.results.score

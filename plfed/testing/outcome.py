@@ -35,7 +35,7 @@ def outcome_of(trainer: FederatedTrainer) -> Outcome:
         for key, tensor in state.items()
     }
     outcome = {f"server: {key}": tensor for key, tensor in trainer.global_state_dict().items()}
-    for share in trainer._ranks.gather(clients):
+    for share in trainer.ranks.gather(clients):
         outcome |= share
     for row in trainer.history:
         for name in (name for name in row if name.startswith(("bytes_", "train/"))):

@@ -12,14 +12,14 @@ from contextlib import redirect_stdout
 from io import StringIO
 
 from plfed.cli import main
-from plfed.runs.fitting import Fitting
+from plfed.loop import FitLoop
 
 REPEATS = 5
 seconds = Counter()
 
 
 def timed(name):
-    method = getattr(Fitting, name)
+    method = getattr(FitLoop, name)
 
     def wrapper(*arguments):
         start = time.perf_counter()
@@ -27,7 +27,7 @@ def timed(name):
         seconds[name] += time.perf_counter() - start
         return result
 
-    setattr(Fitting, name, wrapper)
+    setattr(FitLoop, name, wrapper)
 
 
 def measure(options):

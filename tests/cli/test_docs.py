@@ -3,6 +3,9 @@
 import shlex
 from pathlib import Path
 
+import torch
+from torch.utils.data import TensorDataset
+
 from plfed.cli import main
 from tests.cli.helpers import code_blocks, rows, summary
 
@@ -50,3 +53,15 @@ def test_the_page_on_using_models():
     follow("using-models.md", one_round)
     assert len(rows("new/adaptation.csv")) == 6
     assert {row["client"] for row in rows("predictions.csv")} == {"7"}
+
+
+def test_the_readme():
+    [source] = [text for language, text in code_blocks("../README.md") if language == "python"]
+    inputs = torch.randn(4, 40, 20, generator=torch.Generator().manual_seed(0))
+    names = {
+        name: TensorDataset(x, x[:, :3].argmax(1))
+        for name, x in zip(("train_a", "train_b", "test_a", "test_b"), inputs, strict=True)
+    }
+    exec(source, names)
+    assert names["trainer"].current_round == 20
+    assert names["trainer"].client_state_dict("a").keys() == names["model"].state_dict().keys()

@@ -13,7 +13,7 @@ import torch
 from plfed import DivergenceError, FederatedDataModule, algorithms
 from plfed.algorithms import Ditto
 from plfed.cluster import signals
-from plfed.data.cache import cached
+from plfed.data.io.cache import cached
 from plfed.runs import saving
 from tests.runs.federation import Acting, After, Net, federation, fit, outcome, trainer
 
@@ -58,7 +58,7 @@ def signalled(number, target, options, run_dir="run"):
     def step(module):
         if rank() == target:
             signal.raise_signal(number)
-        while not fitted._simulation.should_stop():
+        while not fitted._simulation.interruption.should_stop():
             time.sleep(0.01)
 
     fitted = trainer(6, run_dir, **options)
@@ -72,7 +72,7 @@ def idle_rank_signalled():
     def step(module):
         time.sleep(0.2)
         os.kill(int(Path("pid-1").read_text()), signal.SIGTERM)
-        while not fitted._simulation.should_stop():
+        while not fitted._simulation.interruption.should_stop():
             time.sleep(0.01)
 
     fitted = trainer(6, devices=2, participation=0.2)
@@ -145,7 +145,7 @@ def shared_decisions():
             attempt()
         except (DivergenceError, FileExistsError, ValueError) as error:
             found[name] = f"{type(error).__name__}: {error}"
-    ranks = fit(Ditto(), 1, "afterwards", devices=2)._ranks
+    ranks = fit(Ditto(), 1, "afterwards", devices=2).ranks
     found["gathered"] = [ranks.gather("x" * length * rank()) for length in range(4070, 4090)]
     return found
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from PIL import Image
 
-from plfed.data import IID, ImageFolder, folders
+from plfed.data import IID, ImageFolder
+from plfed.data.sources import folders
 from tests.data.samples import columns, ready
 
 

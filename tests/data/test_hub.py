@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from plfed.data import IID, HuggingFace, hub
+from plfed.data import IID, HuggingFace
+from plfed.data.sources import hub
 
 datasets = pytest.importorskip("datasets")
 

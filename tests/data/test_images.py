@@ -10,7 +10,8 @@ import torch
 import torchvision
 from sklearn.datasets import load_digits
 
-from plfed.data import CIFAR10, CIFAR100, IID, MNIST, Digits, FashionMNIST, images
+from plfed.data import CIFAR10, CIFAR100, IID, MNIST, Digits, FashionMNIST
+from plfed.data.sources import images
 from tests.data.samples import Exploit, columns, ready, write_parquet
 
 RNG = np.random.RandomState(0)

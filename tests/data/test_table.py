@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from plfed.data import IID, Table
-from plfed.data.tables import files
+from plfed.data.io.tables import files
 
 PROPERTY = settings(derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
 

@@ -2,8 +2,8 @@ import codecs
 
 import pytest
 
-from plfed.data import text_files
-from plfed.data.text_files import read_text
+from plfed.data.io import text as text_files
+from plfed.data.io.text import read_text
 
 TEXT = "site,price\nZürich,3 €\n“Århus”,4\n"
 
@@ -15,9 +15,12 @@ def test_every_saving_gives_the_same_text(tmp_path, encoding, newline):
     assert read_text(file) == TEXT
 
 
-def test_files_of_two_encodings_joined_together(tmp_path):
-    (file := tmp_path / "a.txt").write_bytes(TEXT.encode() + TEXT.encode("cp1252"))
-    assert read_text(file) == TEXT * 2
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("ending", ["Zürich €\n", "café", "Jyväskylä", "5 µg"])
+def test_the_whole_file_decides(tmp_path, encoding, ending):
+    text = "1,2,north\n" * 50_000 + ending
+    (file := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read_text(file) == text
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from torch.utils.data import Dataset
 from plfed import FederatedDataModule, FederatedTrainer
 from plfed.algorithms import Ditto, FedAvg, FedRep, Work
 from plfed.callbacks import Callback
-from plfed.engine.batches import schedule
-from plfed.engine.store import record_bytes
+from plfed.engine.execution.batches import schedule
+from plfed.engine.federation.store import record_bytes
 from tests.engine.support import Net, assert_close, convolutional, datasets, federation, fit, models
 
 
@@ -48,7 +48,7 @@ def test_a_round_reads_only_its_own_clients():
 def test_sampling_is_uniform_without_replacement():
     trainer = fit(Net(), federation([1] * 10), FedAvg(), 0, participation=0.3)
     simulation, counts = trainer._simulation, Counter()
-    for simulation.model.context.round in range(3000):
+    for simulation.model.rounds.completed in range(3000):
         counts.update(sample := simulation.server.sample())
         assert len(set(sample)) == 3
     assert all(abs(counts[client] - 900) < 4 * (3000 * 0.3 * 0.7) ** 0.5 for client in range(10))

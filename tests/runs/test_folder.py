@@ -6,9 +6,10 @@ import filelock
 import pytest
 import yaml
 
+from plfed import atomic
 from plfed.algorithms import Ditto, FedAvg, FedRep
 from plfed.cli import main
-from plfed.runs import files
+from plfed.runs import csv_files
 from tests.runs.federation import SIZES, After, Net, contents, federation, fit, rounds, rows, summary, trainer
 
 
@@ -129,7 +130,7 @@ def test_a_moved_folder_that_cannot_be_written_still_gives_its_scores(monkeypatc
     def refuse(path, data):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(files, "write_synced", refuse)
+    monkeypatch.setattr(atomic, "write_synced", refuse)
     (loaded := trainer(run_dir=None)).load(Net(), federation(), Ditto(), "archive")
     with pytest.warns(UserWarning, match="not saved.*Read-only"):
         assert loaded.test(verbose=False) == expected
@@ -140,5 +141,5 @@ def test_client_ids_stay_text_in_a_spreadsheet():
     ids = ["=1+1", "'=quoted", "@home", "-3", 'naïve, "a"\nb']
     fit(FedAvg(), 1, data=federation(sizes=dict.fromkeys(ids, 4))).test(verbose=False)
     assert not any(row["client"].startswith(("=", "@")) for row in rows("run/clients.csv"))
-    read = files.read_csv(Path("run/clients.csv"))
+    read = csv_files.read_csv(Path("run/clients.csv"))
     assert {row["client"] for row in read} == set(ids) and all("val/personal/loss" in row for row in read)

@@ -1,0 +1,1 @@
+"""Turns files into text, arrays and tables."""

@@ -1,0 +1,64 @@
+"""Reads text files however an editor or a spreadsheet saved them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from io import TextIOWrapper
+from os import PathLike
+from pathlib import Path
+from typing import IO
+
+import chardet
+
+from plfed.data.io.files import existing
+
+MAX_TEXT_BYTES = 4 * 2**30
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+
+
+def read_text(path: str | PathLike[str]) -> str:
+    r"""The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, without a byte-order mark and with ``\n`` line ends.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the file is not text, is cut short or is larger than 4 GiB.
+    """
+    file = existing_file(path)
+    if (size := file.stat().st_size) > MAX_TEXT_BYTES:
+        raise ValueError(f"{file} holds {size / 2**30:.1f} GiB, and the limit for a text file is 4 GiB. Split it.")
+    with decoded(file.open("rb"), file, size + 1) as stream:
+        text = stream.read()
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{file} is not a text file: line {line} holds a zero byte. Save it as UTF-8 text.")
+    return text.lstrip("\ufeff")
+
+
+def existing_file(path: str | PathLike[str]) -> Path:
+    """``path`` with ``~`` expanded, if it is a file."""
+    if (file := existing(Path(path))).is_dir():
+        raise ValueError(f"{file} is a folder. Give the path of a file.")
+    return file
+
+
+@contextmanager
+def decoded(
+    binary: IO[bytes],
+    name: object,
+    examined: int = 2**28,
+    legacy: Sequence[str] = ("cp1252", "latin-1"),
+    errors: str = "strict",
+) -> Iterator[IO[str]]:
+    """A stream of bytes as text, in the encoding that its first ``examined`` bytes have. Closes it."""
+    with binary:
+        found = chardet.detect(
+            binary.read(examined),
+            max_bytes=examined,
+            include_encodings=(*UNICODE, *legacy),
+            prefer_superset=True,
+            no_match_encoding="utf-8",
+        )
+        binary.seek(0)
+        try:
+            yield TextIOWrapper(binary, found["encoding"] or "utf-8", errors)
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{name} is broken {error.encoding} text, or not text at all. Save it as UTF-8.") from None

@@ -1,0 +1,252 @@
+"""Rules for who holds which samples."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import RandomState
+from torch.utils.data import ConcatDataset, TensorDataset
+
+from plfed.checks import check_count, check_positive, check_range
+from plfed.data.io.files import natural_key
+from plfed.data.partitions.allocation import Rows, apportion, deal, deal_in_proportion, group_rows
+from plfed.data.partitions.splits import HoldOut
+from plfed.seeding import numpy_generator
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Samples:
+    """Samples that have not been dealt to clients yet.
+
+    Attributes:
+        dataset: A map-style dataset of ``(input, target)``.
+        labels: Each sample's class index, or ``None`` for regression.
+        owners: The id of the client that each sample comes from, where the source tells.
+    """
+
+    dataset: Any
+    labels: np.ndarray | None = None
+    owners: Sequence[str] | np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __add__(self, other: "Samples") -> "Samples":
+        dataset: Any = ConcatDataset([self.dataset, other.dataset])
+        if type(self.dataset) is type(other.dataset) is TensorDataset:
+            dataset = TensorDataset(*map(torch.cat, zip(self.dataset.tensors, other.dataset.tensors, strict=True)))
+        labels = None if self.labels is None or other.labels is None else np.concatenate([self.labels, other.labels])
+        owners = None if self.owners is None or other.owners is None else [*self.owners, *other.owners]
+        return Samples(dataset, labels, owners)
+
+
+class Partition:
+    """Deals samples to clients. A subclass implements :meth:`assign`."""
+
+    def assign(self, samples: Samples, rng: RandomState) -> Rows:
+        """The rows of ``samples`` that each client holds, by client id. No row goes to two clients."""
+        raise NotImplementedError("`Partition` is a base class. Choose one of: IID, Shards, Dirichlet, Natural, Saved.")
+
+    def assign_test(self, train: Samples, held: Rows, test: Samples, rng: RandomState) -> Rows:
+        """Deal an official test set, disjointly and in each client's own class proportions."""
+        return deal_in_proportion(_strata(train), held, _strata(test), rng)
+
+    def split(self, train: Samples, test: Samples | None, hold_out: HoldOut, seed: int) -> tuple[Rows, Rows]:
+        """Each client's training rows, and its test rows: of ``test``, or without one, held out of ``train``."""
+        rng = numpy_generator(seed, "partition")
+        held = {client: np.asarray(rows, dtype=np.int64) for client, rows in self.assign(train, rng).items()}
+        if held and np.bincount(np.concatenate(list(held.values())), minlength=1).max() > 1:
+            raise ValueError(f"{type(self).__name__}.assign deals a sample twice. Give each to one client at most.")
+        if test is not None:
+            return held, self.assign_test(train, held, test, rng)
+        kept, aside = {}, {}
+        for client, rows in held.items():
+            kept[client], aside[client] = (rows[positions] for positions in hold_out(client, len(rows)))
+        return kept, aside
+
+
+class IID(Partition):
+    """Every client draws from the whole set at random.
+
+    Args:
+        num_clients: The number of clients.
+        size_skew: Quantity skew: sizes are log-normal with this standard deviation. At 0 they are equal.
+    """
+
+    def __init__(self, num_clients: int = 100, size_skew: float = 0.0) -> None:
+        self.num_clients = check_count("num_clients", num_clients)
+        self.size_skew = check_range("size_skew", size_skew, 0, 10, "[]")
+
+    def assign(self, samples: Samples, rng: RandomState) -> Rows:
+        _check_enough(samples, self.num_clients)
+        sizes = 1 + apportion(len(samples) - self.num_clients, rng.lognormal(0, self.size_skew, self.num_clients))
+        return deal([np.arange(len(samples))], sizes[None], rng)
+
+
+class Shards(Partition):
+    """Each class is cut into equal shards, and each client is dealt a few at random, as in the FedRep paper.
+
+    Args:
+        num_clients: The number of clients.
+        classes_per_client: The shards that a client is dealt.
+        distinct: Deal no client two shards of one class. The paper's split may.
+        size_skew: Quantity skew: a client's shards are scaled by a log-normal factor with this standard deviation.
+    """
+
+    def __init__(
+        self, num_clients: int = 100, classes_per_client: int = 2, distinct: bool = False, size_skew: float = 0.0
+    ) -> None:
+        self.num_clients = check_count("num_clients", num_clients)
+        self.classes_per_client = check_count("classes_per_client", classes_per_client)
+        self.distinct = distinct
+        self.size_skew = check_range("size_skew", size_skew, 0, 10, "[]")
+
+    def assign(self, samples: Samples, rng: RandomState) -> Rows:
+        classes = _classes(samples, self)
+        _check_enough(samples, self.num_clients)
+        if self.classes_per_client > len(classes):
+            raise ValueError(f"`classes_per_client` is {self.classes_per_client}. Give at most {len(classes)}.")
+        total = self.num_clients * self.classes_per_client
+        if total < len(classes):
+            raise ValueError(
+                f"{total} shards cannot cover {len(classes)} classes. Raise `num_clients` or `classes_per_client`."
+            )
+        sizes = np.array([len(rows) for rows in classes])
+        shards = np.full(len(classes), total // len(classes))
+        shards[np.argsort(-sizes, kind="stable")[: total % len(classes)]] += 1
+        if (short := np.flatnonzero(sizes < shards)).size:
+            raise ValueError(
+                f"A class of {sizes[short[0]]} samples cannot be cut into {shards[short[0]]} shards. Lower "
+                "`num_clients` or `classes_per_client`, or use the Dirichlet partition."
+            )
+        held = np.zeros((len(classes), self.num_clients), dtype=np.int64)
+        np.add.at(held, (self._hands(shards, rng), np.arange(self.num_clients)[:, None]), 1)
+        scale = rng.lognormal(0, self.size_skew, self.num_clients)
+        counts = [row + apportion(size - row.sum(), row * scale) for size, row in zip(sizes, held, strict=True)]
+        return deal(classes, np.stack(counts), rng)
+
+    def _hands(self, shards: np.ndarray, rng: RandomState) -> np.ndarray:
+        """The class of each shard of each client."""
+        if not self.distinct:
+            return rng.permutation(np.repeat(np.arange(len(shards)), shards)).reshape(self.num_clients, -1)
+        left, hands = shards.copy(), []
+        for _ in range(self.num_clients):  # Taking from the classes with most shards left never runs into a repeat.
+            hands.append(np.argsort(rng.random_sample(len(left)) - left, kind="stable")[: self.classes_per_client])
+            left[hands[-1]] -= 1
+        return np.stack(hands)
+
+
+class Dirichlet(Partition):
+    """Each class is shared among the clients in proportions drawn from Dir(α).
+
+    Nothing is drawn twice: a client that ends up too small is topped up from the largest ones.
+
+    Args:
+        num_clients: The number of clients.
+        alpha: The concentration. The smaller it is, the fewer classes a client sees.
+        min_size: The fewest samples that a client is dealt. The default is 10, or as many as there are for each.
+        balance: Give no further class to a client that has reached the mean size, as PFLlib does.
+    """
+
+    def __init__(
+        self, num_clients: int = 100, alpha: float = 0.5, min_size: int | None = None, balance: bool = False
+    ) -> None:
+        self.num_clients = check_count("num_clients", num_clients)
+        self.alpha = check_positive("alpha", alpha)
+        self.min_size = None if min_size is None else check_count("min_size", min_size)
+        self.balance = balance
+
+    def assign(self, samples: Samples, rng: RandomState) -> Rows:
+        classes = _classes(samples, self)
+        _check_enough(samples, self.num_clients)
+        mean_size = len(samples) // self.num_clients
+        least = self.min_size or min(10, mean_size)
+        if least > mean_size:
+            raise ValueError(f"`min_size` is {least}. Give at most {mean_size}, or lower `num_clients`.")
+        counts = np.zeros((len(classes), self.num_clients), dtype=np.int64)
+        sizes = np.zeros(self.num_clients, dtype=np.int64)
+        for label, rows in enumerate(classes):
+            # Gamma(α) is Gamma(α + 1) · U^(1/α). Taken in logarithms, it does not underflow for a small α.
+            shares = np.log(rng.standard_gamma(self.alpha + 1, self.num_clients))
+            shares -= rng.standard_exponential(self.num_clients) / max(self.alpha, 1e-300)
+            if self.balance:
+                shares[sizes >= len(samples) / self.num_clients] = -np.inf
+            counts[label] = apportion(len(rows), np.exp(shares - shares.max()))
+            sizes += counts[label]
+        for client in np.flatnonzero(sizes < least):
+            while sizes[client] < least:
+                donor = sizes.argmax()
+                largest = counts[:, donor].argmax()
+                moved = min(least - sizes[client], sizes[donor] - least, counts[largest, donor])
+                counts[largest, [donor, client]] += -moved, moved
+                sizes[[donor, client]] += -moved, moved
+        return deal(classes, counts, rng)
+
+
+class Natural(Partition):
+    """Each sample stays with the client that it comes from: a writer, an author, a site.
+
+    Args:
+        num_clients: Keep this many clients, drawn at random. The default keeps all.
+        min_samples: Leave out clients with fewer samples than this, not counting an official test set.
+    """
+
+    def __init__(self, num_clients: int | None = None, min_samples: int = 1) -> None:
+        self.num_clients = None if num_clients is None else check_count("num_clients", num_clients)
+        self.min_samples = check_count("min_samples", min_samples)
+
+    def assign(self, samples: Samples, rng: RandomState) -> Rows:
+        if samples.owners is None:
+            raise ValueError("This data does not say whose each sample is. Use the partition IID, Shards or Dirichlet.")
+        everyone = group_rows(samples.owners)
+        held = {client: rows for client, rows in everyone.items() if len(rows) >= self.min_samples}
+        if len(held) < (self.num_clients or 1):
+            raise ValueError(
+                f"{len(held):,} of {len(everyone):,} clients have at least {self.min_samples} samples. Lower "
+                f"`min_samples`{' or `num_clients`' if self.num_clients else ''}."
+            )
+        if small := [client for client in everyone if client not in held]:
+            message = "Left out %d of %d clients, which have fewer than %d samples: %s"
+            log.warning(message, len(small), len(everyone), self.min_samples, _some(small))
+        if self.num_clients is None:
+            return held
+        ids = sorted(held, key=natural_key)
+        return {ids[position]: held[ids[position]] for position in rng.permutation(len(ids))[: self.num_clients]}
+
+    def assign_test(self, train: Samples, held: Rows, test: Samples, rng: RandomState) -> Rows:
+        if test.owners is None or train.owners is None:
+            return super().assign_test(train, held, test, rng)
+        owned, known = group_rows(test.owners), set(train.owners)
+        strangers = [client for client in owned if client not in known]
+        if strangers and len(strangers) == len(owned):
+            raise ValueError(
+                f"No client of the test data ({_some(strangers)}) is in the training data, so no personal model can "
+                "be scored. Set `merge_splits` to split each client's own samples instead."
+            )
+        if strangers:
+            log.warning("Left out %d clients that have test data only: %s", len(strangers), _some(strangers))
+        return {client: owned[client] for client in held if client in owned}
+
+
+def _some(ids: list[str]) -> str:
+    return ", ".join(map(repr, ids[:5])) + (", ..." if len(ids) > 5 else "")
+
+
+def _strata(samples: Samples) -> np.ndarray:
+    return np.zeros(len(samples), dtype=np.int64) if samples.labels is None else samples.labels
+
+
+def _classes(samples: Samples, partition: Partition) -> list[np.ndarray]:
+    if samples.labels is None:
+        raise ValueError(f"{type(partition).__name__} deals by class, and this data has none. Use IID or Natural.")
+    return list(group_rows(samples.labels).values())
+
+
+def _check_enough(samples: Samples, num_clients: int) -> None:
+    if num_clients > len(samples):
+        raise ValueError(f"`num_clients` is {num_clients:,}, but there are {len(samples):,} samples. Lower it.")

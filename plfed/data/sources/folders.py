@@ -1,0 +1,171 @@
+"""Image files in folders that are named after classes and clients."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from plfed.checks import check_choice, check_count, check_positive
+from plfed.data.inputs import IMAGE_SUFFIXES, open_image, read_image
+from plfed.data.io.files import existing, natural_key, tidy_name, visible_files
+from plfed.data.labels import class_indices
+from plfed.data.partitioned import PartitionedDataModule
+from plfed.data.partitions import Samples
+from plfed.data.transforms import CropAndFlip, Normalize
+
+log = logging.getLogger(__name__)
+
+MAX_SIDE = 4096
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+
+
+class _Entry(NamedTuple):
+    file: Path
+    split: str
+    client: str
+    label: str
+
+
+class ImageFolder(PartitionedDataModule):
+    """Image files as ``<client>/<class>/``, or as ``<class>/`` for a partition to deal. They are decoded on demand.
+
+    Folders named ``train``, ``val`` and ``test`` may stand before or after ``<client>``.
+
+    Args:
+        path: The top folder.
+        layout: Whether the top folders are ``clients`` or ``classes``. With ``auto``, the depth of the files decides.
+        image_size: The side, or the height and width, to which images are scaled and centre-cropped. The default is
+            the first training image's size, or 224 if that is larger.
+        grayscale: Read one channel, not three.
+        mean: What is subtracted from each channel, once scaled to [0, 1]. The default is ImageNet's, or 0.5 for grey.
+        std: What each channel is then divided by. The default is ImageNet's, or 0.5 for grey.
+        augment: Shift training images at random by up to an eighth of their side, and mirror half of them.
+    """
+
+    transform: Normalize
+
+    def __init__(
+        self,
+        path: str | Path,
+        layout: Literal["auto", "clients", "classes"] = "auto",
+        image_size: int | tuple[int, int] | None = None,
+        grayscale: bool = False,
+        mean: list[float] | None = None,
+        std: list[float] | None = None,
+        augment: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.path = Path(path)
+        self.layout = check_choice("layout", layout, ("auto", "clients", "classes"))
+        self.image_size = (image_size, image_size) if isinstance(image_size, int) else image_size
+        if self.image_size and max(check_count("image_size", side) for side in self.image_size) > MAX_SIDE:
+            raise ValueError(f"`image_size` is {image_size}. Give at most {MAX_SIDE}.")
+        self.channels = 1 if grayscale else 3
+        mean = mean or ([0.5] if grayscale else [0.485, 0.456, 0.406])
+        std = [check_positive("std", value) for value in std or ([0.5] if grayscale else [0.229, 0.224, 0.225])]
+        if {len(mean), len(std)} != {self.channels}:
+            raise ValueError(f"`mean` is {mean} and `std` is {std}. Give {self.channels} of each, one a channel.")
+        self.transform = Normalize(mean, std)
+        self._augments = augment
+        self._val: Samples | None = None
+
+    def load_samples(self) -> tuple[Samples, Samples | None]:
+        top = existing(self.path)
+        entries = _one_spelling(self._entries(top))
+        splits = {split: [entry for entry in entries if entry.split == split] for split in ("train", "val", "test")}
+        if not splits["train"]:
+            raise ValueError(f"{top} has validation or test images only. Give the folder that holds `train` too.")
+        if splits["val"] and not splits["test"]:
+            log.warning("%s has no test folder, so its validation folder is used as the test data.", top)
+            splits["val"], splits["test"] = [], splits["val"]
+        names = self.class_names = self.class_names or tuple(sorted({e.label for e in entries}, key=natural_key))
+        if len(names) < 2:
+            raise ValueError(f"{top} has the one class {names[0]!r}. Give a folder for each class.")
+        width, height = self.image_size[::-1] if self.image_size else open_image(splits["train"][0].file).size
+        if not self.image_size and max(width, height) > 224:
+            width = height = 224
+        self.augment = CropAndFlip(max(min(width, height) // 8, 1)) if self._augments else None
+
+        def samples(part: list[_Entry]) -> Samples:
+            labels = class_indices((entry.label for entry in part), names, top)
+            images = _Images(top, [entry.file for entry in part], labels, (self.channels, height, width))
+            return Samples(images, labels, [entry.client for entry in part] if part[0].client else None)
+
+        self._val, test = (samples(splits[split]) if splits[split] else None for split in ("val", "test"))
+        return samples(splits["train"]), test
+
+    def _official_validation(self) -> Samples | None:
+        return self._val
+
+    def state_dict(self) -> dict[str, Any]:
+        """The classes and the image size, which another folder given to the trained model must agree with."""
+        return {"class_names": list(self.info.class_names or ()), "image_size": list(self.info.input_shape[1:])}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Number the classes and size the images as an earlier run did."""
+        self._forget_setup()
+        self.class_names, self.image_size = tuple(state_dict["class_names"]), tuple(state_dict["image_size"])
+
+    def preprocessing(self) -> dict[str, Any]:
+        return super().preprocessing() | {"resize": "bilinear, to cover the input shape, then cropped at the centre"}
+
+    def _entries(self, top: Path) -> list[_Entry]:
+        if not (files := visible_files(top, IMAGE_SUFFIXES)):
+            raise FileNotFoundError(f"{top} is no folder of images. Give one laid out as <client>/<class>/<image>.")
+        placed = [_without_split(file.relative_to(top).parts[:-1]) for file in files]
+        depths = np.array([len(folders) for _, folders in placed])
+        usual = int(np.bincount(depths).argmax())
+        by_client = self.layout == "clients" or (self.layout == "auto" and usual > 1)
+        odd = depths < 1 + by_client if self.layout != "auto" else depths != min(max(usual, 1), 2)
+        if odd.any():
+            raise ValueError(
+                f"{files[odd.argmax()]} is not at {'<client>/' * by_client}<class>/<image>. Move it; or, if there are "
+                "folders inside the classes' folders, set `layout` to clients or classes."
+            )
+        return [
+            _Entry(file, split, folders[0] if by_client else "", folders[by_client])
+            for file, (split, folders) in zip(files, placed, strict=True)
+        ]
+
+
+def _without_split(folders: tuple[str, ...]) -> tuple[str, list[str]]:
+    """The split that a file's folders name, and the other folders. The last is a class, even if it is `train`."""
+    names = [tidy_name(name) or name for name in folders]
+    for position, name in enumerate(names[:-1][:2]):
+        if name.lower() in _SPLITS:
+            return _SPLITS[name.lower()], names[:position] + names[position + 1 :]
+    return "train", names
+
+
+def _one_spelling(entries: list[_Entry]) -> list[_Entry]:
+    """Take `Cat` at one client and `cat` at another for one class, unless some folder tells classes apart by case."""
+    places = defaultdict(set)
+    for entry in entries:
+        places[entry.split, entry.client].add(entry.label)
+    if any(len({name.casefold() for name in names}) < len(names) for names in places.values()):
+        return entries
+    names = sorted({entry.label for entry in entries})
+    spelling = {name.casefold(): name for name in names}
+    if merged := [name for name in names if spelling[name.casefold()] != name]:
+        log.warning("Class folders that differ only in letter case are one class: %s", ", ".join(merged[:5]))
+    return [entry._replace(label=spelling[entry.label.casefold()]) for entry in entries]
+
+
+class _Images(Dataset):
+    def __init__(self, top: Path, files: list[Path], targets: np.ndarray, shape: tuple[int, int, int]) -> None:
+        self.files, self.targets, self.shape = files, targets, shape
+        listing = [(file.relative_to(top).as_posix(), file.stat().st_size) for file in files]
+        self.fingerprint = hashlib.sha256(ascii((shape, listing)).encode()).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return read_image(self.files[index], self.shape), int(self.targets[index])

@@ -1,0 +1,164 @@
+"""Next-character prediction on Shakespeare's plays, with a client a speaker."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from plfed.checks import check_count
+from plfed.data.arrays import Block
+from plfed.data.info import DataInfo
+from plfed.data.inputs import Inputs
+from plfed.data.io.files import check_size, existing, visible_files
+from plfed.data.io.text import decoded, read_text
+from plfed.data.partitioned import PartitionedDataModule
+from plfed.data.partitions import Natural, Samples
+from plfed.data.sources.leaf import leaf_blocks, leaf_files
+from plfed.data.words import read_lines
+
+log = logging.getLogger(__name__)
+
+# Printable ASCII, and one class for everything else. A character's token id is its class plus 1, as 0 is padding.
+ALPHABET = (*map(chr, range(32, 127)), "<unk>")
+_STRAIGHT = str.maketrans("‘’“”–—\n\t", "''\"\"--  ")
+
+Passages = list[tuple[str, str]]
+
+
+class Shakespeare(PartitionedDataModule):
+    """Predict the character that follows a window of a speaker's lines.
+
+    Each speaker's text is cut into training, validation and test parts, in that order, and no two parts share a
+    character.
+
+    Args:
+        root: A text file in which a blank line and ``NAME:`` start each speech, LEAF's JSON, the Hugging Face
+            Hub's CSV, or a folder that holds one of these.
+        window: The characters that a prediction is made from.
+        stride: The characters from one window to the next.
+    """
+
+    class_names = ALPHABET
+
+    def __init__(self, root: str | Path = "data", window: int = 80, stride: int = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if type(self.partition) is not Natural and type(self.partition).__module__ == Natural.__module__:
+            raise ValueError("Dealing overlapping windows at random puts test text in training. Use `Natural`.")
+        self.root = root
+        self.window, self.stride = check_count("window", window), check_count("stride", stride)
+        self.window_gap = self.window // self.stride
+        self.transform = _as_ids
+
+    def load_samples(self) -> tuple[Samples, Samples | None]:
+        root = existing(self.root)
+        files = visible_files(root, [".txt", ".csv"], recursive=False) if root.is_dir() else [root]
+        plays = [file for file in files if file.suffix.lower() not in (".json", ".csv")]
+        if speeches := _speeches(plays):
+            return self._windows(speeches), None
+        if tables := [file for file in files if file.suffix.lower() == ".csv"]:
+            return self._windows(_passages(block for file in tables for block in _csv_blocks(file))), None
+        with suppress(FileNotFoundError):
+            if root.is_dir() or root.suffix.lower() == ".json":
+                train, test = (_passages(leaf_blocks(split)) for split in leaf_files(root))
+                return self._windows(train), self._windows(test) if test else None
+        raise ValueError(
+            f"{root} holds no speeches, and they are not downloaded for you. Set `root` to LEAF's JSON files, or to a "
+            "text file in which a blank line and `NAME:` start each speech."
+        )
+
+    def _windows(self, passages: Passages) -> Samples:
+        long = [(speaker, text) for speaker, text in passages if len(text) > self.window]
+        if not long:
+            raise ValueError(f"No speaker in {self.root} has more than {self.window} characters. Lower `window`.")
+        if short := {speaker for speaker, _ in passages} - {speaker for speaker, _ in long}:
+            log.warning("Left out %d speakers who have %d characters or fewer.", len(short), self.window)
+        views = [sliding_window_view(_token_ids(text), self.window + 1)[:: self.stride] for _, text in long]
+        check_size(f"The windows of {self.root}", sum(view.size for view in views))
+        inputs = np.concatenate([view[:, :-1] for view in views])
+        labels = np.concatenate([view[:, -1] for view in views]).astype(np.int64) - 1
+        owners = [speaker for (speaker, _), view in zip(long, views, strict=True) for _ in range(len(view))]
+        return Samples(TensorDataset(torch.from_numpy(inputs), torch.from_numpy(labels)), labels, owners)
+
+    @cached_property
+    def info(self) -> DataInfo:
+        """Windows of token ids, and a class for each character."""
+        return replace(super().info, vocab_size=len(ALPHABET) + 1)
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {"input_shape": [self.window], "vocabulary": ["<pad>", *ALPHABET], "class_names": list(ALPHABET)}
+
+    def read_inputs(self, path: str | Path) -> Inputs:
+        """Read a text a line, to predict the character after each. A long line is read from its end."""
+        lines = read_lines(path)
+        inputs = np.zeros((len(lines), self.window), dtype=np.uint8)
+        for row, line in zip(inputs, lines.values(), strict=True):
+            ids = _token_ids(re.sub(r"\s+", " ", line))[-self.window :]
+            row[: len(ids)] = ids
+        return Inputs(TensorDataset(torch.from_numpy(inputs)), list(lines))
+
+
+def _as_ids(stored: Tensor) -> Tensor:
+    """Windows are stored as bytes, at an eighth of the memory."""
+    return stored.long()
+
+
+def _token_ids(text: str) -> np.ndarray:
+    points = np.frombuffer(text.translate(_STRAIGHT).encode("utf-32-le", "replace"), dtype="<u4")
+    return np.where((points >= 32) & (points < 127), points - 31, len(ALPHABET)).astype(np.uint8)
+
+
+def _speeches(files: list[Path]) -> Passages:
+    """Each speaker's speeches, joined in order, with white space reduced to single spaces."""
+    words: dict[str, list[str]] = {}
+    skipped = 0
+    for file in files:
+        for block in re.split(r"\n\s*\n", read_text(file).strip()):
+            heading, _, speech = block.strip().partition("\n")
+            if match := re.fullmatch(r"(\S.{0,60}?)\s*:\s*", heading):
+                words.setdefault(match[1], []).extend(speech.split())
+            else:
+                skipped += 1
+    if skipped and words:
+        log.warning("Left out %d paragraphs that do not begin with a line `NAME:`.", skipped)
+    return [(speaker, " ".join(spoken)) for speaker, spoken in words.items()]
+
+
+def _csv_blocks(file: Path) -> Iterator[Block]:
+    """The Hugging Face Hub's layout, in which spaces at the ends of cells are part of the text."""
+    with decoded(file.open("rb"), file) as stream:
+        rows = csv.DictReader(stream)
+        try:
+            for speaker, group in groupby(rows, key=itemgetter("character_id")):
+                yield Block(file, speaker, *zip(*map(itemgetter("x", "y"), group), strict=True))
+        except (KeyError, csv.Error) as error:
+            raise ValueError(f"{file}, row {rows.line_num}: {error!r}. Expected `character_id,x,y`.") from None
+
+
+def _passages(blocks: Iterable[Block]) -> Passages:
+    """The texts that stored windows were cut from. A window that does not continue the last starts a new passage."""
+    passages: list[tuple[str, list[str]]] = []
+    for block in blocks:
+        expected = None
+        for row, (window, following) in enumerate(zip(block.x, block.y, strict=True), 1):
+            if not isinstance(window, str) or not isinstance(following, str) or len(following) != 1:
+                raise block.error(f"sample {row} is not a window of text in `x` with one character in `y`.")
+            if window != expected:
+                passages.append((block.client, [window]))
+            passages[-1][1].append(following)
+            expected = window[1:] + following
+    if len(passages) > 100 and sum(len(pieces) - 1 for _, pieces in passages) < 2 * len(passages):
+        log.warning("The windows are not in the text's order. If they overlap, a split of them shares text.")
+    return [(speaker, "".join(pieces)) for speaker, pieces in passages]

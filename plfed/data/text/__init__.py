@@ -1,1 +1,0 @@
-"""Text as token ids: tokenizers, vocabularies and word vectors."""

@@ -1,0 +1,200 @@
+"""Turns texts into rows of token ids. The only module that imports torchtext."""
+
+import html
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from plfed.checks import check_count
+from plfed.data.encoded import EncodedDataModule, Rule
+from plfed.data.inputs import Inputs
+from plfed.data.io.files import check_size
+from plfed.data.io.text import read_text
+from plfed.data.io.word_vectors import read_vectors
+
+Tokenizer = Callable[[str], list[str]]
+
+SPECIALS = ("<pad>", "<unk>")
+_CHUNK = 1000
+_BOUNDARY = "\0"
+
+
+class WordDataModule(EncodedDataModule):
+    """Data whose inputs may be texts, read as words.
+
+    Args:
+        tokenizer: torchtext's ``basic_english``, or any function from a text to its tokens.
+        max_length: The tokens kept from the start of each text. Shorter texts are padded with id 0.
+        max_words: The most frequent words of the training texts that get an id. All others share id 1.
+        min_count: How often a word must occur in the training texts to get an id.
+        vectors: A GloVe text file. Only words that it has get an id, and their vectors are the frozen embedding.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | str = "basic_english",
+        max_length: int = 25,
+        max_words: int = 20_000,
+        min_count: int = 1,
+        vectors: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not callable(tokenizer) and tokenizer != "basic_english":
+            raise ValueError(f"`tokenizer` is {tokenizer!r}. Give basic_english, or a function from text to tokens.")
+        self.tokenizer, self.vectors = tokenizer, vectors
+        self.max_length = check_count("max_length", max_length)
+        self.max_words = check_count("max_words", max_words)
+        self.min_count = check_count("min_count", min_count)
+
+
+class Texts:
+    """A growing list of texts in one buffer, at half the memory of as many strings."""
+
+    def __init__(self, texts: Iterable[str] = ()) -> None:
+        self._buffer, self._ends = bytearray(), array("q", [0])
+        for text in texts:
+            self.append(text)
+
+    def append(self, text: str) -> None:
+        self._buffer += text.encode(errors="replace")
+        self._ends.append(len(self._buffer))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, row: int) -> str:
+        return self._buffer[self._ends[row] : self._ends[row + 1]].decode()
+
+
+class WordEncoder:
+    """Encodes ``texts`` by the options of ``data``. Each text is tokenised once, and only if a client holds it."""
+
+    def __init__(self, texts: Texts, data: WordDataModule) -> None:
+        self.texts, self.data = texts, data
+        self._vectors: dict[str, np.ndarray] | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        # Until there is a vocabulary, words are numbered as they are met. Number 0 is padding.
+        self._numbers: dict[str, int] = defaultdict(count(1).__next__)
+        self._table: np.ndarray | None = None
+        self._done = np.zeros(len(self.texts), dtype=bool)
+
+    def learn(self, rows: np.ndarray) -> Rule:
+        data = self.data
+        table = self._numbered(rows, data.max_length)
+        uses = np.zeros(len(self._numbers) + 1, dtype=np.int64)
+        for chunk in _chunks(rows):
+            np.add.at(uses, table[chunk].ravel(), 1)
+        uses[[0, *(self._numbers.get(word, 0) for word in SPECIALS)]] = 0
+        # Without vectors, no word that is rarer than the last to get an id need be looked at again.
+        least = max(data.min_count, 0 if data.vectors else np.sort(uses)[-data.max_words :][0])
+        counts = Counter({word: n for word, n in zip(self._numbers, uses[1:].tolist(), strict=True) if n >= least})
+        if data.vectors is not None:
+            self._vectors = read_vectors(data.vectors, counts)
+            counts = Counter({word: counts[word] for word in self._vectors})
+        return {
+            "tokenizer": getattr(data.tokenizer, "__qualname__", None) or str(data.tokenizer).partition(" at 0x")[0],
+            "max_length": data.max_length,
+            "vocabulary": self._vocabulary(counts),
+        }
+
+    def _vocabulary(self, counts: Counter[str]) -> list[str]:
+        if not counts:
+            raise ValueError("No word of the training texts gets an id. Lower `min_count`, or check `tokenizer`.")
+        if callable(self.data.tokenizer):  # The same order as torchtext's, for those who do without it.
+            return [*SPECIALS, *sorted(counts, key=lambda word: (-counts[word], word))[: self.data.max_words]]
+        return _torchtext().vocab.Vocab(counts, max_size=self.data.max_words, specials=list(SPECIALS)).itos
+
+    def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
+        table = self._numbered(rows, rule["max_length"])
+        ids = {word: position for position, word in enumerate(rule["vocabulary"]) if position}
+        lookup = np.array([0, *(ids.get(word, 1) for word in self._numbers)], dtype=np.int32)
+        for chunk in _chunks(rows):
+            table[chunk] = lookup[table[chunk]]
+        self._forget()
+        return torch.from_numpy(table)
+
+    def _numbered(self, rows: np.ndarray, length: int) -> np.ndarray:
+        """The table of the words' provisional numbers, with at least these rows filled in."""
+        if self._table is None:
+            check_size(f"{len(self.texts):,} texts at a `max_length` of {length:,}", 4 * len(self.texts) * length)
+            self._table = np.zeros((len(self.texts), length), dtype=np.int32)
+        for chunk in _chunks(rows[~self._done[rows]]):
+            tokens = [words[:length] for words in self._tokenize([self.texts[row] for row in chunk.tolist()])]
+            filled = np.arange(length) < np.array([len(words) for words in tokens])[:, None]
+            block = np.zeros(filled.shape, dtype=np.int32)
+            block[filled] = np.fromiter(map(self._numbers.__getitem__, chain.from_iterable(tokens)), np.int32)
+            self._table[chunk], self._done[chunk] = block, True
+        return self._table
+
+    def _tokenize(self, texts: list[str]) -> Iterable[list[str]]:
+        texts = [html.unescape(text) for text in texts]
+        if callable(tokenizer := self.data.tokenizer):
+            yield from (_checked_tokens(tokenizer(text)) for text in texts)
+            return
+        # basic_english treats each word alone, so one call for many texts gives the same tokens in far less time.
+        joined = "".join(f"{text.replace(_BOUNDARY, ' ')} {_BOUNDARY} " for text in texts)
+        tokens, end = _torchtext().data.get_tokenizer(tokenizer)(joined), -1
+        for _ in texts:
+            start, end = end + 1, tokens.index(_BOUNDARY, end + 1)
+            yield tokens[start:end]
+
+    def read_inputs(self, rule: Rule, path: str | Path) -> Inputs:
+        lines = read_lines(path)
+        inputs = WordEncoder(Texts(lines.values()), self.data).encode(rule, np.arange(len(lines)))
+        return Inputs(TensorDataset(inputs), list(lines))
+
+    def details(self, rule: Rule) -> dict[str, Any]:
+        words = rule["vocabulary"]
+        if self.data.vectors is None:
+            return {"vocab_size": len(words)}
+        vectors = self._vectors or read_vectors(self.data.vectors, set(words))
+        zero = np.zeros_like(next(iter(vectors.values())))
+        rows = [zero if word in SPECIALS else vectors.get(word, zero) for word in words]
+        return {"vocab_size": len(words), "word_vectors": torch.from_numpy(np.stack(rows))}
+
+
+def read_lines(path: str | Path) -> dict[str, str]:
+    """The texts of a file that holds one a line, by line number."""
+    if Path(path).suffix.lower() in (".csv", ".tsv", ".json", ".jsonl"):
+        raise ValueError(
+            f"{path} has fields, which would be read as part of the text. Give a .txt file, a text a line."
+        )
+    lines = {str(row): line for row, line in enumerate(read_text(path).split("\n"), 1) if line.strip()}
+    if not lines:
+        raise ValueError(f"{path} is empty. Give a text on each line.")
+    return lines
+
+
+def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK))
+
+
+def _checked_tokens(tokens: Any) -> list[str]:
+    if isinstance(tokens, Iterable) and not isinstance(tokens, str):
+        listed = list(tokens)
+        if not listed or isinstance(listed[0], str):
+            return listed
+    raise TypeError(f"`tokenizer` returned {tokens!r:.60}. It must return a list of strings.")
+
+
+def _torchtext() -> Any:
+    # Its `Vectors` and `GloVe` classes switch off HTTPS verification for the whole process: never construct them.
+    try:
+        import torchtext
+    except (ImportError, OSError) as error:
+        raise ImportError(
+            'The basic_english tokenizer needs torchtext 0.6.0. Install the extra: pip install ".[text]". Or give a '
+            "function as `tokenizer`."
+        ) from error
+    return torchtext

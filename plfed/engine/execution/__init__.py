@@ -1,0 +1,1 @@
+"""Local steps: batches are loaded, an executor gives their gradients, and an optimizer applies them."""

@@ -1,0 +1,141 @@
+"""A faster batched executor for stacks of linear layers, which never writes a weight gradient out."""
+
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plfed.client import loss_is_cross_entropy
+from plfed.engine.execution.executors import Request, Result, VmapExecutor, backward
+from plfed.engine.execution.gradients import Gradient, Outer
+from plfed.engine.model.binding import BoundModule
+from plfed.internals import has_hooks, parameter_table, relu_backward
+from plfed.metrics import IGNORED_LABEL
+
+# Layers without weights or randomness that treat each sample by itself.
+_SAMPLEWISE = (
+    *(nn.Identity, nn.Flatten, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish),
+    *(nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Hardtanh, nn.Hardswish),
+)
+_VECTOR_WIDTH = 16
+
+Stage = nn.Module | tuple[str, str | None]  # A linear layer stands as the names of its weight and bias.
+
+
+def find_stages(model: BoundModule, roots: list[nn.Module]) -> list[Stage] | None:
+    """The layers that ``roots`` run one after another, or ``None`` if they do anything else."""
+    names = {
+        (id(table), key): name
+        for name, slot in model.layout.slots.items()
+        for table, key in slot.places
+        if slot.kind == "param"
+    }
+    stages: list[Stage] = []
+    pending = roots[::-1]
+    while pending:
+        layer = pending.pop()
+        if has_hooks(layer):
+            return None
+        if type(layer) is nn.Sequential:
+            pending.extend(reversed(layer))
+        elif type(layer) is nn.Linear:
+            weight, bias = (names.get((id(parameter_table(layer)), key)) for key in ("weight", "bias"))
+            if weight is None or (bias is None) != (layer.bias is None):
+                return None
+            stages.append((weight, bias))
+        elif type(layer) in _SAMPLEWISE and getattr(layer, "start_dim", 1) > 0:
+            stages.append(twin := copy(layer))
+            vars(twin)["inplace"] = False
+        elif type(layer) is not nn.Dropout or layer.p:
+            return None
+    used = [name for stage in stages if isinstance(stage, tuple) for name in stage if name]
+    return stages if len(used) == len(set(used)) else None
+
+
+class DenseExecutor(VmapExecutor):
+    """Runs a cohort's linear layers as batched matrix products, forwards and backwards."""
+
+    def __init__(self, model: BoundModule, stages: list[Stage]) -> None:
+        super().__init__(model)
+        self.stages = stages
+        self._plain_loss = loss_is_cross_entropy(model.module)
+
+    def differentiate(self, request: Request) -> Result:
+        if request.loss is not None:
+            return super().differentiate(request)
+        batch, clients = request.batch, len(request.batch)
+        tensors = request.tensors()
+        x, target = batch.data if batch.holds_features else self.model.module.split_batch(batch.data)
+        activations = [x.flatten(0, 1)]
+        with self.model.precision.autocast(self.model.device):
+            for stage in self.stages:
+                x = activations[-1]
+                if isinstance(stage, tuple):
+                    rows, matrix = x.reshape(clients, -1, x.shape[-1]), tensors[stage[0]].mT
+                    y = (
+                        torch.bmm(rows, matrix)
+                        if stage[1] is None
+                        else torch.baddbmm(tensors[stage[1]][:, None], rows, matrix)
+                    )
+                    activations.append(y.view(*x.shape[:-1], -1))
+                else:
+                    activations.append(stage.forward(x))
+            logged, delta = self._loss(request, activations[-1], target)
+
+        gradients: dict[str, Gradient] = {}
+        trained = [
+            i for i, stage in enumerate(self.stages) if isinstance(stage, tuple) and stage[0] in request.part.names
+        ]
+        for position in reversed(range(trained[0], len(self.stages)) if trained and delta is not None else ()):
+            stage, x = self.stages[position], activations[position]
+            if not isinstance(stage, tuple):
+                delta = _back_through(stage, x, delta)
+                continue
+            (weight, bias), dtype = stage, request.weights.params.dtype
+            rows = delta.reshape(clients, -1, delta.shape[-1])
+            if position in trained:
+                gradients[weight] = Outer(rows.to(dtype), x.reshape(clients, -1, x.shape[-1]).to(dtype))
+                if bias is not None:
+                    gradients[bias] = rows.sum(1, dtype=dtype)
+            if position > trained[0]:
+                delta = torch.bmm(rows, tensors[weight].to(rows.dtype)).view(x.shape)
+        return Result(gradients, logged)
+
+    def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any]:
+        """What each client logged, with its loss, and the gradient of that loss with respect to ``output``."""
+        stacked = output.unflatten(0, (len(request.batch), -1))
+        if self._plain_loss and target.dim() == 2 and output.dim() == 2:
+            losses, delta = _cross_entropy(stacked.to(request.weights.params.dtype), target, request.scale)
+            return {"loss": losses}, delta.to(output.dtype).reshape(output.shape)
+
+        def loss(output: Tensor, target: Any) -> dict[str, Tensor]:
+            self.model.context.logged = {}
+            return self._logged(self.model.module.loss(output, target))
+
+        self.model.train(request.part)
+        with torch.enable_grad():
+            logged = self._vmap(loss, leaf := stacked.detach().requires_grad_(), target)
+        gradients = backward(request, logged, {"output": leaf})
+        return logged, gradients["output"].reshape(output.shape) if gradients else None
+
+
+def _cross_entropy(logits: Tensor, target: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each client's mean cross-entropy, and its gradient: softmax minus one-hot, over the number of targets."""
+    # A CPU takes the softmax of rows shorter than its vectors one value at a time, so few classes are laid crosswise.
+    axis = 1 if logits.is_cpu and logits.shape[2] < _VECTOR_WIDTH else 2
+    counted = (target != IGNORED_LABEL).unsqueeze(axis)
+    index = target.unsqueeze(axis) * counted
+    shares = counted / counted.sum((1, 2), keepdim=True, dtype=logits.dtype).clamp(min=1)
+    log_softmax = logits.movedim(2, axis).log_softmax(axis)
+    losses = -(log_softmax.gather(axis, index) * shares).sum((1, 2))
+    shares = shares if scale is None else shares * scale.view(-1, 1, 1)
+    return losses, log_softmax.exp_().mul_(shares).scatter_add_(axis, index, -shares).movedim(axis, 2)
+
+
+def _back_through(layer: nn.Module, x: Tensor, delta: Tensor) -> Tensor:
+    if type(layer) is nn.ReLU:
+        return relu_backward(delta, x)
+    with torch.enable_grad():
+        y = layer.forward(x := x.detach().requires_grad_())
+    return torch.autograd.grad(y, x, delta.to(y.dtype))[0]

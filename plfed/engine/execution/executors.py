@@ -1,0 +1,196 @@
+"""Executors compute a batch's loss and gradients: for one client at a time, or for several under ``vmap``."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from plfed.engine.execution.batches import Batch
+from plfed.engine.execution.gradients import SMALLEST_TAPPED, Gradient, LinearTaps
+from plfed.engine.execution.loader import map_inputs
+from plfed.engine.model.binding import BoundModule
+from plfed.engine.model.weights import Part, Weights
+
+Loss = Callable[..., Any]
+"""``loss(module, batch, **extras)``, for one client. Returns what ``training_step`` may return."""
+
+
+@dataclass
+class Request:
+    """What to differentiate: the loss of ``weights`` (a row for each client of ``batch``), with respect to ``part``.
+
+    ``memo`` lasts as long as the same weights and part are asked about, so that views of them are made once.
+    """
+
+    weights: Weights
+    batch: Batch
+    part: Part
+    loss: Loss | None = None
+    scale: Tensor | None = None
+    memo: dict[str, Any] = field(default_factory=dict, init=False)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The trainable tensors by name, a row a client."""
+        if "tensors" not in self.memo:
+            self.memo["tensors"] = self.weights.part.split(self.weights.params)
+        return self.memo["tensors"]
+
+
+@dataclass
+class Result:
+    """Tensors with a row a client. A parameter that the loss did not use has no gradient."""
+
+    gradients: dict[str, Gradient]
+    logged: dict[str, Tensor]
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Executor(ABC):
+    """The one thing that differs between ways of running an algorithm."""
+
+    name: str
+
+    def __init__(self, model: BoundModule) -> None:
+        self.model = model
+
+    @abstractmethod
+    def differentiate(self, request: Request) -> Result:
+        """Run the forward and backward pass, updating the buffers of the request's weights in place."""
+
+    def _step(self, request: Request, data: Any, extras: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One client's step: what it logged, with its loss, and what else a custom loss returned."""
+        module = self.model.module
+        self.model.context.logged = {}
+        if request.loss is not None:
+            returned = request.loss(module, data, **extras)
+        elif request.batch.holds_features:
+            returned = module.loss(module.head(data[0]), data[1])
+        else:
+            returned = module.training_step(data, request.batch.index)
+        outputs = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        loss = outputs.pop("loss", None)
+        return self._logged(loss), {name: value.detach() for name, value in outputs.items()} if request.loss else {}
+
+    def _logged(self, loss: Tensor | None) -> dict[str, Tensor]:
+        logged = {}
+        for name, value in self.model.context.logged.items():
+            if isinstance(metric := value, Metric):
+                value = metric.compute()
+                metric.reset()
+            logged[name.removeprefix("train/")] = torch.as_tensor(value, device=self.model.device).reshape(())
+        if loss is not None:
+            if loss.numel() != 1:
+                raise ValueError(f"The loss has shape {list(loss.shape)}. Return its mean over the batch.")
+            logged["loss"] = loss.reshape(()) if loss.dim() else loss
+        return logged
+
+
+def backward(request: Request, logged: dict[str, Tensor], leaves: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Differentiate each client's logged loss, times its scale, and detach it."""
+    if (loss := logged.get("loss")) is None:
+        return {}
+    logged["loss"] = loss.detach()
+    if not loss.requires_grad or not leaves:
+        return {}
+    if request.scale is not None:
+        seed: Tensor | None = request.scale.to(loss.dtype).reshape(loss.shape)
+    else:
+        seed = torch.ones_like(loss) if loss.dim() else None
+    gradients = torch.autograd.grad(loss, list(leaves.values()), seed, allow_unused=True)
+    return {
+        name: g.to_dense() if g.is_sparse else g for name, g in zip(leaves, gradients, strict=True) if g is not None
+    }
+
+
+def _leaves(tensors: Mapping[str, Tensor], part: Part) -> dict[str, Tensor]:
+    return {name: tensors[name].detach().requires_grad_() for name in part.params}
+
+
+def to_channels_last(data: Any) -> Any:
+    """Lay images out with channels last, which convolutions then keep to and are faster on."""
+
+    def convert(x: Tensor) -> Tensor:
+        return torch.empty_like(x, memory_format=torch.channels_last).copy_(x) if x.dim() == 4 else x
+
+    return map_inputs(data, convert)
+
+
+class LoopExecutor(Executor):
+    """Runs the module as it is written, on one client. Right for every model."""
+
+    name = "loop"
+    channels_last = False
+
+    def arrange(self, data: Any) -> Any:
+        return to_channels_last(data) if self.channels_last else data
+
+    def differentiate(self, request: Request) -> Result:
+        model, batch = self.model, request.batch
+        if "loop" not in request.memo or model.moves_weights:
+            weights = request.weights[0]
+            leaves = _leaves(tensors := weights.named(), request.part)
+            request.memo["loop"] = tensors, leaves, weights.buffers
+        tensors, leaves, buffers = request.memo["loop"]
+        if self.channels_last:  # Or each convolution converts its kernel in each of its three passes.
+            leaves = {name: _kernel(leaf) if leaf.dim() == 4 else leaf for name, leaf in leaves.items()}
+        model.bind(tensors | leaves)
+        model.train(request.part)
+        model.seed(batch.seed(0, "step"))
+        data = batch.piece(0) if batch.holds_features else self.arrange(batch.piece(0))
+        with torch.enable_grad(), model.training_pass(batch.size):
+            logged, outputs = self._step(request, data, {name: value[0] for name, value in batch.extras.items()})
+        gradients = backward(request, logged, leaves)
+        model.collect(buffers)
+        return Result(_as_row(gradients), _as_row(logged), _as_row(outputs))
+
+
+def _kernel(leaf: Tensor) -> Tensor:
+    return leaf.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+
+
+def _as_row(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
+
+
+class VmapExecutor(Executor):
+    """Runs the module once for a whole cohort, under ``torch.vmap``."""
+
+    name = "batched"
+
+    def differentiate(self, request: Request) -> Result:
+        model, batch, weights = self.model, request.batch, request.weights
+        params = request.tensors()
+        leaves = _leaves(params, request.part)
+        buffers = {name: buffer.clone() for name, buffer in weights.buffers.items()}  # A failed pass leaves no trace.
+
+        taps = LinearTaps()
+        large = [name for name, leaf in leaves.items() if leaf.dim() == 3 and leaf.shape[1:].numel() >= SMALLEST_TAPPED]
+
+        def step(params: dict[str, Tensor], buffers: dict[str, Tensor], data: Any, extras: dict[str, Tensor]) -> Any:
+            model.bind(params | buffers)
+            taps.watch({name: params[name] for name in large})
+            with taps if large else nullcontext():
+                returned = self._step(request, data, extras)
+            model.collect(buffers)
+            return returned
+
+        model.train(request.part)
+        with torch.enable_grad(), model.training_pass(batch.size):
+            logged, outputs = self._vmap(step, params | leaves, buffers, batch.data, batch.extras)
+        gradients = taps.complete(backward(request, logged, leaves | taps.outputs), weights.params.dtype)
+        for name, buffer in buffers.items():
+            weights.buffers[name].copy_(buffer)
+        return Result(gradients, logged, outputs)
+
+    def _vmap(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.model.context.stacked = True
+        try:
+            with self.model.precision.under_vmap():
+                return torch.vmap(function)(*arguments)
+        finally:
+            self.model.context.stacked = False

@@ -1,0 +1,30 @@
+"""Everything that it takes to run one model on one device."""
+
+from typing import Any
+
+from plfed.data import FederatedDataModule
+from plfed.engine.execution.loader import BatchLoader
+from plfed.engine.execution.optimizers import OptimizerFactory
+from plfed.engine.execution.selection import ExecutorSelector
+from plfed.engine.model.binding import BoundModule
+
+
+class Runtime:
+    """Owns a run's model, loader and optimizers. The model must be attached while this is made.
+
+    The executors are tried on ``example``, which is one client's training data.
+    """
+
+    def __init__(
+        self,
+        model: BoundModule,
+        data: FederatedDataModule,
+        example: Any,
+        executor: str,
+        clip_norm: float | None,
+        optimizers: OptimizerFactory,
+    ) -> None:
+        self.model, self.layout, self.optimizers, self.clip_norm = model, model.layout, optimizers, clip_norm
+        self.loader = BatchLoader(data, model.device, model.layout.dtype)
+        obstacle = "its optimizer evaluates the loss by itself" if self.optimizers.needs_closure else None
+        self.selector = ExecutorSelector(model, self.loader, example, executor, obstacle)

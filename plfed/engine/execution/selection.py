@@ -1,0 +1,258 @@
+"""Chooses, by rule and by checking results, the fastest way to run a model that changes nothing but rounding."""
+
+import logging
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plfed.client import overrides
+from plfed.engine.execution.batches import Batch
+from plfed.engine.execution.dense import DenseExecutor, find_stages
+from plfed.engine.execution.executors import Executor, LoopExecutor, Request, Result, VmapExecutor
+from plfed.engine.execution.gradients import as_tensor
+from plfed.engine.execution.loader import BatchLoader
+from plfed.engine.model.binding import BoundModule
+from plfed.engine.model.precision import Precision
+from plfed.internals import Convolution, has_hooks, tree_leaves, tree_map
+from plfed.seeding import torch_generator
+
+log = logging.getLogger("plfed")
+
+EXECUTORS = ("auto", "loop", "batched")
+LARGEST_VMAP_ON_CPU = 2_000_000  # Trainable values; past this a step is all arithmetic, and batching saves nothing.
+CONVOLUTION_BATCH_ON_CPU = 32
+LARGEST_TRIAL_BATCH = 256
+
+
+@dataclass
+class Choice:
+    executor: Executor
+    reason: str
+
+
+class ExecutorSelector:
+    """The executors of a run: one for the whole model, and one for heads on cached features.
+
+    Every faster path is tried against the loop on a few samples of ``dataset`` before it is trusted.
+    """
+
+    def __init__(
+        self, model: BoundModule, loader: BatchLoader, dataset: Any, requested: str, obstacle: str | None
+    ) -> None:
+        self._model, self._loader, self.requested = model, loader, requested
+        self._example, self._obstacle = loader.samples([dataset]), obstacle
+        self._trial_size = min(loader.data.batch_size or len(dataset), len(dataset), LARGEST_TRIAL_BATCH)
+        self.one_at_a_time = obstacle is not None
+        self.loop = LoopExecutor(model)
+        self.loop.channels_last = self._takes_channels_last()
+        self._choices = {False: self._choose(features=False)}
+
+    @property
+    def choice(self) -> Choice:
+        return self._choices[False]
+
+    @property
+    def loops(self) -> bool:
+        return self.choice.executor is self.loop
+
+    @property
+    def inference_batch_size(self) -> int:
+        """The samples that the body takes at once. On a CPU, large batches of feature maps fall out of the cache."""
+        size = self._loader.data.eval_batch_size
+        return (
+            min(size, CONVOLUTION_BATCH_ON_CPU)
+            if self.loop.channels_last and self._model.device.type == "cpu"
+            else size
+        )
+
+    def executor(self, batch: Batch) -> Executor:
+        if batch.holds_features not in self._choices:
+            self._choices[True] = self._choose(features=True)
+        executor = self._choices[batch.holds_features].executor
+        return self.loop if batch.data is None or (len(batch) == 1 and type(executor) is VmapExecutor) else executor
+
+    def give_up(self, batch: Batch, error: Exception) -> None:
+        """Loop from now on, after a step that passed the trial failed when batched."""
+        self._choices[batch.holds_features] = self._loop_because(_failure(error), batch.holds_features)
+        log.info("Executor: loop from round %d, as %s.", self._model.rounds.current, _failure(error))
+
+    def splits(self, step: str) -> bool:
+        """Whether ``step`` is the loss of the head on features that the body can compute beforehand."""
+        return self._is_head_on_body(step) and self._loader.data.collate_fn is None and self._body_is_samplewise
+
+    def _is_head_on_body(self, step: str) -> bool:
+        """Whether nothing of the module's own comes between ``step`` and the loss of ``head(body(inputs))``."""
+        return not overrides(self._model.module, "forward", "parts", step) and not has_hooks(self._model.module)
+
+    @cached_property
+    def sample_bytes(self) -> tuple[int, int]:
+        """The memory that one sample takes, and that its activations take in a batched step."""
+        if self.requested == "loop":
+            return 0, 0
+        request, saved = self._trial(features=False), []
+        single = next(request.batch.singles())
+
+        def note(tensor: Tensor) -> Tensor:
+            saved.append(tensor.nbytes)
+            return tensor
+
+        if not self.loops:
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                self._outcome(self.loop, request, single)
+        sample = sum(leaf.nbytes for leaf in tree_leaves(single.piece(0)) if isinstance(leaf, Tensor))
+        return sample // single.size, max(sum(saved) - self._model.layout.initial.nbytes, 0) // single.size
+
+    def _choose(self, features: bool) -> Choice:
+        model, module = self._model, self._model.module
+        if self.requested == "loop":
+            return Choice(self.loop, "it was asked for")
+        part = model.layout.whole.resolve("head" if features else "all")
+        layers = list((module.head if features else module).modules())
+        if obstacle := self._obstacle or _known_obstacle(layers):
+            return self._loop_because(obstacle, features)
+        stages = None
+        if self._is_head_on_body("training_step"):
+            stages = find_stages(model, [module.head] if features else [module.body, module.head])
+        if stages is None and self.requested == "auto" and model.device.type == "cpu":
+            if any(isinstance(layer, Convolution) for layer in layers):
+                return Choice(self.loop, "convolutions gain nothing from batching on a CPU")
+            if part.size > LARGEST_VMAP_ON_CPU:
+                return Choice(self.loop, "a model this large gains nothing from batching on a CPU")
+
+        request = self._trial(features)
+        if request.batch.data is None:
+            return self._loop_because("its batches are not tensors of one shape", features)
+        before = _python_state(layers)
+        expected = [self._outcome(self.loop, request, single) for single in request.batch.singles()]
+        if before != _python_state(layers):
+            return self._loop_because("its step keeps state outside its buffers", features)
+        if stages is not None and not self._loss_reads_weights(request):
+            dense = DenseExecutor(model, stages)
+            if self._objection(dense, request, expected) is None:
+                return Choice(dense, "the model is a stack of linear layers")
+        if objection := self._objection(batched := VmapExecutor(model), request, expected):
+            return self._loop_because(objection, features)
+        return Choice(batched, "the step gives the loop's results under vmap")
+
+    def _loop_because(self, reason: str, features: bool) -> Choice:
+        if self.requested == "batched" and not features:
+            raise ValueError(f'This model cannot be batched exactly: {reason}. Use `executor="auto"` or `"loop"`.')
+        return Choice(self.loop, reason)
+
+    def _samples(self, size: int) -> Batch:
+        """Two clients' batches, both drawn from the trial dataset."""
+        batch = Batch(slice(0, 1), size, 0, 0, [0, 1])
+        pieces = []
+        for start in (0, size):
+            self._example.fill(batch, torch.arange(start, start + size).unsqueeze(0) % self._example.sizes[0])
+            pieces.append(batch.piece(0))
+        stacked = None if batch.data is None else tree_map(lambda leaf: torch.cat([leaf, leaf.flip(1)]), batch.data)
+        return replace(batch, rows=slice(0, 2), data=stacked, pieces=pieces if stacked is None else None)
+
+    def _trial(self, features: bool) -> Request:
+        initial, batch = self._model.layout.initial, self._samples(self._trial_size)
+        if features:
+            pairs = [self._features(batch.piece(row)) for row in range(2)]
+            batch = replace(batch, data=tree_map(lambda *rows: torch.stack(rows), *pairs), holds_features=True)
+        noise = torch.randn(2, initial.part.size, generator=torch_generator("trial")).to(initial.params)
+        return Request(initial + 1e-3 * noise, batch, initial.part.resolve("head" if features else "all"))
+
+    def _features(self, data: Any) -> tuple[Any, Any]:
+        inputs, target = self._model.module.split_batch(data)
+        with self._model.evaluating(self._model.layout.initial.clone()):
+            return self._model.module.body(inputs), target
+
+    def _outcome(self, executor: Executor, request: Request, batch: Batch) -> dict[str, Tensor]:
+        """Everything that a step produces, computed without autocast so that results can be compared closely."""
+        weights = request.weights[batch.rows].clone()
+        precision, self._model.precision = self._model.precision, Precision()
+        try:
+            result: Result = executor.differentiate(replace(request, weights=weights, batch=batch))
+        finally:
+            self._model.precision = precision
+        gradients = [as_tensor(result.gradients[name]).flatten(1) for name in sorted(result.gradients)]
+        return result.logged | weights.buffers | ({"gradients": torch.cat(gradients, 1)} if gradients else {})
+
+    def _objection(self, executor: Executor, request: Request, expected: list[dict[str, Tensor]]) -> str | None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                found = self._outcome(executor, request, request.batch)
+                executor.differentiate(replace(request, weights=request.weights.clone()))
+        except Exception as error:
+            return _failure(error)
+        agrees = all(
+            own.keys() == found.keys() and all(_close(found[name][row], value[0]) for name, value in own.items())
+            for row, own in enumerate(expected)
+        )
+        return None if agrees else "its step gives other results when batched"
+
+    def _loss_reads_weights(self, request: Request) -> bool:
+        module, data = self._model.module, request.batch.piece(0)
+        if not overrides(module, "loss"):
+            return False
+        features, target = data if request.batch.holds_features else self._features(data)
+        self._model.bind((weights := request.weights[0].clone()).named())
+        output = module.head(features)
+        self._model.bind({n: t.detach().requires_grad_() for n, t in weights.part.split(weights.params).items()})
+        with torch.enable_grad():
+            return module.loss(output, target).requires_grad
+
+    def _takes_channels_last(self) -> bool:
+        """False for a model without convolutions, or one whose own code calls ``view`` on their output."""
+        if not any(isinstance(layer, nn.Conv2d) for layer in self._model.module.modules()):
+            return False
+        request = self._trial(features=False)
+        trial = LoopExecutor(self._model)
+        trial.channels_last = True
+        try:
+            self._outcome(trial, request, next(request.batch.singles()))
+        except RuntimeError:
+            return False
+        return True
+
+    @cached_property
+    def _body_is_samplewise(self) -> bool:
+        """Whether the body, in eval mode, gives a sample the same features whatever is beside it."""
+        data = self._samples(4).piece(0)
+        if not all(isinstance(leaf, Tensor) for leaf in tree_leaves(data)):
+            return False
+        whole = tree_leaves(self._features(data))
+        half = tree_leaves(self._features(tree_map(lambda leaf: leaf[2:], data)))
+        return all(
+            isinstance(a, Tensor) and a.shape[:1] == (4,) and a[2:].shape == b.shape and _close(a[2:], b, 1e-4)
+            for a, b in zip(whole, half, strict=True)
+        )
+
+
+def _known_obstacle(layers: list[nn.Module]) -> str | None:
+    for layer in layers:
+        if isinstance(layer, nn.RNNBase):
+            return f"vmap cannot run {type(layer).__name__}"
+        if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
+            return "vmap gets the gradient of an Embedding with `padding_idx` wrong"
+    return None
+
+
+def _failure(error: Exception) -> str:
+    if "randomness" in str(error):
+        return "its step draws random numbers, as dropout does"
+    return f"its step fails under vmap ({str(error).strip().partition(chr(10))[0][:120]})"
+
+
+def _python_state(layers: list[nn.Module]) -> list[dict[str, Any]]:
+    """Enough of the layers' plain attributes to notice a step that counts, collects or remembers something."""
+    return [
+        {k: len(v) if isinstance(v, list | dict | set) else id(v) for k, v in vars(layer).items() if k != "training"}
+        for layer in layers
+    ]
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
+    found, expected = found.cpu().double().nan_to_num(0, 0, 0), expected.cpu().double().nan_to_num(0, 0, 0)
+    slack = 10 if torch.cuda.is_initialized() else 1  # TensorFloat-32 keeps ten bits.
+    return bool((found - expected).norm() <= slack * tolerance * expected.norm() + 1e-7)

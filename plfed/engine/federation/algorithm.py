@@ -1,0 +1,131 @@
+"""The two halves of an algorithm: what a client does, and what the server does."""
+
+import difflib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from plfed.configured import Configured
+from plfed.engine.execution.batches import Work
+from plfed.engine.federation.cohort import Cohort
+from plfed.engine.federation.server import Server
+from plfed.engine.federation.uploads import Uploads
+from plfed.engine.model.weights import State, Weights
+
+
+def refuse_misspelt_hooks(cls: type, base: type) -> None:
+    """Raise if ``cls`` defines a method whose name is almost that of one in ``base``, as it would never be called."""
+    hooks = [name for name in dir(base) if not name.startswith("_")]
+    for name, value in vars(cls).items():
+        if callable(value) and not name.startswith("_") and name not in hooks:
+            close = difflib.get_close_matches(name, hooks, n=1, cutoff=0 if name.startswith("on_") else 0.9)
+            if close:
+                raise TypeError(f"{cls.__name__}.{name} is not a hook of {base.__name__}. Did you mean `{close[0]}`?")
+
+
+class ClientCallback(Configured, ABC):
+    """What a client does. Each method works on a :class:`Cohort`, and keeps nothing on ``self``.
+
+    By convention a message's ``"model"`` is the server's weights, and a state's ``"model"`` is the client's own.
+
+    Attributes:
+        plain_steps: Whether the rule assumes plain gradient steps. ``cohort.fit`` then uses the learning rate alone.
+    """
+
+    plain_steps = False
+
+    def __init_subclass__(cls) -> None:
+        refuse_misspelt_hooks(cls, ClientCallback)
+
+    def initial_state(self, model: Weights) -> State:
+        """What one client keeps, before its first visit, given the initial weights. The default is nothing."""
+        return {}
+
+    @abstractmethod
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        """Do a round's local work, update ``cohort.state`` and return the upload, with a row a client."""
+
+    def personalize(self, cohort: Cohort, message: State) -> Weights:
+        """The whole models that the clients would use. Nothing that is changed here is kept.
+
+        The default is the server's model, with whatever the client holds itself in its place.
+        """
+        return cohort.model(*(source["model"] for source in (message, cohort.state) if "model" in source))
+
+    def adapt(self, cohort: Cohort, message: State, work: Work | None) -> Weights:
+        """The models of clients that took no part in training. ``work`` is ``None`` unless the user chose it.
+
+        The default fits whatever the server does not hold, for ten epochs.
+        """
+        weights = self.personalize(cohort, message)
+        private = ~message["model"].part if "model" in message else weights.part
+        return cohort.fit_part(weights, work or Work(epochs=10), private)
+
+
+class Aggregator(Configured, ABC):
+    """What the server does. It runs identically on every rank, and keeps what it needs in ``server.state``.
+
+    The state's ``"model"``, if there is one, is the global model.
+
+    Attributes:
+        weighting: How ``uploads.mean`` weights the clients: by ``"samples"`` or ``"uniform"``.
+        stacked: The uploads that the rule needs client by client. The others are summed as they arrive.
+        needs_everyone: Whether the rule is valid only if every client takes part in every round.
+    """
+
+    weighting = "uniform"
+    stacked: Collection[str] = ()
+    needs_everyone = False
+
+    def __init_subclass__(cls) -> None:
+        refuse_misspelt_hooks(cls, Aggregator)
+
+    def initial_state(self, server: Server) -> State:
+        """What the server keeps. The place to refuse settings that cannot work. The default is the whole model."""
+        return {"model": server.initial.clone()}
+
+    def select(self, server: Server) -> Sequence[int]:
+        """The indices of the clients that take part in this round."""
+        return server.sample()
+
+    def message(self, server: Server) -> State:
+        """What every client is sent, for training and for scoring. Plain numbers in it do not count as traffic."""
+        return {"model": server.state["model"]} if "model" in server.state else {}
+
+    def personal_message(self, server: Server, clients: Sequence[int]) -> State:
+        """What this round's ``clients`` are sent beside :meth:`message`, with a row for each."""
+        return {}
+
+    def scoring_message(self, server: Server, clients: Sequence[int]) -> State:
+        """What ``personalize`` gets beside :meth:`message`, with a row for each of ``clients``."""
+        return {}
+
+    @abstractmethod
+    def aggregate(self, server: Server, uploads: Uploads) -> None:
+        """Update ``server.state`` from the uploads of at least one client."""
+
+    def run_round(self, server: Server) -> None:
+        """One round. Override it for a rule that talks to its clients more than once."""
+        clients = self.select(server)
+        if uploads := server.exchange(clients, self.message(server), self.personal_message(server, clients)):
+            self.aggregate(server, uploads)
+
+    def describe_clients(self, server: Server) -> Mapping[str, Sequence[Any]]:
+        """Further columns for ``clients.csv``, each with a value for every client."""
+        return {}
+
+
+class Algorithm(Configured):
+    """A federated algorithm: a pair of what a client does and what the server does.
+
+    Args:
+        callback: What a client does.
+        aggregator: What the server does.
+    """
+
+    def __init__(self, callback: ClientCallback, aggregator: Aggregator) -> None:
+        if not isinstance(callback, ClientCallback) or not isinstance(aggregator, Aggregator):
+            raise TypeError(
+                "An algorithm is a ClientCallback and an Aggregator. Pass an instance of each, in that order."
+            )
+        self.callback, self.aggregator = callback, aggregator

@@ -1,0 +1,194 @@
+"""The clients that an algorithm works on at once, and everything that it can ask of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plfed.engine.execution.batches import Batch, Work, one_by_one, schedule
+from plfed.engine.execution.executors import Loss, Request
+from plfed.engine.execution.forward import extract_features
+from plfed.engine.execution.gradients import as_tensor
+from plfed.engine.execution.loader import Samples
+from plfed.engine.execution.runtime import Runtime
+from plfed.engine.execution.training import Correction, LocalTraining
+from plfed.engine.model.weights import PartLike, State, Weights
+from plfed.seeding import derive_seed
+
+
+class Cohort:
+    """C clients whose weights are the rows of one tensor. One client at a time is C = 1.
+
+    The clients are in order of decreasing size. A client's results never depend on who else is in its cohort.
+
+    Attributes:
+        ids: The clients' ids.
+        round: The round, from 1.
+        state: What the clients keep between visits, a row each. Changes last only if the round completes.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        ids: Sequence[str],
+        datasets: Sequence[Any],
+        keys: Sequence[tuple[int | str, ...]],
+        state: State,
+        training: LocalTraining,
+        check_interrupt: Callable[[], None],
+    ) -> None:
+        self.ids, self.state, self.round = ids, state, runtime.model.rounds.current
+        self._runtime, self._initial, self._datasets, self._keys = runtime, runtime.layout.initial, datasets, keys
+        self._training, self._differentiate, self._check_interrupt = training, training.differentiate, check_interrupt
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def lr(self) -> Tensor:
+        """The step size η of this round: a scalar, or ``[P]`` where parameter groups differ."""
+        return self._runtime.optimizers.lr
+
+    @property
+    def sizes(self) -> Tensor:
+        """The number of training samples of each client, ``[C, 1]``."""
+        return self._column([len(dataset) for dataset in self._datasets])
+
+    def count_steps(self, work: Work) -> Tensor:
+        """The number of updates that ``work`` comes to for each client, ``[C, 1]``."""
+        return self._column(
+            [work.count(len(dataset), self._runtime.loader.data.batch_size) for dataset in self._datasets]
+        )
+
+    def model(self, *pieces: Weights) -> Weights:
+        """New whole models, a row a client, made of ``pieces``. What they leave out has its initial value."""
+        weights = self._initial.map(lambda tensor: tensor.new_empty(len(self), *tensor.shape))
+        covered = frozenset().union(*(piece.part.names for piece in pieces))
+        rest = ~weights.part.of(covered)
+        for piece in (self._initial.select(rest), *pieces) if rest else pieces:
+            weights.load(piece)
+        return weights
+
+    def batches(self, work: Work, purpose: str = "train") -> Iterator[Batch]:
+        """The clients' training batches. They depend on the seed, the round, the client and ``purpose`` alone.
+
+        Clients differ in how many batches they have, so a batch may be for some of them: ``batch.rows`` says which.
+        """
+        return self._batches(self._training_samples, work, purpose)
+
+    def feature_batches(self, weights: Weights, work: Work, purpose: str = "train") -> Iterator[Batch]:
+        """Batches for fitting heads, in which the body of ``weights`` has been run once on un-augmented samples.
+
+        They are ordinary batches where the module's own ``forward`` or ``training_step`` would make that wrong.
+        """
+        features = None
+        if (work.epochs or work.steps) and self._runtime.selector.splits("training_step"):
+            features = extract_features(self._runtime, weights, self._training_samples)
+        return self._batches(features or self._training_samples, work, purpose)
+
+    def samples(self, batch: Batch) -> tuple[Any, Any]:
+        """A batch's inputs and targets, each ``[clients, size, ...]``, for rules that work on them directly."""
+        if batch.data is None:
+            raise ValueError("This algorithm needs samples that are tensors of one shape. Pad them in the dataset.")
+        return self._runtime.model.module.split_batch(batch.data)
+
+    def full_batches(self) -> Iterator[Batch]:
+        """Each client's whole training data as one batch."""
+        return self._batches(self._training_samples, Work(steps=1), "all", whole=True)
+
+    def noise(self, shape: Sequence[int], purpose: str, batch: Batch | None = None) -> Tensor:
+        """Standard normal noise of ``shape`` for each client, or for each client of ``batch``."""
+        seeds = self._seeds(purpose) if batch is None else [batch.seed(row, purpose) for row in range(len(batch))]
+        draws = [torch.randn(*shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        return self._runtime.loader.upload(torch.stack(draws)).to(self._initial.params.dtype)
+
+    def grad(
+        self, weights: Weights, batch: Batch, part: PartLike = "all", loss: Loss | None = None, clip: bool = True
+    ) -> Tensor:
+        """The gradient of each client's mean loss on ``batch`` with respect to ``part``, as ``[clients, P]``.
+
+        ``weights`` are the whole models of ``batch.rows``; their buffers are updated, as by any training pass. With
+        ``clip``, the trainer's ``gradient_clip_val`` applies.
+        """
+        part = weights.part.resolve(part)
+        self._check(weights, len(batch), "those of the batch, as in `w[batch.rows]`")
+        flat = weights.params.new_empty(len(batch), part.size)
+        for group in self._differentiate.groups(batch):
+            rows = slice(group.rows.start - batch.rows.start, group.rows.stop - batch.rows.start)
+            gradients = self._differentiate(Request(weights[rows], group, part, loss), clip).gradients
+            for name, view in part.split(flat[rows]).items():
+                view[...] = as_tensor(gradients[name]) if name in gradients else 0
+        return flat
+
+    def fit(
+        self,
+        weights: Weights,
+        batches: Iterable[Batch],
+        part: PartLike = "all",
+        correction: Correction | None = None,
+        loss: Loss | None = None,
+        name: str = "model",
+    ) -> Weights:
+        """Train ``part`` of ``weights`` in place with the module's optimizer, a step a batch, and return them.
+
+        The rest is frozen: it runs in eval mode and gets no backward pass, decay or momentum.
+
+        Args:
+            weights: The whole models of all the cohort's clients.
+            batches: From :meth:`batches` or :meth:`feature_batches`.
+            part: What to train.
+            correction: ``correction(w, batch)`` is added to the gradient; ``w`` is ``part`` for ``batch.rows``.
+            loss: ``loss(module, batch, **batch.extras)`` for one client, in place of ``training_step``.
+            name: Tells a client's optimizers apart, where their state is kept between visits.
+        """
+        part = weights.part.resolve(part)
+        self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
+        if not part:
+            return weights
+        self._training.fit(weights, batches, part, correction, loss, name)
+        return weights
+
+    def fit_part(self, weights: Weights, work: Work, part: PartLike, cache_features: bool = True) -> Weights:
+        """:meth:`fit` for an amount of ``work``; if ``part`` is the head, on :meth:`feature_batches` where allowed."""
+        part = weights.part.resolve(part)
+        if not part.size:
+            return weights
+        if part is not part.resolve("head"):
+            return self.fit(weights, self.batches(work), part)
+        return self.fit(
+            weights, self.feature_batches(weights, work, "head") if cache_features else self.batches(work, "head"), part
+        )
+
+    def log(self, name: str, values: Tensor, batch: Batch) -> None:
+        """Record a value for each client of ``batch``. Its mean over samples is the round's ``train/<name>``."""
+        self._differentiate.record(name, values, batch)
+
+    @cached_property
+    def _training_samples(self) -> Samples:
+        return self._runtime.loader.samples(self._datasets)
+
+    def _batches(self, samples: Samples, work: Work, purpose: str, whole: bool = False) -> Iterator[Batch]:
+        batch_size = None if whole else self._runtime.loader.data.batch_size
+        order = one_by_one if not samples.holds_features and self._runtime.selector.loops else schedule
+        for batch, positions in order(samples.sizes, self._seeds(purpose), batch_size, work):
+            self._check_interrupt()
+            samples.fill(batch, positions)
+            batch.holds_features = samples.holds_features
+            yield batch
+
+    def _seeds(self, purpose: str) -> list[int]:
+        return [derive_seed(*key, purpose) for key in self._keys]
+
+    def _column(self, values: list[int]) -> Tensor:
+        return self._initial.params.new_tensor(values).unsqueeze(1)
+
+    def _check(self, weights: Weights, rows: int, wanted: str) -> None:
+        if weights.params.shape != (rows, self._initial.part.size):
+            raise ValueError(
+                f"Got weights of shape {list(weights.params.shape)}, not {[rows, self._initial.part.size]}. "
+                f"Pass whole models: {wanted}."
+            )

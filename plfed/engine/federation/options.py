@@ -1,0 +1,44 @@
+"""The trainer's settings that the engine acts on."""
+
+import re
+from dataclasses import dataclass
+
+from plfed.checks import check_choice, check_count, check_range
+from plfed.engine.execution.selection import EXECUTORS
+from plfed.engine.federation.corruption import Corruption
+from plfed.engine.model.precision import Precision
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def parse_bytes(name: str, value: int | str | None) -> int | None:
+    """A number of bytes, from a number or text such as ``"2GB"`` or ``"512 MiB"``."""
+    if value is None:
+        return None
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*([kmgt]i?)?b?\s*", str(value).lower())
+    if match is None:
+        raise ValueError(f"`{name}` is {value!r}. Give a number of bytes, or a size such as '2GB'.")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int
+    participation: float
+    precision: Precision
+    executor: str
+    clip_norm: float | None
+    keep_optimizer_state: bool
+    on_divergence: str
+    dropout_rate: float
+    corruption: Corruption | None
+    cohort_memory: int | None
+    state_memory: int | None
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, 0)
+        check_range("participation", self.participation, 0, 1, "(]")
+        check_choice("executor", self.executor, EXECUTORS)
+        check_range("gradient_clip_val", self.clip_norm or 0)
+        check_choice("on_divergence", self.on_divergence, ("stop", "skip"))
+        check_range("dropout_rate", self.dropout_rate, 0, 1)

@@ -1,0 +1,94 @@
+"""The federation as an aggregator sees it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from plfed.devices import total_memory
+from plfed.engine.federation.population import Population
+from plfed.engine.federation.uploads import Uploads
+from plfed.engine.model.weights import State, Weights
+from plfed.seeding import numpy_generator
+
+
+class Server:
+    """What an aggregator can know and do. Clients are known by their index in :attr:`ids`.
+
+    Attributes:
+        state: What the server keeps between rounds: tensors, weights, and numbers, lists and dicts of them.
+        ids: Every client's id.
+        sizes: Every client's number of training samples.
+        logged: The figures recorded in this round.
+    """
+
+    def __init__(self, population: Population, exchange: Callable[..., Uploads]) -> None:
+        self._runtime, self._options, self._attackers = population.runtime, population.options, population.attackers
+        self.ids, self.sizes, self._exchange = population.ids, population.sizes, exchange
+        self.state: State = {}
+        self.logged: dict[str, float] = {}
+
+    @property
+    def round(self) -> int:
+        """The round, from 1."""
+        return self._runtime.model.rounds.current
+
+    @property
+    def num_clients(self) -> int:
+        return len(self.ids)
+
+    @property
+    def num_sampled(self) -> int:
+        """How many clients :meth:`sample` gives: the trainer's ``participation``, rounded, and at least one."""
+        return max(1, int(self._options.participation * self.num_clients + 0.5))
+
+    @property
+    def corrupt_share(self) -> float | None:
+        """The share of all clients that are simulated as corrupt, or ``None`` if that is not simulated."""
+        return None if self._attackers is None else len(self._attackers.clients) / self.num_clients
+
+    @property
+    def initial(self) -> Weights:
+        """The weights that everyone starts from. Clone them before changing them."""
+        return self._runtime.layout.initial
+
+    @property
+    def lr(self) -> Tensor:
+        """The clients' step size η in this round."""
+        return self._runtime.optimizers.lr
+
+    def random(self, purpose: str) -> np.random.RandomState:
+        """A generator that depends on the seed, the round and ``purpose`` alone."""
+        return numpy_generator(self._options.seed, self.round, purpose)
+
+    def sample(self) -> list[int]:
+        """This round's clients, drawn uniformly without replacement, in time that follows their number."""
+        count, total = self.num_sampled, self.num_clients
+        if count == total:
+            return list(range(total))
+        chosen: set[int] = set()  # Floyd's algorithm.
+        for last, draw in enumerate(self.random("sample").random_sample(count), start=total - count):
+            pick = int(draw * (last + 1))
+            chosen.add(last if pick in chosen else pick)
+        return sorted(chosen)
+
+    def exchange(
+        self, clients: Sequence[int], message: State, personal: State | None = None, task: str = "local_update"
+    ) -> Uploads:
+        """Send ``message`` to ``clients``, and each its row of ``personal``; run the callback's method ``task``.
+
+        Some of them may not answer, where drop-outs are simulated or a client diverged and is skipped.
+        """
+        return self._exchange([int(client) for client in clients], message, personal or {}, task)
+
+    def check_memory(self, needed: int, hint: str) -> None:
+        """Refuse, with ``hint``, a state of ``needed`` bytes that would take more than half of the server's memory."""
+        if needed > (available := total_memory(self.initial.params.device)) / 2:
+            raise ValueError(
+                f"The server's state would take {needed / 1e9:.1f} GB, more than half of the {available / 1e9:.1f} GB "
+                f"of memory. {hint}."
+            )
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Record a figure in this round's row of ``metrics.csv``."""
+        self.logged[name] = value.item() if isinstance(value, Tensor) else value

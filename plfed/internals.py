@@ -1,0 +1,55 @@
+"""Every private name of torch, Lightning and torchmetrics that plfed relies on. Each has a test of its own."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.conv import _ConvNd as Convolution
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+from torchmetrics import Metric
+
+__all__ = ["BatchNorm", "Convolution", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
+
+
+def parameter_table(layer: nn.Module) -> dict[str, Any]:
+    """The dict that ``layer`` reads its own parameters from. Any tensor may be put in it."""
+    return layer._parameters
+
+
+def buffer_table(layer: nn.Module) -> dict[str, Any]:
+    return layer._buffers
+
+
+def child_table(layer: nn.Module) -> dict[str, Any]:
+    """The children by name. Unlike ``named_children``, it lists a layer that is used twice under both names."""
+    return layer._modules
+
+
+def set_child_table(layer: nn.Module, children: dict[str, Any]) -> None:
+    layer._modules = children
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether calling ``layer`` may do more than its class's ``forward``."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or "forward" in vars(layer))
+
+
+def refresh_flat_weights(layer: nn.RNNBase) -> None:
+    """Make a recurrent layer's list of weights follow its parameter table."""
+    layer._update_flat_weights()
+
+
+def report_placement(module: LightningModule, device: torch.device, dtype: Any) -> None:
+    """Set what ``module.device`` and ``module.dtype`` answer, without moving a tensor."""
+    module._device, module._dtype = device, dtype
+
+
+def keep_on_rank(metric: Metric) -> None:
+    """Stop ``compute`` from syncing over ranks, which are busy with other clients."""
+    metric.sync_on_compute = metric._to_sync = False
+
+
+def relu_backward(gradient: Tensor, inputs: Tensor) -> Tensor:
+    return torch.ops.aten.threshold_backward.default(gradient, inputs, 0)

@@ -1,0 +1,193 @@
+"""The round loop."""
+
+from __future__ import annotations
+
+import logging
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from plfed.callbacks import Callback, ModelCheckpoint, ProgressBar
+from plfed.cluster.signals import StopRequest
+from plfed.data import FederatedDataModule
+from plfed.engine.evaluation.scoring import Scores, score
+from plfed.engine.federation.exchange import DivergenceError
+from plfed.engine.federation.interruption import Interrupted
+from plfed.runs.results import mean_of_last_rounds
+from plfed.runs.run import Run
+
+if TYPE_CHECKING:
+    from plfed.trainer import FederatedTrainer
+
+log = logging.getLogger("plfed")
+
+
+class FitLoop:
+    """One call of ``fit``. ``config`` is the text of ``config.yaml``, where the command line knows it."""
+
+    def __init__(self, trainer: FederatedTrainer, run: Run, loggers: Callback, config: str | None) -> None:
+        assert run.folder is not None
+        self.trainer, self.run, self.folder, self.config = trainer, run, run.folder, config
+        self.simulation, self.progress, self.ranks = run.simulation, run.progress, run.simulation.ranks
+        self.callbacks = _by_key([*_with_defaults(trainer), loggers])
+        self.stop = StopRequest(self.ranks)
+        self._validation: Scores | None = None
+
+    def __call__(self) -> dict[str, float]:
+        """Train to the end and return the final scores. A signal or a divergence saves the last complete round."""
+        try:
+            with self.stop:
+                self._start()
+                try:
+                    return self._train()
+                except DivergenceError:
+                    self._save()
+                    raise
+                except Interrupted:
+                    self._save()
+                self._say_how_to_continue()
+                self.stop.leave()
+        finally:
+            self._call("teardown")
+
+    def _train(self) -> dict[str, float]:
+        if self.progress.unscored:
+            self._finish_round()
+        while self.simulation.round < self.trainer.max_rounds and not self.progress.stopped:
+            self._call("on_round_start")
+            self._train_round()
+            self._finish_round()
+        self._save()
+        return self._finish()
+
+    def _start(self) -> None:
+        done, choice = self.simulation.round, self.simulation.runtime.selector.choice
+        if done > self.trainer.max_rounds:
+            warnings.warn(f"The run is past `max_rounds` already, so its results are of round {done}.", stacklevel=1)
+        self._say(f"Run folder: {self.folder.path}{f', from round {done}' if done else ''}")
+        self._say(f"Executor: {choice.executor.name}, as {choice.reason}.")
+        if self.progress.stopped:
+            self._say("A callback ended this run early, so it trains no further.")
+        self._call("on_fit_start")
+        for key in self.callbacks.keys() & self.run.callback_states.keys():
+            self.callbacks[key].load_state_dict(self.run.callback_states[key])
+        self.saver = self.run.begin(self.config, done < self.trainer.max_rounds and not self.progress.stopped)
+
+    def _train_round(self) -> None:
+        simulation, history = self.simulation, self.progress.history
+        if history:
+            simulation.runtime.optimizers.advance(history[-1])
+        start = time.perf_counter()
+        with self._interruptible():
+            figures = simulation.run_round()
+        history.append({"round": simulation.round, "seconds": time.perf_counter() - start, **figures})
+        self.progress.unscored = True
+        for client in simulation.diverged:
+            self.progress.skipped.setdefault(client, []).append(simulation.round)
+            message = f"In round {simulation.round}, the update of client {client!r} was not finite and was skipped."
+            self._say(message, logging.WARNING)
+
+    def _finish_round(self) -> None:
+        progress, every = self.progress, self.trainer.checkpoint_every_n_rounds
+        progress.history[-1] |= self._score_round()
+        progress.unscored = False
+        self._call("on_round_end", dict(progress.history[-1]))
+
+        def record() -> tuple[bool, bool, int, bool]:
+            if self.ranks.rank == 0:
+                self.folder.append_round(progress.history)
+            return self.stop(), progress.stopped, progress.best_round or 0, self.saver.is_affordable
+
+        # A signal, or a callback's decision, on any one rank holds for all.
+        signalled, stopped, best, affordable = zip(*self.ranks.on_each(record), strict=True)
+        progress.stopped, progress.best_round = any(stopped), max(best) or None
+        if progress.best_round == self.simulation.round:
+            self._keep(self.saver.hold)
+        if any(signalled):
+            raise Interrupted
+        if affordable[0] if every is None else self.simulation.round % every == 0:
+            self._save()
+
+    def _score_round(self) -> dict[str, float]:
+        trainer, simulation = self.trainer, self.simulation
+        scores: dict[str, float] = {}
+        self._validation = None
+        if type(simulation.data).diagnose is not FederatedDataModule.diagnose:
+            scores |= simulation.data.diagnose(trainer.global_state_dict())
+        if trainer.validates and simulation.round % (trainer.check_val_every_n_rounds or 1) == 0:
+            self._validation = self._score("val")
+            scores |= self._validation.overall
+        if simulation.round > trainer.max_rounds - trainer.test_last_n_rounds:
+            scores |= self._score("test").overall
+        return scores
+
+    def _finish(self) -> dict[str, float]:
+        scores = self._validation or (self._score("val") if self.trainer.validates else Scores())
+        scores.overall |= mean_of_last_rounds(self.progress.history, self.trainer.test_last_n_rounds)
+        self.ranks.on_first(lambda: self.folder.update_results(*self.run.results(scores)))
+        self.trainer.finished = True
+        self._call("on_fit_end")
+        if any(self.ranks.gather(self.stop())):
+            raise Interrupted
+        return scores.overall
+
+    def _score(self, split: str) -> Scores:
+        with self._interruptible():
+            return score(self.run.models(), split)
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """Only the engine's own work is given up for a signal. A callback always runs to its end."""
+        self.simulation.interruption.should_stop = self.stop
+        try:
+            yield
+        finally:
+            self.simulation.interruption.should_stop = lambda: False
+
+    def _save(self) -> None:
+        if self.simulation.intact:
+            self._keep(self.saver.save)
+        else:
+            self.saver.write_held()
+
+    def _keep(self, how: Callable[..., None]) -> None:
+        if self.trainer.enable_checkpointing and (self.simulation.round or not self.trainer.max_rounds):
+            states = {key: state for key, callback in self.callbacks.items() if (state := callback.state_dict())}
+            how(self.progress, states)
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        for callback in self.callbacks.values():
+            getattr(callback, hook)(self.trainer, *arguments)
+
+    def _say_how_to_continue(self) -> None:
+        resume = f"Continue with `--trainer.run_dir {self.folder.path} --ckpt_path last`."
+        hint = resume if self.trainer.enable_checkpointing else "Checkpoints are switched off."
+        self._say(f"Stopped after round {self.simulation.round}. {hint}")
+
+    def _say(self, message: str, level: int = logging.INFO) -> None:
+        if self.trainer.is_global_zero:
+            log.log(level, "%s", message)
+
+
+def _with_defaults(trainer: FederatedTrainer) -> list[Callback]:
+    given = trainer.callbacks
+    if sum(isinstance(callback, ModelCheckpoint) for callback in given) > trainer.enable_checkpointing:
+        raise ValueError("A run keeps one best checkpoint. Give one ModelCheckpoint, with `enable_checkpointing` on.")
+    wanted = {
+        ModelCheckpoint: trainer.enable_checkpointing and trainer.validates,
+        ProgressBar: trainer.enable_progress_bar,
+    }
+    return [*given, *(kind() for kind, on in wanted.items() if on and not any(isinstance(c, kind) for c in given))]
+
+
+def _by_key(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """Each callback under the key of its state in a checkpoint, such as ``EarlyStopping:1``."""
+    seen: Counter[str] = Counter()
+    keyed = {}
+    for callback in callbacks:
+        seen[name := type(callback).__name__] += 1
+        keyed[f"{name}:{seen[name]}"] = callback
+    return keyed

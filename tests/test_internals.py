@@ -1,0 +1,67 @@
+"""Each test fails if a library renames, or changes the meaning of, a private name that plfed relies on."""
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+from torchmetrics import SumMetric
+
+from plfed import internals
+
+
+def test_a_layer_reads_its_tensors_from_its_tables():
+    layer = nn.BatchNorm1d(1, eps=0.25).eval()
+    internals.parameter_table(layer)["bias"] = torch.tensor([5.0])
+    internals.buffer_table(layer)["running_var"] = torch.tensor([3.75])
+    assert layer(torch.tensor([[4.0]])).item() == 7
+
+
+def test_the_table_of_children_lists_repeats_and_can_be_replaced():
+    stack = nn.Sequential(*[nn.ReLU()] * 2)
+    assert list(internals.child_table(stack)) == ["0", "1"]
+    internals.set_child_table(stack, {"0": nn.Identity()})
+    assert stack(torch.tensor(-1.0)) == -1
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_hooks_are_noticed(kind):
+    layer = nn.ReLU()
+    assert not internals.has_hooks(layer)
+    getattr(layer, f"register_{kind}")(lambda *_: None)
+    assert internals.has_hooks(layer)
+
+
+def test_a_recurrent_layer_lets_go_of_borrowed_weights():
+    layer = nn.RNN(1, 1)
+    internals.parameter_table(layer)["bias_hh_l0"] = borrowed = torch.zeros(1)
+    internals.refresh_flat_weights(layer)
+    assert any(weight is borrowed for weight in layer._flat_weights)
+
+
+def test_a_module_reports_the_placement_that_it_is_told():
+    internals.report_placement(module := LightningModule(), torch.device("meta"), torch.float64)
+    assert (module.device.type, module.dtype) == ("meta", torch.float64)
+
+
+def test_a_metric_stays_on_its_rank():
+    metric = SumMetric(distributed_available_fn=lambda: True, dist_sync_fn=lambda state, group: [state, state])
+    internals.keep_on_rank(metric)
+    metric.update(3)
+    assert metric.compute() == 3
+
+
+def test_relu_backward():
+    assert internals.relu_backward(torch.tensor([2.0, 3.0]), torch.tensor([-1.0, 1.0])).tolist() == [0, 3]
+
+
+def test_the_base_classes_cover_every_dimension():
+    assert all(issubclass(kind, internals.BatchNorm) for kind in (nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm))
+    assert all(issubclass(kind, internals.Convolution) for kind in (nn.Conv1d, nn.Conv3d, nn.ConvTranspose2d))
+
+
+def test_trees():
+    tree = {"a": (1, [2.5])}
+    leaves, structure = internals.tree_flatten(tree)
+    assert leaves == internals.tree_leaves(tree) == [1, 2.5] and structure.unflatten(leaves) == tree
+    assert internals.tree_map(max, tree, {"a": (2, [0])}) == {"a": (2, [2.5])}
+    assert internals.tree_map_only(int, str, tree) == {"a": ("1", [2.5])}
