@@ -1,19 +1,190 @@
-"""What differs from one kind of device to another."""
+"""Every question about a device, so that the rest of plfed names none.
 
+An accelerator works through a queue while the host runs ahead and fills it. Whenever the host reads a value from the
+device, or copies to it in the ordinary way, it waits until the queue is empty, and the device then idles. So data
+crosses over with :func:`upload` and :func:`download`.
+"""
+
+import logging
 import os
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from plfed.host_memory import host_memory
+
+log = logging.getLogger("plfed")
+
+HOST = torch.device("cpu")
+Determinism = bool | Literal["warn"]
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """Whether the device has memory and streams of its own. Apple's GPUs share the host's memory."""
+    return device.type not in ("cpu", "mps")
+
+
+def gpu_count() -> int:
+    """The CUDA devices that this process can see."""
+    return torch.cuda.device_count()
+
+
+def choose_accelerator(requested: str) -> str:
+    """Fabric's name for what ``accelerator`` asks for. ``auto`` takes CUDA or else the CPU."""
+    if requested == "gpu" and gpu_count():
+        return "cuda"
+    if requested != "auto":
+        return requested
+    if gpu_count():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        _say_once("Using the CPU, as Apple's GPU lacks float64 and some operations. `accelerator='mps'` tries it.")
+    return "cpu"
+
+
+@cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)
+
+
+def device_name(device: torch.device) -> str:
+    """What a person calls the device, such as ``cuda:0 (NVIDIA H100)``."""
+    return f"{device} ({_properties(device).name})" if has_own_memory(device) else str(device)
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported()
+
+
+def rounding_slack(device: torch.device) -> int:
+    """How many times larger than the host's a float32 error may be. TensorFloat-32 keeps ten bits."""
+    return 10 if device.type == "cuda" else 1
 
 
 def total_memory(device: torch.device) -> int:
     """The bytes that this process's device has; for the host, within any limit of its container or job."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**33]
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (text := container.read_text().strip()).isdigit():
-        limits.append(int(text))
-    if (megabytes := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(megabytes):
-        limits.append(int(megabytes) * 2**20)
-    return min(limits)
+    return _properties(device).total_memory if has_own_memory(device) else host_memory()
+
+
+def free_memory(device: torch.device) -> int:
+    """The unused bytes of an accelerator's own memory, or 0 for a device that has none."""
+    return torch.get_device_module(device).mem_get_info(device)[0] if has_own_memory(device) else 0
+
+
+def _properties(device: torch.device) -> Any:
+    return torch.get_device_module(device).get_device_properties(device)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor`` on ``device``, without waiting for it.
+
+    It is copied from pinned memory on a stream of its own, so the next batches arrive while this one is computed.
+    """
+    if not has_own_memory(device) or not is_host(tensor.device):
+        return tensor.to(device)
+    backend, copies = torch.get_device_module(device), _copy_stream(device)
+    with backend.stream(copies):
+        moved = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    (steps := backend.current_stream(device)).wait_stream(copies)
+    moved.record_stream(steps)
+    return moved
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(device)
+
+
+def download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """``tensors`` on the host, for one wait. Those that are there already are not copied. Clone what is to be kept."""
+    copies = [tensor.detach().to(HOST, non_blocking=has_own_memory(tensor.device)) for tensor in tensors]
+    for device in {tensor.device for tensor in tensors}:
+        synchronize(device)
+    return copies
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait until the device has done all that it was given."""
+    if has_own_memory(device):
+        torch.get_device_module(device).synchronize(device)
+    elif not is_host(device):
+        torch.mps.synchronize()
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed the host's generator and the device's own, which dropout and the like draw from."""
+    torch.default_generator.manual_seed(seed)
+    if has_own_memory(device):
+        torch.get_device_module(device).default_generators[device.index or 0].manual_seed(seed)
+    elif not is_host(device):
+        torch.mps.manual_seed(seed)
+
+
+def forked_rng(device: torch.device | None = None) -> AbstractContextManager[Any]:
+    """Leave the host's generator, and the device's, as they were found."""
+    if device is None or is_host(device):
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)
+
+
+def has_cudnn(device: torch.device) -> bool:
+    """Whether cuDNN runs the recurrent layers. It copies their weights, and has no backward pass in eval mode."""
+    return device.type == "cuda"
+
+
+def cudnn_misreads(autocast_dtype: torch.dtype | None) -> bool:
+    """Whether recurrent layers must avoid cuDNN under this autocast, as it may run them in unscaled float16."""
+    return autocast_dtype == torch.bfloat16
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Switch cuDNN off, and touch no other flag: ``cudnn.flags`` resets them, and fails on ``fp32_precision``."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
+
+
+def set_deterministic(mode: Determinism | None) -> None:
+    """Set torch's flags for the whole process, as Lightning's ``deterministic`` does. ``None`` leaves them."""
+    if mode is None:
+        return
+    if not isinstance(mode, bool) and mode != "warn":
+        raise ValueError(f"`deterministic` is {mode!r}. Choose one of: True, False, 'warn', None.")
+    torch.use_deterministic_algorithms(bool(mode), warn_only=mode == "warn")
+    if mode:
+        torch.backends.cudnn.benchmark = False
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+
+
+def determinism() -> Determinism:
+    """The ``deterministic`` that is in force, whoever set it."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return False
+    return "warn" if torch.is_deterministic_algorithms_warn_only_enabled() else True
+
+
+def hardware_id(device: torch.device) -> str:
+    """A name that is the same for the same accelerator in every process, whatever its index is there."""
+    return str(_properties(device).uuid) if has_own_memory(device) else device.type
+
+
+def collective_backend(device: torch.device, hardware_ids: Sequence[str]) -> str:
+    """How ranks with these devices talk. NCCL needs a GPU for each rank, and Windows does not have it."""
+    distinct = len(set(hardware_ids)) == len(hardware_ids)
+    return "nccl" if device.type == "cuda" and distinct and dist.is_nccl_available() else "gloo"

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from plfed.devices import upload
+
 
 class Normalize:
     """Turns whole-number pixels ``[N, C, H, W]`` into float32 ``(pixel / scale − mean) / std``, channel by channel."""
@@ -18,7 +20,7 @@ class Normalize:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self._factor.device != inputs.device:
-            self._factor, self._shift = self._factor.to(inputs.device), self._shift.to(inputs.device)
+            self._factor, self._shift = upload(self._factor, inputs.device), upload(self._shift, inputs.device)
         return inputs.to(torch.float32, copy=True).mul_(self._factor).add_(self._shift)
 
     def describe(self) -> dict[str, Any]:
@@ -41,7 +43,7 @@ class CropAndFlip:
         count, _, height, width = inputs.shape
         span = 2 * self.padding + 1
         # One even range serves the two offsets and the coin, so that one draw and one transfer are enough.
-        draws = torch.randint(2 * span, (3, count), generator=generator).to(inputs.device)
+        draws = upload(torch.randint(2 * span, (3, count), generator=generator), inputs.device)
         top, left, _ = draws // 2
         windows = F.pad(inputs, [self.padding] * 4, value=self.fill).unfold(2, height, 1).unfold(3, width, 1)
         crops = windows[torch.arange(count, device=inputs.device), :, top, left]

@@ -86,20 +86,19 @@ class GaussianModel(SupervisedModel):
             source.build(info)
         encoder, training = self._encoder, self._encoder.training
         reads_tokens = any(isinstance(layer, nn.Embedding) for layer in encoder.modules())
-        dtype = next(encoder.parameters(), torch.empty(0)).dtype
+        probe = next(encoder.parameters(), torch.empty(0)).new_ones(2, *info.input_shape)
         with torch.no_grad():
-            output = encoder.eval()(torch.ones(2, *info.input_shape, dtype=torch.long if reads_tokens else dtype))
+            output = encoder.eval()(probe.long() if reads_tokens else probe)
         encoder.train(training)
         self._add_layers(output[0].numel(), max(info.num_classes, self._least_classes))
 
     def _add_layers(self, body_features: int | None, classes: int) -> None:
-        dtype = next(self._encoder.parameters(), torch.empty(0, dtype=self._float)).dtype
+        like = next(self._encoder.parameters(), torch.empty(0, dtype=self._float))
         if body_features is not None:
-            self.body = nn.Sequential(
-                self._encoder, nn.Flatten(), nn.Linear(body_features, 2 * self.width, dtype=dtype)
-            )
+            last = nn.Linear(body_features, 2 * self.width, dtype=like.dtype).to(like.device)
+            self.body = nn.Sequential(self._encoder, nn.Flatten(), last)
         if not hasattr(self, "head") or self.head.out_features != classes:
-            self.head = GaussianHead(self.width, classes, self.prediction_samples).to(dtype)
+            self.head = GaussianHead(self.width, classes, self.prediction_samples).to(like.device, like.dtype)
 
     def encode(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of each input's features."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from plfed.checks import check_count
 from plfed.data.info import DataInfo
+from plfed.devices import is_host
 from plfed.models.base import BuiltModel
 from plfed.models.dense import DenseStack
 
@@ -35,7 +36,9 @@ class TextEncoder(nn.Module):
         padding = tokens == self.padding_id
         lengths = (~padding).sum(1)
         # With all padding moved to the end, it cannot reach the states that are read.
-        order = padding.argsort(dim=1, stable=True)[:, : max(int(lengths.max()), 1)]
+        order = padding.argsort(dim=1, stable=True)
+        if is_host(tokens.device):  # An accelerator would have to be waited for to learn the longest length.
+            order = order[:, : max(int(lengths.max()), 1)]
         states = self.lstm(self.embedding(tokens.gather(1, order)))[0]
         return states[torch.arange(len(tokens), device=tokens.device), lengths - 1] * (lengths > 0).unsqueeze(1)
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from plfed.cluster.ranks import Ranks
-from plfed.devices import total_memory
+from plfed.devices import HOST, download, has_own_memory, is_host, total_memory, upload
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.execution.training import LocalTraining
 from plfed.engine.federation.cohort import Cohort
@@ -18,6 +19,7 @@ from plfed.engine.federation.options import Options
 from plfed.engine.federation.store import ClientStore, Record
 from plfed.engine.model.packing import pack, to_host, unpack
 from plfed.engine.model.weights import State, count_bytes, flatten_state, parts_of, unflatten_state
+from plfed.internals import tree_flatten, tree_map_only
 
 OPTIMIZERS = "_optimizers"
 WORKING_COPIES = 6  # Of a client's weights: the model, its gradient, momentum, state and an algorithm's temporaries.
@@ -53,7 +55,8 @@ class Population:
         self.sizes = [len(dataset) for dataset in self._datasets]
         self.attackers = attackers
         self.runtime, self.ranks, self.interruption, self.options = runtime, ranks, interruption, options
-        self._template, self._parts = flatten_state(template), parts_of(template)
+        self._template = {name: to_host(tensor) for name, tensor in flatten_state(template).items()}
+        self._parts = parts_of(template)
         if self._parts.keys() - self._template.keys():
             raise TypeError("A client's initial state holds a plain value. Keep tensors and weights alone.")
         self._typical_bytes = (
@@ -62,7 +65,7 @@ class Population:
         self.has_state = bool(template) or runtime.optimizers.has_client_state
         budget = options.state_memory
         if budget is None:
-            budget = total_memory(torch.device("cpu")) // (4 * getattr(ranks.fabric.strategy, "num_processes", 1))
+            budget = total_memory(HOST) // (4 * getattr(ranks.fabric.strategy, "num_processes", 1))
         self.store = ClientStore(ranks, budget, folder)
 
     def share_training(self, clients: Sequence[int]) -> list[int]:
@@ -88,9 +91,7 @@ class Population:
             records = [self.store.get(client) or self._template for client in members]
             optimizers: list[dict[str, Any]] | None = None
             if runtime.optimizers.has_client_state and visits is not None:
-                optimizers = [
-                    unpack(r, OPTIMIZERS, self.runtime.layout.whole) if OPTIMIZERS in r else {} for r in records
-                ]
+                optimizers = [self._optimizer_state(record) for record in records]
             datasets = [self._training_data(client) for client in members]
             training = LocalTraining(runtime, ids, datasets, optimizers)
             cohort = Cohort(runtime, ids, datasets, keys, self._stack(records), training, self.interruption.check)
@@ -105,22 +106,37 @@ class Population:
                 f"`cohort.state` holds {found}, not {expected}. Declare everything in `initial_state`, and keep a row "
                 "for each client."
             )
+        if not self.has_state:
+            return
+        flat, optimizers = _download_all((flat, visit.training.optimizer_states))
         for row, client in enumerate(members):
-            if kept[row] and self.has_state:
+            if kept[row]:
                 record = {name: to_host(tensor[row]) for name, tensor in flat.items()}
-                if visit.training.optimizer_states is not None:
-                    record |= pack(visit.training.optimizer_states[row], OPTIMIZERS)
+                if optimizers is not None:
+                    record |= pack(optimizers[row], OPTIMIZERS)
                 self.store.put(client, record)
 
     def _stack(self, records: list[Record]) -> State:
-        upload = self.runtime.loader.upload
-        flat = {name: torch.stack([upload(record[name]) for record in records]) for name in self._template}
+        device = self.runtime.model.device
+        flat = {name: upload(torch.stack([record[name] for record in records]), device) for name in self._template}
         return unflatten_state(flat, self._parts)
+
+    def _optimizer_state(self, record: Record) -> dict[str, Any]:
+        """On the device, but for scalars such as Adam's count of steps, which torch keeps on the host."""
+        state = unpack(record, OPTIMIZERS, self.runtime.layout.whole) if OPTIMIZERS in record else {}
+        return tree_map_only(Tensor, lambda t: upload(t, self.runtime.model.device) if t.dim() else t, state)
 
     def _training_data(self, client: int) -> Any:
         if self.attackers is not None and client in self.attackers.clients:
             return self.attackers.poison(self.ids[client], self._datasets[client])
         return self._datasets[client]
+
+
+def _download_all(tree: Any) -> Any:
+    """``tree`` with its tensors on the host, for one wait."""
+    leaves, structure = tree_flatten(tree)
+    copies = iter(download([leaf for leaf in leaves if isinstance(leaf, Tensor)]))
+    return structure.unflatten([next(copies) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
 
 def split_into_cohorts(
@@ -131,8 +147,8 @@ def split_into_cohorts(
     batched = not selector.loops
     most = 1 if selector.requested == "loop" or selector.one_at_a_time else LARGEST_COHORT
     if budget is None:
-        budget = total_memory(device) // 4 if device.type == "cuda" else HOST_COHORT_BYTES
-        if batched and device.type == "cpu":
+        budget = total_memory(device) // 4 if has_own_memory(device) else HOST_COHORT_BYTES
+        if batched and is_host(device):
             most = min(most, max(2, CACHE_BYTES // weights))
     sample, activations = selector.sample_bytes
     cohort: list[int] = []
