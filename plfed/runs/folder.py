@@ -2,7 +2,7 @@
 
 import json
 import math
-import shutil
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from plfed.atomic import replace_file
+from plfed.atomic import naming, replace_file
 from plfed.runs.csv_files import columns_of, csv_text, read_csv
 
 FORMAT_VERSION = 1
@@ -41,6 +41,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._columns: list[str] = []
+        self._metrics_behind = False
 
     @property
     def checkpoints(self) -> Path:
@@ -56,24 +57,28 @@ class RunFolder:
             hint = "Continue it with `ckpt_path='last'` (`--ckpt_path last`), or choose" if resumable else "Choose"
             raise FileExistsError(f"{self.path} holds a run already. {hint} another `run_dir`.")
 
-    def start(self, config: str, history: Sequence[Mapping[str, Any]]) -> None:
+    def start(self, config: str, history: Sequence[Mapping[str, Any]], goes_on: bool = True) -> None:
         """Write the config, and the rounds up to the checkpoint, so that none is listed twice."""
-        for leftover in self.path.glob(".spill-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
         for leftover in self.path.glob(".*.*.*.partial"):
             leftover.unlink(missing_ok=True)
-        self._write_config(config)
+        self._write_config(config, len(history), goes_on)
         self.write_metrics(history)
 
-    def _write_config(self, config: str) -> None:
-        """A config that the user put here is kept, and a mere description never replaces one that can be run."""
+    def _write_config(self, config: str, rounds: int, goes_on: bool) -> None:
+        """Neither the user's own config nor one that made ``rounds`` is lost, and a description replaces no other."""
         path = self.path / "config.yaml"
-        if path.exists() and not (found := path.read_bytes()).startswith(PYTHON_NOTE.encode()):
-            if config.startswith(PYTHON_NOTE) or found == config.encode():
+        if path.exists():
+            described = (found := path.read_bytes()).startswith(PYTHON_NOTE.encode())
+            if found == config.encode() or (config.startswith(PYTHON_NOTE) and not described):
                 return
-            if not is_run_folder(self.path):
+            if rounds and self.checkpoints.exists():
+                if not goes_on:
+                    return
+                if not (earlier := self.path / f"config.until-round-{rounds}.yaml").exists():
+                    replace_file(earlier, found)
+            elif not described and not is_run_folder(self.path):
                 names = (self.path / f"config.original{number or ''}.yaml" for number in count())
-                shutil.copy2(path, next(name for name in names if not name.exists()))
+                replace_file(next(name for name in names if not name.exists()), found)
         replace_file(path, config)
 
     def retire_results(self) -> None:
@@ -89,12 +94,23 @@ class RunFolder:
         replace_file(self.path / "metrics.csv", csv_text(history, self._columns))
 
     def append_round(self, history: Sequence[Mapping[str, Any]]) -> None:
-        """Add the last row of ``history``, rewriting the file if it brings a new column."""
-        if history[-1].keys() - self._columns:
-            self.write_metrics(history)
-            return
-        with (self.path / "metrics.csv").open("a", newline="", encoding="utf-8") as file:
-            file.write(csv_text(history[-1:], self._columns, header=False))
+        """Add the last row of ``history``, rewriting the file if it brings a new column or has fallen behind."""
+        path = self.path / "metrics.csv"
+        try:
+            if self._metrics_behind or history[-1].keys() - self._columns:
+                self.write_metrics(history)
+            else:
+                with naming(path), path.open("a", newline="", encoding="utf-8") as file:
+                    file.write(csv_text(history[-1:], self._columns, header=False))
+            self._metrics_behind = False
+        except PermissionError:  # Windows locks a file that Excel has open. The checkpoints hold every row too.
+            if not self._metrics_behind:
+                warnings.warn(
+                    f"Cannot write {path}, which another program may have open. Training goes on. The file is "
+                    "completed once it is closed, or when the run is resumed.",
+                    stacklevel=1,
+                )
+            self._metrics_behind = True
 
     def write_results(self, summary: Mapping[str, Any], clients: Sequence[Mapping[str, Any]]) -> None:
         finite = {k: v for k, v in summary.items() if not isinstance(v, float) or math.isfinite(v)}

@@ -1,31 +1,24 @@
 """Decides which folder ``fit`` trains in and which checkpoint it starts from, so that no run is overwritten."""
 
-import errno
 import hashlib
-import inspect
 import itertools
 import shutil
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from plfed.atomic import replace_file
 from plfed.cluster.environment import job_names, was_restarted
 from plfed.cluster.ranks import Ranks
+from plfed.engine.federation.store import remove_abandoned_spills
+from plfed.locks import file_lock
 from plfed.runs.checkpoint import Checkpoint, find_checkpoint, list_checkpoints
 from plfed.runs.folder import RUNS, RunFolder, new_run_folder
 
 LOCK, JOB = ".lock", ".job"
-# Where the file system has no locks, filelock would use a marker file, which outlives a job that is killed.
-_NO_MARKER = (
-    {"fallback_to_soft": False} if "fallback_to_soft" in inspect.signature(FileLock.__init__).parameters else {}
-)
 
 _unnamed_runs = itertools.count()
 
@@ -59,6 +52,7 @@ def lock_run_dir(
         else:
             checkpoint = _checkpoint_to_continue(ckpt_path, folder, ranks)
         ranks.on_first(lambda: _mark(path, marks))
+        ranks.on_first(lambda: remove_abandoned_spills(path))
         yield folder, checkpoint
 
 
@@ -83,13 +77,11 @@ def _locked(path: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path / LOCK, timeout=0, **_NO_MARKER))  # type: ignore[arg-type]
-        except Timeout:
-            raise FileExistsError(f"Another job is using {path}. Stop it, or choose another `run_dir`.") from None
-        except (OSError, NotImplementedError) as error:
-            if isinstance(error, OSError) and error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise type(error)(f"Cannot write in {path}: {error.strerror}. Choose another `run_dir`.") from error
-            warnings.warn(f"The file system has no locks, so make sure that no other job uses {path}.", stacklevel=1)
+            free = stack.enter_context(file_lock(path / LOCK, wait=False))
+        except OSError as error:
+            raise type(error)(f"Cannot write in {path}: {error.strerror}. Choose another `run_dir`.") from error
+        if not free:
+            raise FileExistsError(f"Another job is using {path}. Stop it, or choose another `run_dir`.")
         yield
 
 

@@ -95,7 +95,7 @@ class Run:
             if goes_on:
                 folder.retire_results()
             text = config or PYTHON_NOTE + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-            folder.start(text, self.progress.scored)
+            folder.start(text, self.progress.scored, goes_on)
             saver.prepare_folder()
 
         self.simulation.ranks.on_first(begin)

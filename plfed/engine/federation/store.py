@@ -1,19 +1,25 @@
 """What clients keep between visits: on the host, spilled to disk past a budget, and moved to the rank that needs it."""
 
+import shutil
 import tempfile
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import safetensors.torch
 from torch import Tensor
 
+from plfed.atomic import naming
 from plfed.cluster.ranks import Ranks
+from plfed.locks import file_lock
 
 Record = dict[str, Tensor]
 Key = tuple[int, bool]  # A client, and whether this is its state in the round that is still running.
 
 PARCEL_BYTES = 64 * 2**20
+SPILL, SPILL_LOCK = ".spill-", ".lock"
 
 
 def record_bytes(record: Record) -> int:
@@ -33,6 +39,16 @@ def split_records(data: bytes) -> dict[str, Record]:
     return records
 
 
+def remove_abandoned_spills(folder: Path) -> None:
+    """Remove what killed jobs spilled in ``folder``. A store that is still in use holds the lock of its own files."""
+    for spill in folder.glob(f"{SPILL}*"):
+        abandoned = False
+        with suppress(OSError), file_lock(spill / SPILL_LOCK, wait=False, warn=False) as free:
+            abandoned = free
+        if abandoned:
+            shutil.rmtree(spill, ignore_errors=True)
+
+
 class ClientStore:
     """The records of this rank's clients. A round's changes are staged, then committed or dropped together.
 
@@ -46,7 +62,7 @@ class ClientStore:
         self._ranks, self._budget, self._folder = ranks, budget, folder
         self._memory: OrderedDict[Key, Record] = OrderedDict()
         self._disk: dict[Key, Path] = {}
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._scratch: Path | None = None
         self._bytes = self._files = 0
 
     def get(self, client: int) -> Record | None:
@@ -111,10 +127,13 @@ class ClientStore:
 
     def _spill(self, key: Key) -> None:
         if self._scratch is None:
-            self._scratch = tempfile.TemporaryDirectory(prefix=".spill-", dir=self._folder, ignore_cleanup_errors=True)
+            weakref.finalize(self, (held := ExitStack()).close)
+            self._scratch = Path(tempfile.mkdtemp(prefix=SPILL, dir=self._folder)).resolve()
+            held.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+            held.enter_context(file_lock(self._scratch / SPILL_LOCK, warn=False))
         self._files += 1
-        path = Path(self._scratch.name) / f"{self._files}.safetensors"
-        path.write_bytes(safetensors.torch.save(self._memory[key]))
+        with naming(path := self._scratch / f"{self._files}.safetensors"):
+            path.write_bytes(safetensors.torch.save(self._memory[key]))
         self._discard(key)
         self._disk[key] = path
 
