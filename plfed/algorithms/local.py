@@ -1,5 +1,7 @@
 """Local: every client on its own."""
 
+from collections.abc import Sequence
+
 from plfed.protocol import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
@@ -23,15 +25,23 @@ class NoServer(Aggregator):
         """There is nothing to combine."""
 
 
+class EveryoneAlone(NoServer):
+    def select(self, server: Server) -> Sequence[int]:
+        return range(server.num_clients)
+
+
 class Local(Algorithm):
     """Each client trains its own model, and nothing is sent: v_k ← v_k − η g_k(v_k).
 
-    Only the sampled clients train, so at equal settings a client does as much work as under FedAvg.
+    A client that works alone has no reason to wait until it is sampled, so ``everyone=True`` is the fair baseline.
 
     Args:
         epochs: Local epochs a round (default 1).
         steps: Local steps a round, in place of epochs.
+        everyone: Whether every client trains in every round, whatever the participation. If this is not set, everyone
+            trains in a study, and the sampled clients train in a single run.
     """
 
-    def __init__(self, epochs: int | None = None, steps: int | None = None) -> None:
-        super().__init__(LocalClient(Work.of(epochs, steps)), NoServer())
+    def __init__(self, epochs: int | None = None, steps: int | None = None, everyone: bool | None = None) -> None:
+        super().__init__(LocalClient(Work.of(epochs, steps)), EveryoneAlone() if everyone else NoServer())
+        self.epochs, self.steps, self.everyone = epochs, steps, everyone
