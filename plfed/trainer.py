@@ -17,6 +17,7 @@ from plfed.client import ClientModule
 from plfed.cluster.launch import is_redundant, launch, make_fabric
 from plfed.cluster.ranks import Ranks
 from plfed.data import FederatedDataModule
+from plfed.devices import set_deterministic
 from plfed.engine.evaluation import accumulation
 from plfed.engine.evaluation.adaptation import prepare_new_clients
 from plfed.engine.evaluation.client_models import ClientModels
@@ -69,6 +70,8 @@ class FederatedTrainer:
         state_memory: The memory of each rank for clients' state; the rest spills to disk. The default is its share of
             a quarter of the node's.
         timeout: The seconds that a rank waits for the others before it ends the job. Preparing data is exempt.
+        deterministic: As in Lightning, whether torch must use deterministic algorithms, which a GPU needs to repeat a
+            run bit for bit. ``warn`` allows an operation that has none. The default leaves torch's setting as it is.
 
     Attributes:
         fabric: The ``Fabric`` that launches the ranks.
@@ -105,6 +108,7 @@ class FederatedTrainer:
         cohort_memory: int | str | None = None,
         state_memory: int | str | None = None,
         timeout: float = 1800.0,
+        deterministic: bool | Literal["warn"] | None = None,
     ) -> None:
         self._options = Options(
             seed=seed,
@@ -130,6 +134,7 @@ class FederatedTrainer:
             raise TypeError(
                 f"{wrong[0]} is not a plfed callback. Use those in `plfed.callbacks`, which work in rounds."
             )
+        set_deterministic(deterministic)
         self.fabric = make_fabric(accelerator, devices, num_nodes, check_positive("timeout", timeout))
         self.finished = False
         self._loggers = LogToLoggers(logger)

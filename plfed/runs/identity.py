@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from plfed.configured import describe, differences
+from plfed.devices import determinism
 from plfed.engine.federation.simulation import Simulation
 
 
@@ -37,6 +38,7 @@ def identify(simulation: Simulation) -> dict[str, Any]:
             "gradient_clip_val": options.clip_norm,
             "keep_optimizer_state": options.keep_optimizer_state,
             "precision": simulation.model.precision.name,
+            "deterministic": determinism(),
             "batch_size": data.batch_size,
             "augment": describe(data.augment),
             "hyperparameters": describe(simulation.model.module.hparams),

@@ -9,6 +9,7 @@ import lightning
 import torch
 
 from plfed import __version__
+from plfed.devices import determinism
 from plfed.engine.evaluation.scoring import Scores
 from plfed.engine.federation.simulation import Simulation
 from plfed.runs.checkpoint import Progress
@@ -38,6 +39,7 @@ def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dic
         "world_size": simulation.ranks.size,
         "device": simulation.ranks.device.type,
         "precision": simulation.model.precision.name,
+        "deterministic": determinism(),
         "executor": simulation.runtime.selector.choice.executor.name,
         "executor_reason": simulation.runtime.selector.choice.reason,
         "plfed_version": __version__,
