@@ -1,5 +1,6 @@
 """Training on every client's data in one place, as a baseline does that is free to move the data."""
 
+from functools import cached_property
 from typing import Any
 
 from plfed.data.folds import join
@@ -14,15 +15,18 @@ class CentralTraining:
     """A single client, named ``everyone``, who holds all training samples. Nothing is sampled, sent or dropped."""
 
     def __init__(self, population: Population) -> None:
+        self._clients = population
+
+    @cached_property
+    def _population(self) -> Population:
+        population = self._clients
         runtime, attackers = population.runtime, population.attackers
         datasets = dict(runtime.loader.data.clients.train)
         if attackers is not None:
             corrupt = (population.ids[client] for client in attackers.clients)
             datasets |= {client: attackers.poison(client, datasets[client]) for client in corrupt}
         union = {EVERYONE: join(list(datasets.values()))}
-        self._population = Population(
-            union, {}, runtime, population.ranks, population.interruption, population.options, None, None
-        )
+        return Population(union, {}, runtime, population.ranks, population.interruption, population.options, None, None)
 
     def fit(self, start: Weights, work: Work, state: State) -> tuple[Weights, dict[str, Any]]:
         """The trained copy of ``start``, and the figures of its steps. Kept optimizer state lives in ``state``."""
