@@ -45,6 +45,7 @@ class FederatedDataModule(LightningDataModule):
         eval_batch_size: The samples in a batch that needs no gradient.
         val_fraction: The share of each client's training data to set aside for validation.
         new_clients: Clients to hold out of training, for ``adapt``: a number to draw at random, or a list of ids.
+        stratify: Keep each client's class proportions in the validation and test samples that are set aside.
 
     Attributes:
         seed: The trainer's seed, set before :meth:`setup`. It governs the partition and the splits.
@@ -73,6 +74,7 @@ class FederatedDataModule(LightningDataModule):
         eval_batch_size: int = 128,
         val_fraction: float = 0.0,
         new_clients: int | list[str | int] = 0,
+        stratify: bool = False,
     ) -> None:
         super().__init__()
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
@@ -83,6 +85,7 @@ class FederatedDataModule(LightningDataModule):
             if isinstance(new_clients, list | tuple)
             else check_count("new_clients", new_clients, 0)
         )
+        self.stratify = stratify
         self.seed = 0
         self._seed_in_use: int | None = None
         self._given: Clients | None = None
@@ -131,6 +134,9 @@ class FederatedDataModule(LightningDataModule):
     def fit_preprocessing(self) -> None:
         """Learn statistics or a vocabulary from ``self.clients.train``. Called when the splits are final."""
 
+    def read_as_stored(self, state_dict: dict[str, Any]) -> None:
+        """Prepare to read a stored run's own files as that run did. ``state_dict`` is the one in its checkpoint."""
+
     def setup(self, stage: str = "fit") -> None:
         """Load the clients, hold out newcomers and carve out validation data, unless done for the same seed."""
         if self._seed_in_use == self.seed:
@@ -166,10 +172,10 @@ class FederatedDataModule(LightningDataModule):
             self.setup("fit")
 
     def _carve_validation(self) -> None:
-        hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap)
-        train, val = {}, {}
+        hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap, self.stratify)
+        read, train, val = TargetReader(self.collate_fn), {}, {}
         for client, dataset in self.clients.train.items():
-            kept, held = hold_out(client, len(dataset))
+            kept, held = hold_out(client, len(dataset), read(dataset).numpy() if self.stratify else None)
             train[client] = Subset(dataset, kept.tolist())
             if len(held):
                 val[client] = Subset(dataset, held.tolist())

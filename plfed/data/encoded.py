@@ -1,5 +1,6 @@
 """The base of data whose raw inputs, such as cells or words, become tensors by a rule learned from training samples."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -66,18 +67,19 @@ class EncodedDataModule(PartitionedDataModule):
             return
         groups = [self.clients] if self.newcomers is None else [self.clients, self.newcomers]
         held = _rows_by_root([item for group in groups for split in vars(group).values() for item in split.values()])
-        ((root, rows),) = _rows_by_root(list(self.clients.train.values())).items()
         if self._pinned is not None:
             self._rule = self._pinned["rule"]
         else:
-            self._rule = self.encoder.learn(root.tensors[0][rows].numpy())
-            if (targets := root.tensors[1][rows]).is_floating_point():
+            numbers, targets = _joined(_rows_by_root(self.clients.train.values()))
+            self._rule = self.encoder.learn(numbers.numpy())
+            if targets.is_floating_point():
                 mean, std = standardisation(targets.numpy())
                 self._rule |= {"target_mean": mean.tolist(), "target_std": std.tolist()}
-        encoded = self.encoder.encode(self._rule, torch.cat([root.tensors[0][held[root]] for root in held]).numpy())
+        encoded = self.encoder.encode(self._rule, _joined(held)[0].numpy())
         for root in held:
             numbers, *rest = root.tensors
-            root.tensors = (encoded[numbers[0] : numbers[-1] + 1], *rest)
+            in_a_row = bool((numbers.diff() == 1).all())
+            root.tensors = (encoded[numbers[0] : numbers[-1] + 1] if in_a_row else encoded[numbers], *rest)
 
     @cached_property
     def info(self) -> DataInfo:
@@ -115,11 +117,16 @@ def standardisation(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values.mean(0), np.where(np.ptp(values, axis=0) > 0, values.std(0), 1.0)
 
 
-def _rows_by_root(datasets: list[Any]) -> dict[TensorDataset, Tensor]:
+def _joined(rows: dict[TensorDataset, Tensor]) -> list[Tensor]:
+    """The row numbers and the targets of these rows."""
+    return [torch.cat(pieces) for pieces in zip(*(root[own] for root, own in rows.items()), strict=True)]
+
+
+def _rows_by_root(datasets: Iterable[Any]) -> dict[TensorDataset, Tensor]:
     """The rows, in rising order, that nested subsets take from each underlying dataset."""
     found: dict[TensorDataset, list[int]] = {}
     for dataset in datasets:
-        rows, dataset = dataset.indices, dataset.dataset
+        rows: Sequence[int] = range(len(dataset))
         while isinstance(dataset, Subset):
             rows, dataset = [dataset.indices[row] for row in rows], dataset.dataset
         found.setdefault(dataset, []).extend(rows)

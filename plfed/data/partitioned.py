@@ -71,7 +71,7 @@ class PartitionedDataModule(FederatedDataModule):
             if largest >= MAX_CLASSES:
                 raise ValueError(f"A label is {largest:,}. Number the classes from 0; the limit is {MAX_CLASSES:,}.")
             self.num_classes = max(int(largest) + 1, self.num_classes or 0)
-        hold_out = HoldOut(self.test_fraction, self.seed, "test", self.window_gap)
+        hold_out = HoldOut(self.test_fraction, self.seed, "test", self.window_gap, self.stratify)
         self.samples, self.rows = (train, test), self._split(train, test, hold_out)
         relabel = self._draw_labellings(train)
         clients = Clients(_subsets(train, self.rows[0], relabel))

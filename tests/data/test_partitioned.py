@@ -95,3 +95,15 @@ def test_options_reach_every_source_from_the_command_line_and_nothing_is_read(na
 def test_the_default_partition_takes_options_without_being_named():
     data = parsed("--data=Digits", "--data.partition.num_clients=5")
     assert (data.partition.num_clients, data.partition.classes_per_client) == (5, 3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_stratified_splits_keep_each_clients_class_proportions(seed):
+    labels, owners = [0] * 75 + [1] * 25 + [0] * 9 + [1], ["a"] * 100 + ["b"] * 10
+    clients = ready(Tagged(labels, owners=owners, val_fraction=0.25, stratify=True), seed).clients
+
+    def counts(client):
+        return [columns(split[client])[1].bincount(minlength=2).tolist() for split in vars(clients).values()]
+
+    assert counts("a") == [[45, 15], [15, 5], [15, 5]]
+    assert counts("b") == [[5, 1], [2, 0], [2, 0]]

@@ -27,11 +27,13 @@ class Samples:
         dataset: A map-style dataset of ``(input, target)``.
         labels: Each sample's class index, or ``None`` for regression.
         owners: The id of the client that each sample comes from, where the source tells.
+        source_rows: Each sample's row in the source, from 0, if the source left rows out or put them in another order.
     """
 
     dataset: Any
     labels: np.ndarray | None = None
     owners: Sequence[str] | np.ndarray | None = None
+    source_rows: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -66,7 +68,8 @@ class Partition:
             return held, self.assign_test(train, held, test, rng)
         kept, aside = {}, {}
         for client, rows in held.items():
-            kept[client], aside[client] = (rows[positions] for positions in hold_out(client, len(rows)))
+            labels = None if train.labels is None else train.labels[rows]
+            kept[client], aside[client] = (rows[positions] for positions in hold_out(client, len(rows), labels))
         return kept, aside
 
 
@@ -226,7 +229,8 @@ class Natural(Partition):
         if strangers and len(strangers) == len(owned):
             raise ValueError(
                 f"No client of the test data ({_some(strangers)}) is in the training data, so no personal model can "
-                "be scored. Set `merge_splits` to split each client's own samples instead."
+                "be scored. Give each test sample the id of a client that trains. To score clients that do not train, "
+                "give the test data to `plfed adapt`."
             )
         if strangers:
             log.warning("Left out %d clients that have test data only: %s", len(strangers), _some(strangers))

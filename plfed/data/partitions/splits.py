@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from plfed.data.partitions.allocation import group_rows
 from plfed.seeding import derive_seed, numpy_generator
 
 
@@ -9,13 +10,19 @@ class HoldOut:
     """Splits clients' rows in two. A client's split depends on the seed, its id and the purpose, and on nothing else.
 
     With a ``gap`` the rows are overlapping windows: the last ones are set aside, and ``gap`` before them are dropped.
+    With ``stratify``, each class gives its share of the rows that are set aside.
     """
 
-    def __init__(self, fraction: float, seed: int, purpose: str, gap: int | None = None) -> None:
+    def __init__(
+        self, fraction: float, seed: int, purpose: str, gap: int | None = None, stratify: bool = False
+    ) -> None:
+        if stratify and gap is not None:
+            raise ValueError("`stratify` cannot be combined with splits in order of time or text. Leave it out.")
+        self.stratify = stratify
         self._fraction, self._seed, self._purpose, self._gap = fraction, seed, purpose, gap
         self._rng = numpy_generator(seed)  # Seeding a generator again is far cheaper than making one.
 
-    def __call__(self, client: str, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, client: str, size: int, labels: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The positions that are kept, at least one, and those that are set aside, each in rising order."""
         usable = size - (self._gap or 0)
         if not self._fraction or usable < 2:
@@ -25,4 +32,17 @@ class HoldOut:
             return np.arange(usable - held), np.arange(size - held, size)
         self._rng.seed(derive_seed(self._seed, client, self._purpose) % 2**32)
         order = self._rng.permutation(size)
+        if self.stratify:
+            if labels is None or labels.dtype.kind not in "iub" or labels.size != size:
+                raise ValueError("`stratify` needs one class for each sample, and this data has none. Leave it out.")
+            order = order[_by_turns(labels.ravel()[order])]
         return np.sort(order[held:]), np.sort(order[:held])
+
+
+def _by_turns(labels: np.ndarray) -> np.ndarray:
+    """An order of which every beginning holds the classes in proportion. Each class's last sample comes at the end."""
+    turns = np.empty(len(labels))
+    for rows in group_rows(labels.astype(np.int64)).values():
+        turns[rows] = (np.arange(len(rows)) + 0.5) / len(rows)
+        turns[rows[-1]] += 1
+    return np.argsort(turns, kind="stable")
