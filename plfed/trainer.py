@@ -1,13 +1,12 @@
 """The trainer: fits a federation, scores it and hands out its models."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from lightning.fabric.loggers import Logger
-from torch import Tensor
 
 from plfed.callbacks import Callback
 from plfed.callbacks.loggers import LogToLoggers
@@ -18,17 +17,15 @@ from plfed.cluster.launch import is_redundant, launch, make_fabric
 from plfed.cluster.ranks import Ranks
 from plfed.data import FederatedDataModule
 from plfed.devices import set_deterministic
-from plfed.engine.evaluation import accumulation
 from plfed.engine.evaluation.adaptation import prepare_new_clients
-from plfed.engine.evaluation.client_models import ClientModels
 from plfed.engine.evaluation.scoring import Scores, score
 from plfed.engine.federation.corruption import Corruption
 from plfed.engine.federation.options import Options, parse_bytes
 from plfed.engine.federation.preparation import check_arguments
-from plfed.engine.federation.simulation import Simulation
 from plfed.engine.model.precision import Precision
 from plfed.loop import FitLoop
 from plfed.protocol import Algorithm, Work
+from plfed.run_view import RunView
 from plfed.runs.checkpoint import find_checkpoint
 from plfed.runs.folder import RunFolder
 from plfed.runs.locking import lock_run_dir, private_folder
@@ -40,7 +37,7 @@ if not logging.getLogger().hasHandlers() and not log.handlers:
     log.addHandler(logging.StreamHandler())
 
 
-class FederatedTrainer:
+class FederatedTrainer(RunView):
     """Runs federated rounds on a ``Fabric``. With several ranks, every rank calls every method.
 
     Args:
@@ -72,6 +69,7 @@ class FederatedTrainer:
         timeout: The seconds that a rank waits for the others before it ends the job. Preparing data is exempt.
         deterministic: As in Lightning, whether torch must use deterministic algorithms, which a GPU needs to repeat a
             run bit for bit. ``warn`` allows an operation that has none. The default leaves torch's setting as it is.
+        clients_per_round: The number of clients that is sampled in each round, in place of ``participation``.
 
     Attributes:
         fabric: The ``Fabric`` that launches the ranks.
@@ -109,6 +107,7 @@ class FederatedTrainer:
         state_memory: int | str | None = None,
         timeout: float = 1800.0,
         deterministic: bool | Literal["warn"] | None = None,
+        clients_per_round: int | None = None,
     ) -> None:
         self._options = Options(
             seed=seed,
@@ -122,6 +121,7 @@ class FederatedTrainer:
             corruption=corruption,
             cohort_memory=parse_bytes("cohort_memory", cohort_memory),
             state_memory=parse_bytes("state_memory", state_memory),
+            clients_per_round=clients_per_round,
         )
         self.max_rounds = check_count("max_rounds", max_rounds, 0)
         self.check_val_every_n_rounds = _optional_count("check_val_every_n_rounds", check_val_every_n_rounds)
@@ -252,46 +252,6 @@ class FederatedTrainer:
         self._show(self.adapted_scores.overall, verbose)
         return self.adapted_scores.overall
 
-    def predict(self, client: str, inputs: Any) -> Any:
-        """A client's outputs for ``inputs``, a map-style dataset whose samples are prepared as the run's data is."""
-        return self.client_models(client).predict({client: inputs})[client]
-
-    def client_state_dict(self, client: str) -> dict[str, Tensor]:
-        """The model that ``client`` would use, which a new instance of the module can load."""
-        return self.client_models(client).state_dict(client)
-
-    def client_state_dicts(self, new: bool = False) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """Each client's id and model, or with ``new`` each adapted client's. A rank gets its own share of them."""
-        models = self.client_models(new=new)
-        yield from models.state_dicts(models.ids)
-
-    def client_models(self, client: str | None = None, new: bool = False) -> ClientModels:
-        """The trained clients' models; or the adapted clients', if ``new`` or if only they include ``client``."""
-        return self._run.models(client, new)
-
-    def global_state_dict(self) -> dict[str, Tensor]:
-        """The server's part of the model, under the model's own keys. Empty if it holds none."""
-        shared = self._simulation.global_model
-        return {} if shared is None else self._simulation.model.layout.state_dict(shared)
-
-    @property
-    def algorithm(self) -> Algorithm:
-        return self._simulation.algorithm
-
-    @property
-    def seed(self) -> int:
-        return (self._options if self._open is None else self._simulation.options).seed
-
-    @property
-    def current_round(self) -> int:
-        """The number of completed rounds."""
-        return 0 if self._open is None else self._simulation.round
-
-    @property
-    def history(self) -> Sequence[dict[str, Any]]:
-        """The rows of ``metrics.csv``."""
-        return [] if self._open is None else self._run.progress.scored
-
     @property
     def is_global_zero(self) -> bool:
         return self.fabric.is_global_zero and not is_redundant(self.fabric)
@@ -302,40 +262,11 @@ class FederatedTrainer:
         return self.check_val_every_n_rounds is not None and bool(self._simulation.clients.val)
 
     @property
-    def should_stop(self) -> bool:
-        """Set it to end the run after this round."""
-        return self._run.progress.stopped
-
-    @should_stop.setter
-    def should_stop(self, value: bool) -> None:
-        self._run.progress.stopped = value
-
-    def keep_as_best(self) -> None:
-        """From ``on_round_end``: save this round, and keep it as the checkpoint ``best``."""
-        self._run.progress.best_round = self.current_round
-
-    def higher_is_better(self, name: str) -> bool:
-        """The direction of the score with this full name."""
-        metrics = accumulation.named_metrics(self._simulation.model.module.configure_metrics())
-        metric = name.split("/", 2)[-1].removesuffix("_mean").removesuffix("_worst10")
-        return not name.endswith("_std") and accumulation.higher_is_better(metric, metrics)
-
-    @property
     def ranks(self) -> Ranks:
         """The job's processes, which are launched when this is first read."""
         if self._launched is None:
             self._launched = launch(self.fabric)
         return self._launched
-
-    @property
-    def _run(self) -> Run:
-        if self._open is None:
-            raise RuntimeError("The trainer has no run yet. Call `fit`, or `load` to reopen one.")
-        return self._open
-
-    @property
-    def _simulation(self) -> Simulation:
-        return self._run.simulation
 
     def _evaluate(
         self,

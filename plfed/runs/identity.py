@@ -34,6 +34,7 @@ def identify(simulation: Simulation) -> dict[str, Any]:
         },
         "advisory": {
             "participation": options.participation,
+            "clients_per_round": options.clients_per_round,
             "dropout_rate": options.dropout_rate,
             "gradient_clip_val": options.clip_norm,
             "keep_optimizer_state": options.keep_optimizer_state,

@@ -1,10 +1,11 @@
 """The trainer's settings that the engine acts on."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plfed.checks import check_choice, check_count, check_range
 from plfed.engine.execution.selection import EXECUTORS
+from plfed.engine.federation.channels import ChannelSetting
 from plfed.engine.federation.corruption import Corruption
 from plfed.engine.model.precision import Precision
 
@@ -34,6 +35,9 @@ class Options:
     corruption: Corruption | None
     cohort_memory: int | None
     state_memory: int | None
+    clients_per_round: int | None = None
+    privacy: ChannelSetting | None = None
+    compression: ChannelSetting | None = None
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, 0)
@@ -42,3 +46,13 @@ class Options:
         check_range("gradient_clip_val", self.clip_norm or 0)
         check_choice("on_divergence", self.on_divergence, ("stop", "skip"))
         check_range("dropout_rate", self.dropout_rate, 0, 1)
+        if self.clients_per_round is not None:
+            check_count("clients_per_round", self.clients_per_round)
+            if self.participation != 1:
+                raise ValueError("Both `participation` and `clients_per_round` are set. Give one of them.")
+
+    def for_new_clients(self, precision: Precision) -> "Options":
+        """The options for clients that adapt to a trained run, and so are not sampled and send nothing."""
+        return replace(
+            self, precision=precision, corruption=None, clients_per_round=None, privacy=None, compression=None
+        )
