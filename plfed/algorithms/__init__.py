@@ -21,6 +21,7 @@ from plfed.algorithms.local import Local, LocalClient
 from plfed.algorithms.per_fedavg import PerFedAvg
 from plfed.algorithms.pfedmac import PFedMac
 from plfed.algorithms.pfedme import PFedMe, PFedMeClient, check_inner_step
+from plfed.algorithms.pooled import Pooled
 from plfed.algorithms.proxskip import ProxSkip
 from plfed.algorithms.reducers import Clipped, KNorm, Krum, Mean, Median, MultiKrum, Reducer, TrimmedMean, Updates
 from plfed.algorithms.scaffold import SCAFFOLD
@@ -83,6 +84,7 @@ __all__ = [
     "Part",
     "PartLike",
     "PerFedAvg",
+    "Pooled",
     "ProxSkip",
     "Reducer",
     "Server",

@@ -20,6 +20,7 @@ LINEAR = (5 * 4 * 98, 5 * 4 * 98)
 
 CASES = {
     "Local": (a.Local, (0, 0)),
+    "Pooled": (a.Pooled, (0, 0)),
     "FedAvg": (a.FedAvg, WHOLE),
     "FedAdam": (partial(a.FedAvg, server_optimizer=partial(torch.optim.Adam, lr=0.01, eps=1e-3)), WHOLE),
     "FedAvgFT": (partial(a.FedAvgFT, finetune_epochs=1), WHOLE),

@@ -6,6 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from plfed.devices import total_memory
+from plfed.engine.execution.batches import Work
+from plfed.engine.federation.central import CentralTraining
 from plfed.engine.federation.population import Population
 from plfed.engine.federation.uploads import Uploads
 from plfed.engine.model.weights import State, Weights
@@ -25,6 +27,7 @@ class Server:
     def __init__(self, population: Population, exchange: Callable[..., Uploads]) -> None:
         self._runtime, self._options, self._attackers = population.runtime, population.options, population.attackers
         self.ids, self.sizes, self._exchange = population.ids, population.sizes, exchange
+        self._central = CentralTraining(population)
         self.state: State = {}
         self.logged: dict[str, float] = {}
 
@@ -80,6 +83,12 @@ class Server:
         Some of them may not answer, where drop-outs are simulated or a client diverged and is skipped.
         """
         return self._exchange([int(client) for client in clients], message, personal or {}, task)
+
+    def fit_pooled(self, start: Weights, work: Work) -> Weights:
+        """A copy of ``start`` trained on all clients' samples together. For baselines: no federation can do this."""
+        trained, figures = self._central.fit(start, work, self.state)
+        self.logged |= figures
+        return trained
 
     def check_memory(self, needed: int, hint: str) -> None:
         """Refuse, with ``hint``, a state of ``needed`` bytes that would take more than half of the server's memory."""
