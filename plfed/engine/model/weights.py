@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ class Slot:
     shape: torch.Size
     layer: nn.Module
     places: tuple[tuple[dict[str, Any], str], ...]
+    ancestors: tuple[nn.Module, ...] = ()  # The modules around ``layer``, outermost first.
 
 
 class Part:
-    """A set of a model's tensors, such as its body. ``~part`` is the rest of the model.
+    """A set of a model's tensors, such as its body. ``~part`` is the rest, and ``|`` and ``-`` combine parts.
 
     Attributes:
         params: The names of its trainable tensors, in the order of their columns.
@@ -50,19 +52,33 @@ class Part:
         return self._family[names] if names in self._family else Part(names, self.slots, self._family)
 
     def resolve(self, part: PartLike) -> Part:
-        """The part meant by ``"body"``, ``"head"``, ``"all"`` or a test on each layer."""
+        """The part meant by ``"body"``, ``"head"``, ``"all"``, a test on each layer, or a pattern of tensors' names.
+
+        A pattern, such as ``"*.lora_B.*"``, has the shell's wildcards and must match a whole name.
+        """
         if isinstance(part, Part):
             return part
         if callable(part):
             return self.of(name for name, slot in self.slots.items() if part(slot.layer))
         if part not in self._named:
-            if part not in ("body", "head", "all"):
-                raise ValueError(f"There is no part {part!r}. Choose one of: body, head, all.")
-            self._named[part] = self.of(name for name, slot in self.slots.items() if part in ("all", slot.side))
+            if part in ("body", "head", "all"):
+                names = [name for name, slot in self.slots.items() if part in ("all", slot.side)]
+            elif not (names := [name for name in self.slots if fnmatchcase(name, str(part))]):
+                raise ValueError(
+                    f"There is no part {part!r}. Choose one of: body, head, all; or give a pattern that matches the "
+                    f"names of tensors, such as {list(self.slots)[-1]!r}."
+                )
+            self._named[part] = self.of(names)
         return self._named[part]
 
     def __invert__(self) -> Part:
         return self.of(self.slots.keys() - self.names)
+
+    def __or__(self, other: Part) -> Part:
+        return self.of(self.names | other.names)
+
+    def __sub__(self, other: Part) -> Part:
+        return self.of(self.names - other.names)
 
     def __bool__(self) -> bool:
         return bool(self.params or self.buffers)
