@@ -1,6 +1,6 @@
 """All the clients of a run: who they are, where their state is, and how they become cohorts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from plfed.engine.model.packing import pack, to_host, unpack
 from plfed.engine.model.weights import State, count_bytes, flatten_state, parts_of, unflatten_state
 from plfed.internals import tree_flatten, tree_map_only
 
-OPTIMIZERS = "_optimizers"
+OPTIMIZERS, MEMORY = "_optimizers", "_channel/"
 WORKING_COPIES = 6  # Of a client's weights: the model, its gradient, momentum, state and an algorithm's temporaries.
 CACHE_BYTES = 8 * 2**20  # A CPU is fastest while a cohort's weights stay in its last cache.
 HOST_COHORT_BYTES = 256 * 2**20
@@ -30,11 +30,12 @@ LARGEST_COHORT = 1024
 
 @dataclass
 class Visit:
-    """A cohort at work, with what the engine takes from it afterwards."""
+    """A cohort at work, with what the engine takes from it afterwards. ``memory`` is what channels keep on each."""
 
     members: list[int]
     cohort: Cohort
     training: LocalTraining
+    memory: list[Record]
 
 
 class Population:
@@ -54,6 +55,7 @@ class Population:
         self.ids, self._datasets = list(datasets), list(datasets.values())
         self.sizes = [len(dataset) for dataset in self._datasets]
         self.attackers = attackers
+        self.make_cohort: Callable[..., Cohort] = Cohort
         self.runtime, self.ranks, self.interruption, self.options = runtime, ranks, interruption, options
         self._template = {name: to_host(tensor) for name, tensor in flatten_state(template).items()}
         self._parts = parts_of(template)
@@ -67,6 +69,10 @@ class Population:
         if budget is None:
             budget = total_memory(HOST) // (4 * getattr(ranks.fabric.strategy, "num_processes", 1))
         self.store = ClientStore(ranks, budget, folder)
+
+    def reserve(self, nbytes: int) -> None:
+        """Let a channel keep about ``nbytes`` on each client, in a visit's ``memory``."""
+        self.has_state, self._typical_bytes = True, self._typical_bytes + nbytes
 
     def share_training(self, clients: Sequence[int]) -> list[int]:
         """This rank's share of ``clients``, balanced by size. Their state is brought here."""
@@ -94,8 +100,10 @@ class Population:
                 optimizers = [self._optimizer_state(record) for record in records]
             datasets = [self._training_data(client) for client in members]
             training = LocalTraining(runtime, ids, datasets, optimizers)
-            cohort = Cohort(runtime, ids, datasets, keys, self._stack(records), training, self.interruption.check)
-            yield Visit(members, cohort, training)
+            state, check = self._stack(records), self.interruption.check
+            memory = [{k.removeprefix(MEMORY): t for k, t in own.items() if k.startswith(MEMORY)} for own in records]
+            cohort = self.make_cohort(runtime, ids, datasets, keys, state, training, check)
+            yield Visit(members, cohort, training, memory)
 
     def stage(self, visit: Visit, kept: Sequence[bool]) -> None:
         """Keep the state of the ``kept`` members until the round is committed."""
@@ -108,10 +116,11 @@ class Population:
             )
         if not self.has_state:
             return
-        flat, optimizers = _download_all((flat, visit.training.optimizer_states))
+        flat, optimizers, memory = _download_all((flat, visit.training.optimizer_states, visit.memory))
         for row, client in enumerate(members):
             if kept[row]:
                 record = {name: to_host(tensor[row]) for name, tensor in flat.items()}
+                record |= {MEMORY + name: to_host(tensor) for name, tensor in memory[row].items()}
                 if optimizers is not None:
                     record |= pack(optimizers[row], OPTIMIZERS)
                 self.store.put(client, record)
