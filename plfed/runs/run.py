@@ -49,6 +49,8 @@ class Run:
         training: bool,
     ) -> "Run":
         """Set a run up, at its start or at ``checkpoint``. Only a run that trains spills into its folder."""
+        if checkpoint is not None and type(data).__name__ == checkpoint.identity["data_class"]:
+            data.read_as_stored(checkpoint.data_state())
         if checkpoint is not None and not training:
             adopt_state(data, checkpoint.identity["data_class"], checkpoint.data_state())
         _prepare(model, data, options.seed, ranks)
@@ -68,6 +70,8 @@ class Run:
         old = self.simulation
         if model is old.model.module and data is old.data:
             return self
+        if data is not old.data and type(data) is type(old.data):
+            data.read_as_stored(old.data.state_dict())
         _prepare(None if model is old.model.module else model, data, old.options.seed, old.ranks)
         new = Simulation(
             model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.model.layout.values()
