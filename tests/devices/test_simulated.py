@@ -1,0 +1,98 @@
+"""plfed on a second device, which is as strict as a GPU."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from plfed import devices
+from plfed.algorithms import Ditto, FedRep
+from plfed.export import export_models
+from tests.cluster.forks import Job
+from tests.devices import conformance, scenarios, simulated
+from tests.devices.scenarios import on_device
+from tests.runs.federation import Net, assert_same, federation, fit, outcome, summary
+
+
+def strictness():
+    here, waits = torch.arange(3.0).to(simulated.install()), simulated.waits
+    for misuse in (lambda: here + torch.ones(3), here.numpy, lambda: here.normal_(generator=torch.Generator())):
+        with pytest.raises((RuntimeError, TypeError), match="sim"):
+            misuse()
+    counts = {}
+    for name, action in {
+        "compute": lambda: (here * 2).sum(),
+        "upload": lambda: devices.upload(torch.ones(3), here.device),
+        "plain copy": lambda: torch.ones(3).to(here.device),
+        "item": lambda: here.sum().item(),
+        "nonzero": here.nonzero,
+        "download": lambda: devices.download([here, here]),
+    }.items():
+        waits.clear()
+        action()
+        counts[name] = len(waits)
+    late = here.to("cpu", non_blocking=True)
+    early = late.clone()
+    devices.synchronize(here.device)
+    return counts, early, late
+
+
+def test_the_device_is_as_strict_as_cuda():
+    counts, early, late = on_device(strictness)
+    assert counts == {"compute": 0, "upload": 0, "plain copy": 1, "item": 1, "nonzero": 1, "download": 1}
+    assert early.isnan().all() and late.tolist() == [0, 1, 2]
+
+
+def test_every_algorithm_equals_the_cpu():
+    assert Job(conformance.equal_the_cpu, list(conformance.SUITES)).results() == [{}]
+
+
+def test_the_conformance_suite_passes():
+    on_device(conformance.conform, "FedPer")
+
+
+def trained(name):
+    fitted = scenarios.run(name, 2, rounds=1, precision="64-true")
+    return dict(fitted.client_state_dicts()), fitted.test(verbose=False)
+
+
+@pytest.mark.parametrize("name", ["lazy data", "kept Adam", "augmented images", "LSTM"])
+def test_a_workload_equals_the_cpu(name):
+    assert_same(on_device(trained, name), trained(name), 1e-6)
+
+
+def spilling(rounds, run_dir, dropout=0.0, **options):
+    data = federation(sizes=dict.fromkeys("abcde", 6))
+    options |= {"state_memory": 0, "keep_optimizer_state": True, "check_val_every_n_rounds": None}
+    return outcome(fit(Ditto(), rounds, run_dir, "last", Net(dropout=dropout), data, **options))
+
+
+def resumed():
+    spilling(1, "broken")
+    return spilling(2, "broken"), spilling(2, "whole")
+
+
+def test_a_resume_is_exact():
+    assert_same(*on_device(resumed))
+    assert summary("whole")["device"] == "sim"
+
+
+def test_a_run_moves_between_the_cpu_and_the_device():
+    spilling(1, "moved")
+    on_device(spilling, 2, "moved")
+    assert_same(spilling(3, "moved"), spilling(3, "whole"), 1e-10)
+
+
+def deployed(folder):
+    fitted = fit(FedRep(head_epochs=1), 1, None, None, Net(dropout=0), federation(False, {"a": 9, "b": 6}))
+    export_models(fitted, folder)
+    scores = fitted.adapt(Net(dropout=0), new := federation(False, {"x": 7}), verbose=False)
+    files = {str(path.relative_to(folder)): load_file(path) for path in Path(folder).rglob("*.safetensors")}
+    return files, scores, fitted.client_state_dict("x"), fitted.predict("x", new.clients.test["x"])
+
+
+def test_exports_adaptation_and_predictions_equal_the_cpus():
+    expected = deployed("cpu")
+    assert len(expected[0]) >= 2
+    assert_same(on_device(deployed, "device"), expected, 1e-10)
