@@ -86,7 +86,7 @@ def prepare_new_clients(
     aggregator = _Replay(trained.algorithm.aggregator.message(trained.server), names)
     algorithm = Algorithm(_NewHead() if new_labels else trained.algorithm.callback, aggregator)
     initial = fresh.values() | {name: value for name, value in old.values().items() if name in names}
-    options = replace(trained.options, corruption=None, precision=trained.model.precision)
+    options = trained.options.for_new_clients(trained.model.precision)
     simulation = Simulation(module, data, clients, algorithm, options, trained.ranks, initial=initial)
     simulation.model.rounds.completed = trained.round
     return ClientModels(simulation, lambda cohort, message: algorithm.callback.adapt(cohort, message, work))
