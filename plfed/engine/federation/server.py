@@ -9,6 +9,7 @@ from plfed.devices import total_memory
 from plfed.engine.execution.batches import Work
 from plfed.engine.federation.central import CentralTraining
 from plfed.engine.federation.population import Population
+from plfed.engine.federation.sampling import make_sampler
 from plfed.engine.federation.uploads import Uploads
 from plfed.engine.model.weights import State, Weights
 from plfed.seeding import numpy_generator
@@ -28,6 +29,7 @@ class Server:
         self._runtime, self._options, self._attackers = population.runtime, population.options, population.attackers
         self.ids, self.sizes, self._exchange = population.ids, population.sizes, exchange
         self._central = CentralTraining(population)
+        self._sampler = make_sampler(self._options, len(self.ids))
         self.state: State = {}
         self.logged: dict[str, float] = {}
 
@@ -42,8 +44,8 @@ class Server:
 
     @property
     def num_sampled(self) -> int:
-        """How many clients :meth:`sample` gives: the trainer's ``participation``, rounded, and at least one."""
-        return max(1, int(self._options.participation * self.num_clients + 0.5))
+        """How many clients :meth:`sample` gives; under Poisson sampling, about how many it gives on average."""
+        return self._sampler.count
 
     @property
     def corrupt_share(self) -> float | None:
@@ -65,15 +67,8 @@ class Server:
         return numpy_generator(self._options.seed, self.round, purpose)
 
     def sample(self) -> list[int]:
-        """This round's clients, drawn uniformly without replacement, in time that follows their number."""
-        count, total = self.num_sampled, self.num_clients
-        if count == total:
-            return list(range(total))
-        chosen: set[int] = set()  # Floyd's algorithm.
-        for last, draw in enumerate(self.random("sample").random_sample(count), start=total - count):
-            pick = int(draw * (last + 1))
-            chosen.add(last if pick in chosen else pick)
-        return sorted(chosen)
+        """This round's clients, drawn uniformly without replacement, or independently under ``ClientPrivacy``."""
+        return self._sampler(self.random("sample"))
 
     def exchange(
         self, clients: Sequence[int], message: State, personal: State | None = None, task: str = "local_update"
