@@ -1,7 +1,7 @@
 """The algorithms, the rules that combine updates, and what a new algorithm is made of."""
 
 from plfed.algorithms.apfl import APFL
-from plfed.algorithms.averaging import Averaging, ServerOptimizer, shared_part, without_buffers
+from plfed.algorithms.averaging import Averaging, ServerOptimizer, apply_optimizer, shared_part, without_buffers
 from plfed.algorithms.ditto import Ditto
 from plfed.algorithms.fedavg import FedAvg, FedAvgClient
 from plfed.algorithms.fedavg_ft import FedAvgFT, FineTuningClient
@@ -29,18 +29,26 @@ from plfed.checks import check_choice, check_count, check_positive, check_range
 from plfed.protocol import (
     Aggregator,
     Algorithm,
+    Amount,
     Batch,
     ClientCallback,
     Cohort,
     Configured,
+    Evaluation,
+    ModelPass,
+    Objective,
     Part,
     PartLike,
+    PredictionRule,
+    RuledWeights,
     Server,
     State,
+    Task,
     Uploads,
     Weights,
     Work,
     average,
+    load_client_state,
 )
 
 __all__ = [
@@ -50,6 +58,7 @@ __all__ = [
     "SCAFFOLD",
     "Aggregator",
     "Algorithm",
+    "Amount",
     "Averaging",
     "Batch",
     "ClientCallback",
@@ -57,6 +66,7 @@ __all__ = [
     "Cohort",
     "Configured",
     "Ditto",
+    "Evaluation",
     "FedAvg",
     "FedAvgClient",
     "FedAvgFT",
@@ -77,7 +87,9 @@ __all__ = [
     "LocalClient",
     "Mean",
     "Median",
+    "ModelPass",
     "MultiKrum",
+    "Objective",
     "PFedMac",
     "PFedMe",
     "PFedMeClient",
@@ -85,23 +97,28 @@ __all__ = [
     "PartLike",
     "PerFedAvg",
     "Pooled",
+    "PredictionRule",
     "ProxSkip",
     "Reducer",
+    "RuledWeights",
     "Server",
     "ServerOptimizer",
     "SplitClient",
     "State",
+    "Task",
     "TrimmedMean",
     "Updates",
     "Uploads",
     "Weights",
     "Work",
+    "apply_optimizer",
     "average",
     "check_choice",
     "check_count",
     "check_inner_step",
     "check_positive",
     "check_range",
+    "load_client_state",
     "shared_part",
     "without_buffers",
 ]

@@ -6,7 +6,19 @@ from torch import Tensor
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_positive, check_range
-from plfed.protocol import Aggregator, Algorithm, Batch, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.protocol import (
+    Aggregator,
+    Algorithm,
+    Amount,
+    Batch,
+    ClientCallback,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
 
 
 class APFLClient(ClientCallback):
@@ -133,8 +145,8 @@ class APFL(Algorithm):
         adaptive: bool = True,
         strong_convexity: float | None = None,
         smoothness: float | None = None,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:
@@ -142,6 +154,8 @@ class APFL(Algorithm):
         if strong_convexity is None and smoothness is None:
             server = Averaging("all", reducer or Mean("uniform"), server_optimizer)
             super().__init__(APFLClient(work, alpha, adaptive), server)
+        elif work.varies:
+            raise ValueError("APFL's strongly convex form counts the steps of the run. Give one number of `steps`.")
         elif strong_convexity is None or smoothness is None or not steps or adaptive or reducer or server_optimizer:
             raise ValueError(
                 "APFL's strongly convex form needs `strong_convexity`, `smoothness`, `steps` and `adaptive=False`, and "

@@ -29,6 +29,19 @@ def without_buffers(weights: Weights) -> Weights:
     return weights.select(weights.part.of(weights.part.params))
 
 
+def apply_optimizer(
+    make: ServerOptimizer, tensors: Iterable[Tensor], gradients: Iterable[Tensor], state: State
+) -> State:
+    """Step ``tensors`` in place with a torch optimizer. Returns its next ``state``, which starts empty."""
+    params = [nn.Parameter(tensor) for tensor in tensors]
+    for param, gradient in zip(params, gradients, strict=True):
+        param.grad = gradient
+    optimizer = make(params)
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    optimizer.step()
+    return optimizer.state_dict()["state"]
+
+
 class Averaging(Aggregator):
     """Holds ``part`` of the model and moves it by the reduced update: w ← w + β · reduce({w_k − w}).
 
@@ -84,11 +97,8 @@ class Averaging(Aggregator):
 
     def _optimize(self, server: Server, weights: Weights, gradient: Tensor) -> Tensor:
         assert self.server_optimizer is not None
-        params = [nn.Parameter(view) for view in weights.part.split(weights.params).values()]
-        for param, view in zip(params, weights.part.split(gradient).values(), strict=True):
-            param.grad = view
-        optimizer = self.server_optimizer(params)
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": server.state["optimizer"]})
-        optimizer.step()
-        server.state["optimizer"] = optimizer.state_dict()["state"]
+        tensors, gradients = (weights.part.split(values).values() for values in (weights.params, gradient))
+        server.state["optimizer"] = apply_optimizer(
+            self.server_optimizer, tensors, gradients, server.state["optimizer"]
+        )
         return weights.params

@@ -3,7 +3,7 @@
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_range
-from plfed.protocol import Algorithm, ClientCallback, Cohort, State, Weights, Work
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 
 
 class DittoClient(ClientCallback):
@@ -43,10 +43,10 @@ class Ditto(Algorithm):
     def __init__(
         self,
         mu: float = 1.0,
-        epochs: int | None = None,
-        steps: int | None = None,
-        personal_epochs: int | None = None,
-        personal_steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
+        personal_epochs: Amount | None = None,
+        personal_steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

@@ -2,7 +2,7 @@
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, ClientCallback, Cohort, State, Work
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Work
 
 
 class FedAvgClient(ClientCallback):
@@ -28,8 +28,8 @@ class FedAvg(Algorithm):
 
     def __init__(
         self,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

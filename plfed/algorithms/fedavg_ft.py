@@ -6,7 +6,7 @@ from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedavg import FedAvgClient
 from plfed.algorithms.reducers import Reducer
 from plfed.checks import check_choice
-from plfed.protocol import Algorithm, Cohort, State, Weights, Work
+from plfed.protocol import Algorithm, Amount, Cohort, State, Weights, Work
 
 
 class FineTuningClient(FedAvgClient):
@@ -38,8 +38,8 @@ class FedAvgFT(Algorithm):
 
     def __init__(
         self,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         finetune_epochs: int = 10,
         finetune_part: Literal["head", "body", "all"] = "head",
         reducer: Reducer | None = None,

@@ -5,7 +5,7 @@ from typing import Literal
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedavg_ft import FineTuningClient
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, Cohort, State, Work
+from plfed.protocol import Algorithm, Amount, Cohort, State, Work
 
 
 class FedBABUClient(FineTuningClient):
@@ -30,8 +30,8 @@ class FedBABU(Algorithm):
 
     def __init__(
         self,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         finetune_epochs: int = 10,
         finetune_part: Literal["head", "body", "all"] = "head",
         reducer: Reducer | None = None,

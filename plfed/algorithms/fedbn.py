@@ -7,7 +7,7 @@ from torch import nn
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, State, Weights, Work
+from plfed.protocol import Algorithm, Amount, State, Weights, Work
 
 
 def is_norm(layer: nn.Module) -> bool:
@@ -42,8 +42,8 @@ class FedBN(Algorithm):
 
     def __init__(
         self,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

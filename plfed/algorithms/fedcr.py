@@ -12,7 +12,7 @@ from plfed.algorithms.fedper import SplitClient
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_choice, check_count, check_range
 from plfed.models import GaussianHead
-from plfed.protocol import Algorithm, Batch, Cohort, Server, State, Uploads, Work
+from plfed.protocol import Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Work
 
 
 def gaussian_kl(mean: Tensor, variance: Tensor, other_mean: Tensor, other_variance: Tensor) -> Tensor:
@@ -31,6 +31,8 @@ class FedCRClient(SplitClient):
         w, (classes, width) = cohort.model(message["model"], cohort.state["model"]), message["mean"].shape
         precision, weighted = w.params.new_zeros(2, len(cohort), classes, width)
         counts = w.params.new_zeros(len(cohort), classes, 1)
+        last_epochs = [(own.epochs or 1) - 1 for own in cohort.resolve(self.work)]
+        last_epoch = counts.new_tensor(last_epochs).view(-1, 1, 1)
 
         def loss(module: Any, data: Any, noise: Tensor) -> dict[str, Tensor]:
             inputs, target = module.split_batch(data)
@@ -43,8 +45,9 @@ class FedCRClient(SplitClient):
             for batch in cohort.batches(self.work):
                 batch.extras["noise"] = cohort.noise((self.samples, batch.size, width), "features", batch)
                 yield batch
-                if batch.epoch + 1 == (self.work.epochs or 1):
+                if batch.epoch in last_epochs:
                     members = F.one_hot(batch.outputs["target"], classes).mT.to(counts)
+                    members *= last_epoch[batch.rows] == batch.epoch
                     precision[batch.rows] += members @ batch.outputs["precision"]
                     weighted[batch.rows] += members @ (batch.outputs["precision"] * batch.outputs["mean"])
                     counts[batch.rows] += members.sum(2, keepdim=True)
@@ -99,8 +102,8 @@ class FedCR(Algorithm):
         kl_weight: float = 1e-4,
         samples: int = 18,
         product: Literal["plain", "geometric"] = "plain",
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

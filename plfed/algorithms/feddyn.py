@@ -3,7 +3,7 @@
 import torch
 
 from plfed.checks import check_positive
-from plfed.protocol import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.protocol import Aggregator, Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
 class FedDynClient(ClientCallback):
@@ -48,6 +48,6 @@ class FedDyn(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
-    def __init__(self, mu: float = 0.1, epochs: int | None = None, steps: int | None = None) -> None:
+    def __init__(self, mu: float = 0.1, epochs: Amount | None = None, steps: Amount | None = None) -> None:
         mu = check_positive("mu", mu)
         super().__init__(FedDynClient(Work.of(epochs, steps), mu), FedDynServer(mu))

@@ -9,7 +9,7 @@ from torch import Tensor
 from plfed.algorithms.averaging import without_buffers
 from plfed.algorithms.local import LocalClient
 from plfed.checks import check_choice, check_range
-from plfed.protocol import Aggregator, Algorithm, Batch, Cohort, Server, State, Uploads, Weights, Work
+from plfed.protocol import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
 
 
 class FedMTLClient(LocalClient):
@@ -64,7 +64,7 @@ class FedMTL(Algorithm):
         self,
         gamma: float | None = None,
         omega: Literal["centring", "elementwise"] = "centring",
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
     ) -> None:
         super().__init__(FedMTLClient(Work.of(epochs, steps)), FedMTLServer(gamma, omega))

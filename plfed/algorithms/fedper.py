@@ -2,7 +2,7 @@
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, ClientCallback, Cohort, PartLike, State, Weights, Work
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, PartLike, State, Weights, Work
 
 
 class SplitClient(ClientCallback):
@@ -34,8 +34,8 @@ class FedPer(Algorithm):
 
     def __init__(
         self,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

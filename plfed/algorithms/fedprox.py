@@ -3,7 +3,7 @@
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Reducer
 from plfed.checks import check_range
-from plfed.protocol import Algorithm, ClientCallback, Cohort, State, Work
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Work
 
 
 class FedProxClient(ClientCallback):
@@ -32,8 +32,8 @@ class FedProx(Algorithm):
     def __init__(
         self,
         mu: float = 0.1,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

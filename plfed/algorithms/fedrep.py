@@ -2,7 +2,7 @@
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, ClientCallback, Cohort, State, Weights, Work
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 
 
 class FedRepClient(ClientCallback):
@@ -41,10 +41,10 @@ class FedRep(Algorithm):
 
     def __init__(
         self,
-        head_epochs: int | None = None,
-        body_epochs: int | None = None,
-        head_steps: int | None = None,
-        body_steps: int | None = None,
+        head_epochs: Amount | None = None,
+        body_epochs: Amount | None = None,
+        head_steps: Amount | None = None,
+        body_steps: Amount | None = None,
         cache_features: bool = True,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,

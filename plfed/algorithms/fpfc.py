@@ -9,7 +9,19 @@ from torch.nn import functional as F
 
 from plfed.algorithms.averaging import shared_part, without_buffers
 from plfed.checks import check_choice, check_positive, check_range
-from plfed.protocol import Aggregator, Algorithm, Batch, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.protocol import (
+    Aggregator,
+    Algorithm,
+    Amount,
+    Batch,
+    ClientCallback,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
 
 
 def scad_prox(delta: Tensor, lam: float, a: float, xi: float, rho: float) -> Tensor:
@@ -158,8 +170,8 @@ class FPFC(Algorithm):
         threshold: float = 0.1,
         part: Literal["all", "head"] = "all",
         cluster_models: bool = False,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
     ) -> None:
         server = FPFCServer(lam, a, xi, rho, threshold, part, cluster_models)
         super().__init__(FPFCClient(Work.of(epochs, steps, Work(steps=10)), rho, part), server)

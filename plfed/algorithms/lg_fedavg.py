@@ -3,7 +3,7 @@
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, Work
+from plfed.protocol import Algorithm, Amount, Work
 
 
 class LGFedAvg(Algorithm):
@@ -21,8 +21,8 @@ class LGFedAvg(Algorithm):
 
     def __init__(
         self,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

@@ -3,7 +3,7 @@
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_positive, check_range
-from plfed.protocol import Algorithm, ClientCallback, Cohort, State, Weights, Work
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 
 
 class PerFedAvgClient(ClientCallback):
@@ -61,8 +61,8 @@ class PerFedAvg(Algorithm):
         inner_lr: float = 0.03,
         hessian_free: bool = False,
         delta: float = 1e-3,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

@@ -10,7 +10,7 @@ from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.pfedme import PFedMeClient, check_inner_step
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_count, check_positive, check_range
-from plfed.protocol import Algorithm, Server, State, Weights, Work, average
+from plfed.protocol import Algorithm, Amount, Server, State, Weights, Work, average
 
 
 class PFedMacClient(PFedMeClient):
@@ -96,8 +96,8 @@ class PFedMac(Algorithm):
         edges: int | None = None,
         edge_rounds: int = 1,
         edge_lr: float = 1.0,
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_choice, check_count, check_positive
-from plfed.protocol import Algorithm, ClientCallback, Cohort, State, Weights, Work
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 
 
 class PFedMeClient(ClientCallback):
@@ -79,8 +79,8 @@ class PFedMe(Algorithm):
         inner_lr: float = 0.01,
         server_lr: float = 1.0,
         personal_model: Literal["inner", "outer"] = "inner",
-        epochs: int | None = None,
-        steps: int | None = None,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:

@@ -4,7 +4,7 @@ import torch
 
 from plfed.algorithms.averaging import Averaging
 from plfed.algorithms.reducers import Mean
-from plfed.protocol import Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
 class ScaffoldClient(ClientCallback):
@@ -53,6 +53,6 @@ class SCAFFOLD(Algorithm):
         server_lr: The server's step η_g.
     """
 
-    def __init__(self, epochs: int | None = None, steps: int | None = None, server_lr: float = 1.0) -> None:
+    def __init__(self, epochs: Amount | None = None, steps: Amount | None = None, server_lr: float = 1.0) -> None:
         server = ScaffoldServer(reducer=Mean("uniform"), server_lr=server_lr)
         super().__init__(ScaffoldClient(Work.of(epochs, steps)), server)

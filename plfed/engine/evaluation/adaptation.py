@@ -25,6 +25,8 @@ from plfed.seeding import numpy_generator
 class _Replay(Aggregator):
     """Repeats a trained server's message, without the tensors that the new model does not take over."""
 
+    _trains_clients = False
+
     def __init__(self, message: State, names: frozenset[str]) -> None:
         self._message, self._names = message, names
 
@@ -83,7 +85,7 @@ def prepare_new_clients(
         raise ValueError(f"The model differs from the trained one in {wrong[:3]}. Only its head may, for new labels.")
     names = frozenset(old.slots.keys() - head if new_labels else old.slots)
 
-    aggregator = _Replay(trained.algorithm.aggregator.message(trained.server), names)
+    aggregator = _Replay(trained.algorithm.aggregator.newcomer_message(trained.server), names)
     algorithm = Algorithm(_NewHead() if new_labels else trained.algorithm.callback, aggregator)
     initial = fresh.values() | {name: value for name, value in old.values().items() if name in names}
     options = trained.options.for_new_clients(trained.model.precision)

@@ -10,6 +10,7 @@ from torch import Tensor
 from plfed.engine.execution.forward import forward_pass
 from plfed.engine.federation.cohort import Cohort
 from plfed.engine.federation.simulation import Simulation
+from plfed.engine.model.rules import PredictionRule, predicting_by, rule_of
 from plfed.engine.model.weights import State, Weights
 from plfed.internals import tree_map
 from plfed.seeding import derive_seed
@@ -31,7 +32,10 @@ class ClientModels:
         return [index[client] for client in clients]
 
     def cohorts(self, clients: Sequence[int]) -> Iterator[tuple[list[int], Weights]]:
-        """The models of this rank's share of ``clients``, a cohort at a time. The module must be attached."""
+        """The models of this rank's share of ``clients``, a cohort at a time. The module must be attached.
+
+        Where they are ``RuledWeights``, a row must be run within ``predicting_by(rule_of(weights, row), module)``.
+        """
         simulation, aggregator = self.simulation, self.simulation.algorithm.aggregator
         message = aggregator.message(simulation.server)
         for visit in simulation.population.cohorts(simulation.population.share_scoring(clients), None):
@@ -39,7 +43,7 @@ class ClientModels:
             own = aggregator.scoring_message(simulation.server, visit.members)
             yield visit.members, self._rule(visit.cohort, message | own)
 
-    def each(self, clients: Sequence[str]) -> Iterator[tuple[str, Weights]]:
+    def each(self, clients: Sequence[str]) -> Iterator[tuple[str, Weights, PredictionRule | None]]:
         """As :meth:`cohorts`, a client at a time. The module is the user's own again whenever one is yielded."""
         cohorts = self.cohorts(self.indices(clients))
         while True:
@@ -47,11 +51,12 @@ class ClientModels:
                 members, weights = next(cohorts, ([], None))
             if weights is None:
                 return
-            yield from ((self.ids[client], weights[row]) for row, client in enumerate(members))
+            yield from ((self.ids[client], weights[row], rule_of(weights, row)) for row, client in enumerate(members))
 
     def state_dicts(self, clients: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """As :meth:`each`, under the module's own keys."""
-        return ((client, self.simulation.model.layout.state_dict(weights)) for client, weights in self.each(clients))
+        """As :meth:`each`, under the module's own keys, with the tensors of the client's rule if it has one."""
+        for client, weights, rule in self.each(clients):
+            yield client, self.simulation.model.layout.state_dict(weights) | (rule.state_dict() if rule else {})
 
     def state_dict(self, client: str) -> dict[str, Tensor]:
         """One client's model, on every rank."""
@@ -66,7 +71,7 @@ class ClientModels:
 
     def predict(self, datasets: Mapping[str, Any]) -> dict[str, Any]:
         """Each client's outputs of ``predict_step`` on its own dataset, joined on the CPU, on every rank."""
-        outputs = self._gather((c, self._predict(c, weights, datasets[c])) for c, weights in self.each(list(datasets)))
+        outputs = self._gather((c, self._predict(c, w, rule, datasets[c])) for c, w, rule in self.each(list(datasets)))
         return {client: outputs[client] for client in datasets}
 
     def begin_client(self, client: str, step: str) -> None:
@@ -75,11 +80,11 @@ class ClientModels:
         model.seed(derive_seed(self.simulation.options.seed, model.rounds.current, client, step))
         model.context.client = client
 
-    def _predict(self, client: str, weights: Weights, dataset: Any) -> Any:
+    def _predict(self, client: str, weights: Weights, rule: PredictionRule | None, dataset: Any) -> Any:
         runtime = self.simulation.runtime
         if not len(dataset):
             raise ValueError("There is nothing to predict. Give at least one input.")
-        with runtime.model.attached():
+        with runtime.model.attached(), predicting_by(rule, runtime.model.module):
             self.begin_client(client, "test_step")
             samples, step = runtime.loader.samples([dataset]), runtime.model.module.predict_step
             outputs = [output for _, output in forward_pass(runtime, weights, samples, slice(0, 1), step)]

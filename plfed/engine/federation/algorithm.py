@@ -1,16 +1,22 @@
 """The two halves of an algorithm: what a client does, and what the server does."""
 
 import difflib
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from plfed.configured import Configured
 from plfed.engine.execution.batches import Work
+from plfed.engine.execution.runtime import Runtime
 from plfed.engine.federation.cohort import Cohort
 from plfed.engine.federation.server import Server
+from plfed.engine.federation.task import check_needs
 from plfed.engine.federation.uploads import Uploads
 from plfed.engine.model.weights import State, Weights
+
+# A subclass may be older than these, so a method whose name resembles one of them only gets a warning.
+_LATER_HOOKS = ("needs", "summed", "sparse", "newcomer_message")
 
 
 def refuse_misspelt_hooks(cls: type, base: type) -> None:
@@ -20,7 +26,10 @@ def refuse_misspelt_hooks(cls: type, base: type) -> None:
         if callable(value) and not name.startswith("_") and name not in hooks:
             close = difflib.get_close_matches(name, hooks, n=1, cutoff=0 if name.startswith("on_") else 0.9)
             if close:
-                raise TypeError(f"{cls.__name__}.{name} is not a hook of {base.__name__}. Did you mean `{close[0]}`?")
+                complaint = f"{cls.__name__}.{name} is not a hook of {base.__name__}. Did you mean `{close[0]}`?"
+                if close[0] not in _LATER_HOOKS or name.startswith("on_"):
+                    raise TypeError(complaint)
+                warnings.warn(complaint, stacklevel=1)
 
 
 class ClientCallback(Configured, ABC):
@@ -30,9 +39,12 @@ class ClientCallback(Configured, ABC):
 
     Attributes:
         plain_steps: Whether the rule assumes plain gradient steps. ``cohort.fit`` then uses the learning rate alone.
+        needs: What the model and its data must offer, or be refused before training: ``"classes"``, ``"features"``
+            (the head's input is one tensor) and ``"one head"`` (the head is one module, which can run by itself).
     """
 
     plain_steps = False
+    needs: Collection[str] = ()
 
     def __init_subclass__(cls) -> None:
         refuse_misspelt_hooks(cls, ClientCallback)
@@ -70,12 +82,17 @@ class Aggregator(Configured, ABC):
     Attributes:
         weighting: How ``uploads.mean`` weights the clients: by ``"samples"`` or ``"uniform"``.
         stacked: The uploads that the rule needs client by client. The others are summed as they arrive.
+        summed: The uploads of which the rule needs ``uploads.sum``, which is not weighted.
+        sparse: The uploads, ``[C, rows, ...]``, whose rows of zeros are not sent, as for classes that a client lacks.
         needs_everyone: Whether the rule is valid only if every client takes part in every round.
     """
 
     weighting = "uniform"
     stacked: Collection[str] = ()
+    summed: Collection[str] = ()
+    sparse: Collection[str] = ()
     needs_everyone = False
+    _trains_clients = True
 
     def __init_subclass__(cls) -> None:
         refuse_misspelt_hooks(cls, Aggregator)
@@ -99,6 +116,10 @@ class Aggregator(Configured, ABC):
     def scoring_message(self, server: Server, clients: Sequence[int]) -> State:
         """What ``personalize`` gets beside :meth:`message`, with a row for each of ``clients``."""
         return {}
+
+    def newcomer_message(self, server: Server) -> State:
+        """What ``adapt`` gets, for clients that the server does not know. The default is :meth:`message`."""
+        return self.message(server)
 
     @abstractmethod
     def aggregate(self, server: Server, uploads: Uploads) -> None:
@@ -129,3 +150,14 @@ class Algorithm(Configured):
                 "An algorithm is a ClientCallback and an Aggregator. Pass an instance of each, in that order."
             )
         self.callback, self.aggregator = callback, aggregator
+
+
+def check_fit(algorithm: Algorithm, runtime: Runtime) -> None:
+    """Refuse a model that lacks what the algorithm needs, and work by client that leaves out one who trains."""
+    needs = algorithm.callback.needs
+    if isinstance(needs, tuple | list | set) and needs:  # An older subclass may mean something else by the name.
+        check_needs(type(algorithm).__name__, needs, runtime)
+    for work in vars(algorithm.callback).values() if algorithm.aggregator._trains_clients else ():
+        if isinstance(work, Work) and work.varies:
+            for client in runtime.loader.data.clients.train:
+                work.for_client(client, 0)

@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import Subset
 
+from plfed.checks import check_range
 from plfed.engine.execution.batches import Batch, Work, one_by_one, schedule
+from plfed.engine.execution.differentiation import Differentiator
 from plfed.engine.execution.executors import Loss, Request
 from plfed.engine.execution.forward import extract_features
 from plfed.engine.execution.gradients import as_tensor
+from plfed.engine.execution.inference import Inference, Reading
 from plfed.engine.execution.loader import Samples
+from plfed.engine.execution.objective import Evaluation, Features, Objective
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.execution.training import Correction, LocalTraining
+from plfed.engine.federation.task import Task, count_classes, task_of
 from plfed.engine.model.weights import PartLike, State, Weights
-from plfed.seeding import derive_seed
+from plfed.seeding import derive_seed, torch_generator
 
 
 class Cohort:
@@ -44,6 +54,7 @@ class Cohort:
         self.ids, self.state, self.round = ids, state, runtime.model.rounds.current
         self._runtime, self._initial, self._datasets, self._keys = runtime, runtime.layout.initial, datasets, keys
         self._training, self._differentiate, self._check_interrupt = training, training.differentiate, check_interrupt
+        self._is_slice = False
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -58,11 +69,37 @@ class Cohort:
         """The number of training samples of each client, ``[C, 1]``."""
         return self._column([len(dataset) for dataset in self._datasets])
 
+    @property
+    def task(self) -> Task:
+        """The numbers of classes and of features."""
+        return task_of(self._runtime)
+
+    def resolve(self, work: Work) -> list[Work]:
+        """Each client's own amount of ``work`` at this visit, as a plain number."""
+        if not work.varies:
+            return [work] * len(self)
+        return [work.for_client(client, seed) for client, seed in zip(self.ids, self._seeds("work"), strict=True)]
+
     def count_steps(self, work: Work) -> Tensor:
         """The number of updates that ``work`` comes to for each client, ``[C, 1]``."""
-        return self._column(
-            [work.count(len(dataset), self._runtime.loader.data.batch_size) for dataset in self._datasets]
-        )
+        pairs = zip(self.resolve(work), self._datasets, strict=True)
+        return self._column([own.count(len(dataset), self._runtime.loader.data.batch_size) for own, dataset in pairs])
+
+    def split(self, fraction: float, purpose: str, redraw: bool = False) -> tuple[Cohort, Cohort]:
+        """The same clients twice: without a random ``fraction`` of their training data, and with only that.
+
+        The slice is the same at every visit, unless ``redraw``. Each side gets at least one sample, so a client that
+        has only one has it on both sides.
+        """
+        check_range("fraction", fraction, 0, 1, "()")
+        sides: tuple[list[Any], list[Any]] = [], []
+        for dataset, key, client in zip(self._datasets, self._keys, self.ids, strict=True):
+            generator = torch_generator(*(key if redraw else (key[0], client)), "slice", purpose)
+            order = torch.randperm(len(dataset), generator=generator).tolist()
+            held = max(1, min(int(fraction * len(order) + 0.5), len(order) - 1))
+            for side, positions in zip(sides, (order[held:] or order, order[:held]), strict=True):
+                side.append(Subset(dataset, sorted(positions)))
+        return self._on(sides[0]), self._on(sides[1])
 
     def model(self, *pieces: Weights) -> Weights:
         """New whole models, a row a client, made of ``pieces``. What they leave out has its initial value."""
@@ -90,6 +127,12 @@ class Cohort:
             features = extract_features(self._runtime, weights, self._training_samples)
         return self._batches(features or self._training_samples, work, purpose)
 
+    def head_batch(self, batch: Batch) -> Batch:
+        """The features that a step with ``Objective(keep=True)`` found, as a batch that trains another head."""
+        data = Features(batch.outputs["features"].unflatten(2, self.task.feature_shape), batch.outputs["target"])
+        holds_features = self._runtime.selector.splits("training_step")
+        return replace(batch.with_extras(), data=data, pieces=None, holds_features=holds_features)
+
     def samples(self, batch: Batch) -> tuple[Any, Any]:
         """A batch's inputs and targets, each ``[clients, size, ...]``, for rules that work on them directly."""
         if batch.data is None:
@@ -106,22 +149,74 @@ class Cohort:
         draws = [torch.randn(*shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
         return self._runtime.loader.upload(torch.stack(draws)).to(self._initial.params.dtype)
 
+    def evaluate(self, weights: Weights, batch: Batch, fn: Reading | None = None) -> Any:
+        """The :class:`Evaluation` of ``batch``, ``[clients, size, ...]``, in eval mode and without gradients.
+
+        ``weights`` are the whole models of ``batch.rows``, or one model for all. With ``fn``, the result is that of
+        ``fn(module, data)`` for each client, stacked.
+        """
+        self._check(weights, len(batch), "those of the batch, as in `w[batch.rows]`", shared=True)
+        return self._inference.on_batch(weights, batch, fn)
+
+    def evaluate_all(self, weights: Weights) -> list[Evaluation]:
+        """Each client's :class:`Evaluation` on all its training data, un-augmented and in order."""
+        self._check(weights, len(self), "one for each client, or one for all", shared=True)
+        self._check_interrupt()
+        return self._inference.on_samples(weights, self._training_samples, self._seeds("evaluate"))
+
+    def losses(self, weights: Weights) -> Tensor:
+        """Each client's mean loss on all its training data, ``[C]``, in eval mode."""
+        self._check(weights, len(self), "one for each client, or one for all", shared=True)
+        self._check_interrupt()
+        return self._inference.losses(weights, self._training_samples, self._seeds("evaluate"))
+
+    def class_counts(self) -> Tensor:
+        """Each client's training samples of each class, ``[C, classes]``."""
+        pairs = zip(self._datasets, [None] * len(self) if self._is_slice else self.ids, strict=True)
+        counts = torch.stack([count_classes(self._runtime, dataset, client) for dataset, client in pairs])
+        return self._runtime.loader.upload(counts.to(self._initial.params.dtype))
+
+    def class_means(self, weights: Weights | Sequence[Evaluation]) -> Tensor:
+        """Each client's mean features of each class, ``[C, classes, D]``; zeros for a class that it lacks.
+
+        In place of weights, it takes what :meth:`evaluate_all` gave for them.
+        """
+        counts, found = self.class_counts(), self.evaluate_all(weights) if isinstance(weights, Weights) else weights
+        sums = [F.one_hot(seen.target, counts.shape[1]).mT.to(counts) @ seen.features for seen in found]
+        return torch.stack(sums) / counts.clamp(min=1).unsqueeze(2)
+
+    def refresh_statistics(self, weights: Weights) -> Weights:
+        """Recompute the BatchNorm statistics of ``weights`` in one pass over the training data, and return them."""
+        self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
+        self._inference.refresh_statistics(weights, self.batches(Work(epochs=1), "statistics"))
+        return weights
+
     def grad(
-        self, weights: Weights, batch: Batch, part: PartLike = "all", loss: Loss | None = None, clip: bool = True
+        self,
+        weights: Weights,
+        batch: Batch,
+        part: PartLike = "all",
+        loss: Loss | None = None,
+        clip: bool = True,
+        log: bool = True,
     ) -> Tensor:
         """The gradient of each client's mean loss on ``batch`` with respect to ``part``, as ``[clients, P]``.
 
         ``weights`` are the whole models of ``batch.rows``; their buffers are updated, as by any training pass. With
-        ``clip``, the trainer's ``gradient_clip_val`` applies.
+        ``clip``, the trainer's ``gradient_clip_val`` applies, and with ``log`` the pass counts in the round's
+        ``train/loss``. Afterwards ``batch.outputs["loss"]`` holds each client's loss.
         """
         part = weights.part.resolve(part)
         self._check(weights, len(batch), "those of the batch, as in `w[batch.rows]`")
         flat = weights.params.new_empty(len(batch), part.size)
-        for group in self._differentiate.groups(batch):
+        differentiate, losses = self._differentiate if log else self._unlogged, flat.new_zeros(len(batch))
+        for group in differentiate.groups(_marked(batch, loss)):
             rows = slice(group.rows.start - batch.rows.start, group.rows.stop - batch.rows.start)
-            gradients = self._differentiate(Request(weights[rows], group, part, loss), clip).gradients
+            result = differentiate(Request(weights[rows], group, part, loss), clip)
+            gradients, losses[rows] = result.gradients, result.logged.get("loss", 0)
             for name, view in part.split(flat[rows]).items():
                 view[...] = as_tensor(gradients[name]) if name in gradients else 0
+        batch.outputs = batch.outputs | {"loss": losses}
         return flat
 
     def fit(
@@ -142,15 +237,30 @@ class Cohort:
             batches: From :meth:`batches` or :meth:`feature_batches`.
             part: What to train.
             correction: ``correction(w, batch)`` is added to the gradient; ``w`` is ``part`` for ``batch.rows``.
-            loss: ``loss(module, batch, **batch.extras)`` for one client, in place of ``training_step``.
+            loss: ``loss(module, batch, **batch.extras)`` for one client, in place of ``training_step``; or an
+                :class:`Objective`, which changes that step.
             name: Tells a client's optimizers apart, where their state is kept between visits.
         """
         part = weights.part.resolve(part)
         self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
         if not part:
             return weights
-        self._training.fit(weights, batches, part, correction, loss, name)
+        self._training.fit(weights, (_marked(batch, loss) for batch in batches), part, correction, loss, name)
         return weights
+
+    @contextmanager
+    def stepping(
+        self,
+        weights: Weights,
+        part: PartLike = "all",
+        correction: Correction | None = None,
+        loss: Loss | None = None,
+        name: str = "model",
+    ) -> Iterator[Callable[[Batch], None]]:
+        """:meth:`fit` a batch at a time: gives ``step(batch)``, so that several models can take turns on a batch."""
+        self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
+        with self._training.stepping(weights, weights.part.resolve(part), correction, loss, name) as step:
+            yield lambda batch: step(_marked(batch, loss))
 
     def fit_part(self, weights: Weights, work: Work, part: PartLike, cache_features: bool = True) -> Weights:
         """:meth:`fit` for an amount of ``work``; if ``part`` is the head, on :meth:`feature_batches` where allowed."""
@@ -171,13 +281,27 @@ class Cohort:
     def _training_samples(self) -> Samples:
         return self._runtime.loader.samples(self._datasets)
 
+    @cached_property
+    def _inference(self) -> Inference:
+        return Inference(self._runtime, self.ids)
+
+    @cached_property
+    def _unlogged(self) -> Differentiator:
+        return Differentiator(self._runtime, self.ids)
+
+    def _on(self, datasets: list[Any]) -> Cohort:
+        twin = copy(self)
+        vars(twin).pop("_training_samples", None)
+        twin._datasets, twin._is_slice = datasets, True
+        return twin
+
     def _batches(self, samples: Samples, work: Work, purpose: str, whole: bool = False) -> Iterator[Batch]:
         batch_size = None if whole else self._runtime.loader.data.batch_size
         order = one_by_one if not samples.holds_features and self._runtime.selector.loops else schedule
-        for batch, positions in order(samples.sizes, self._seeds(purpose), batch_size, work):
+        for batch, positions in order(samples.sizes, self._seeds(purpose), batch_size, self.resolve(work)):
             self._check_interrupt()
             samples.fill(batch, positions)
-            batch.holds_features = samples.holds_features
+            batch.holds_features, batch.positions = samples.holds_features, positions
             yield batch
 
     def _seeds(self, purpose: str) -> list[int]:
@@ -186,9 +310,15 @@ class Cohort:
     def _column(self, values: list[int]) -> Tensor:
         return self._initial.params.new_tensor(values).unsqueeze(1)
 
-    def _check(self, weights: Weights, rows: int, wanted: str) -> None:
-        if weights.params.shape != (rows, self._initial.part.size):
+    def _check(self, weights: Weights, rows: int, wanted: str, shared: bool = False) -> None:
+        if weights.params.shape not in ((rows, size := self._initial.part.size), (size,) if shared else None):
             raise ValueError(
-                f"Got weights of shape {list(weights.params.shape)}, not {[rows, self._initial.part.size]}. "
-                f"Pass whole models: {wanted}."
+                f"Got weights of shape {list(weights.params.shape)}, not {[rows, size]}. Pass whole models: {wanted}."
             )
+
+
+def _marked(batch: Batch, loss: Loss | None) -> Batch:
+    """``batch``, with cached features in the form by which an :class:`Objective` knows them."""
+    if batch.holds_features and isinstance(loss, Objective):
+        batch.data = Features(*batch.data)
+    return batch

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from plfed.devices import total_memory
@@ -10,9 +11,12 @@ from plfed.engine.execution.batches import Work
 from plfed.engine.federation.central import CentralTraining
 from plfed.engine.federation.population import Population
 from plfed.engine.federation.sampling import make_sampler
+from plfed.engine.federation.task import Task, task_of
 from plfed.engine.federation.uploads import Uploads
-from plfed.engine.model.weights import State, Weights
-from plfed.seeding import numpy_generator
+from plfed.engine.model.drawing import draw_weights
+from plfed.engine.model.heads import run_head
+from plfed.engine.model.weights import PartLike, State, Weights
+from plfed.seeding import derive_seed, numpy_generator
 
 
 class Server:
@@ -61,6 +65,33 @@ class Server:
     def lr(self) -> Tensor:
         """The clients' step size η in this round."""
         return self._runtime.optimizers.lr
+
+    @property
+    def momentum(self) -> float | None:
+        """The clients' momentum in this round; ``None`` unless they run plain SGD whose one momentum starts at rest."""
+        optimizers = self._runtime.optimizers
+        groups = optimizers.template.param_groups
+        if type(optimizers.template) is not torch.optim.SGD or any(g["nesterov"] or g["dampening"] for g in groups):
+            return None
+        momentum, *others = {float(group["momentum"]) for group in groups}
+        return None if others or (momentum and self._options.keep_optimizer_state) else momentum
+
+    @property
+    def task(self) -> Task:
+        """The numbers of classes and of features."""
+        return task_of(self._runtime)
+
+    def draw_weights(self, purpose: str, part: PartLike = "all") -> Weights:
+        """Other initial weights, in which each layer of ``part`` that has ``reset_parameters`` is drawn anew."""
+        seed = derive_seed(self._options.seed, "weights", purpose)
+        return draw_weights(self._runtime.model, self.initial.part.resolve(part), seed)
+
+    def head_grad(self, head: Weights, features: Tensor, target: Tensor) -> Tensor:
+        """The gradient of the module's ``loss`` for one ``head``, in eval mode, on ``[size, D]`` features."""
+        model, params = self._runtime.model, head.params.detach().requires_grad_()
+        features = features.unflatten(1, self.task.feature_shape)
+        with torch.enable_grad(), model.evaluating(Weights(head.part, params, head.buffers)):
+            return torch.autograd.grad(model.module.loss(run_head(model.module, features), target), params)[0]
 
     def random(self, purpose: str) -> np.random.RandomState:
         """A generator that depends on the seed, the round and ``purpose`` alone."""

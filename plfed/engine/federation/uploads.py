@@ -1,14 +1,23 @@
 """Gathers what clients send: summed as it arrives, then across ranks in one flat reduction."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plfed.cluster.ranks import Ranks
-from plfed.engine.model.weights import Part, State, Weights, flatten_state, map_state, parts_of, unflatten_state
+from plfed.engine.model.weights import (
+    Part,
+    State,
+    Weights,
+    count_bytes,
+    flatten_state,
+    map_state,
+    parts_of,
+    unflatten_state,
+)
 
 
 @dataclass
@@ -25,6 +34,7 @@ class Uploads:
     _weights: Tensor
     _means: State
     _stacks: State
+    _sums: State = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.clients)
@@ -35,12 +45,28 @@ class Uploads:
             return self._means[key]
         return map_state({key: self.stack(key)}, lambda rows: _mean(rows, self._weights))[key]
 
+    def sum(self, key: str) -> Any:
+        """The plain sum of an upload that is among the aggregator's ``summed`` or ``stacked``."""
+        if key in self._sums:
+            return self._sums[key]
+        if key in self._means:
+            raise KeyError(f"The sum of the upload {key!r} is not available. Add it to the aggregator's `summed`.")
+        return map_state({key: self.stack(key)}, lambda rows: rows.sum(0))[key]
+
     def stack(self, key: str) -> Any:
         """An upload with a row for each of :attr:`clients`."""
         if key not in self._stacks:
-            hint = "Add it to the aggregator's `stacked`" if key in self._means else "Return it from `local_update`"
+            sent = key in self._means or key in self._sums
+            hint = "Add it to the aggregator's `stacked`" if sent else "Return it from `local_update`"
             raise KeyError(f"The upload {key!r} is not available. {hint}.")
         return self._stacks[key]
+
+
+def count_upload(upload: State, sparse: Collection[str]) -> int:
+    """An upload's bytes. Of a ``sparse`` one, ``[C, rows, ...]``, the rows of zeros are not sent."""
+    thinned = [upload[key] for key in sparse if key in upload]
+    unsent = sum(int((~t.reshape(*t.shape[:2], -1).any(2)).sum()) * t[0, 0].nbytes for t in thinned)
+    return count_bytes(upload) - unsent
 
 
 def average(models: Sequence[Weights], weights: Sequence[float]) -> Weights:
@@ -66,8 +92,15 @@ def _like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 class Collector:
     """One rank's share of an exchange. Its memory grows with the cohort only for uploads that are ``stacked``."""
 
-    def __init__(self, clients: Sequence[int], sizes: Sequence[int], weighting: str, stacked: Collection[str]) -> None:
-        self._clients, self._stacked = list(clients), stacked
+    def __init__(
+        self,
+        clients: Sequence[int],
+        sizes: Sequence[int],
+        weighting: str,
+        stacked: Collection[str],
+        summed: Collection[str] = (),
+    ) -> None:
+        self._clients, self._stacked, self._summed = list(clients), stacked, set(summed) - set(stacked)
         self._row = {client: row for row, client in enumerate(clients)}
         self._sizes = torch.tensor([sizes[client] for client in clients], dtype=torch.float64)
         self._weights = self._sizes if weighting == "samples" else torch.ones_like(self._sizes)
@@ -87,7 +120,7 @@ class Collector:
                         self._totals[name] = exact.new_zeros(len(self._clients), *tensor.shape[1:])
                     self._totals[name][rows] = exact
                 else:
-                    total = _weighted_sum(tensor, self._weights[rows])
+                    total = _weighted_sum(tensor, torch.ones(len(rows)) if key in self._summed else self._weights[rows])
                     self._totals[name] = self._totals[name].add_(total) if name in self._totals else total
 
     def header(self) -> dict[str, Any]:
@@ -114,16 +147,17 @@ class Collector:
         parts: dict[str, Part | None] = {k: None if n is None else like.part.of(n) for k, n in header["parts"].items()}
         for key, value in unflatten_state(totals, parts).items():
             for name, total in flatten_state({key: value}).items():
-                if key not in self._stacked:
+                if key in self._stacked:
+                    total = total[rows] if len(rows) < len(self._clients) else total
+                elif key not in self._summed:
                     total = total.div_(weight)
-                elif len(rows) < len(self._clients):
-                    total = total[rows]
                 totals[name] = _like(total, header["forms"][name][1]).to(like.params.device)
         state = unflatten_state(totals, parts)
         return Uploads(
             [self._clients[row] for row in rows],
             self._sizes[rows].to(like.params),
             self._weights[rows],
-            {key: value for key, value in state.items() if key not in self._stacked},
+            {key: value for key, value in state.items() if key not in self._stacked and key not in self._summed},
             {key: value for key, value in state.items() if key in self._stacked},
+            {key: value for key, value in state.items() if key in self._summed},
         )
