@@ -19,6 +19,7 @@ from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import natural_key
 from plfed.data.labels import TargetReader
 from plfed.data.partitions.splits import HoldOut
+from plfed.data.raw_text import is_text_to_write
 from plfed.data.transforms import Normalize
 from plfed.seeding import numpy_generator, preserved_rng
 
@@ -57,6 +58,7 @@ class FederatedDataModule(LightningDataModule):
         class_names: The name of each class index, where the source knows them.
         num_classes: The number of classes, where it is known without reading the labels.
         window_gap: For samples that are overlapping windows, how many to drop between contiguous splits.
+        raw_text: Whether texts are served as strings, for a model with its own tokenizer. See :meth:`keep_text`.
     """
 
     clients: Clients
@@ -67,6 +69,7 @@ class FederatedDataModule(LightningDataModule):
     class_names: tuple[str, ...] | None = None
     num_classes: int | None = None
     window_gap: int | None = None
+    raw_text = False
 
     def __init__(
         self,
@@ -137,6 +140,12 @@ class FederatedDataModule(LightningDataModule):
     def read_as_stored(self, state_dict: dict[str, Any]) -> None:
         """Prepare to read a stored run's own files as that run did. ``state_dict`` is the one in its checkpoint."""
 
+    def keep_text(self, raw: bool) -> None:
+        """Serve texts as strings, or else as token ids. The trainer passes on the model's ``reads_text``."""
+        if raw != self.raw_text:
+            self.raw_text = raw
+            self._forget_setup()
+
     def setup(self, stage: str = "fit") -> None:
         """Load the clients, hold out newcomers and carve out validation data, unless done for the same seed."""
         if self._seed_in_use == self.seed:
@@ -186,6 +195,8 @@ class FederatedDataModule(LightningDataModule):
         """The shape of the task, for models that build themselves. Test data is not touched."""
         self._ensure_setup()
         with preserved_rng():  # A lazy dataset may augment from the global generators.
+            if self.raw_text and is_text_to_write(next(iter(self.clients.train.values()))[0]):
+                return DataInfo((), num_targets=0)
             inputs, target = self._first_sample()
             if (tensor := first_tensor(inputs)) is not None and self.transform is not None:
                 tensor = self.transform(tensor)

@@ -19,6 +19,8 @@ from plfed.data.inputs import Inputs
 from plfed.data.io.files import check_size
 from plfed.data.io.text import read_text
 from plfed.data.io.word_vectors import read_vectors
+from plfed.data.partitions import Samples
+from plfed.data.raw_text import text_samples
 
 Tokenizer = Callable[[str], list[str]]
 
@@ -54,6 +56,20 @@ class WordDataModule(EncodedDataModule):
         self.max_length = check_count("max_length", max_length)
         self.max_words = check_count("max_words", max_words)
         self.min_count = check_count("min_count", min_count)
+
+    def from_texts(
+        self, texts: "Texts", targets: np.ndarray | None, owners: list[str] | None, training: int, others: Any = None
+    ) -> tuple[Samples, Samples | None]:
+        """Samples of ``texts``: as they are for a model with a tokenizer, which alone takes pairs or no targets."""
+        if self.raw_text:
+            self.encoder = None
+            return text_samples(texts, others, targets, owners, training)
+        if targets is None or others is not None:
+            raise ValueError(
+                "Pairs of texts, and texts without labels, need a model with its own tokenizer. Use TransformersModel."
+            )
+        self.encoder = WordEncoder(texts, self)
+        return self.numbered(targets, owners, training)
 
 
 class Texts:

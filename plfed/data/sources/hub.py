@@ -21,7 +21,7 @@ from plfed.data.io.tables.targets import Targets, Task, read_owners, read_target
 from plfed.data.io.tables.values import Values, as_text
 from plfed.data.partitions import Samples
 from plfed.data.transforms import Normalize
-from plfed.data.words import Texts, WordDataModule, WordEncoder
+from plfed.data.words import Texts, WordDataModule
 
 MAX_HELD_BYTES = 2 * 2**30
 _READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json", ".arrow": "from_file"}
@@ -33,7 +33,7 @@ class HuggingFace(WordDataModule):
 
     Args:
         path: A Hub id such as ``flwrlabs/femnist``, a local copy of a set, or a Parquet, JSON Lines or CSV file.
-        label_column: The column to predict.
+        label_column: The column to predict. With ``None``, the texts are for a language model.
         client_column: The column that says whose each row is. Without it, give a ``partition``.
         input_column: The column to predict from. The default is one with a usual name, or the only other one.
         name: The set's configuration, if it has several.
@@ -42,12 +42,14 @@ class HuggingFace(WordDataModule):
         test_split: The split to test on, if the set has it. With ``None``, ``test_fraction`` is held out instead.
         task: Whether labels are classes or amounts.
         image_size: The side to which images are scaled and cropped. The default is the first image's size.
+        pair_column: A second text in each row: the other sentence of a pair or, without labels, the response that a
+            language model learns to write after the prompt in ``input_column``.
     """
 
     def __init__(
         self,
         path: str | Path,
-        label_column: str = "label",
+        label_column: str | None = "label",
         client_column: str | None = None,
         input_column: str | None = None,
         name: str | None = None,
@@ -56,6 +58,7 @@ class HuggingFace(WordDataModule):
         test_split: str | None = "test",
         task: Task = "auto",
         image_size: int | None = None,
+        pair_column: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -63,9 +66,10 @@ class HuggingFace(WordDataModule):
         self.label_column, self.client_column, self.input_column = label_column, client_column, input_column
         self.task = check_choice("task", task, get_args(Task))
         self.image_size = None if image_size is None else check_count("image_size", image_size)
-        self._roles = [column for column in (label_column, client_column, input_column) if column is not None]
+        self.pair_column = pair_column
+        self._roles = [name for name in (label_column, client_column, input_column, pair_column) if name is not None]
         if len(set(map(column_key, self._roles))) < len(self._roles):
-            raise ValueError("`label_column`, `client_column` and `input_column` must name different columns.")
+            raise ValueError("`label_column`, `client_column`, `input_column` and `pair_column` must all differ.")
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         file, wanted = Path(self.path).expanduser(), Wanted(self._roles)
@@ -77,9 +81,7 @@ class HuggingFace(WordDataModule):
                     f"{file}: column {column.name!r} holds numbers, not texts. Read the file with `Table`."
                 )
             targets, owners, training = self._targets_and_owners(sheet, len(sheet))
-            return self._texts(
-                [as_text(column.cells[cell]) for cell in column.codes[targets.present]], targets, owners, training
-            )
+            return self._texts(_as_texts(column, targets), sheet, targets, owners, training)
 
         rows, training = self._load(file)
         names = {key: rows.column_names[position] for key, position in wanted.select(file, rows.column_names).items()}
@@ -89,7 +91,8 @@ class HuggingFace(WordDataModule):
             key: arrow_column(str(file), name, table.select_columns(name)[:][name]) for key, name in scalars.items()
         }
         sheet = Sheet(columns, [file], np.zeros(len(rows), np.int32), np.arange(1, len(rows) + 1))
-        classes = getattr(rows.features[scalars[column_key(self.label_column)]], "names", None)
+        label = None if self.label_column is None else rows.features[scalars[column_key(self.label_column)]]
+        classes = getattr(label, "names", None)
         targets, owners, training = self._targets_and_owners(sheet, training, classes)
         rows = rows.select_columns(source)
         rows = rows if targets.present.all() else rows.select(np.flatnonzero(targets.present), keep_in_memory=True)
@@ -98,7 +101,9 @@ class HuggingFace(WordDataModule):
             row = np.flatnonzero(targets.present)[inputs.is_null().to_numpy().argmax()]
             raise ValueError(f"{sheet.where(row)}: column {source!r} is empty. Fill it in, or delete the row.")
         if pa.types.is_string(inputs.type) or pa.types.is_large_string(inputs.type):
-            return self._texts(inputs.to_pylist(), targets, owners, training)
+            return self._texts(inputs.to_pylist(), sheet, targets, owners, training)
+        if self.label_column is None or self.pair_column is not None:
+            raise ValueError(f"{file}: column {source!r} holds no texts. Give a `label_column`, and no `pair_column`.")
         train, test = self.numbered(targets.values[targets.present], owners, training)
         pictured = pa.types.is_struct(inputs.type) and inputs.type.get_field_index("bytes") >= 0
         stored = self._images(inputs) if pictured else _arrays(inputs, f"{file}: column {source!r}")
@@ -169,8 +174,10 @@ class HuggingFace(WordDataModule):
         self, sheet: Sheet, training: int, classes: Sequence[str] | None = None
     ) -> tuple[Targets, list[str] | None, int]:
         """The targets; and of the rows that have one, the owners and how many are for training."""
-        column = sheet.columns[column_key(self.label_column)]
-        if classes is None or self.task == "regression":
+        column = None if self.label_column is None else sheet.columns[column_key(self.label_column)]
+        if column is None:
+            targets = Targets(np.zeros(len(sheet)), None, np.ones(len(sheet), dtype=bool))
+        elif classes is None or self.task == "regression":
             targets = read_targets(self._values(sheet), column, *self.known_task(self.task))
         else:  # The Hub marks a withheld label with -1.
             labels = np.array([-1 if cell == "" else cell for cell in column.cells], dtype=np.int64)[column.codes]
@@ -182,10 +189,11 @@ class HuggingFace(WordDataModule):
         return targets, owners, int(targets.present[:training].sum())
 
     def _texts(
-        self, texts: list[str], targets: Targets, owners: list[str] | None, training: int
+        self, texts: list[str], sheet: Sheet, targets: Targets, owners: list[str] | None, training: int
     ) -> tuple[Samples, Samples | None]:
-        self.encoder = WordEncoder(Texts(texts), self)
-        return self.numbered(targets.values[targets.present], owners, training)
+        others = self.pair_column and Texts(_as_texts(sheet.columns[column_key(self.pair_column)], targets))
+        values = None if self.label_column is None else targets.values[targets.present]
+        return self.from_texts(Texts(texts), values, owners, training, others)
 
     def _images(self, cells: Any) -> "Tensor | _Images":
         first = [open_image(_image_file(cell)) for cell in cells[:32]]
@@ -212,6 +220,10 @@ class _Images(Dataset):
             return read_image(_image_file(self.cells[row]), self.shape)
         except ValueError as error:
             raise ValueError(f"Row {row + 1} of the data set holds no readable image. Replace or delete it.") from error
+
+
+def _as_texts(column: Any, targets: Targets) -> list[str]:
+    return [as_text(column.cells[cell]) for cell in column.codes[targets.present]]
 
 
 def _image_file(cell: Any) -> Any:

@@ -16,7 +16,7 @@ from plfed.data.io.files import check_size, existing, is_stray, visible_files
 from plfed.data.io.text import MAX_TEXT_BYTES, decoded
 from plfed.data.partitions import Samples
 from plfed.data.sources.leaf import leaf_blocks, leaf_files
-from plfed.data.words import Texts, WordDataModule, WordEncoder
+from plfed.data.words import Texts, WordDataModule
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,7 @@ class Sent140(WordDataModule):
                 texts.append(text)
                 labels.append(label)
             ends.append(len(texts))
-        self.encoder = WordEncoder(texts, self)
-        return self.numbered(np.array(labels, dtype=np.int64), authors, ends[0])
+        return self.from_texts(texts, np.array(labels, dtype=np.int64), authors, ends[0])
 
     def _splits(self) -> list[Tweets]:
         root = existing(self.root)

@@ -26,6 +26,7 @@ from plfed.data.io.files import check_size, existing, visible_files
 from plfed.data.io.text import decoded, read_text
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Natural, Samples
+from plfed.data.raw_text import passage_samples
 from plfed.data.sources.leaf import leaf_blocks, leaf_files
 from plfed.data.words import read_lines
 
@@ -42,7 +43,7 @@ class Shakespeare(PartitionedDataModule):
     """Predict the character that follows a window of a speaker's lines.
 
     Each speaker's text is cut into training, validation and test parts, in that order, and no two parts share a
-    character.
+    character. A model with its own tokenizer gets the text in pieces of up to ``window`` characters, to learn to write.
 
     Args:
         root: A text file in which a blank line and ``NAME:`` start each speech, LEAF's JSON, the Hugging Face
@@ -51,7 +52,7 @@ class Shakespeare(PartitionedDataModule):
         stride: The characters from one window to the next.
     """
 
-    class_names = ALPHABET
+    class_names: tuple[str, ...] | None = ALPHABET
 
     def __init__(self, root: str | Path = "data", window: int = 80, stride: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -63,6 +64,7 @@ class Shakespeare(PartitionedDataModule):
         self.transform = _as_ids
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
+        self.class_names, self.window_gap = (None, 0) if self.raw_text else (ALPHABET, self.window // self.stride)
         root = existing(self.root)
         files = visible_files(root, [".txt", ".csv"], recursive=False) if root.is_dir() else [root]
         plays = [file for file in files if file.suffix.lower() not in (".json", ".csv")]
@@ -80,6 +82,8 @@ class Shakespeare(PartitionedDataModule):
         )
 
     def _windows(self, passages: Passages) -> Samples:
+        if self.raw_text:
+            return passage_samples(passages, self.window)
         long = [(speaker, text) for speaker, text in passages if len(text) > self.window]
         if not long:
             raise ValueError(f"No speaker in {self.root} has more than {self.window} characters. Lower `window`.")
@@ -95,9 +99,11 @@ class Shakespeare(PartitionedDataModule):
     @cached_property
     def info(self) -> DataInfo:
         """Windows of token ids, and a class for each character."""
-        return replace(super().info, vocab_size=len(ALPHABET) + 1)
+        return replace(super().info, vocab_size=None if self.raw_text else len(ALPHABET) + 1)
 
     def preprocessing(self) -> dict[str, Any]:
+        if self.raw_text:
+            return super().preprocessing()
         return {"input_shape": [self.window], "vocabulary": ["<pad>", *ALPHABET], "class_names": list(ALPHABET)}
 
     def read_inputs(self, path: str | Path) -> Inputs:
