@@ -55,6 +55,13 @@ def check_same_base(saved: Mapping[str, str] | None, current: Mapping[str, str] 
         )
 
 
+def with_base(module: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """``state`` with the module's own frozen base, so that it loads strictly."""
+    if (base := getattr(module, "frozen_base", None)) is None:
+        return state
+    return {key: tensor for key, tensor in module.state_dict().items() if key in base.keys} | dict(state)
+
+
 def copy_module(module: ModuleT) -> ModuleT:
     """A deep copy of a client module that shares the memory of its frozen base."""
     base, shared = getattr(module, "frozen_base", None), {}
