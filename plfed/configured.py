@@ -1,12 +1,19 @@
 """Remembers the arguments that an object was made with, so that a resumed run can be checked against them."""
 
 import inspect
+import math
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
 from functools import partial
 from itertools import zip_longest
+from numbers import Integral, Real
 from typing import Any, Self
 
+import numpy as np
 import torch
+
+LARGEST_DESCRIBED = 1000  # Values in an array.
 
 
 class Configured:
@@ -37,10 +44,20 @@ def describe(value: Any) -> Any:
     """``value`` as JSON that is the same in every process. What cannot be described is known by its type."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Configured):
-        return {"class": type(value).__name__, **describe(value._arguments)}
+    if (arguments := _arguments(value)) is not None:
+        return {"class": type(value).__name__, **describe(arguments)}
+    if isinstance(value, Integral | Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, set | frozenset):
+        return sorted(map(describe, value), key=repr)
+    if isinstance(value, np.ndarray | torch.Tensor) and math.prod(value.shape) <= LARGEST_DESCRIBED:
+        return describe(value.tolist())
     if isinstance(value, Mapping):
         return {str(key): describe(item) for key, item in value.items()}
+    if isinstance(value, range) and value:
+        return [value[0], value[-1]]
     if isinstance(value, tuple | list):
         return [describe(item) for item in value]
     if isinstance(value, torch.optim.Optimizer):
@@ -51,8 +68,42 @@ def describe(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
+def _arguments(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, Configured):
+        return value._arguments
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value) if field.init and field.compare}
+    return None
+
+
+def completed(saved: Any, value: Any) -> Any:
+    """``saved``, a description of ``value`` that an earlier version wrote, as this version would have written it.
+
+    An argument that it lacks had its default. What it knows by type alone cannot be compared, and is taken to agree.
+    """
+    if isinstance(saved, str) and not isinstance(value, str) and saved == type(value).__name__:
+        return describe(value)
+    if isinstance(saved, list) and isinstance(value, tuple | list) and len(saved) == len(value):
+        return list(map(completed, saved, value))
+    if not isinstance(saved, dict):
+        return saved
+    if (arguments := _arguments(value)) is not None and saved.get("class") == type(value).__name__:
+        defaults = {name: describe(default) for name, default in _defaults(type(value)).items() if name in arguments}
+        return defaults | completed(saved, arguments)
+    if isinstance(value, Mapping):
+        return {key: completed(item, value[key]) if key in value else item for key, item in saved.items()}
+    return saved
+
+
+def _defaults(cls: type) -> dict[str, Any]:
+    """The defaults of a constructor's arguments, with those of its bases, to which it may pass ``**kwargs``."""
+    constructors = [vars(base)["__init__"] for base in reversed(cls.__mro__) if "__init__" in vars(base)]
+    parameters = [p for constructor in constructors for p in inspect.signature(constructor).parameters.values()]
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
 def differences(saved: Any, current: Any, path: str = "") -> list[str]:
-    """How two descriptions differ. A setting that only one of them has comes from another release, and is ignored."""
+    """How two descriptions differ in the settings that both have. Give ``saved`` its defaults first."""
     if isinstance(saved, dict) and isinstance(current, dict):
         keys = ["class"] if saved.get("class") != current.get("class") else [key for key in saved if key in current]
         return [line for key in keys for line in differences(saved.get(key), current.get(key), f"{path}.{key}")]

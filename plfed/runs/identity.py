@@ -6,21 +6,34 @@ from typing import Any
 
 from torch import nn
 
-from plfed.configured import describe, differences
+from plfed.configured import completed, describe, differences
 from plfed.devices import determinism
 from plfed.engine.federation.simulation import Simulation
+
+# What a checkpoint that lacks one of these settings was trained with.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "fixed": {"privacy": None, "compression": None},
+    "advisory": {"deterministic": False, "clients_per_round": None},
+}
 
 
 def identify(simulation: Simulation) -> dict[str, Any]:
     """A description in two parts: what must stay ``fixed``, and what is ``advisory`` and may change with a warning."""
+    return describe(_settings(simulation))
+
+
+def _settings(simulation: Simulation) -> dict[str, Any]:
     layout, options, data = simulation.model.layout, simulation.options, simulation.data
     layers = (layer for layer in simulation.model.module.modules() if type(layer).__module__.startswith("torch.nn"))
     return {
         "data_class": type(data).__name__,
         "fixed": {
             "seed": options.seed,
-            "algorithm": describe(simulation.algorithm),
-            "corruption": describe(options.corruption),
+            "algorithm": simulation.algorithm,
+            "corruption": options.corruption,
+            "privacy": options.privacy,
+            "compression": options.compression,
+            **{name: value for channel in simulation.channels for name, value in channel.depends_on().items()},
             "partition": {
                 "clients": len(simulation.ids),
                 "samples": sum(simulation.sizes),
@@ -41,9 +54,9 @@ def identify(simulation: Simulation) -> dict[str, Any]:
             "precision": simulation.model.precision.name,
             "deterministic": determinism(),
             "batch_size": data.batch_size,
-            "augment": describe(data.augment),
-            "hyperparameters": describe(simulation.model.module.hparams),
-            "optimizer": describe(simulation.runtime.optimizers.template),
+            "augment": data.augment,
+            "hyperparameters": simulation.model.module.hparams,
+            "optimizer": simulation.runtime.optimizers.template,
             "lr_scheduler": _scheduler(simulation.runtime.optimizers.scheduler),
         },
     }
@@ -63,7 +76,9 @@ def _name(layer: nn.Module) -> str:
 
 
 def check_same_run(saved: dict[str, Any], simulation: Simulation, training: bool) -> None:
-    current = identify(simulation)
+    settings = _settings(simulation)
+    current, saved = describe(settings), completed(saved, settings)
+    saved |= {part: defaults | saved[part] for part, defaults in DEFAULTS.items()}
     if changes := differences(saved["fixed"], current["fixed"]):
         raise ValueError(
             f"The checkpoint is from a different run: {'; '.join(changes[:6])}. Use the run's own settings (its "
