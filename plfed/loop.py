@@ -18,6 +18,7 @@ from plfed.engine.federation.exchange import DivergenceError
 from plfed.engine.federation.interruption import Interrupted
 from plfed.runs.results import mean_of_last_rounds
 from plfed.runs.run import Run
+from plfed.runs.saving import Saver
 
 if TYPE_CHECKING:
     from plfed.trainer import FederatedTrainer
@@ -29,10 +30,10 @@ class FitLoop:
     """One call of ``fit``. ``config`` is the text of ``config.yaml``, where the command line knows it."""
 
     def __init__(self, trainer: FederatedTrainer, run: Run, loggers: Callback, config: str | None) -> None:
-        assert run.folder is not None
         self.trainer, self.run, self.folder, self.config = trainer, run, run.folder, config
         self.simulation, self.progress, self.ranks = run.simulation, run.progress, run.simulation.ranks
-        self.callbacks = _by_key([*_with_defaults(trainer), loggers])
+        self.callbacks = _by_key([*_with_defaults(trainer), *([] if trainer.barebones else [loggers])])
+        self.saver: Saver | None = None
         self.stop = StopRequest(self.ranks)
         self._validation: Scores | None = None
 
@@ -67,14 +68,18 @@ class FitLoop:
         done, choice = self.simulation.round, self.simulation.runtime.selector.choice
         if done > self.trainer.max_rounds:
             warnings.warn(f"The run is past `max_rounds` already, so its results are of round {done}.", stacklevel=1)
-        self._say(f"Run folder: {self.folder.path}{f', from round {done}' if done else ''}")
+        if self.folder is not None:
+            self._say(f"Run folder: {self.folder.path}{f', from round {done}' if done else ''}")
         self._say(f"Executor: {choice.executor.name}, as {choice.reason}.")
         if self.progress.stopped:
             self._say("A callback ended this run early, so it trains no further.")
+        for note in self.simulation.plan(self.trainer.max_rounds):
+            self._say(note)
         self._call("on_fit_start")
         for key in self.callbacks.keys() & self.run.callback_states.keys():
             self.callbacks[key].load_state_dict(self.run.callback_states[key])
-        self.saver = self.run.begin(self.config, done < self.trainer.max_rounds and not self.progress.stopped)
+        if self.folder is not None:
+            self.saver = self.run.begin(self.config, done < self.trainer.max_rounds and not self.progress.stopped)
 
     def _train_round(self) -> None:
         simulation, history = self.simulation, self.progress.history
@@ -91,21 +96,21 @@ class FitLoop:
             self._say(message, logging.WARNING)
 
     def _finish_round(self) -> None:
-        progress, every = self.progress, self.trainer.checkpoint_every_n_rounds
+        progress, saver, every = self.progress, self.saver, self.trainer.checkpoint_every_n_rounds
         progress.history[-1] |= self._score_round()
         progress.unscored = False
         self._call("on_round_end", dict(progress.history[-1]))
 
         def record() -> tuple[bool, bool, int, bool]:
-            if self.ranks.rank == 0:
+            if self.ranks.rank == 0 and self.folder is not None:
                 self.folder.append_round(progress.history)
-            return self.stop(), progress.stopped, progress.best_round or 0, self.saver.is_affordable
+            return self.stop(), progress.stopped, progress.best_round or 0, bool(saver and saver.is_affordable)
 
         # A signal, or a callback's decision, on any one rank holds for all.
         signalled, stopped, best, affordable = zip(*self.ranks.on_each(record), strict=True)
         progress.stopped, progress.best_round = any(stopped), max(best) or None
-        if progress.best_round == self.simulation.round:
-            self._keep(self.saver.hold)
+        if saver is not None and progress.best_round == self.simulation.round:
+            self._keep(saver.hold)
         if any(signalled):
             raise Interrupted
         if affordable[0] if every is None else self.simulation.round % every == 0:
@@ -127,7 +132,8 @@ class FitLoop:
     def _finish(self) -> dict[str, float]:
         scores = self._validation or (self._score("val") if self.trainer.validates else Scores())
         scores.overall |= mean_of_last_rounds(self.progress.history, self.trainer.test_last_n_rounds)
-        self.ranks.on_first(lambda: self.folder.update_results(*self.run.results(scores)))
+        if (folder := self.folder) is not None:
+            self.ranks.on_first(lambda: folder.update_results(*self.run.results(scores)))
         self.trainer.finished = True
         self._call("on_fit_end")
         if any(self.ranks.gather(self.stop())):
@@ -148,6 +154,8 @@ class FitLoop:
             self.simulation.interruption.should_stop = lambda: False
 
     def _save(self) -> None:
+        if self.saver is None:
+            return
         if self.simulation.intact:
             self._keep(self.saver.save)
         else:
@@ -163,12 +171,12 @@ class FitLoop:
             getattr(callback, hook)(self.trainer, *arguments)
 
     def _say_how_to_continue(self) -> None:
-        resume = f"Continue with `--trainer.run_dir {self.folder.path} --ckpt_path last`."
+        resume = f"Continue with `--trainer.run_dir {self.trainer.run_dir} --ckpt_path last`."
         hint = resume if self.trainer.enable_checkpointing else "Checkpoints are switched off."
         self._say(f"Stopped after round {self.simulation.round}. {hint}")
 
     def _say(self, message: str, level: int = logging.INFO) -> None:
-        if self.trainer.is_global_zero:
+        if self.trainer.is_global_zero and (level > logging.INFO or not self.trainer.barebones):
             log.log(level, "%s", message)
 
 

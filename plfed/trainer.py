@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -26,7 +27,7 @@ from plfed.engine.model.precision import Precision
 from plfed.loop import FitLoop
 from plfed.protocol import Algorithm, Work
 from plfed.run_view import RunView
-from plfed.runs.checkpoint import find_checkpoint
+from plfed.runs.checkpoint import Checkpoint, find_checkpoint
 from plfed.runs.folder import RunFolder
 from plfed.runs.locking import lock_run_dir, private_folder
 from plfed.runs.run import Run, require_split
@@ -70,6 +71,7 @@ class FederatedTrainer(RunView):
         deterministic: As in Lightning, whether torch must use deterministic algorithms, which a GPU needs to repeat a
             run bit for bit. ``warn`` allows an operation that has none. The default leaves torch's setting as it is.
         clients_per_round: The number of clients that is sampled in each round, in place of ``participation``.
+        barebones: Train with no folder, checkpoints or output. The scores are returned, and are in :attr:`history`.
 
     Attributes:
         fabric: The ``Fabric`` that launches the ranks.
@@ -108,6 +110,7 @@ class FederatedTrainer(RunView):
         timeout: float = 1800.0,
         deterministic: bool | Literal["warn"] | None = None,
         clients_per_round: int | None = None,
+        barebones: bool = False,
     ) -> None:
         self._options = Options(
             seed=seed,
@@ -127,7 +130,11 @@ class FederatedTrainer(RunView):
         self.check_val_every_n_rounds = _optional_count("check_val_every_n_rounds", check_val_every_n_rounds)
         self.checkpoint_every_n_rounds = _optional_count("checkpoint_every_n_rounds", checkpoint_every_n_rounds)
         self.test_last_n_rounds = check_count("test_last_n_rounds", test_last_n_rounds or 0, 0)
-        self.enable_checkpointing, self.enable_progress_bar = enable_checkpointing, enable_progress_bar
+        if barebones and (run_dir is not None or logger):
+            raise ValueError("A trainer that is `barebones` writes nothing. Remove `run_dir` and `logger`.")
+        self.barebones = barebones
+        self.enable_checkpointing = enable_checkpointing and not barebones
+        self.enable_progress_bar = enable_progress_bar and not barebones
         self.run_dir = self._given_dir = None if run_dir is None else Path(run_dir)
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
         if wrong := [type(callback).__name__ for callback in self.callbacks if not isinstance(callback, Callback)]:
@@ -161,11 +168,8 @@ class FederatedTrainer(RunView):
         """
         check_arguments(model, datamodule, algorithm)
         ranks, self.finished = self.ranks, False
-        run_dir = self._given_dir or (self.run_dir if ckpt_path in ("last", "best") else None)
-        if is_redundant(self.fabric):
-            run_dir = private_folder(run_dir)
-        with lock_run_dir(run_dir, ckpt_path, type(algorithm).__name__, ranks) as (folder, checkpoint):
-            self.run_dir, self._open = folder.path, None
+        with self._own_folder(ckpt_path, type(algorithm).__name__) as (folder, checkpoint):
+            self.run_dir, self._open = None if folder is None else folder.path, None
             self._open = Run.open(model, datamodule, algorithm, self._options, ranks, folder, checkpoint, training=True)
             if self.test_last_n_rounds:
                 require_split(self._simulation, "test")
@@ -191,7 +195,7 @@ class FederatedTrainer(RunView):
             raise FileNotFoundError(f"There is no checkpoint {where}. Train first, or name the run's folder.")
         folder = None
         if (home := checkpoint.path.resolve().parent).name == "checkpoints":
-            self.run_dir, folder = home.parent, None if redundant else RunFolder(home.parent)
+            self.run_dir, folder = home.parent, None if redundant or self.barebones else RunFolder(home.parent)
         options = replace(self._options, seed=checkpoint.identity["fixed"]["seed"])
         self._open = Run.open(model, datamodule, algorithm, options, self.ranks, folder, checkpoint, training=False)
 
@@ -268,6 +272,17 @@ class FederatedTrainer(RunView):
             self._launched = launch(self.fabric)
         return self._launched
 
+    def _own_folder(
+        self, ckpt_path: str | Path | None, label: str
+    ) -> AbstractContextManager[tuple[RunFolder | None, Checkpoint | None]]:
+        """The folder that ``fit`` writes to, locked, and the checkpoint that it starts from."""
+        if self.barebones:
+            return nullcontext((None, None if ckpt_path is None else find_checkpoint(ckpt_path, None, self.ranks)))
+        run_dir = self._given_dir or (self.run_dir if ckpt_path in ("last", "best") else None)
+        if is_redundant(self.fabric):
+            run_dir = private_folder(run_dir)
+        return lock_run_dir(run_dir, ckpt_path, label, self.ranks)
+
     def _evaluate(
         self,
         split: str,
@@ -286,7 +301,7 @@ class FederatedTrainer(RunView):
         return scores
 
     def _show(self, scores: dict[str, float], verbose: bool) -> None:
-        if verbose and self.is_global_zero:
+        if verbose and self.is_global_zero and not self.barebones:
             print_scores(scores, f"{type(self.algorithm).__name__} after round {self.current_round}")
 
 

@@ -33,6 +33,7 @@ def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dic
         "round": simulation.round,
         **scores.overall,
         **totals,
+        **{name: value for channel in simulation.channels for name, value in channel.summary().items()},
         "clients": len(simulation.ids),
         "seed": simulation.options.seed,
         "fingerprint": simulation.data.fingerprint,
@@ -52,6 +53,8 @@ def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dic
 def client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> list[dict[str, Any]]:
     columns: dict[str, Sequence[Any]] = {"client": simulation.ids, "train_samples": simulation.sizes}
     columns |= simulation.algorithm.aggregator.describe_clients(simulation.server)
+    for channel in simulation.channels:
+        columns |= channel.describe_clients()
     if simulation.attackers is not None:
         columns["corrupt"] = [int(client in simulation.attackers.clients) for client in range(len(simulation.ids))]
     if progress.skipped:

@@ -21,6 +21,7 @@ class Transfer:
     Attributes:
         members: The clients' indices.
         asked: The number of clients in the whole exchange.
+        exchange: The exchange's position in its round, from 0.
         sent: What the server sent them.
         upload: What the server will get, with a row a client.
         nbytes: The size of all the rows on the wire.
@@ -30,6 +31,7 @@ class Transfer:
     cohort: Cohort
     members: list[int]
     asked: int
+    exchange: int
     sent: State
     upload: State
     nbytes: int
@@ -77,6 +79,10 @@ class Channel:
 
     def finish_round(self) -> dict[str, float]:
         """The figures to add to the round's row of ``metrics.csv``."""
+        return {}
+
+    def depends_on(self) -> dict[str, Any]:
+        """The other settings of the run that must not change on a resume, by name."""
         return {}
 
     def summary(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Simulated attackers."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,8 +11,9 @@ from plfed.configured import Configured
 from plfed.data import FederatedDataModule
 from plfed.data.batches import TARGET_KEYS
 from plfed.data.tensors import tensor_rows
+from plfed.engine.federation.channels import Channel, Transfer
 from plfed.engine.federation.cohort import Cohort
-from plfed.engine.model.weights import State, Weights
+from plfed.engine.model.weights import Weights
 from plfed.seeding import numpy_generator, torch_generator
 
 
@@ -34,10 +34,12 @@ class Corruption(Configured):
         self.attack = check_choice("attack", attack, ("labels", "noise", "replacement"))
 
 
-class Attackers:
+class Attackers(Channel):
     """The corrupt clients of one run."""
 
-    def __init__(self, corruption: Corruption, data: FederatedDataModule, seed: int) -> None:
+    def __init__(self, corruption: Corruption, data: FederatedDataModule, seed: int, initial: Weights) -> None:
+        super().__init__()
+        self._initial = initial
         total = len(data.clients.train)
         count = min(int(corruption.fraction * total + 0.5), total - 1)
         self.clients = frozenset(numpy_generator(seed, "corrupt").permutation(total)[:count].tolist())
@@ -60,23 +62,16 @@ class Attackers:
         labels = 1 - labels if self._classes == 2 else drawn.to(labels)
         return {**sample, name: labels} if isinstance(sample, dict) else (*sample[:-1], labels)
 
-    def forge(
-        self, cohort: Cohort, clients: Sequence[int], upload: State, sent: State, initial: Weights, m: int
-    ) -> State:
-        """``upload`` with the corrupt clients' weights replaced, in a round of ``m`` clients.
-
-        An update is measured from the weights ``sent`` under the same key, or else from the ``initial`` ones.
-        """
-        if self._attack == "labels" or self.clients.isdisjoint(clients):
-            return upload
-        corrupt = torch.tensor([[client in self.clients] for client in clients], device=initial.params.device)
-        forged = dict(upload)
-        for key, weights in upload.items():
+    def send(self, transfer: Transfer) -> None:
+        """Replace the corrupt clients' weights. An update is measured from what was sent, or else from the start."""
+        if self._attack == "labels" or self.clients.isdisjoint(transfer.members):
+            return
+        corrupt = torch.tensor([[c in self.clients] for c in transfer.members], device=self._initial.params.device)
+        for key, weights in transfer.upload.items():
             if isinstance(weights, Weights):
-                start = sent[key] if isinstance(sent.get(key), Weights) else initial.select(weights.part)
-                update = self._falsify(weights - start, cohort, key, m)
-                forged[key] = weights.with_params(torch.where(corrupt, start.params + update, weights.params))
-        return forged
+                start = transfer.start_of(key) or self._initial.select(weights.part)
+                update = self._falsify(weights - start, transfer.cohort, key, transfer.asked)
+                transfer.upload[key] = weights.with_params(torch.where(corrupt, start.params + update, weights.params))
 
     def _falsify(self, update: Tensor, cohort: Cohort, key: str, m: int) -> Tensor:
         if self._attack == "replacement":

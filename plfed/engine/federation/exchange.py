@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from plfed.engine.federation.algorithm import Algorithm
+from plfed.engine.federation.channels import Channel, Transfer
 from plfed.engine.federation.population import Population
-from plfed.engine.federation.uploads import Collector, Uploads
+from plfed.engine.federation.uploads import Collector, Uploads, count_upload
 from plfed.engine.model.weights import State, Weights, count_bytes, finite_rows, flatten_state, map_state
-from plfed.seeding import derive_seed
 
 
 class DivergenceError(FloatingPointError):
@@ -32,46 +32,59 @@ class RoundStats:
 
 
 class Exchange:
-    """Carries out ``server.exchange``, and adds what it came to to :attr:`stats`."""
+    """Carries out ``server.exchange``, and adds what it came to to :attr:`stats`.
+
+    An upload passes through each of :attr:`channels` in turn.
+    """
 
     def __init__(self, algorithm: Algorithm, population: Population) -> None:
         self._algorithm, self._population, self._ids = algorithm, population, population.ids
         self._model, self._options = population.runtime.model, population.options
         self.stats = RoundStats()
+        self.channels: list[Channel] = []
 
     def __call__(self, clients: list[int], message: State, personal: State, task: str) -> Uploads:
         stats, aggregator = self.stats, self._algorithm.aggregator
         if len(set(clients)) < len(clients) or not all(0 <= client < len(self._ids) for client in clients):
             raise ValueError(f"An exchange needs distinct client indices below {len(self._ids)}, not {clients[:10]}.")
         stats.bytes_down += len(clients) * count_bytes(message) + count_bytes(personal)
-        present = [client for client in clients if not self._drops_out(client)]
+        present, weighting = clients, aggregator.weighting
+        for channel in reversed(self.channels):
+            present, weighting = channel.deliver(present, message, personal, task), channel.weighting or weighting
         stats.dropped += len(clients) - len(present)
         mine = self._population.share_training(present)
-        collector = Collector(clients, self._population.sizes, aggregator.weighting, aggregator.stacked)
+        collector = Collector(clients, self._population.sizes, weighting, aggregator.stacked, aggregator.summed)
         rows = {client: row for row, client in enumerate(clients)}
         reports = self._population.interruption.on_each(
             lambda: self._work(mine, message, personal, rows, task, collector)
         )
 
         diverged = sorted(client for report in reports for client in report["diverged"])
-        if diverged and self._options.on_divergence == "stop":
+        if diverged and not self.skips_divergence:
             names = ", ".join(repr(self._ids[client]) for client in diverged[:5])
             raise DivergenceError(
                 f"In round {self._model.rounds.current}, the update of client {names} is not finite. Lower the "
                 "learning rate, set `gradient_clip_val`, check that client's data, or set `on_divergence='skip'`."
             )
         answered = set(present) - set(diverged)
-        stats.exchanges += 1
         self._population.interruption.deferred = True
+        uploads = collector.finish(
+            self._population.ranks, [report["header"] for report in reports], answered, self._model.layout.initial
+        )
+        for channel in self.channels:
+            uploads = channel.receive(uploads, message)
+        stats.exchanges += 1
         stats.visits.update(answered)
         stats.diverged += diverged
         for report in reports:
             stats.bytes_up += report["bytes"]
             stats.sums.update(report["sums"])
             stats.counts.update(report["counts"])
-        return collector.finish(
-            self._population.ranks, [report["header"] for report in reports], answered, self._model.layout.initial
-        )
+        return uploads
+
+    @property
+    def skips_divergence(self) -> bool:
+        return self._options.on_divergence == "skip" or any(channel.skips_divergence for channel in self.channels)
 
     def _work(
         self, mine: list[int], message: State, personal: State, rows: dict[int, int], task: str, collector: Collector
@@ -82,13 +95,14 @@ class Exchange:
             members, cohort = visit.members, visit.cohort
             sent = message | _take_rows(personal, [rows[client] for client in members])
             upload = _checked_upload(getattr(self._algorithm.callback, task)(cohort, sent), len(members))
-            if self._population.attackers is not None:
-                upload = self._population.attackers.forge(
-                    cohort, members, upload, sent, self._model.layout.initial, len(rows)
-                )
+            nbytes = count_upload(upload, self._algorithm.aggregator.sparse)
+            transfer = Transfer(cohort, members, len(rows), self.stats.exchanges, sent, upload, nbytes, visit.memory)
+            for channel in self.channels:
+                channel.send(transfer)
+            upload = transfer.upload
             kept = finite_rows(upload | {f"state {key}": value for key, value in cohort.state.items()}, len(members))
             self._population.stage(visit, kept)
-            report["bytes"] += count_bytes(upload)
+            report["bytes"] += transfer.nbytes
             report["diverged"] += [client for client, keep in zip(members, kept, strict=True) if not keep]
             if good := [row for row, keep in enumerate(kept) if keep]:
                 collector.add([members[row] for row in good], upload if all(kept) else _take_rows(upload, good))
@@ -96,13 +110,6 @@ class Exchange:
                 report["sums"][name] += total
                 report["counts"][name] += count
         return report | {"header": collector.header()}
-
-    def _drops_out(self, client: int) -> bool:
-        rate = self._options.dropout_rate
-        return (
-            bool(rate)
-            and derive_seed(self._options.seed, self._model.rounds.current, self._ids[client], "drop") < rate * 2**63
-        )
 
 
 def _take_rows(state: State, rows: list[int]) -> State:
@@ -119,4 +126,4 @@ def _checked_upload(upload: Any, clients: int) -> State:
             raise ValueError(
                 f"The upload {name!r} has shape {list(tensor.shape)}. Give it a row for each of {clients} clients."
             )
-    return upload
+    return dict(upload)

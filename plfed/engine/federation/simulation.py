@@ -13,12 +13,14 @@ from plfed.cluster.ranks import Ranks
 from plfed.data import Clients, FederatedDataModule
 from plfed.engine.execution.optimizers import OptimizerFactory
 from plfed.engine.execution.runtime import Runtime
-from plfed.engine.federation.algorithm import Algorithm
+from plfed.engine.federation.algorithm import Algorithm, check_fit
+from plfed.engine.federation.channels import Channel, DropOuts
 from plfed.engine.federation.corruption import Attackers
 from plfed.engine.federation.exchange import DivergenceError, Exchange, RoundStats
 from plfed.engine.federation.interruption import Interruption
 from plfed.engine.federation.options import Options
 from plfed.engine.federation.population import Population
+from plfed.engine.federation.sampling import make_sampler
 from plfed.engine.federation.server import Server
 from plfed.engine.federation.store import ClientStore, Record
 from plfed.engine.model.binding import BoundModule
@@ -40,6 +42,7 @@ class Simulation:
 
     Attributes:
         intact: Whether the state is that of a completed round. A round that fails late cannot be undone.
+        channels: What an upload passes through on its way to the server, in order.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class Simulation:
     ) -> None:
         self.data, self.clients, self.algorithm, self.options, self.ranks = data, clients, algorithm, options, ranks
         self.intact, self.interruption = True, Interruption(ranks)
+        self.sampler = make_sampler(options, len(clients.train))
         self._check_settings()
         self.model = BoundModule(module, ranks.device, options.precision)
         layout = self.model.layout
@@ -62,12 +66,15 @@ class Simulation:
             layout.start_from(initial)
         elif ranks.size > 1:
             layout.start_from(ranks.broadcast(layout.values()))
-        self.attackers = None if options.corruption is None else Attackers(options.corruption, data, options.seed)
+        self.attackers = None
+        if options.corruption is not None:
+            self.attackers = Attackers(options.corruption, data, options.seed, layout.initial)
 
         with self.model.attached():
             example = max(clients.train.values(), key=len)
             optimizers = OptimizerFactory(self.model, algorithm.callback.plain_steps, options.keep_optimizer_state)
             self.runtime = Runtime(self.model, data, example, options.executor, options.clip_norm, optimizers)
+            check_fit(algorithm, self.runtime)
             template = algorithm.callback.initial_state(layout.initial.clone())
             self.population = Population(
                 clients.train, template, self.runtime, ranks, self.interruption, options, self.attackers, folder
@@ -76,6 +83,7 @@ class Simulation:
             self._exchange = Exchange(algorithm, self.population)
             self.server = Server(self.population, self._exchange)
             self.server.state = algorithm.aggregator.initial_state(self.server)
+            self.channels = self._exchange.channels = self._open_channels()
         if algorithm.callback.plain_steps and not optimizers.is_plain:
             warnings.warn(
                 f"{type(algorithm).__name__} takes plain gradient steps: it uses the optimizer's learning rate "
@@ -87,17 +95,31 @@ class Simulation:
         options, aggregator = self.options, self.algorithm.aggregator
         check_choice("weighting", aggregator.weighting, ("samples", "uniform"))
         if aggregator.needs_everyone and (
-            options.participation < 1 or options.dropout_rate or options.on_divergence == "skip"
+            self.sampler.rate < 1 or options.dropout_rate or options.on_divergence == "skip"
         ):
             raise ValueError(
                 f"{type(self.algorithm).__name__} is valid only if every client takes part in every round. Use "
                 "`participation=1`, `dropout_rate=0` and `on_divergence='stop'`."
             )
 
+    def _open_channels(self) -> list[Channel]:
+        """Privacy comes last, so that it bounds whatever the server decodes."""
+        options, channels = self.options, list[Channel]()
+        if options.dropout_rate:
+            channels.append(DropOuts(options.dropout_rate, options.seed, self.ids, self.model.rounds))
+        if self.attackers is not None:
+            channels.append(self.attackers)
+        return channels + [setting.open(self) for setting in (options.compression, options.privacy) if setting]
+
+    def plan(self, rounds: int) -> list[str]:
+        """Get the channels ready for a run of ``rounds`` in all. Returns what they have to tell the user."""
+        return [note for channel in self.channels if (note := channel.plan(rounds))]
+
     def run_round(self) -> dict[str, Any]:
         """Run the next round and return its figures. Clients' changes are committed together, or not at all."""
         stats = self._exchange.stats = RoundStats()
         before, self.server.logged = dict(self.server.state), {}
+        kept = [dict(channel.state) for channel in self.channels]
         self.model.rounds.running = True
         try:
             with self.model.attached():
@@ -109,6 +131,8 @@ class Simulation:
         except BaseException:
             self.population.store.roll_back()
             self.server.state, self.intact = before, not stats.exchanges
+            for channel, state in zip(self.channels, kept, strict=True):
+                channel.state = state
             raise
         finally:
             self.model.rounds.running = self.interruption.deferred = False
@@ -116,21 +140,29 @@ class Simulation:
         self.model.rounds.completed += 1
         figures: dict[str, Any] = {"bytes_up": stats.bytes_up, "bytes_down": stats.bytes_down}
         figures |= {f"train/{name}": stats.sums[name] / count for name, count in stats.counts.items() if count}
+        figures["trained_samples"] = stats.counts["loss"]
         if self.options.dropout_rate:
             figures["dropped_clients"] = stats.dropped
-        if self.options.on_divergence == "skip":
+        if self._exchange.skips_divergence:
             figures["skipped_clients"] = len(stats.diverged)
+        for channel in self.channels:
+            figures |= channel.finish_round()
         return figures | self.server.logged
 
     def state_dict(self) -> SimulationState:
         """The state after the last round. The server's is a copy; the clients' store is the one in use."""
         store, server = self.population.store, pack(self.server.state, "server")
+        for channel in self.channels:
+            server |= pack(channel.state, channel.name) if channel.state else {}
         return {"round": self.round, "server": server, "owners": dict(store.owners), "clients": store}
 
     def load_state_dict(self, state: SimulationState, history: Sequence[Mapping[str, Any]]) -> None:
         """Take up ``state``. The learning rate's schedule is replayed from ``history``, which has a row a round."""
         self.model.rounds.completed = state["round"]
         self.server.state = unpack(state["server"], "server", self.model.layout.whole, self.ranks.device)
+        for channel in self.channels:
+            if channel.name in state["server"]:
+                channel.state = unpack(state["server"], channel.name)
         if isinstance(clients := state["clients"], ClientStore):
             self.population.store = clients
         else:
