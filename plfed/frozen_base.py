@@ -42,7 +42,7 @@ class FrozenBase:
 def describe_base(module: nn.Module) -> dict[str, str] | None:
     """The name and the checksum of a client module's frozen base, if it has one."""
     base = getattr(module, "frozen_base", None)
-    return None if base is None else base.describe(module.state_dict())
+    return base.describe(module.state_dict()) if base and base.keys else None
 
 
 def check_same_base(saved: Mapping[str, str] | None, current: Mapping[str, str] | None) -> None:

@@ -73,7 +73,7 @@ class Layout:
     @cached_property
     def base_description(self) -> dict[str, str] | None:
         """The name and the checksum of the frozen base, if there is one."""
-        return None if self._base is None else self._base.describe(self._template)
+        return self._base.describe(self._template) if self._base and self._base.keys else None
 
     def fits(self, values: Mapping[str, Tensor]) -> bool:
         """Whether ``values`` has the names and shapes of :meth:`values`."""

@@ -1,0 +1,156 @@
+"""What the pretrained models share: adapters, the choice of what is personal, the frozen base and AdamW."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+from torch import nn
+
+from plfed.checks import check_choice, check_count, check_positive, check_range
+from plfed.data.info import DataInfo
+from plfed.frozen_base import with_base
+from plfed.models.pretrained.loading import require, resolve_name
+from plfed.models.pretrained.lora import PERSONAL, PREFIX, Lora, factors, find_base, train_in_float32
+from plfed.models.split import WrappedModel
+
+Personal = Literal["head", "lora_b", "adapter"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class PretrainedModel(WrappedModel):
+    """A published network with a task head that fits the data. It trains with AdamW.
+
+    Args:
+        name: The model's name on the Hugging Face Hub, or its folder.
+        lora_rank: The rank r of LoRA adapters, beside which the network is frozen. Without it, the whole network
+            trains, or with ``freeze_body`` the task head alone.
+        personal: What algorithms see as the head: the task ``head``; that and every B (``lora_b``); or that and a
+            second ``adapter``. The default is ``head``, or ``lora_b`` for a language model, which has no task head.
+        lora_alpha: An adapter's output is scaled by this over r. The default is 2r.
+        lora_dropout: The dropout on the adapters' inputs.
+        lora_targets: The ends of the names of the layers to adapt. The default is attention's query and value.
+        freeze_lora_a: Keep every A at its random start, as FFA-LoRA does.
+        dtype: The type of the frozen tensors; ``auto`` is the one that they were saved in. What trains is float32.
+        activation_checkpointing: Compute activations again in the backward pass, which saves memory.
+        preprocess: Whether images are resized and normalised as in the model's training, or go in as they are.
+        num_classes: The number of classes. Give it, or ``num_targets``, to build the network without data.
+        num_targets: The number of values to predict, for regression.
+        lr: The learning rate. The default is 0.001, or 0.00005 if the whole network trains.
+        momentum: AdamW's β₁.
+        weight_decay: AdamW's decay of every trainable tensor.
+    """
+
+    extra: str
+
+    def __init__(
+        self,
+        name: str | Path,
+        lora_rank: int | None = None,
+        personal: Personal | None = None,
+        lora_alpha: float | None = None,
+        lora_dropout: float = 0.0,
+        lora_targets: Sequence[str] | str | None = None,
+        freeze_lora_a: bool = False,
+        dtype: Dtype = "auto",
+        activation_checkpointing: bool = False,
+        preprocess: bool = True,
+        num_classes: int | None = None,
+        num_targets: int | None = None,
+        lr: float | None = None,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        self._frozen = lora_rank is not None or bool(kwargs.get("freeze_body"))
+        lr = lr if lr is not None else 1e-3 if self._frozen else 5e-5
+        super().__init__(lr=lr, momentum=momentum, weight_decay=weight_decay, **kwargs)
+        self.name, self.personal = (
+            resolve_name(name),
+            personal and check_choice("personal", personal, get_args(Personal)),
+        )
+        self.activation_checkpointing, self.preprocess = activation_checkpointing, preprocess
+        self._base_dtype = check_choice("dtype", dtype, get_args(Dtype)) if self._frozen else "float32"
+        self._lora: Lora | None = None
+        if lora_rank is not None:
+            self._lora = Lora(
+                check_count("lora_rank", lora_rank),
+                2 * lora_rank if lora_alpha is None else check_positive("lora_alpha", lora_alpha),
+                check_range("lora_dropout", lora_dropout, 0, 1),
+                [lora_targets] if isinstance(lora_targets, str) else lora_targets or None,
+                freeze_lora_a,
+                personal == "adapter",
+            )
+            require("peft", self.extra)
+        elif personal not in (None, "head") or lora_alpha or lora_dropout or lora_targets or freeze_lora_a:
+            raise ValueError(
+                "`personal` and the `lora_` options describe adapters, and there are none. Set `lora_rank`."
+            )
+        if self.group_norm is not None:
+            raise ValueError("`group_norm` would discard the pretrained network's statistics. Leave it out.")
+        if num_classes is not None and num_targets is not None:
+            raise ValueError("Give `num_classes` to classify or `num_targets` to regress, not both.")
+        self._least_classes = None if num_classes is None else check_count("num_classes", num_classes, 2)
+        self._given_targets = None if num_targets is None else check_count("num_targets", num_targets)
+        self._outputs: int | None = None
+        self.task_head: tuple[str, ...] = ()
+
+    def _load(self, outputs: int) -> tuple[nn.Module, list[str]]:
+        """The network with ``outputs`` outputs, or as a language model for 0, and the names of its task head."""
+        raise NotImplementedError
+
+    def _register(self, network: nn.Module) -> None:
+        """Make the finished network this module's own."""
+        raise NotImplementedError
+
+    def _build_without_data(self) -> None:
+        if outputs := self._least_classes or self._given_targets:
+            self.regression = self._least_classes is None
+            self._resize(outputs)
+
+    def build(self, info: DataInfo) -> None:
+        """Load the network. One that has the right number of outputs already is kept, with its weights."""
+        self.regression = info.num_classes is None
+        self._resize(info.num_targets if info.num_classes is None else max(info.num_classes, self._least_classes or 0))
+
+    def _resize(self, outputs: int) -> None:
+        if outputs == self._outputs:
+            return
+        network, head = self._load(outputs)
+        if self._float == torch.float64:
+            network.double()
+        if self._lora is not None:
+            network = self._lora.apply(require("peft", self.extra), network, head)
+            head = [PREFIX + name for name in head]
+        elif self.freeze_body:
+            network.requires_grad_(False)
+        for name in head:
+            train_in_float32(network.get_submodule(name).requires_grad_(True))
+        self.task_head, self.head_names = tuple(head), (*head, *self._personal_layers(network, bool(head)))
+        self.frozen_base = find_base(network, self.name, head, self._lora is not None) if self._frozen else None
+        self._outputs = outputs
+        self._register(network.to(self.device).train(self.training))
+
+    def _personal_layers(self, network: nn.Module, has_head: bool) -> list[str]:
+        if self.personal == "adapter":
+            return factors(network, "lora_A", PERSONAL) + factors(network, "lora_B", PERSONAL)
+        if self.personal == "lora_b" or (self.personal is None and not has_head and self._lora is not None):
+            return factors(network, "lora_B")
+        if not has_head:
+            warnings.warn(
+                "A language model has no task head, so an algorithm that keeps the head private keeps nothing. "
+                "Set `lora_rank`, and `personal` to lora_b or adapter.",
+                stacklevel=1,
+            )
+        return []
+
+    def configure_optimizers(self) -> Any:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return torch.optim.AdamW(trained, self.lr, (self.momentum, 0.999), weight_decay=self.weight_decay)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Load a client's tensors. The frozen base need not be among them."""
+        if self._outputs is None:
+            raise ValueError("The network does not exist yet. Give `num_classes`, or call `build(data.info)`.")
+        return super().load_state_dict(with_base(self, state_dict), *args, **kwargs)

@@ -1,0 +1,126 @@
+"""timm's image networks, by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plfed.checks import check_count
+from plfed.data.info import DataInfo
+from plfed.models.pretrained.base import PretrainedModel
+from plfed.models.pretrained.loading import explained, require
+from plfed.models.pretrained.pixels import Pixels
+from plfed.models.surgery import without
+
+
+class TimmModel(PretrainedModel):
+    """One of timm's pretrained image networks, with its own resizing and normalisation.
+
+    Args:
+        name: timm's name for it, such as ``resnet18.a1_in1k``; its name on the Hugging Face Hub; or its folder.
+        image_size: The side that images are brought to. The default is the one that the network was trained on.
+    """
+
+    extra = "timm"
+
+    def __init__(self, name: str | Path, image_size: int | None = None, **kwargs: Any) -> None:
+        super().__init__(name, **kwargs)
+        self.image_size = None if image_size is None else check_count("image_size", image_size)
+        self._source = _source(require("timm", self.extra), self.name)
+        self._build_without_data()
+
+    def build(self, info: DataInfo) -> None:
+        if len(info.input_shape) != 3:
+            Pixels(None).expect(info, self.name)
+        super().build(info)
+        self._pixels.expect(info, self.name)
+
+    @property
+    def _pixels(self) -> Pixels:
+        return self.body.get_submodule("0")  # type: ignore[return-value]
+
+    def _load(self, outputs: int) -> tuple[nn.Module, list[str]]:
+        timm = require("timm", self.extra)
+        with explained(self.name):
+            network = timm.create_model(self._source, pretrained=True, num_classes=outputs)
+        if self._base_dtype != "auto":
+            network.to(getattr(torch, self._base_dtype))
+        if self.activation_checkpointing:
+            network.set_grad_checkpointing()
+        found = network.get_classifier()
+        layers = found if isinstance(found, tuple | list) else [found]
+        return network, [name for name, layer in network.named_modules() if any(layer is own for own in layers)]
+
+    def _register(self, network: nn.Module) -> None:
+        timm, inner = require("timm", self.extra), getattr(network, "get_base_model", lambda: network)()
+        settings = timm.data.resolve_data_config({"img_size": self.image_size}, model=inner)
+        resize = timm.data.create_transform(**settings, normalize=False)
+        pixels = Pixels(_Preprocess(resize, settings["mean"], settings["std"]) if self.preprocess else None)
+        pixels.channels = settings["input_size"][0]
+        vars(self)["network"] = network  # Its layers are registered below, through the body and the head.
+        vars(self).pop("parts", None)
+        entry = nn.Sequential(pixels, _Cast(network))
+        if self._ends_in_head(network, entry, settings["input_size"]):
+            # As a true `head(body(x))`, a frozen body's features can be computed once and kept.
+            self.body = entry.append(without(network, self.head_names[0]))
+            self.head = network.get_submodule(self.head_names[0])
+        else:
+            self.body, self.head = entry, network
+            vars(self)["parts"] = self._nested_parts
+
+    def _ends_in_head(self, network: nn.Module, entry: nn.Module, shape: tuple[int, ...]) -> bool:
+        """Whether the head is one linear layer, whose output is the network's own."""
+        head, seen = network.get_submodule(self.head_names[0]), []
+        hook = head.register_forward_hook(lambda layer, inputs, output: seen.append(output))
+        try:
+            with torch.no_grad():
+                output = network.eval()(entry(torch.zeros(1, *shape, device=self.device)))
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(
+                f"{self.name} cannot take images of shape {shape}: {error} Leave `image_size` out."
+            ) from error
+        finally:
+            hook.remove()
+            network.train(self.training)
+        return len(self.head_names) == 1 and self._lora is None and isinstance(head, nn.Linear) and seen[0] is output
+
+
+@dataclass
+class _Preprocess:
+    resize: Callable[[Tensor], Tensor]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        images = self.resize(pixels) / 255
+        mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return (images - mean) / std
+
+
+class _Cast(nn.Module):
+    """Brings images to the type of the network's first layer."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        vars(self)["network"] = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.to(next(vars(self)["network"].parameters()).dtype)
+
+
+def _source(timm: Any, name: str) -> str:
+    """What timm calls the model."""
+    if Path(name).is_dir():
+        return f"local-dir:{name}"
+    if ":" in name or "/" in name:
+        return name if ":" in name else f"hf-hub:{name}"
+    known = timm.list_pretrained()
+    if name not in known and name not in timm.list_models(pretrained=True, include_tags=False):
+        close = get_close_matches(name, known, n=5)
+        hint = f"Try one of: {', '.join(close)}" if close else "`timm.list_pretrained()` lists those that it has"
+        raise ValueError(f"timm has no pretrained model called {name!r}. {hint}.")
+    return name
