@@ -39,18 +39,22 @@ class FitLoop:
 
     def __call__(self) -> dict[str, float]:
         """Train to the end and return the final scores. A signal or a divergence saves the last complete round."""
-        try:
-            with self.stop:
-                self._start()
-                try:
-                    return self._train()
-                except DivergenceError:
-                    self._save()
-                    raise
-                except Interrupted:
-                    self._save()
+        with self.stop:
+            try:
+                return self._fit()
+            except Interrupted:
                 self._say_how_to_continue()
-                self.stop.leave()
+            self.stop.leave()
+
+    def _fit(self) -> dict[str, float]:
+        """Callbacks are torn down before the job is requeued, as SLURM then ends it at once."""
+        try:
+            self._start()
+            try:
+                return self._train()
+            except (DivergenceError, Interrupted):
+                self._save()
+                raise
         finally:
             self._call("teardown")
 
