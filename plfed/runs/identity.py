@@ -9,6 +9,7 @@ from torch import nn
 from plfed.configured import completed, describe, differences
 from plfed.devices import determinism
 from plfed.engine.federation.simulation import Simulation
+from plfed.frozen_base import check_same_base
 
 # What a checkpoint that lacks one of these settings was trained with.
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -27,6 +28,7 @@ def _settings(simulation: Simulation) -> dict[str, Any]:
     layers = (layer for layer in simulation.model.module.modules() if type(layer).__module__.startswith("torch.nn"))
     return {
         "data_class": type(data).__name__,
+        "base": layout.base_description,
         "fixed": {
             "seed": options.seed,
             "algorithm": simulation.algorithm,
@@ -79,6 +81,7 @@ def check_same_run(saved: dict[str, Any], simulation: Simulation, training: bool
     settings = _settings(simulation)
     current, saved = describe(settings), completed(saved, settings)
     saved |= {part: defaults | saved[part] for part, defaults in DEFAULTS.items()}
+    check_same_base(saved.get("base"), current["base"])
     if changes := differences(saved["fixed"], current["fixed"]):
         raise ValueError(
             f"The checkpoint is from a different run: {'; '.join(changes[:6])}. Use the run's own settings (its "
