@@ -1,11 +1,12 @@
 """The trainer: fits a federation, scores it and hands out its models."""
 
 import logging
+import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from lightning.fabric.loggers import Logger
 
@@ -16,6 +17,7 @@ from plfed.checks import check_count, check_positive
 from plfed.client import ClientModule
 from plfed.cluster.launch import is_redundant, launch, make_fabric
 from plfed.cluster.ranks import Ranks
+from plfed.compression import Compression
 from plfed.data import FederatedDataModule
 from plfed.devices import set_deterministic
 from plfed.engine.evaluation.adaptation import prepare_new_clients
@@ -25,6 +27,7 @@ from plfed.engine.federation.options import Options, parse_bytes
 from plfed.engine.federation.preparation import check_arguments
 from plfed.engine.model.precision import Precision
 from plfed.loop import FitLoop
+from plfed.privacy import Privacy, SamplePrivacy
 from plfed.protocol import Algorithm, Work
 from plfed.run_view import RunView
 from plfed.runs.checkpoint import Checkpoint, find_checkpoint
@@ -72,6 +75,8 @@ class FederatedTrainer(RunView):
             run bit for bit. ``warn`` allows an operation that has none. The default leaves torch's setting as it is.
         clients_per_round: The number of clients that is sampled in each round, in place of ``participation``.
         barebones: Train with no folder, checkpoints or output. The scores are returned, and are in :attr:`history`.
+        privacy: Differential privacy, as ``ClientPrivacy`` or ``SamplePrivacy``.
+        compression: How uploads are compressed: ``TopK``, ``RandK``, ``QSGD`` or ``Sign``.
 
     Attributes:
         fabric: The ``Fabric`` that launches the ranks.
@@ -111,6 +116,8 @@ class FederatedTrainer(RunView):
         deterministic: bool | Literal["warn"] | None = None,
         clients_per_round: int | None = None,
         barebones: bool = False,
+        privacy: Privacy | None = None,
+        compression: Compression | None = None,
     ) -> None:
         self._options = Options(
             seed=seed,
@@ -125,6 +132,8 @@ class FederatedTrainer(RunView):
             cohort_memory=parse_bytes("cohort_memory", cohort_memory),
             state_memory=parse_bytes("state_memory", state_memory),
             clients_per_round=clients_per_round,
+            privacy=_instance("privacy", privacy, Privacy, "ClientPrivacy(epsilon=4)"),
+            compression=_instance("compression", compression, Compression, "TopK(0.1)"),
         )
         self.max_rounds = check_count("max_rounds", max_rounds, 0)
         self.check_val_every_n_rounds = _optional_count("check_val_every_n_rounds", check_val_every_n_rounds)
@@ -249,6 +258,8 @@ class FederatedTrainer(RunView):
             verbose: Whether to print a table.
         """
         check_arguments(model, datamodule, self.algorithm)
+        if isinstance(self._options.privacy, SamplePrivacy):
+            warnings.warn("New clients adapt without noise, so ε does not cover their own samples.", stacklevel=2)
         work = None if epochs is None else Work.of(epochs, None)
         with self.ranks.without_timeout():
             self._run.newcomers = prepare_new_clients(self._simulation, model, datamodule, work, samples, new_labels)
@@ -303,6 +314,12 @@ class FederatedTrainer(RunView):
     def _show(self, scores: dict[str, float], verbose: bool) -> None:
         if verbose and self.is_global_zero and not self.barebones:
             print_scores(scores, f"{type(self.algorithm).__name__} after round {self.current_round}")
+
+
+def _instance(name: str, value: Any, kind: type, example: str) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"`{name}` is {value!r}. Pass an instance from `plfed.{name}`, such as `{example}`.")
+    return value
 
 
 def _optional_count(name: str, value: int | None) -> int | None:

@@ -1,0 +1,188 @@
+"""Compressed uploads: a client sends Q(Δ) in place of its change Δ to the weights that it received."""
+
+import math
+import warnings
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from plfed.checks import check_count, check_range
+from plfed.engine.federation.channels import Channel, ChannelSetting, Transfer
+from plfed.engine.federation.simulation import Simulation
+from plfed.engine.model.weights import Weights
+from plfed.seeding import torch_generator
+
+__all__ = ["QSGD", "Compression", "RandK", "Sign", "TopK"]
+
+
+class Compression(ChannelSetting):
+    """A compressor Q. Subclass it, and implement ``__call__`` and :meth:`nbytes`.
+
+    Attributes:
+        error_feedback: Whether a client keeps what was lost, e, and adds it to its next change: it sends Q(Δ + e), and
+            sets e ← Δ + e − Q(Δ + e). That needs ‖Q(x) − x‖ < ‖x‖, in expectation.
+    """
+
+    error_feedback = False
+
+    @abstractmethod
+    def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """What the server decodes when one client sends the vector ``x``. ``generator`` is on the CPU."""
+
+    @abstractmethod
+    def nbytes(self, size: int, value_bytes: int = 4) -> int:
+        """The length of the encoding of ``size`` values, where a whole value takes ``value_bytes``."""
+
+    def open(self, simulation: Simulation) -> Channel:
+        return CompressedUploads(self, simulation)
+
+
+class _Sparsifier(Compression):
+    def __init__(self, fraction: float, error_feedback: bool) -> None:
+        self.fraction, self.error_feedback = check_range("fraction", fraction, 0, 1, "(]"), error_feedback
+
+    def _kept(self, size: int) -> int:
+        return max(1, int(self.fraction * size + 0.5))
+
+
+class TopK(_Sparsifier):
+    """Sends the k values of largest magnitude, with their positions as a list or a bitmap, whichever is shorter.
+
+    >>> TopK(0.5)(torch.tensor([3.0, -4.0, 0.0, 1.0]), torch.Generator())
+    tensor([ 3., -4.,  0.,  0.])
+
+    Args:
+        fraction: The share of the values to send. Ties go to the lower position.
+        error_feedback: Whether a client adds what it left out to its next change.
+    """
+
+    def __init__(self, fraction: float = 0.1, error_feedback: bool = True) -> None:
+        super().__init__(fraction, error_feedback)
+
+    def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        k, magnitudes = self._kept(len(x)), x.abs()
+        least = magnitudes.topk(k, sorted=False).values.min()
+        above, tied = magnitudes > least, magnitudes == least
+        return torch.where(above | (tied & (tied.cumsum(0) <= k - above.sum())), x, 0)
+
+    def nbytes(self, size: int, value_bytes: int = 4) -> int:
+        k = self._kept(size)
+        return k * value_bytes + math.ceil(min(k * (size - 1).bit_length(), size) / 8)
+
+
+class RandK(_Sparsifier):
+    """Sends k values at random positions, which the server works out from a seed that both ends know.
+
+    Args:
+        fraction: The share of the values to send.
+        unbiased: Whether to divide them by that share, so that the expected value of Q(x) is x.
+        error_feedback: Whether a client adds what it left out to its next change. It does unless ``unbiased``.
+    """
+
+    def __init__(self, fraction: float = 0.1, unbiased: bool = False, error_feedback: bool | None = None) -> None:
+        if unbiased and error_feedback:
+            raise ValueError("Unbiased RandK can diverge under error feedback. Drop `unbiased` or `error_feedback`.")
+        super().__init__(fraction, not unbiased if error_feedback is None else error_feedback)
+        self.unbiased = unbiased
+
+    def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        positions = torch.randperm(len(x), generator=generator)[: self._kept(len(x))].to(x.device)
+        scale = len(x) / len(positions) if self.unbiased else 1
+        return torch.zeros_like(x).index_copy_(0, positions, scale * x[positions])
+
+    def nbytes(self, size: int, value_bytes: int = 4) -> int:
+        return self._kept(size) * value_bytes
+
+
+class QSGD(Compression):
+    """Sends the norm, and each value as a sign and a level, rounded at random so that Q(x) is unbiased::
+
+        Q(x)_i = sign(x_i) (‖x‖/s) ⌊s |x_i| / ‖x‖ + u_i⌋,      u_i uniform on [0, 1)
+
+    Alistarh et al., "QSGD: Communication-Efficient SGD via Gradient Quantization and Encoding", 2017. It has no error
+    feedback, under which it can diverge.
+
+    Args:
+        levels: The number s of levels above zero. 7 takes four bits a value, and 127 takes eight.
+        block_size: Give each run of this many values a norm of its own, as the error grows with their number.
+    """
+
+    def __init__(self, levels: int = 7, block_size: int | None = None) -> None:
+        self.levels = check_count("levels", levels)
+        self.block_size = None if block_size is None else check_count("block_size", block_size)
+
+    def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        width = min(self.block_size or len(x), len(x))
+        blocks = F.pad(x, (0, -len(x) % width)).view(-1, width)
+        step = blocks.norm(dim=1, keepdim=True) / self.levels
+        u = torch.rand(blocks.shape, generator=generator).to(x)
+        levels = torch.where(step > 0, blocks.abs() / step + u, 0).floor_().clamp_(max=self.levels)
+        return (blocks.sign() * step * levels).flatten()[: len(x)]
+
+    def nbytes(self, size: int, value_bytes: int = 4) -> int:
+        norms = math.ceil(size / (self.block_size or size))
+        return norms * value_bytes + math.ceil(size * (1 + self.levels.bit_length()) / 8)
+
+
+class Sign(Compression):
+    """Sends a bit for each value, and their mean magnitude: Q(x)_i = ±‖x‖₁/d, with + at zero.
+
+    >>> Sign()(torch.tensor([3.0, -4.0, 0.0, 1.0]), torch.Generator())
+    tensor([ 2., -2.,  2.,  2.])
+
+    Args:
+        error_feedback: Whether a client adds what was lost to its next change.
+    """
+
+    def __init__(self, error_feedback: bool = True) -> None:
+        self.error_feedback = error_feedback
+
+    def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        scale = x.abs().mean()
+        return torch.where(x < 0, -scale, scale)
+
+    def nbytes(self, size: int, value_bytes: int = 4) -> int:
+        return value_bytes + math.ceil(size / 8)
+
+
+class CompressedUploads(Channel):
+    """Compresses each upload of weights that the server sent. Buffers and other tensors travel whole."""
+
+    def __init__(self, compress: Compression, simulation: Simulation) -> None:
+        super().__init__()
+        self._compress, self._seed = compress, simulation.options.seed
+        self._algorithm = type(simulation.algorithm).__name__
+        if compress.error_feedback:
+            simulation.population.reserve(simulation.model.layout.initial.nbytes)
+
+    def send(self, transfer: Transfer) -> None:
+        starts = {key: start for key in transfer.upload if (start := transfer.start_of(key)) and start.part.size}
+        if transfer.upload and not starts:
+            self._object(transfer)
+        for key, start in starts.items():
+            changes = transfer.upload[key] - start
+            decoded = torch.stack([self._encode(transfer, row, key, change) for row, change in enumerate(changes)])
+            transfer.upload[key] = transfer.upload[key].with_params(start.params + decoded)
+            transfer.nbytes += len(changes) * self._compress.nbytes(start.part.size, changes.element_size())
+            transfer.nbytes -= changes.nbytes
+
+    def _encode(self, transfer: Transfer, row: int, key: str, change: Tensor) -> Tensor:
+        cohort, memory, name = transfer.cohort, transfer.memory[row], f"residual/{key}"
+        if name in memory:
+            change = change + memory[name].to(change.device)
+        generator = torch_generator(self._seed, cohort.round, cohort.ids[row], transfer.exchange, "compress", key)
+        decoded = self._compress(change, generator)
+        if self._compress.error_feedback:
+            memory[name] = change - decoded
+        return decoded + 0 * change.sum()  # A change that is not finite stays so, whichever values were left out.
+
+    def _object(self, transfer: Transfer) -> None:
+        name, keys = type(self._compress).__name__, ", ".join(map(repr, transfer.upload))
+        if any(isinstance(value, Weights) and value.part.size for value in transfer.upload.values()):
+            raise ValueError(
+                f"{self._algorithm} cannot be used with {name}: its upload {keys} is not a change to weights that the "
+                "server sent under the same name. Remove `compression`."
+            )
+        warnings.warn(f"{self._algorithm} uploads {keys} whole, as {name} acts on weights alone.", stacklevel=1)

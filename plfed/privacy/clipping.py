@@ -1,0 +1,63 @@
+"""Each sample's gradient, and the sum of those gradients once they are clipped."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plfed.engine.execution.dense import DenseExecutor
+from plfed.engine.execution.executors import Request, Result
+from plfed.engine.execution.gradients import Gradient, Outer, as_tensor
+
+
+class PerSampleDense(DenseExecutor):
+    """The batched pass through a stack of linear layers, in which each sample has a loss of its own.
+
+    A sample's weight gradient is the outer product of two vectors, so it is never written out.
+    """
+
+    def per_sample(self, request: Request) -> Result:
+        """Gradients and losses with a row for each sample of each client. Each layer must see one vector a sample."""
+        result, gradients = self.differentiate(request), dict[str, Gradient]()
+        for weight, bias in (stage for stage in self.stages if isinstance(stage, tuple)):
+            if isinstance(outer := result.gradients.get(weight), Outer):
+                delta, inputs = (
+                    factor.reshape(len(request.batch) * request.batch.size, -1, factor.shape[2]) for factor in outer
+                )
+                gradients |= {weight: Outer(delta, inputs)} | ({} if bias is None else {bias: delta.sum(1)})
+        return Result({name: g for name, g in gradients.items() if name in request.part.names}, result.logged)
+
+    def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any]:
+        samples = replace(request.batch, rows=slice(0, len(output)), size=1)
+        return super()._loss(replace(request, batch=samples), output, target.flatten(0, 1).unsqueeze(1))
+
+
+def add_clipped(
+    totals: Mapping[str, Tensor], gradients: Mapping[str, Gradient], shares: Tensor, clip_norm: float
+) -> None:
+    """Add Σ_i share_i g_i min(1, C / ‖g_i‖) to each client's row of ``totals``. What is not finite counts as zero.
+
+    ``shares`` is ``[clients, samples]``, and ``gradients`` have a row for each of its entries.
+    """
+    if not gradients:
+        return
+    gradients = {
+        name: g if isinstance(g, Outer) and g.delta.shape[1] == 1 else as_tensor(g) for name, g in gradients.items()
+    }
+    norms = torch.stack([_norms(gradient) for gradient in gradients.values()]).norm(dim=0)
+    factors = (clip_norm / norms.clamp(min=clip_norm)).nan_to_num_(0).view_as(shares).mul_(shares)
+    for name, gradient in gradients.items():
+        if isinstance(gradient, Outer):
+            delta, inputs = (factor.reshape(*shares.shape, -1).nan_to_num(0, 0, 0) for factor in gradient)
+            totals[name].baddbmm_(delta.mul_(factors.unsqueeze(2)).mT, inputs)
+        else:
+            rows = gradient.reshape(*shares.shape, -1).nan_to_num(0, 0, 0)
+            totals[name].add_(torch.bmm(factors.unsqueeze(1), rows).view_as(totals[name]))
+
+
+def _norms(gradient: Gradient) -> Tensor:
+    if isinstance(gradient, Outer):
+        return _norms(gradient.delta) * _norms(gradient.inputs)
+    return gradient.reshape(len(gradient), -1).norm(dim=1)

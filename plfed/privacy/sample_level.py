@@ -1,0 +1,178 @@
+"""Privacy for each sample: every client trains with DP-SGD, and keeps its own account."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plfed.engine.federation.channels import Channel, Transfer
+from plfed.engine.federation.simulation import Simulation
+from plfed.engine.federation.uploads import Uploads
+from plfed.engine.model.weights import State
+from plfed.internals import BatchNorm
+from plfed.privacy.accounting import Schedule, epsilon, largest_epsilon, renyi_epsilon
+from plfed.privacy.base import Privacy, PrivateChannel
+from plfed.privacy.dpsgd import Mechanism, PrivateCohort, expected_batch
+
+MOST_TIGHT_ACCOUNTS = 200  # Each takes a tenth of a second or more.
+
+
+class SamplePrivacy(Privacy):
+    """Hides any one training sample from everyone, the server too. Every gradient that a client takes is::
+
+        (Σ_i g_i min(1, C / ‖g_i‖) + N(0, z² C² I)) / b
+
+    over a fresh batch, which holds each of its n samples with the probability b/n; b is the data's ``batch_size``.
+    Abadi et al., "Deep Learning with Differential Privacy", 2016. A run reports the largest of its clients' ε.
+
+    Args:
+        clip_norm: The bound C on the norm of a sample's gradient.
+        delta: The δ of (ε, δ). Keep it well below 1/n.
+        noise_multiplier: The noise z, in units of C. The run reports its ε.
+        epsilon: A budget that no client exceeds in the whole run, in place of ``noise_multiplier``.
+    """
+
+    def __init__(
+        self,
+        clip_norm: float = 1.0,
+        delta: float = 1e-5,
+        noise_multiplier: float | None = None,
+        epsilon: float | None = None,
+    ) -> None:
+        super().__init__(clip_norm, delta, noise_multiplier, epsilon)
+
+    def open(self, simulation: Simulation) -> Channel:
+        return PrivateTraining(self, simulation)
+
+
+class PrivateTraining(PrivateChannel):
+    """Makes every cohort of a run a private one, and counts the clients' steps.
+
+    Its state has, for each client, the ``steps`` so far, the ``finishing`` steps that its personal model takes on top
+    of those, and under a budget the steps that were ``planned``.
+    """
+
+    level = "sample"
+
+    def __init__(self, privacy: SamplePrivacy, simulation: Simulation) -> None:
+        super().__init__(privacy, simulation)
+        self._check_module()
+        self._rates = [expected_batch(size, simulation.data.batch_size) / size for size in simulation.sizes]
+        self.state |= {name: self._by_client({}) for name in ("steps", "finishing", "planned")}
+        self._rehearsing, self._taken = False, dict[int, int]()
+        simulation.population.make_cohort = self._make_cohort
+
+    def _make_cohort(self, *arguments: Any) -> PrivateCohort:
+        mechanism = Mechanism(self.privacy.clip_norm, self.noise_multiplier, self.refusal, self._rehearsing)
+        return PrivateCohort(mechanism, *arguments)
+
+    def _check_module(self) -> None:
+        model, optimizers = self.simulation.model, self.simulation.runtime.optimizers
+        frozen = {inner for layer in model.layout.frozen_layers for inner in layer.modules()}
+        for layer in model.module.modules():
+            name, tracks = type(layer).__name__, getattr(layer, "track_running_stats", False)
+            if (isinstance(layer, BatchNorm) or tracks) and not (tracks and layer in frozen):
+                hint = "Use GroupNorm or LayerNorm in its place, or freeze it"
+                raise self.refusal("its statistics mix the samples, and have no noise", hint, name)
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+                raise self.refusal("`max_norm` changes the rows that the samples use", "Remove it", name)
+        if optimizers.needs_closure:
+            name = type(optimizers.template).__name__
+            raise self.refusal("it reads the loss, which has no noise", "Use SGD or Adam", name)
+
+    def _by_client(self, counts: dict[int, int]) -> Tensor:
+        return torch.tensor([counts.get(client, 0) for client in range(len(self.simulation.ids))])
+
+    def _schedules(self, steps: Tensor) -> list[Schedule]:
+        return list(zip(self._rates, (steps + self.state["finishing"]).tolist(), strict=True))
+
+    def schedules(self) -> list[Schedule]:
+        return self._schedules(self.state["steps"])
+
+    def planned_schedules(self, rounds: int) -> list[Schedule]:
+        """The sampled clients follow from the seed, so each client's visits are known beforehand."""
+        simulation, visits = self.simulation, Counter[int]()
+        for round in range(1, rounds + 1):
+            with self._in_round(round):
+                visits.update(map(int, simulation.algorithm.aggregator.select(simulation.server)))
+        self.state["planned"] = self._by_client(visits) * self._rehearse(training=True)
+        return self._schedules(self.state["planned"])
+
+    def plan(self, rounds: int) -> str:
+        self.state["finishing"] = self._rehearse(training=False)
+        return super().plan(rounds)
+
+    def _rehearse(self, training: bool) -> Tensor:
+        """The steps that each client takes in one visit, or to make its personal model. Nothing is kept."""
+        simulation, steps = self.simulation, dict[int, int]()
+        server, aggregator, callback = simulation.server, simulation.algorithm.aggregator, simulation.algorithm.callback
+        run, own = (callback.personalize, aggregator.scoring_message)
+        if training:
+            run, own = callback.local_update, aggregator.personal_message  # type: ignore[assignment]
+        self._rehearsing = True
+        try:
+            with simulation.model.attached(), self._in_round(simulation.round + 1):
+                for visit in simulation.population.cohorts(range(len(simulation.ids)), None):
+                    run(visit.cohort, aggregator.message(server) | own(server, visit.members))
+                    steps |= _steps_of(visit.members, visit.cohort)
+        finally:
+            self._rehearsing = False
+        return self._by_client(steps)
+
+    @contextmanager
+    def _in_round(self, round: int) -> Iterator[None]:
+        rounds = self.simulation.model.rounds
+        completed, rounds.completed, rounds.running = rounds.completed, round - 1, True
+        try:
+            yield
+        finally:
+            rounds.completed, rounds.running = completed, False
+
+    def protected(self) -> int:
+        return max(self.simulation.sizes)
+
+    def coverage(self) -> str:
+        return "ε covers what the uploads and the models tell of any one training sample."
+
+    def depends_on(self) -> dict[str, Any]:
+        return super().depends_on() | {"batch_size": self.simulation.data.batch_size}
+
+    def deliver(self, clients: list[int], message: State, personal: State, task: str) -> list[int]:
+        self.check_rounds(self.simulation.server.round)
+        self._taken = {}
+        return clients
+
+    def send(self, transfer: Transfer) -> None:
+        self._taken |= _steps_of(transfer.members, transfer.cohort)
+
+    def receive(self, uploads: Uploads, message: State) -> Uploads:
+        """Count the steps of all ranks. A round that would break the budget is refused before the server sees it."""
+        taken = {client: count for own in self.simulation.ranks.gather(self._taken) for client, count in own.items()}
+        steps, budget = self.state["steps"] + self._by_client(taken), self.privacy.epsilon
+        unplanned = budget is not None and bool((steps > self.state["planned"]).any())
+        if unplanned and largest_epsilon(self._schedules(steps), self.noise_multiplier, self.privacy.delta) > budget:
+            raise self.refusal(
+                f"its clients take more steps than could be foreseen, and round {self.simulation.server.round} would "
+                f"exceed the budget of ε = {budget:g}",
+                "Give `noise_multiplier` in place of `epsilon`",
+            )
+        self.state["steps"] = steps
+        return uploads
+
+    def describe_clients(self) -> dict[str, Sequence[Any]]:
+        schedules, largest = self.schedules(), self.epsilon
+        account = epsilon if len(set(schedules)) <= MOST_TIGHT_ACCOUNTS else renyi_epsilon
+        spent = {
+            own: account(own[0], self.noise_multiplier, own[1], self.privacy.delta) for own in sorted(set(schedules))
+        }
+        return {
+            "epsilon": [min(spent[own], largest) for own in schedules],
+            "private_steps": [steps for _, steps in schedules],
+        }
+
+
+def _steps_of(members: Sequence[int], cohort: Any) -> dict[int, int]:
+    return dict(zip(members, cohort.private.steps, strict=True))
