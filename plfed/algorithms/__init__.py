@@ -1,28 +1,56 @@
 """The algorithms, the rules that combine updates, and what a new algorithm is made of."""
 
 from plfed.algorithms.apfl import APFL
-from plfed.algorithms.averaging import Averaging, ServerOptimizer, apply_optimizer, shared_part, without_buffers
+from plfed.algorithms.averaging import (
+    Averaging,
+    ServerOptimizer,
+    apply_optimizer,
+    put_rows,
+    shared_part,
+    stack_models,
+    without_buffers,
+)
+from plfed.algorithms.cfl import CFL
 from plfed.algorithms.ditto import Ditto
+from plfed.algorithms.fedala import FedALA
+from plfed.algorithms.fedamp import FedAMP
 from plfed.algorithms.fedavg import FedAvg, FedAvgClient
 from plfed.algorithms.fedavg_ft import FedAvgFT, FineTuningClient
 from plfed.algorithms.fedbabu import FedBABU
 from plfed.algorithms.fedbn import FedBN
+from plfed.algorithms.fedcp import FedCP
 from plfed.algorithms.fedcr import FedCR
 from plfed.algorithms.feddyn import FedDyn
+from plfed.algorithms.fedem import FedEM
+from plfed.algorithms.fedfomo import FedFomo
+from plfed.algorithms.fedgh import FedGH
+from plfed.algorithms.fedlc import FedLC
 from plfed.algorithms.fedmtl import FedMTL
+from plfed.algorithms.fednova import FedNova
+from plfed.algorithms.fedpac import FedPAC
 from plfed.algorithms.fedper import FedPer, SplitClient
+from plfed.algorithms.fedproto import FedProto, alignment, no_prototypes, update_prototypes
 from plfed.algorithms.fedprox import FedProx
 from plfed.algorithms.fedrep import FedRep
+from plfed.algorithms.fedrod import FedRoD
+from plfed.algorithms.fenda import FENDA
+from plfed.algorithms.fml import FML
 from plfed.algorithms.fpfc import FPFC
+from plfed.algorithms.gpfl import GPFL
+from plfed.algorithms.ifca import IFCA, best_model, starting_models
+from plfed.algorithms.knn_per import KNNPer
 from plfed.algorithms.l2sgd import L2SGD
 from plfed.algorithms.lg_fedavg import LGFedAvg
 from plfed.algorithms.linear_fedrep import LinearFedRep
 from plfed.algorithms.local import Local, LocalClient
+from plfed.algorithms.moon import MOON
 from plfed.algorithms.per_fedavg import PerFedAvg
+from plfed.algorithms.pfedhn import PFedHN
 from plfed.algorithms.pfedmac import PFedMac
 from plfed.algorithms.pfedme import PFedMe, PFedMeClient, check_inner_step
 from plfed.algorithms.pooled import Pooled
 from plfed.algorithms.proxskip import ProxSkip
+from plfed.algorithms.qfedavg import QFedAvg
 from plfed.algorithms.reducers import Clipped, KNorm, Krum, Mean, Median, MultiKrum, Reducer, TrimmedMean, Updates
 from plfed.algorithms.scaffold import SCAFFOLD
 from plfed.checks import check_choice, check_count, check_positive, check_range
@@ -53,8 +81,14 @@ from plfed.protocol import (
 
 __all__ = [
     "APFL",
+    "CFL",
+    "FENDA",
+    "FML",
     "FPFC",
+    "GPFL",
+    "IFCA",
     "L2SGD",
+    "MOON",
     "SCAFFOLD",
     "Aggregator",
     "Algorithm",
@@ -67,18 +101,30 @@ __all__ = [
     "Configured",
     "Ditto",
     "Evaluation",
+    "FedALA",
+    "FedAMP",
     "FedAvg",
     "FedAvgClient",
     "FedAvgFT",
     "FedBABU",
     "FedBN",
+    "FedCP",
     "FedCR",
     "FedDyn",
+    "FedEM",
+    "FedFomo",
+    "FedGH",
+    "FedLC",
     "FedMTL",
+    "FedNova",
+    "FedPAC",
     "FedPer",
+    "FedProto",
     "FedProx",
     "FedRep",
+    "FedRoD",
     "FineTuningClient",
+    "KNNPer",
     "KNorm",
     "Krum",
     "LGFedAvg",
@@ -90,6 +136,7 @@ __all__ = [
     "ModelPass",
     "MultiKrum",
     "Objective",
+    "PFedHN",
     "PFedMac",
     "PFedMe",
     "PFedMeClient",
@@ -99,6 +146,7 @@ __all__ = [
     "Pooled",
     "PredictionRule",
     "ProxSkip",
+    "QFedAvg",
     "Reducer",
     "RuledWeights",
     "Server",
@@ -111,14 +159,21 @@ __all__ = [
     "Uploads",
     "Weights",
     "Work",
+    "alignment",
     "apply_optimizer",
     "average",
+    "best_model",
     "check_choice",
     "check_count",
     "check_inner_step",
     "check_positive",
     "check_range",
     "load_client_state",
+    "no_prototypes",
+    "put_rows",
     "shared_part",
+    "stack_models",
+    "starting_models",
+    "update_prototypes",
     "without_buffers",
 ]

@@ -1,8 +1,9 @@
 """The server of most algorithms."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -27,6 +28,19 @@ def shared_part(server: Server, part: PartLike) -> Weights:
 def without_buffers(weights: Weights) -> Weights:
     """The trainable values alone, for a rule whose buffers stay with each client."""
     return weights.select(weights.part.of(weights.part.params))
+
+
+def stack_models(models: Sequence[Weights]) -> Weights:
+    """Single models as the rows of one."""
+    buffers = {name: torch.stack([model.buffers[name] for model in models]) for name in models[0].buffers}
+    return Weights(models[0].part, torch.stack([model.params for model in models]), buffers)
+
+
+def put_rows(table: Weights, rows: Sequence[int], models: Weights) -> None:
+    """Overwrite these ``rows`` of ``table`` with ``models``, buffers too."""
+    table.params[list(rows)] = models.params
+    for name, buffer in models.buffers.items():
+        table.buffers[name][list(rows)] = buffer
 
 
 def apply_optimizer(

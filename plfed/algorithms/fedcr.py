@@ -36,10 +36,11 @@ class FedCRClient(SplitClient):
 
         def loss(module: Any, data: Any, noise: Tensor) -> dict[str, Tensor]:
             inputs, target = module.split_batch(data)
+            labels = target.argmax(1) if target[0].numel() > 1 else target.flatten().long()
             mean, std = (tensor.to(noise.dtype) for tensor in module.encode(inputs))
-            fit = module.loss(module.classify((mean + std * noise).flatten(0, 1)), target.repeat(self.samples))
-            kl = gaussian_kl(message["mean"][target], message["variance"][target], mean, std.square()).mean()
-            return {"loss": fit + self.kl_weight * kl, "mean": mean, "precision": std.pow(-2), "target": target}
+            fit = module.loss(module.classify((mean + std * noise).flatten(0, 1)), torch.cat([target] * self.samples))
+            kl = gaussian_kl(message["mean"][labels], message["variance"][labels], mean, std.square()).mean()
+            return {"loss": fit + self.kl_weight * kl, "mean": mean, "precision": std.pow(-2), "target": labels}
 
         def batches() -> Iterator[Batch]:
             for batch in cohort.batches(self.work):

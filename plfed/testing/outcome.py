@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from plfed.engine.model.rules import PREFIX as RULE_PREFIX
 from plfed.trainer import FederatedTrainer
 
 Outcome = dict[str, Tensor]
@@ -44,9 +45,9 @@ def outcome_of(trainer: FederatedTrainer) -> Outcome:
 
 
 def client_weights(outcome: Outcome) -> Tensor:
-    """All the floating-point values of all the clients' models, as one vector."""
+    """All the floating-point values of all the clients' weights, as one vector."""
     keys = sorted(key for key, value in outcome.items() if key.startswith("client") and value.is_floating_point())
-    return torch.cat([outcome[key].flatten().double() for key in keys])
+    return torch.cat([outcome[key].flatten().double() for key in keys if RULE_PREFIX not in key])
 
 
 def require(condition: object, complaint: str) -> None:

@@ -7,7 +7,12 @@ import torch
 
 from plfed import algorithms as a
 from plfed.algorithms import Algorithm, Averaging, ClientCallback, Work
+from plfed.models.fedcp import FedCPModel
+from plfed.models.fenda import FENDAModel
+from plfed.models.gpfl import GPFLModel
 from plfed.testing import Conformance, check_algorithm, check_ranks
+from plfed.testing.conformance import SIZES
+from plfed.testing.problems import Classifier, federation
 from tests.algorithms.catalogue import ALGORITHMS
 
 SHORT = {"steps": 2, "inner_steps": 2}
@@ -17,6 +22,17 @@ WHOLE, BODY, HEAD = (22_000, 22_000), (20_000, 20_000), (2_000, 2_000)
 # FedCR's body has 168 more, its 5 classes 4 means and 4 variances each, and a client says which classes it holds.
 GAUSSIAN = (5 * 4 * (1168 + 40 + 5), 5 * 4 * (1168 + 40))
 LINEAR = (5 * 4 * 98, 5 * 4 * 98)
+# The classes that the five clients hold between them, each with 20 features; and 5 prototypes with a byte each.
+HELD = sum(len(own.tensors[1].unique()) for own in federation(SIZES[:5], 4, False).load_clients().train.values())
+PROTOTYPES = 5 * (5 * 20 * 4 + 5)
+# GPFL adds a table and two networks to the body, and FedCP a gate and a head.
+CONDITIONED = (5 * 4 * (1000 + 100 + 2 * (420 + 40)),) * 2
+GATED = (5 * 4 * (1000 + 840 + 80 + 105),) * 2
+
+
+def around(kind):
+    return lambda batch_norm: kind(Classifier(batch_norm), input_shape=[49], num_classes=5, momentum=0.5)
+
 
 CASES = {
     "Local": (a.Local, (0, 0)),
@@ -46,6 +62,26 @@ CASES = {
     "FPFC": (partial(a.FPFC, steps=2), WHOLE),
     "FPFC heads": (partial(a.FPFC, part="head", cluster_models=True, steps=2), WHOLE),
     "FedCR": (partial(a.FedCR, samples=2), GAUSSIAN, "gaussian"),
+    "FedALA": (partial(a.FedALA, max_passes=12), WHOLE),
+    "FedProto": (a.FedProto, (HELD * 4 * 21, PROTOTYPES)),
+    "FedRoD": (a.FedRoD, WHOLE),
+    "FedAMP": (a.FedAMP, WHOLE),
+    "FedPAC": (a.FedPAC, (22_000 + 5 * 4 + HELD * 4 * 41, 22_000 + PROTOTYPES)),
+    "FedFomo": (partial(a.FedFomo, models=2), (22_000 + 5 * 4 * 2, 44_000)),
+    "KNNPer": (partial(a.KNNPer, lam=0.5), WHOLE),
+    "PFedHN": (partial(a.PFedHN, hidden=[4, 4], steps=2), WHOLE),
+    "IFCA": (partial(a.IFCA, 2), (22_000 + 5 * 8, 44_000)),
+    "CFL": (partial(a.CFL, 10, 0, 1), WHOLE),
+    "FedEM": (partial(a.FedEM, 2), (44_000, 44_000)),
+    "FedGH": (a.FedGH, (HELD * 4 * 21, 2_000)),
+    "MOON": (a.MOON, WHOLE),
+    "FedNova": (partial(a.FedNova, epochs=(1, 3)), (22_000 + 5 * 4, 22_000)),
+    "QFedAvg": (a.QFedAvg, (22_000 + 5 * 4, 22_000)),
+    "FedLC": (a.FedLC, WHOLE),
+    "GPFL": (a.GPFL, CONDITIONED, around(GPFLModel)),
+    "FedCP": (a.FedCP, GATED, around(FedCPModel)),
+    "FENDA": (a.FENDA, BODY, around(FENDAModel)),
+    "FML": (a.FML, WHOLE),
 }
 SUITES = {name: Conformance(factory, *model) for name, (factory, _, *model) in CASES.items()}
 CHECKS = ["executors", "batch_norm", "unequal_clients", "resume", "scoring", "precision"]

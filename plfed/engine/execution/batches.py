@@ -126,6 +126,10 @@ class Batch:
         """The same samples, with these :attr:`extras` and no outputs yet."""
         return replace(self, extras=extras, outputs={})
 
+    def take(self, values: Tensor) -> Tensor:
+        """Of ``[C, samples, ...]`` values for the cohort's training samples, those of this batch."""
+        return values[torch.arange(self.rows.start, self.rows.stop).unsqueeze(1), self.positions]
+
     def singles(self) -> Iterator[Batch]:
         """The same batch, one client at a time."""
         for position, row in enumerate(range(self.rows.start, self.rows.stop)):

@@ -31,6 +31,11 @@ class Evaluation(NamedTuple):
     logits: Tensor
     target: Tensor
 
+    @property
+    def labels(self) -> Tensor:
+        """A classifier's targets as class indices that can index a tensor."""
+        return self.target.reshape(self.logits.shape[:-1]).long()
+
 
 @dataclass(frozen=True)
 class Objective:

@@ -40,11 +40,12 @@ class ClientCallback(Configured, ABC):
     Attributes:
         plain_steps: Whether the rule assumes plain gradient steps. ``cohort.fit`` then uses the learning rate alone.
         needs: What the model and its data must offer, or be refused before training: ``"classes"``, ``"features"``
-            (the head's input is one tensor) and ``"one head"`` (the head is one module, which can run by itself).
+            (the head's input is one tensor), ``"one head"`` (the head is one module, which can run by itself), or a
+            class of which the model must be an instance.
     """
 
     plain_steps = False
-    needs: Collection[str] = ()
+    needs: Collection[str | type] = ()
 
     def __init_subclass__(cls) -> None:
         refuse_misspelt_hooks(cls, ClientCallback)

@@ -182,7 +182,7 @@ class Cohort:
         In place of weights, it takes what :meth:`evaluate_all` gave for them.
         """
         counts, found = self.class_counts(), self.evaluate_all(weights) if isinstance(weights, Weights) else weights
-        sums = [F.one_hot(seen.target, counts.shape[1]).mT.to(counts) @ seen.features for seen in found]
+        sums = [F.one_hot(seen.labels, counts.shape[1]).mT.to(counts) @ seen.features for seen in found]
         return torch.stack(sums) / counts.clamp(min=1).unsqueeze(2)
 
     def refresh_statistics(self, weights: Weights) -> Weights:

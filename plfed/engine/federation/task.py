@@ -50,7 +50,7 @@ def _inspect(runtime: Runtime) -> Task:
     with HeadWatcher(module) as head:
         features, logits, target = next(passes)[1]
     by_sample = isinstance(target, Tensor) and target.shape[:1] == logits.shape[:1] == features.shape[:1]
-    classifies = by_sample and target.dtype == torch.long and target.dim() == 1 and logits.dim() == 2
+    classifies = by_sample and not target.is_floating_point() and target[0].numel() == 1 and logits.dim() == 2
     layers = [layer for head in head_layers(module) for layer in head.modules() if type(layer) is not nn.Sequential]
     if classifies and (isinstance(layers[-1], nn.Softmax | nn.LogSoftmax) or logits.shape[1] < 2):
         classifies = False
@@ -59,11 +59,17 @@ def _inspect(runtime: Runtime) -> Task:
     return Task(logits.shape[1] if classifies else 0, math.prod(shape), shape, linear)
 
 
-def check_needs(name: str, needs: Iterable[str], runtime: Runtime) -> None:
+def check_needs(name: str, needs: Iterable[str | type], runtime: Runtime) -> None:
     """Refuse a model or data that the algorithm ``name`` cannot work with."""
     model = type(runtime.model.module).__name__
     for need in needs:
-        if need not in ("classes", "features", "one head"):
+        if isinstance(need, type):
+            if not isinstance(runtime.model.module, need):
+                raise TypeError(
+                    f"{name} needs a {need.__name__}, and got a {model}. Wrap it, as in "
+                    f"`{need.__name__}({model}(...))` or `--model {need.__name__} --model.body {model}`."
+                )
+        elif need not in ("classes", "features", "one head"):
             raise ValueError(f"{name} needs {need!r}. Choose among: classes, features, one head.")
         if need == "classes" and not task_of(runtime).classes:
             raise ValueError(

@@ -1,0 +1,43 @@
+"""FedLC: FedAvg with a margin for the classes that a client has few of."""
+
+from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.reducers import Reducer
+from plfed.checks import check_range
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, Objective, State, Work
+
+
+class FedLCClient(ClientCallback):
+    needs = ("classes",)
+
+    def __init__(self, work: Work, tau: float) -> None:
+        self.work, self.tau = work, check_range("tau", tau)
+
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        shift = -self.tau * cohort.class_counts().clamp(min=1e-8).pow(-0.25).unsqueeze(1)
+        batches = (batch.with_extras(shift=shift[batch.rows]) for batch in cohort.batches(self.work))
+        return {"model": cohort.fit(cohort.model(message["model"]), batches, loss=Objective())}
+
+
+class FedLC(Algorithm):
+    """FedAvg on the cross-entropy of the logits h(z)_c − τ n_kc^(−1/4), where n_kc is client k's count of class c.
+
+    A count of 0 is taken as 1e-8, and everyone predicts with the plain logits. Zhang et al., "Federated Learning with
+    Label Distribution Skew via Logits Calibration", 2022.
+
+    Args:
+        tau: The size τ of the margins; 0 is FedAvg.
+        epochs: Local epochs a round (default 1).
+        steps: Local steps a round, in place of epochs.
+        reducer: Combines the updates (default: the mean, weighted by samples).
+        server_optimizer: Applies the combined update with a torch optimizer.
+    """
+
+    def __init__(
+        self,
+        tau: float = 1.0,
+        epochs: Amount | None = None,
+        steps: Amount | None = None,
+        reducer: Reducer | None = None,
+        server_optimizer: ServerOptimizer | None = None,
+    ) -> None:
+        super().__init__(FedLCClient(Work.of(epochs, steps), tau), Averaging("all", reducer, server_optimizer))
