@@ -5,10 +5,19 @@ from typing import Literal
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedavg_ft import FineTuningClient
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, Amount, Cohort, State, Work
+from plfed.protocol import Algorithm, Amount, Cohort, State, Weights, Work, lora_layers
 
 
 class FedBABUClient(FineTuningClient):
+    def initial_state(self, model: Weights) -> State:
+        head = model.select("head").named()
+        if any(lora.b in head and lora.a not in head and not head[lora.b].any() for lora in lora_layers(model.part)):
+            raise ValueError(
+                "FedBABU keeps the head as it starts, and with LoRA's B at zero A would never move. Set the model's "
+                "`personal` to head."
+            )
+        return super().initial_state(model)
+
     def local_update(self, cohort: Cohort, message: State) -> State:
         w = cohort.fit(cohort.model(message["model"]), cohort.batches(self.work), "body")
         return {"model": w.select("body")}

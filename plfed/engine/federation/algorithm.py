@@ -143,7 +143,12 @@ class Algorithm(Configured):
     Args:
         callback: What a client does.
         aggregator: What the server does.
+
+    Attributes:
+        moves_frozen: Patterns of the names of frozen parameters that the server changes. They count as buffers.
     """
+
+    moves_frozen: Collection[str] = ()
 
     def __init__(self, callback: ClientCallback, aggregator: Aggregator) -> None:
         if not isinstance(callback, ClientCallback) or not isinstance(aggregator, Aggregator):
