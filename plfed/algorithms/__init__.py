@@ -44,6 +44,7 @@ from plfed.algorithms.lg_fedavg import LGFedAvg
 from plfed.algorithms.linear_fedrep import LinearFedRep
 from plfed.algorithms.local import Local, LocalClient
 from plfed.algorithms.moon import MOON
+from plfed.algorithms.mrmtl import MRMTL
 from plfed.algorithms.per_fedavg import PerFedAvg
 from plfed.algorithms.pfedhn import PFedHN
 from plfed.algorithms.pfedmac import PFedMac
@@ -89,6 +90,7 @@ __all__ = [
     "IFCA",
     "L2SGD",
     "MOON",
+    "MRMTL",
     "SCAFFOLD",
     "Aggregator",
     "Algorithm",

@@ -22,6 +22,7 @@ from plfed.protocol import (
 
 
 class APFLClient(ClientCallback):
+    privacy_levels = ("client", "sample")
     plain_steps = True
 
     def __init__(self, work: Work, alpha: float, adaptive: bool) -> None:

@@ -1,6 +1,6 @@
 """The server of most algorithms."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -67,6 +67,8 @@ class Averaging(Aggregator):
         server_optimizer: Applies the reduced update, as a negative gradient, with a torch optimizer.
         server_lr: β.
     """
+
+    privacy_levels: Collection[str] = ("client", "sample")
 
     def __init__(
         self,

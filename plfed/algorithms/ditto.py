@@ -7,6 +7,8 @@ from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Wei
 
 
 class DittoClient(ClientCallback):
+    privacy_levels = ("client", "sample")
+
     def __init__(self, work: Work, personal_work: Work, mu: float) -> None:
         self.work, self.personal_work, self.mu = work, personal_work, check_range("mu", mu)
 

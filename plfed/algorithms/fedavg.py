@@ -6,6 +6,8 @@ from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Wor
 
 
 class FedAvgClient(ClientCallback):
+    privacy_levels = ("client", "sample")
+
     def __init__(self, work: Work) -> None:
         self.work = work
 

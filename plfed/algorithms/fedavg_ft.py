@@ -10,6 +10,8 @@ from plfed.protocol import Algorithm, Amount, Cohort, State, Weights, Work
 
 
 class FineTuningClient(FedAvgClient):
+    privacy_levels = ("client", "sample")
+
     def __init__(self, work: Work, finetune_epochs: int, finetune_part: str) -> None:
         super().__init__(work)
         self.finetuning = Work.of(finetune_epochs, None, prefix="finetune_")

@@ -9,6 +9,8 @@ from plfed.protocol import Algorithm, Amount, Cohort, State, Weights, Work, lora
 
 
 class FedBABUClient(FineTuningClient):
+    privacy_levels = ("client", "sample")
+
     def initial_state(self, model: Weights) -> State:
         head = model.select("head").named()
         if any(lora.b in head and lora.a not in head and not head[lora.b].any() for lora in lora_layers(model.part)):

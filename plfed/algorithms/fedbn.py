@@ -19,6 +19,8 @@ def is_not_norm(layer: nn.Module) -> bool:
 
 
 class FedBNClient(SplitClient):
+    privacy_levels = ("client", "sample")
+
     def initial_state(self, model: Weights) -> State:
         if not model.select(is_norm).part:
             warnings.warn(

@@ -7,6 +7,8 @@ from plfed.protocol import Aggregator, Algorithm, Amount, ClientCallback, Cohort
 
 
 class FedDynClient(ClientCallback):
+    privacy_levels = ("sample",)
+
     def __init__(self, work: Work, mu: float) -> None:
         self.work, self.mu = work, mu
 
@@ -22,6 +24,8 @@ class FedDynClient(ClientCallback):
 
 
 class FedDynServer(Aggregator):
+    privacy_levels = ("sample",)
+
     def __init__(self, mu: float) -> None:
         self.mu = mu
 

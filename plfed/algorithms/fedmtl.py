@@ -13,6 +13,8 @@ from plfed.protocol import Aggregator, Algorithm, Amount, Batch, Cohort, Server,
 
 
 class FedMTLClient(LocalClient):
+    privacy_levels = ("sample",)
+
     def local_update(self, cohort: Cohort, message: State) -> State:
         def correction(v: Weights, batch: Batch) -> Tensor:
             return 2 * message["gamma"] * ((1 + message["diagonal"]) * v.params + message["others"][batch.rows])
@@ -24,6 +26,7 @@ class FedMTLClient(LocalClient):
 class FedMTLServer(Aggregator):
     """Keeps every client's last upload. Ω covers the sampled clients, as it is sent before any of them drops out."""
 
+    privacy_levels = ("sample",)
     stacked = ("own",)
 
     def __init__(self, gamma: float | None, omega: str) -> None:

@@ -8,6 +8,8 @@ from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, PartLike, 
 class SplitClient(ClientCallback):
     """Keeps the ``private`` part, trains the whole model and sends the rest."""
 
+    privacy_levels = ("client", "sample")
+
     def __init__(self, work: Work, private: PartLike) -> None:
         self.work, self.private = work, private
 

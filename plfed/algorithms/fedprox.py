@@ -7,6 +7,8 @@ from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Wor
 
 
 class FedProxClient(ClientCallback):
+    privacy_levels = ("client", "sample")
+
     def __init__(self, work: Work, mu: float) -> None:
         self.work, self.mu = work, check_range("mu", mu)
 

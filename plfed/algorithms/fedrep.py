@@ -6,6 +6,8 @@ from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Wei
 
 
 class FedRepClient(ClientCallback):
+    privacy_levels = ("client", "sample")
+
     def __init__(self, head_work: Work, body_work: Work, cache_features: bool) -> None:
         self.head_work, self.body_work, self.cache_features = head_work, body_work, cache_features
 

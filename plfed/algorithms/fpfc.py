@@ -39,6 +39,8 @@ def pair_rows(i: Tensor | int, j: Tensor, count: int) -> Tensor:
 
 
 class FPFCClient(ClientCallback):
+    privacy_levels = ("sample",)
+
     def __init__(self, work: Work, rho: float, part: str) -> None:
         self.work, self.rho, self.part = work, rho, part
 
@@ -66,6 +68,8 @@ class FPFCClient(ClientCallback):
 
 class FPFCServer(Aggregator):
     """Keeps every v_i, and θ_ij and u_ij for i < j alone, a row a pair, as both are antisymmetric."""
+
+    privacy_levels = ("sample",)
 
     weighting, stacked = "samples", ("fused",)
 

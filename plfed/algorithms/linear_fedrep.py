@@ -1,5 +1,6 @@
 """FedRep for linear regression, with exact heads."""
 
+from collections.abc import Collection
 from typing import Literal
 
 import torch
@@ -42,6 +43,7 @@ def least_squares(features: Tensor, y: Tensor) -> Tensor:
 
 
 class LinearFedRepClient(ClientCallback):
+    privacy_levels = ("client",)
     plain_steps = True
 
     def __init__(self, head_steps: int | None) -> None:
@@ -93,10 +95,14 @@ class LinearFedRepClient(ClientCallback):
 
 
 class LinearFedRepServer(Averaging):
+    privacy_levels: Collection[str] = ()
+
     def __init__(self, init: str, reducer: Reducer, server_optimizer: ServerOptimizer | None) -> None:
         super().__init__("body", reducer, server_optimizer)
         self.init = check_choice("init", init, ("moments", "projected", "random"))
         self.stacked = (*self.stacked, "regressor")
+        if init == "random":  # The others ask every client again, for statistics of its data.
+            self.privacy_levels = ("client",)
 
     def initial_state(self, server: Server) -> State:
         factors(server.initial)

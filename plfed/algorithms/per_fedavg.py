@@ -1,5 +1,7 @@
 """Per-FedAvg: a global model that is one gradient step from each client's."""
 
+from collections.abc import Collection
+
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_positive, check_range
@@ -8,10 +10,13 @@ from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Wei
 
 class PerFedAvgClient(ClientCallback):
     plain_steps = True
+    privacy_levels: Collection[str] = ("client", "sample")
 
     def __init__(self, work: Work, inner_lr: float, hessian_free: bool, delta: float) -> None:
         self.work, self.hessian_free = work, hessian_free
         self.inner_lr, self.delta = check_range("inner_lr", inner_lr), check_positive("delta", delta)
+        if hessian_free:  # A difference of two noisy gradients, over 2δ, is all noise.
+            self.privacy_levels = ("client",)
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         local = cohort.model(message["model"])

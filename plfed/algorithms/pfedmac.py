@@ -14,6 +14,8 @@ from plfed.protocol import Algorithm, Amount, Server, State, Weights, Work, aver
 
 
 class PFedMacClient(PFedMeClient):
+    privacy_levels = ("client", "sample")
+
     def __init__(self, work: Work, lam: float, inner_steps: int, inner_lr: float, ridge: float, l1: float) -> None:
         super().__init__(work, lam, inner_steps, inner_lr, "inner")
         self.ridge, self.l1 = check_range("ridge", ridge), check_range("l1", l1)

@@ -11,6 +11,7 @@ from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Wei
 
 
 class PFedMeClient(ClientCallback):
+    privacy_levels = ("client", "sample")
     plain_steps = True
 
     def __init__(self, work: Work, lam: float, inner_steps: int, inner_lr: float, personal_model: str) -> None:

@@ -8,6 +8,7 @@ from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, St
 
 
 class ScaffoldClient(ClientCallback):
+    privacy_levels = ("sample",)
     plain_steps = True
 
     def __init__(self, work: Work) -> None:
@@ -27,6 +28,8 @@ class ScaffoldClient(ClientCallback):
 
 
 class ScaffoldServer(Averaging):
+    privacy_levels = ("sample",)
+
     def initial_state(self, server: Server) -> State:
         return super().initial_state(server) | {"control": torch.zeros_like(server.initial.params)}
 

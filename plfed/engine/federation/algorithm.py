@@ -16,7 +16,7 @@ from plfed.engine.federation.uploads import Uploads
 from plfed.engine.model.weights import State, Weights
 
 # A subclass may be older than these, so a method whose name resembles one of them only gets a warning.
-_LATER_HOOKS = ("needs", "summed", "sparse", "newcomer_message")
+_LATER_HOOKS = ("needs", "summed", "sparse", "newcomer_message", "privacy_levels")
 
 
 def refuse_misspelt_hooks(cls: type, base: type) -> None:
@@ -42,10 +42,13 @@ class ClientCallback(Configured, ABC):
         needs: What the model and its data must offer, or be refused before training: ``"classes"``, ``"features"``
             (the head's input is one tensor), ``"one head"`` (the head is one module, which can run by itself), or a
             class of which the model must be an instance.
+        privacy_levels: The kinds of privacy that the rule keeps intact, of ``"client"`` and ``"sample"``. Each class
+            declares its own, as a subclass does not inherit them.
     """
 
     plain_steps = False
     needs: Collection[str | type] = ()
+    privacy_levels: Collection[str] = ()
 
     def __init_subclass__(cls) -> None:
         refuse_misspelt_hooks(cls, ClientCallback)
@@ -86,6 +89,7 @@ class Aggregator(Configured, ABC):
         summed: The uploads of which the rule needs ``uploads.sum``, which is not weighted.
         sparse: The uploads, ``[C, rows, ...]``, whose rows of zeros are not sent, as for classes that a client lacks.
         needs_everyone: Whether the rule is valid only if every client takes part in every round.
+        privacy_levels: As for :class:`ClientCallback`. Both halves must declare a level.
     """
 
     weighting = "uniform"
@@ -93,6 +97,7 @@ class Aggregator(Configured, ABC):
     summed: Collection[str] = ()
     sparse: Collection[str] = ()
     needs_everyone = False
+    privacy_levels: Collection[str] = ()
     _trains_clients = True
 
     def __init_subclass__(cls) -> None:
