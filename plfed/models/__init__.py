@@ -4,7 +4,19 @@ from plfed.models.cnn import CNN
 from plfed.models.dense import MLP, Linear
 from plfed.models.gaussian import GaussianHead, GaussianModel
 from plfed.models.lstm import LSTM
+from plfed.models.pretrained import TimmModel, TransformersModel
 from plfed.models.split import SplitModel
 from plfed.models.vision import TorchvisionModel
 
-__all__ = ["CNN", "LSTM", "MLP", "GaussianHead", "GaussianModel", "Linear", "SplitModel", "TorchvisionModel"]
+__all__ = [
+    "CNN",
+    "LSTM",
+    "MLP",
+    "GaussianHead",
+    "GaussianModel",
+    "Linear",
+    "SplitModel",
+    "TimmModel",
+    "TorchvisionModel",
+    "TransformersModel",
+]
