@@ -38,6 +38,15 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
+def gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(gpu_count())]
+
+
+def is_gpu(accelerator: str) -> bool:
+    """Whether this answer of :func:`choose_accelerator` means the devices of :func:`gpus`."""
+    return accelerator == "cuda"
+
+
 def choose_accelerator(requested: str) -> str:
     """Fabric's name for what ``accelerator`` asks for. ``auto`` takes CUDA or else the CPU."""
     if requested == "gpu" and gpu_count():

@@ -2,24 +2,24 @@
 
 import logging
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 log = logging.getLogger("plfed")
 
+_OF_THE_JOB = ("SLURM_", "TORCHELASTIC_", "MASTER_", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "RANK", "WORLD_SIZE")
+
 
 @dataclass(frozen=True)
 class Launcher:
-    """A program that has started every rank already."""
+    """A program that has started every rank already: ``size`` in all, and ``per_node`` on this node."""
 
     name: str
     size: int
     nodes: int
-
-    @property
-    def per_node(self) -> int:
-        return self.size // self.nodes
+    per_node: int
 
 
 def find_launcher() -> Launcher | None:
@@ -28,20 +28,38 @@ def find_launcher() -> Launcher | None:
     if "TORCHELASTIC_RUN_ID" in env:
         size = int(env["WORLD_SIZE"])
         nodes = int(env.get("GROUP_WORLD_SIZE", size // int(env.get("LOCAL_WORLD_SIZE", size))))
-        launcher = Launcher("torchrun", size, nodes)
-    elif "SLURM_NTASKS" in env and not _is_interactive():
-        launcher = Launcher("SLURM", int(env["SLURM_NTASKS"]), int(env.get("SLURM_NNODES", 1)))
-        if launcher.size > 1 and env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env:
-            raise ValueError(f"The SLURM job has {launcher.size} tasks, and only one is running. Start it with `srun`.")
-        if launcher.nodes == 1:  # Lightning insists on this, which `--ntasks` alone does not set.
-            env.setdefault("SLURM_NTASKS_PER_NODE", str(launcher.size))
-    else:
+        return _evenly("torchrun", size, nodes)
+    if "SLURM_NTASKS" not in env or _is_interactive():
         return None
-    if launcher.size % launcher.nodes:
-        raise ValueError(
-            f"{launcher.name} started {launcher.size} processes on {launcher.nodes} nodes. Start as many on each node."
-        )
-    return launcher
+    size, nodes = int(env["SLURM_NTASKS"]), int(env.get("SLURM_NNODES", 1))
+    if env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env:
+        if size > 1:
+            raise ValueError(f"The SLURM job has {size} tasks, and only one is running. Start it with `srun`.")
+        return Launcher("SLURM", 1, 1, 1)
+    counts = _tasks_on_each_node(env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE", ""))
+    if sum(counts) == size:  # `--ntasks` alone lets SLURM put a different number on each node.
+        return Launcher("SLURM", size, len(counts), counts[int(env.get("SLURM_NODEID", 0))])
+    return _evenly("SLURM", size, nodes)
+
+
+def _tasks_on_each_node(text: str) -> list[int]:
+    """SLURM's short form, written out.
+
+    >>> _tasks_on_each_node("3(x2),1")
+    [3, 3, 1]
+    """
+    return [int(tasks) for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(nodes or 1))]
+
+
+def _evenly(name: str, size: int, nodes: int) -> Launcher:
+    if size % nodes:
+        raise ValueError(f"{name} started {size} processes on {nodes} nodes. Start as many on each node.")
+    return Launcher(name, size, nodes, size // nodes)
+
+
+def without_launcher() -> dict[str, str]:
+    """This process's variables, for a child that must not take itself for a rank of this job."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_OF_THE_JOB)}
 
 
 def was_restarted() -> bool:

@@ -6,49 +6,88 @@ import sys
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.utilities import rank_zero_warn
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from plfed.checks import check_count
-from plfed.cluster.environment import find_launcher
+from plfed.cluster.environment import Launcher, find_launcher
 from plfed.cluster.processes import GRACE_SECONDS, PARENT, Children, follow_parent
 from plfed.cluster.ranks import Groups, Ranks
-from plfed.cluster.rendezvous import meet
+from plfed.cluster.rendezvous import exchange_names, meet
 from plfed.cluster.signals import requeue_on_signal
+from plfed.cluster.slurm import SlurmStep
+from plfed.devices import choose_accelerator, collective_backend, gpu_count, gpus, hardware_id, is_gpu, is_host
 
 STARTING_SECONDS = 120.0  # The least time that ranks get to import and to find each other.
 NO_TIMEOUT = timedelta(days=1)
 
+Devices = int | str | list[int]
+
 _children = Children()
+_own_gpu: list[int] = []  # The index of this rank's GPU, once it has joined a job on GPUs.
 _groups: dict[float, Groups] = {}
 
 
-def make_fabric(accelerator: str, devices: int | str | list[int], num_nodes: int | str, timeout: float) -> Fabric:
+def make_fabric(accelerator: str, devices: Devices, num_nodes: int | str, timeout: float) -> Fabric:
     """A Fabric for these devices. It supplies the processes and their group; it never wraps a client's model."""
     follow_parent()
-    launcher = find_launcher()
-    apart = _has_joined() and devices in (1, "1") and num_nodes in (1, "auto")
-    if launcher is not None and not apart:
-        devices = launcher.per_node if devices == "auto" else devices
-        num_nodes = launcher.nodes if num_nodes == "auto" else num_nodes
-    nodes = 1 if num_nodes == "auto" else check_count("num_nodes", num_nodes)
-    try:
-        fabric = Fabric(accelerator=accelerator, devices=devices, num_nodes=nodes, plugins=LightningEnvironment())
-    except (MisconfigurationException, RuntimeError, TypeError) as error:
-        raise ValueError(f"Cannot use `accelerator={accelerator!r}` with `devices={devices!r}`: {error}") from error
-    per_node = getattr(fabric.strategy, "num_processes", 1)
-    if launcher is not None and not apart and (per_node, nodes) != (launcher.per_node, launcher.nodes):
-        raise ValueError(
-            f"`devices={devices}` and `num_nodes={nodes}` make a world size of {per_node * nodes}, but {launcher.name} "
-            f"started {launcher.size}: {launcher.per_node} on each of {launcher.nodes} node(s). Leave both at 'auto', "
-            "or start other processes."
-        )
+    accelerator, launcher = choose_accelerator(accelerator), find_launcher()
+    nodes = None if num_nodes == "auto" else check_count("num_nodes", num_nodes)
+    if _has_joined() and devices in (1, "1") and nodes in (1, None):  # A trainer on its own, beside the job's.
+        return _fabric(accelerator, list(_own_gpu) if _own_gpu and is_gpu(accelerator) else 1)
+    if launcher is not None:
+        return _under(launcher, accelerator, devices, nodes or launcher.nodes, timeout)
+    fabric = _fabric(accelerator, devices, nodes or 1)
     if not isinstance(fabric.strategy, DDPStrategy):
         return fabric
-    return Fabric(accelerator=accelerator, devices=devices, num_nodes=nodes, strategy=_Strategy(timeout))
+    return Fabric(accelerator=accelerator, devices=devices, num_nodes=nodes or 1, strategy=_Strategy(timeout))
+
+
+def _fabric(accelerator: str, devices: Devices, nodes: int = 1) -> Fabric:
+    try:
+        return Fabric(accelerator=accelerator, devices=devices, num_nodes=nodes, plugins=LightningEnvironment())
+    except (MisconfigurationException, RuntimeError, TypeError) as error:
+        raise ValueError(f"Cannot use `accelerator={accelerator!r}` with `devices={devices!r}`: {error}") from error
+
+
+def _under(launcher: Launcher, accelerator: str, devices: Devices, nodes: int, timeout: float) -> Fabric:
+    """The Fabric of one of the ranks that ``launcher`` has started."""
+    if devices == "auto":
+        devices = launcher.per_node
+        if is_gpu(accelerator) and gpu_count() > devices:
+            rank_zero_warn(
+                f"{launcher.name} started {devices} process(es) on this node, which has {gpu_count()} GPUs. A process "
+                "uses one GPU, so start one for each."
+            )
+    takes_turns = is_gpu(accelerator) and str(devices) == str(launcher.per_node)
+    fabric = _fabric(accelerator, 1 if takes_turns else devices, nodes)
+    places = getattr(fabric.strategy, "parallel_devices", None) or [fabric.device]
+    if takes_turns:
+        places = _gpus_of_node(launcher)
+    if (len(places), nodes) != (launcher.per_node, launcher.nodes):
+        raise ValueError(
+            f"`devices={devices}` and `num_nodes={nodes}` make a world size of {len(places) * nodes}, but "
+            f"{launcher.name} started {launcher.size}: {launcher.per_node} on each of {launcher.nodes} node(s). Leave "
+            "both at 'auto', or start other processes."
+        )
+    if launcher.size == 1:
+        return fabric
+    environment = SlurmStep() if launcher.name == "SLURM" else TorchElasticEnvironment()
+    strategy = _Strategy(timeout, parallel_devices=places, cluster_environment=environment)
+    return Fabric(accelerator=accelerator, devices=1, num_nodes=nodes, strategy=strategy)
+
+
+def _gpus_of_node(launcher: Launcher) -> list[torch.device]:
+    """A GPU for each of the node's ranks, in turn. Under ``--gpus-per-task=1``, each sees only its own, as GPU 0."""
+    visible = gpus()
+    if len(visible) < launcher.per_node:  # NCCL would try to reach into the GPUs that are hidden from this rank.
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+    return [visible[rank % len(visible)] for rank in range(launcher.per_node)]
 
 
 def launch(fabric: Fabric) -> Ranks:
@@ -71,8 +110,10 @@ def _launch_several(fabric: Fabric, strategy: "_Strategy") -> Groups:
                 "as a script, or set `devices=1`."
             )
         os.environ[PARENT] = str(os.getpid())
+    if isinstance(strategy.cluster_environment, SlurmStep):
+        strategy.cluster_environment.use_own_cores()
     fabric.launch()
-    if dist.get_world_size() != (size := strategy.num_processes * strategy.num_nodes):
+    if dist.get_world_size() != (size := strategy.world_size):
         raise ValueError(
             f"The job has a world size of {dist.get_world_size()}, and this trainer asks for {size}. Give every "
             "trainer in a script the same `devices` and `num_nodes`, or one device."
@@ -86,8 +127,8 @@ def is_redundant(fabric: Fabric) -> bool:
 
 
 class _Strategy(DDPStrategy):
-    def __init__(self, seconds: float) -> None:
-        super().__init__()
+    def __init__(self, seconds: float, **placement: Any) -> None:
+        super().__init__(**placement)
         self.seconds = seconds
 
     def setup_environment(self) -> None:
@@ -106,7 +147,10 @@ class _Strategy(DDPStrategy):
         address, port = self.cluster_environment.main_address, self.cluster_environment.main_port
         store = meet(address, port, rank, size, self.num_nodes == 1, timeout)
         self.accelerator.setup_device(device)
-        backend, device_id = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        names = [] if is_host(device) else exchange_names(store, rank, size, hardware_id(device))
+        backend = collective_backend(device, names)
+        device_id = None if backend == "gloo" else device
+        _own_gpu[:] = [] if is_host(device) else [device.index]
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id)
         atexit.register(_leave, timeout.total_seconds())
 
@@ -122,7 +166,7 @@ def _groups_for(seconds: float) -> Groups:
         timeout = timedelta(seconds=seconds)
         objects = dist.new_group(backend="gloo", timeout=timeout)
         tensors = objects if dist.get_backend() == "gloo" else dist.new_group(timeout=timeout)
-        _groups[seconds] = Groups(objects, tensors, untimed)
+        _groups[seconds] = Groups(objects, tensors, untimed, on_host=tensors is objects)
     return _groups[seconds]
 
 

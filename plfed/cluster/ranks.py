@@ -11,6 +11,8 @@ import torch.distributed as dist
 from lightning.fabric import Fabric
 from torch import Tensor
 
+from plfed.devices import HOST
+
 T = TypeVar("T")
 
 
@@ -22,12 +24,14 @@ class Groups:
         objects: For Python values, on the CPU.
         tensors: For tensors, on the ranks' devices.
         untimed: As ``objects``, without the timeout.
+        on_host: Whether ``tensors`` is gloo's, which does only some collectives on a device.
         broken: Whether a collective has failed, after which the ranks are out of step for good.
     """
 
     objects: Any = None
     tensors: Any = None
     untimed: Any = None
+    on_host: bool = False
     broken: bool = False
 
 
@@ -37,6 +41,11 @@ class Ranks:
     def __init__(self, fabric: Fabric, groups: Groups | None = None) -> None:
         self.fabric, self._groups, self._untimed = fabric, groups or Groups(), False
         self.rank, self.size, self.device = fabric.global_rank, fabric.world_size, fabric.device
+
+    @property
+    def _wire(self) -> torch.device:
+        """Where tensors must lie to be sent."""
+        return HOST if self._groups.on_host else self.device
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:
@@ -95,22 +104,24 @@ class Ranks:
         if self.size == 1 or not tensors:
             return tensors
         flat = torch.cat([tensor.flatten() for tensor in tensors.values()])
-        self._collective(dist.all_reduce, flat, group=self._groups.tensors)
-        pieces = flat.split([tensor.numel() for tensor in tensors.values()])
+        self._collective(dist.all_reduce, total := flat.to(self._wire), group=self._groups.tensors)
+        pieces = total.to(flat.device).split([tensor.numel() for tensor in tensors.values()])
         return {name: piece.view_as(t).to(t.dtype) for (name, t), piece in zip(tensors.items(), pieces, strict=True)}
 
     def broadcast(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Rank 0's values of tensors that every rank has."""
-        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        copies = {
+            name: t.to(self._wire, memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
+        }
         for copy in copies.values():
             self._collective(dist.broadcast, copy.view(-1).view(torch.uint8), 0, group=self._groups.tensors)
-        return copies
+        return {name: copy.to(tensors[name].device) for name, copy in copies.items()}
 
     def swap(self, parcels: Sequence[bytes]) -> list[bytes]:
         """Send ``parcels[r]`` to rank ``r``, and return what each rank sent here."""
         lengths = [len(parcel) for parcel in parcels]
         incoming = [row[self.rank] for row in self.gather(lengths)]
-        sent = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8).to(self.device)
+        sent = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8).to(self._wire)
         received = sent.new_empty(sum(incoming))
         self._collective(dist.all_to_all_single, received, sent, incoming, lengths, group=self._groups.tensors)
         return [piece.numpy().tobytes() for piece in received.cpu().split(incoming)]
