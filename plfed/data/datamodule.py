@@ -14,9 +14,10 @@ from torch.utils.data import Subset
 from plfed.checks import check_count, check_range
 from plfed.data.batches import Collate, first_tensor, split_batch, take
 from plfed.data.fingerprint import fingerprint
+from plfed.data.folds import check_fold, split_fold
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
-from plfed.data.io.files import natural_key
+from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
 from plfed.data.labels import TargetReader
 from plfed.data.partitions.splits import HoldOut
 from plfed.data.raw_text import is_text_to_write
@@ -47,6 +48,9 @@ class FederatedDataModule(LightningDataModule):
         val_fraction: The share of each client's training data to set aside for validation.
         new_clients: Clients to hold out of training, for ``adapt``: a number to draw at random, or a list of ids.
         stratify: Keep each client's class proportions in the validation and test samples that are set aside.
+        folds: For cross-validation: join each client's training and test samples, and divide them into this many
+            stratified folds.
+        fold: The fold to test on, from 1.
 
     Attributes:
         seed: The trainer's seed, set before :meth:`setup`. It governs the partition and the splits.
@@ -70,6 +74,10 @@ class FederatedDataModule(LightningDataModule):
     num_classes: int | None = None
     window_gap: int | None = None
     raw_text = False
+    _rules = CURRENT_RULES
+    _has_rules = False  # Whether the source heeds the version of the reading rules, and keeps it in its state.
+    _reopened = False
+    _pixel_range: tuple[float, float] | None = None
 
     def __init__(
         self,
@@ -78,6 +86,8 @@ class FederatedDataModule(LightningDataModule):
         val_fraction: float = 0.0,
         new_clients: int | list[str | int] = 0,
         stratify: bool = False,
+        folds: int | None = None,
+        fold: int = 1,
     ) -> None:
         super().__init__()
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
@@ -89,6 +99,7 @@ class FederatedDataModule(LightningDataModule):
             else check_count("new_clients", new_clients, 0)
         )
         self.stratify = stratify
+        self.folds, self.fold = check_fold(folds, fold)
         self.seed = 0
         self._seed_in_use: int | None = None
         self._given: Clients | None = None
@@ -139,6 +150,11 @@ class FederatedDataModule(LightningDataModule):
 
     def read_as_stored(self, state_dict: dict[str, Any]) -> None:
         """Prepare to read a stored run's own files as that run did. ``state_dict`` is the one in its checkpoint."""
+        self._reopened = True
+        rules = state_dict.get("rules", FIRST_RULES) if isinstance(state_dict, dict) else FIRST_RULES
+        if self._has_rules and rules != self._rules:
+            self._rules = rules
+            self._forget_setup()
 
     def keep_text(self, raw: bool) -> None:
         """Serve texts as strings, or else as token ids. The trainer passes on the model's ``reads_text``."""
@@ -161,6 +177,8 @@ class FederatedDataModule(LightningDataModule):
         self.clients = _only(loaded, [client for client in ids if client not in held])
         if held:
             self.newcomers = _only(loaded, [client for client in ids if client in held])
+        if self.folds:
+            self._choose_fold(self.folds)
         if self.val_fraction and not self.clients.val:
             self._carve_validation()
         self._seed_in_use = self.seed  # The hook may read `info`, which must not start the setup again.
@@ -179,6 +197,13 @@ class FederatedDataModule(LightningDataModule):
         """Run :meth:`setup`; a subclass's own, which may not be safe to repeat, only if it has never run."""
         if type(self).setup is FederatedDataModule.setup or not hasattr(self, "clients"):
             self.setup("fit")
+
+    def _choose_fold(self, folds: int) -> None:
+        if self.window_gap is not None:
+            raise ValueError("`folds` would train on what comes after the test data in time or text. Leave it out.")
+        old, read = self.clients, TargetReader(self.collate_fn)
+        train, test = split_fold(old.train, old.test, folds, self.fold, self.seed, read)
+        self.clients = Clients(train, old.val, test)
 
     def _carve_validation(self) -> None:
         hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap, self.stratify)
@@ -236,12 +261,30 @@ class FederatedDataModule(LightningDataModule):
 
     def read_inputs(self, path: str | Path) -> Inputs:
         """Read new raw input to predict on: a ``.npy`` file, an image, or a folder of either."""
+        if (like := self._stored_input()) is None:
+            raise TypeError(f"The inputs of {type(self).__name__} are not plain tensors. Override `read_inputs`.")
+        white = self.transform.scale if isinstance(self.transform, Normalize) else 255
+        return read_inputs(path, like, white, self._pixel_range)
+
+    def describe_reader(self) -> dict[str, Any] | None:
+        """What an export needs to do the work of :meth:`read_inputs`, or ``None`` if only this object's code can."""
+        self._ensure_setup()
+        return self._describe_reader() if self.read_inputs.__module__.startswith("plfed.") else None
+
+    def _describe_reader(self) -> dict[str, Any] | None:
+        if self.raw_text:
+            return {"kind": "texts"}
+        if (like := self._stored_input()) is None:
+            return None
+        dtype = str(like.dtype).removeprefix("torch.")
+        return {"kind": "arrays", "shape": list(like.shape), "dtype": dtype, "pixel_range": self._pixel_range}
+
+    def _stored_input(self) -> Tensor | None:
+        """A sample's input before any transform, if it is a plain tensor."""
         self._ensure_setup()
         with preserved_rng():
             stored = self._first_sample()[0]
-        if self.collate_fn is not None or not isinstance(stored, Tensor):
-            raise TypeError(f"The inputs of {type(self).__name__} are not plain tensors. Override `read_inputs`.")
-        return read_inputs(path, stored[0], self.transform.scale if isinstance(self.transform, Normalize) else 255)
+        return stored[0] if self.collate_fn is None and isinstance(stored, Tensor) else None
 
     def diagnose(self, global_state: Mapping[str, Tensor]) -> dict[str, float]:
         """Figures to log each round that compare the server's tensors with a truth that the data knows."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from plfed.data.info import DataInfo
-from plfed.data.inputs import Inputs
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Samples
 
@@ -28,9 +26,6 @@ class Encoder(Protocol):
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
         """The model's inputs, a row for each raw one. Only ``rows`` need be filled in."""
 
-    def read_inputs(self, rule: Rule, path: str | Path) -> Inputs:
-        """The model's inputs for the raw inputs in a file."""
-
     def details(self, rule: Rule) -> dict[str, Any]:
         """The fields of :class:`DataInfo` that the rule settles."""
 
@@ -44,15 +39,35 @@ class EncodedDataModule(PartitionedDataModule):
     encoder: Encoder | None = None
     _rule: Rule
     _pinned: Rule | None = None
+    _scales_targets = True
+    _has_rules = True
 
     def numbered(self, targets: np.ndarray, owners: list[str] | None, training: int) -> tuple[Samples, Samples | None]:
         """The encoder's rows as samples: the first ``training`` to deal, and any others as the source's test set."""
+        train, test = (
+            self.numbered_part(targets, rows, owners and owners[rows]) for rows in np.s_[:training, training:]
+        )
+        return train, test if len(test) else None
 
-        def samples(rows: slice) -> Samples:
-            dataset = TensorDataset(torch.arange(len(targets))[rows], torch.from_numpy(targets[rows]))
-            return Samples(dataset, targets[rows] if targets.dtype.kind == "i" else None, owners and owners[rows])
+    @staticmethod
+    def numbered_part(
+        targets: np.ndarray, rows: slice, owners: list[str] | None, source_rows: np.ndarray | None = None
+    ) -> Samples:
+        """Some of the encoder's rows as samples. ``targets`` are those of all rows."""
+        dataset = TensorDataset(torch.arange(len(targets))[rows], torch.from_numpy(targets[rows]))
+        return Samples(dataset, targets[rows] if targets.dtype.kind == "i" else None, owners, source_rows)
 
-        return samples(slice(training)), samples(slice(training, None)) if training < len(targets) else None
+    def rows_by_client(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """While the rule is fitted: the encoder's rows that each client trains on, and all that it holds."""
+
+        def numbers(datasets: list[Any]) -> np.ndarray:
+            return _joined(_rows_by_root(datasets))[0].numpy()
+
+        return {
+            client: (numbers([own]), numbers([split[client] for split in vars(group).values() if client in split]))
+            for group in filter(None, (self.clients, self.newcomers))
+            for client, own in group.train.items()
+        }
 
     def known_task(self, task: Any) -> tuple[Any, list[str] | None]:
         """The task, which if ``auto`` is that of the run whose state was loaded, and that run's classes."""
@@ -72,7 +87,7 @@ class EncodedDataModule(PartitionedDataModule):
         else:
             numbers, targets = _joined(_rows_by_root(self.clients.train.values()))
             self._rule = self.encoder.learn(numbers.numpy())
-            if targets.is_floating_point():
+            if targets.is_floating_point() and self._scales_targets:
                 mean, std = standardisation(targets.numpy())
                 self._rule |= {"target_mean": mean.tolist(), "target_std": std.tolist()}
         encoded = self.encoder.encode(self._rule, _joined(held)[0].numpy())
@@ -93,15 +108,10 @@ class EncodedDataModule(PartitionedDataModule):
     def preprocessing(self) -> dict[str, Any]:
         return super().preprocessing() | self._rule
 
-    def read_inputs(self, path: str | Path) -> Inputs:
-        """Read new raw rows or texts, and encode them as the training data was."""
-        self.setup()
-        return super().read_inputs(path) if self.encoder is None else self.encoder.read_inputs(self._rule, path)
-
     def state_dict(self) -> dict[str, Any]:
         """What was learned from the training samples, in JSON's types."""
         self.setup()
-        return {"rule": self._rule, "class_names": self.class_names and list(self.class_names)}
+        return {"rule": self._rule, "class_names": self.class_names and list(self.class_names), "rules": self._rules}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Encode as another run's data was, rather than learn again: what new clients need in order to share a body."""

@@ -1,8 +1,9 @@
 """Reads new, unlabelled input for prediction: NumPy arrays and image files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,11 @@ from torch.utils.data import Dataset, TensorDataset
 
 from plfed.data.io.files import existing, visible_files
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+FIRST_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (*FIRST_IMAGE_SUFFIXES, ".jfif", ".jpe", ".avif", ".pbm", ".pnm", ".jp2")
+
+# The values that are black and white in images of more than 8 bits. The first reading rules `clip` most such images.
+PixelRange = tuple[float, float] | Literal["clip"] | None
 
 
 class Inputs(NamedTuple):
@@ -25,6 +30,41 @@ class Inputs(NamedTuple):
 
     dataset: Any
     names: list[str]
+
+
+@dataclass
+class Request:
+    """Raw input that is to be predicted on.
+
+    Attributes:
+        client: Whose all of it is. Without one, a table may say.
+        known: The clients that there are models for.
+        keep: The columns of a table to carry into the output.
+        options: How the file is written, where that differs from the training data.
+    """
+
+    path: str | Path
+    client: str | None = None
+    known: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def refuse_columns(self) -> None:
+        """For input that is no table."""
+        if self.keep or self.options.keys() - {"pixel_range"}:
+            raise ValueError(
+                f"`{'keep' if self.keep else 'input_format'}` is for tables, and {self.path} is not read as one. Leave "
+                "it out; the output's `input` column names each file or row."
+            )
+
+
+class NewInput(NamedTuple):
+    """:class:`Inputs`, with each row's client if the file says, and by column the cells to carry along."""
+
+    dataset: Any
+    names: list[str]
+    clients: list[str] | None = None
+    kept: Mapping[str, list[str]] = {}
 
 
 class LazyInputs(Dataset):
@@ -40,7 +80,7 @@ class LazyInputs(Dataset):
         return (self.decode(self.files[index]),)
 
 
-def read_inputs(path: str | Path, like: Tensor, white: int = 255) -> Inputs:
+def read_inputs(path: str | Path, like: Tensor, white: int = 255, pixel_range: PixelRange = None) -> Inputs:
     """Read a ``.npy`` file, an image, or a folder of either, into the shape and dtype of the stored sample ``like``."""
     path = existing(path)
     files = visible_files(path, (".npy", *IMAGE_SUFFIXES)) if path.is_dir() else [path]
@@ -58,27 +98,52 @@ def read_inputs(path: str | Path, like: Tensor, white: int = 255) -> Inputs:
             f"The training inputs are {like.dtype} of shape {tuple(like.shape)}, not 8-bit images, so it is not known "
             f"how to scale {path}. Give a .npy file of inputs prepared as the training data was."
         )
-    return Inputs(LazyInputs(files, lambda file: read_image(file, tuple(like.shape), white)), names)
+    return Inputs(LazyInputs(files, lambda file: read_image(file, tuple(like.shape), white, pixel_range)), names)
 
 
-def open_image(file: Path) -> Image.Image:
+def check_pixel_range(pixel_range: Sequence[float] | None) -> tuple[float, float] | None:
+    """Return it as a pair of a lower and a higher number."""
+    if pixel_range is not None and (len(pixel_range) != 2 or not pixel_range[0] < pixel_range[1]):
+        raise ValueError(f"`pixel_range` is {pixel_range}. Give the values of black and white, as in [0, 4095].")
+    return None if pixel_range is None else (pixel_range[0], pixel_range[1])
+
+
+def open_image(file: Path, pixel_range: PixelRange = None) -> Image.Image:
     """Decode an image to 8-bit RGB, upright, and on white where it is transparent."""
     try:
         with Image.open(file) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I;16"):  # Pillow would clip, not scale.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert("RGB")
+            image, kind = ImageOps.exif_transpose(opened), opened.format
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"Cannot read the image {file}: {error}. Replace it or remove it.") from error
+    if image.mode[0] in "IF":
+        image = _to_8_bits(image, kind, pixel_range, file)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
-def read_image(file: Path, shape: tuple[int, ...], white: int = 255) -> Tensor:
+def _to_8_bits(image: Image.Image, kind: str | None, pixel_range: PixelRange, file: Path) -> Image.Image:
+    """Scale a grey image of 16 or 32 bits, which Pillow would clip. Only 16 bits imply which value is white."""
+    pixels = np.asarray(image)
+    if isinstance(pixel_range, tuple):
+        low, high = pixel_range
+        shares = np.nan_to_num((pixels.astype(float) - low) / (high - low)).clip(0, 1)
+        return Image.fromarray(np.rint(255 * shares).astype(np.uint8))
+    if image.mode.startswith("I;16") or (image.mode == "I" and kind == "PPM" and pixel_range != "clip"):
+        return Image.fromarray((pixels >> 8).astype(np.uint8))
+    low, high = pixels.min(), pixels.max()
+    if pixel_range == "clip" or (low >= 0 and high <= 255 and not (image.mode == "F" and 0 < high <= 1)):
+        return image
+    raise ValueError(
+        f"{file} has pixels from {low:g} to {high:g}, and its format does not say which value is white. Set "
+        "`pixel_range` to the values of black and white, such as [0, 1] or [0, 65535]."
+    )
+
+
+def read_image(file: Path, shape: tuple[int, ...], white: int = 255, pixel_range: PixelRange = None) -> Tensor:
     """Decode an image to uint8 ``[C, H, W]``, scaled to cover ``shape`` and cropped about its centre."""
     channels, height, width = shape
-    image = open_image(file).convert("L" if channels == 1 else "RGB")
+    image = open_image(file, pixel_range).convert("L" if channels == 1 else "RGB")
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.array(image)).view(height, width, channels).permute(2, 0, 1).contiguous()

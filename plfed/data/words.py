@@ -71,6 +71,22 @@ class WordDataModule(EncodedDataModule):
         self.encoder = WordEncoder(texts, self)
         return self.numbered(targets, owners, training)
 
+    def read_inputs(self, path: str | Path) -> Inputs:
+        """Read new texts, one a line, and encode them as the training data was."""
+        self.setup()
+        if self.encoder is None and not self.raw_text:
+            return super().read_inputs(path)
+        lines = read_lines(path)
+        if self.raw_text:
+            return Inputs([(line,) for line in lines.values()], list(lines))
+        return Inputs(TensorDataset(encode_words(lines.values(), self._rule, self.tokenizer)), list(lines))
+
+    def _describe_reader(self) -> dict[str, Any] | None:
+        if self.encoder is None:
+            return super()._describe_reader()
+        parts = (getattr(self.tokenizer, "__module__", None), self._rule["tokenizer"])
+        return {"kind": "words", "tokenizer": ".".join(filter(None, parts))}
+
 
 class Texts:
     """A growing list of texts in one buffer, at half the memory of as many strings."""
@@ -165,11 +181,6 @@ class WordEncoder:
             start, end = end + 1, tokens.index(_BOUNDARY, end + 1)
             yield tokens[start:end]
 
-    def read_inputs(self, rule: Rule, path: str | Path) -> Inputs:
-        lines = read_lines(path)
-        inputs = WordEncoder(Texts(lines.values()), self.data).encode(rule, np.arange(len(lines)))
-        return Inputs(TensorDataset(inputs), list(lines))
-
     def details(self, rule: Rule) -> dict[str, Any]:
         words = rule["vocabulary"]
         if self.data.vectors is None:
@@ -178,6 +189,12 @@ class WordEncoder:
         zero = np.zeros_like(next(iter(vectors.values())))
         rows = [zero if word in SPECIALS else vectors.get(word, zero) for word in words]
         return {"vocab_size": len(words), "word_vectors": torch.from_numpy(np.stack(rows))}
+
+
+def encode_words(texts: Iterable[str], rule: Rule, tokenizer: Tokenizer | str) -> Tensor:
+    """New texts as rows of token ids, by the ``rule`` that was learned from the training texts."""
+    held = Texts(texts)
+    return WordEncoder(held, WordDataModule(tokenizer)).encode(rule, np.arange(len(held)))
 
 
 def read_lines(path: str | Path) -> dict[str, str]:

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from plfed.data import IID, Table
-from plfed.data.io.tables import files
+from plfed.data.io.tables import rows as table_rows
 
 PROPERTY = settings(derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
 
@@ -133,7 +133,7 @@ def test_broken_tables_name_the_cause(content, options, message):
 
 
 def test_a_table_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(files, "MAX_CELLS", 5)
+    monkeypatch.setattr(table_rows, "MAX_CELLS", 5)
     with pytest.raises(ValueError, match="more than 5 cells"):
         load("site,x,y\na,1,0\na,2,1\n")
 

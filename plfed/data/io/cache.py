@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from plfed.atomic import replace_file
+from plfed.locks import file_lock
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ def cache_folder() -> Path:
 def locked(name: str) -> Iterator[None]:
     """Let one process at a time do the job ``name``. Where the cache cannot be written, all may."""
     with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):
+        with suppress(OSError):
             cache_folder().mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(cache_folder() / f"{name}.lock"))
+            stack.enter_context(file_lock(cache_folder() / f"{name}.lock", warn=False))
         yield
 
 

@@ -7,12 +7,20 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from plfed.checks import check_choice, check_count, check_positive
-from plfed.data.inputs import IMAGE_SUFFIXES, open_image, read_image
-from plfed.data.io.files import existing, natural_key, tidy_name, visible_files
+from plfed.data.inputs import (
+    FIRST_IMAGE_SUFFIXES,
+    IMAGE_SUFFIXES,
+    PixelRange,
+    check_pixel_range,
+    open_image,
+    read_image,
+)
+from plfed.data.io.files import FIRST_RULES, existing, natural_key, tidy_name, visible_files
 from plfed.data.labels import class_indices
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Samples
@@ -21,6 +29,7 @@ from plfed.data.transforms import CropAndFlip, Normalize
 log = logging.getLogger(__name__)
 
 MAX_SIDE = 4096
+_UNREAD_SUFFIXES = (".heic", ".heif", ".dcm", ".jxl", ".dng", ".cr2", ".nef", ".nii", ".nii.gz")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
@@ -46,9 +55,11 @@ class ImageFolder(PartitionedDataModule):
         mean: What is subtracted from each channel, once scaled to [0, 1]. The default is ImageNet's, or 0.5 for grey.
         std: What each channel is then divided by. The default is ImageNet's, or 0.5 for grey.
         augment: Shift training images at random by up to an eighth of their side, and mirror half of them.
+        pixel_range: The values that are black and white in grey images of 16 or 32 bits, such as ``[0, 4095]``.
     """
 
     transform: Normalize
+    _has_rules = True
 
     def __init__(
         self,
@@ -59,6 +70,7 @@ class ImageFolder(PartitionedDataModule):
         mean: list[float] | None = None,
         std: list[float] | None = None,
         augment: bool = False,
+        pixel_range: tuple[float, float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -73,7 +85,7 @@ class ImageFolder(PartitionedDataModule):
         if {len(mean), len(std)} != {self.channels}:
             raise ValueError(f"`mean` is {mean} and `std` is {std}. Give {self.channels} of each, one a channel.")
         self.transform = Normalize(mean, std)
-        self._augments = augment
+        self._augments, self._pixel_range = augment, check_pixel_range(pixel_range)
         self._val: Samples | None = None
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
@@ -88,14 +100,18 @@ class ImageFolder(PartitionedDataModule):
         names = self.class_names = self.class_names or tuple(sorted({e.label for e in entries}, key=natural_key))
         if len(names) < 2:
             raise ValueError(f"{top} has the one class {names[0]!r}. Give a folder for each class.")
-        width, height = self.image_size[::-1] if self.image_size else open_image(splits["train"][0].file).size
+        pixel_range: PixelRange = "clip" if self._rules == FIRST_RULES else self._pixel_range
+        first = open_image(splits["train"][0].file, pixel_range)
+        if pixel_range is None:
+            _warn_if_dark(splits["train"][0].file, first)
+        width, height = self.image_size[::-1] if self.image_size else first.size
         if not self.image_size and max(width, height) > 224:
             width = height = 224
         self.augment = CropAndFlip(max(min(width, height) // 8, 1)) if self._augments else None
 
         def samples(part: list[_Entry]) -> Samples:
             labels = class_indices((entry.label for entry in part), names, top)
-            images = _Images(top, [entry.file for entry in part], labels, (self.channels, height, width))
+            images = _Images(top, [entry.file for entry in part], labels, (self.channels, height, width), pixel_range)
             return Samples(images, labels, [entry.client for entry in part] if part[0].client else None)
 
         self._val, test = (samples(splits[split]) if splits[split] else None for split in ("val", "test"))
@@ -106,7 +122,8 @@ class ImageFolder(PartitionedDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The classes and the image size, which another folder given to the trained model must agree with."""
-        return {"class_names": list(self.info.class_names or ()), "image_size": list(self.info.input_shape[1:])}
+        names, size = list(self.info.class_names or ()), list(self.info.input_shape[1:])
+        return {"class_names": names, "image_size": size, "rules": self._rules}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Number the classes and size the images as an earlier run did."""
@@ -117,7 +134,11 @@ class ImageFolder(PartitionedDataModule):
         return super().preprocessing() | {"resize": "bilinear, to cover the input shape, then cropped at the centre"}
 
     def _entries(self, top: Path) -> list[_Entry]:
-        if not (files := visible_files(top, IMAGE_SUFFIXES)):
+        if unread := visible_files(top, _UNREAD_SUFFIXES):
+            log.warning(
+                "Passed over %d images that cannot be read, such as %s. Save them as PNG.", len(unread), unread[0]
+            )
+        if not (files := visible_files(top, FIRST_IMAGE_SUFFIXES if self._rules == FIRST_RULES else IMAGE_SUFFIXES)):
             raise FileNotFoundError(f"{top} is no folder of images. Give one laid out as <client>/<class>/<image>.")
         placed = [_without_split(file.relative_to(top).parts[:-1]) for file in files]
         depths = np.array([len(folders) for _, folders in placed])
@@ -133,6 +154,14 @@ class ImageFolder(PartitionedDataModule):
             _Entry(file, split, folders[0] if by_client else "", folders[by_client])
             for file, (split, folders) in zip(files, placed, strict=True)
         ]
+
+
+def _warn_if_dark(file: Path, decoded: Image.Image) -> None:
+    """Scanners and microscopes often fill 12 of 16 bits, which leaves few shades of grey."""
+    with Image.open(file) as stored:
+        if stored.mode[0] == "I" and np.asarray(decoded).max() < 16 <= (brightest := np.asarray(stored).max()):
+            message = "%s reaches only %d of 65,535, and is nearly black. Set `pixel_range`, such as [0, 4095]."
+            log.warning(message, file, brightest)
 
 
 def _without_split(folders: tuple[str, ...]) -> tuple[str, list[str]]:
@@ -159,13 +188,16 @@ def _one_spelling(entries: list[_Entry]) -> list[_Entry]:
 
 
 class _Images(Dataset):
-    def __init__(self, top: Path, files: list[Path], targets: np.ndarray, shape: tuple[int, int, int]) -> None:
-        self.files, self.targets, self.shape = files, targets, shape
+    def __init__(
+        self, top: Path, files: list[Path], targets: np.ndarray, shape: tuple[int, int, int], pixel_range: PixelRange
+    ) -> None:
+        self.files, self.targets, self.shape, self.pixel_range = files, targets, shape, pixel_range
         listing = [(file.relative_to(top).as_posix(), file.stat().st_size) for file in files]
-        self.fingerprint = hashlib.sha256(ascii((shape, listing)).encode()).hexdigest()
+        scale = pixel_range if isinstance(pixel_range, tuple) else ()
+        self.fingerprint = hashlib.sha256(ascii((shape, listing, *scale)).encode()).hexdigest()
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return read_image(self.files[index], self.shape), int(self.targets[index])
+        return read_image(self.files[index], self.shape, pixel_range=self.pixel_range), int(self.targets[index])

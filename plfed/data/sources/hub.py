@@ -1,9 +1,12 @@
 """Data sets of the Hugging Face Hub, and local files in its formats."""
 
 import io
+import logging
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import compress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,17 +17,22 @@ from torch import Tensor
 from torch.utils.data import Dataset, StackDataset, Subset, TensorDataset
 
 from plfed.checks import check_choice, check_count
-from plfed.data.inputs import open_image, read_image
-from plfed.data.io.tables.files import Wanted, arrow_column, read_sheet
-from plfed.data.io.tables.sheet import Sheet, column_key
-from plfed.data.io.tables.targets import Targets, Task, read_owners, read_targets
-from plfed.data.io.tables.values import Values, as_text
+from plfed.data.inputs import PixelRange, check_pixel_range, open_image, read_image
+from plfed.data.io.files import FIRST_RULES
+from plfed.data.io.tables.files import arrow_column, read_sheets
+from plfed.data.io.tables.formats import FileFormat, TableFile
+from plfed.data.io.tables.header import Wanted
+from plfed.data.io.tables.sheet import Column, Sheet, column_key, listed
+from plfed.data.io.tables.targets import Targets, Task, read_owners, read_targets, report_unlabelled
+from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Samples
+from plfed.data.sources.hub_files import load_rows, plain_tables
 from plfed.data.transforms import Normalize
 from plfed.data.words import Texts, WordDataModule
 
+log = logging.getLogger(__name__)
+
 MAX_HELD_BYTES = 2 * 2**30
-_READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json", ".arrow": "from_file"}
 _INPUT_NAMES = ("image", "img", "text", "sentence", "x", "input", "inputs", "features")
 
 
@@ -44,6 +52,12 @@ class HuggingFace(WordDataModule):
         image_size: The side to which images are scaled and cropped. The default is the first image's size.
         pair_column: A second text in each row: the other sentence of a pair or, without labels, the response that a
             language model learns to write after the prompt in ``input_column``.
+        missing_values: What else marks a missing label, beside ``NA``, ``null``, ``?`` and the like.
+        exact_columns: Name the label column here to take its classes exactly as written, as in ``Table``.
+        file_format: For CSV, TSV and xlsx files, ``Table``'s options such as ``encoding``, ``separator``, ``quoting``,
+            ``column_names`` and ``skip_notes``.
+        grayscale: Whether images have one channel. By default they do if the first 32 are grey.
+        pixel_range: The values that are black and white in grey images of 16 or 32 bits, such as ``[0, 4095]``.
     """
 
     def __init__(
@@ -59,6 +73,11 @@ class HuggingFace(WordDataModule):
         task: Task = "auto",
         image_size: int | None = None,
         pair_column: str | None = None,
+        missing_values: Sequence[str | float] = (),
+        exact_columns: Sequence[str] = (),
+        file_format: dict[str, Any] | None = None,
+        grayscale: bool | None = None,
+        pixel_range: tuple[float, float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -66,31 +85,32 @@ class HuggingFace(WordDataModule):
         self.label_column, self.client_column, self.input_column = label_column, client_column, input_column
         self.task = check_choice("task", task, get_args(Task))
         self.image_size = None if image_size is None else check_count("image_size", image_size)
-        self.pair_column = pair_column
+        self.pair_column, self.grayscale, self._pixel_range = pair_column, grayscale, check_pixel_range(pixel_range)
+        self.missing_values, self.exact_columns = listed(missing_values), listed(exact_columns)
+        self.format = FileFormat().updated(file_format or {})
         self._roles = [name for name in (label_column, client_column, input_column, pair_column) if name is not None]
         if len(set(map(column_key, self._roles))) < len(self._roles):
             raise ValueError("`label_column`, `client_column`, `input_column` and `pair_column` must all differ.")
 
-    def load_samples(self) -> tuple[Samples, Samples | None]:
-        file, wanted = Path(self.path).expanduser(), Wanted(self._roles)
-        if file.suffix.lower() in (".csv", ".tsv", ".xlsx"):  # The library would read the client id 007 as 7.
-            sheet = read_sheet(file, wanted)
-            column = sheet.columns[self._input_key(list(sheet.columns))]
-            if self._values(sheet).numbers(column) is not None:
-                raise ValueError(
-                    f"{file}: column {column.name!r} holds numbers, not texts. Read the file with `Table`."
-                )
-            targets, owners, training = self._targets_and_owners(sheet, len(sheet))
-            return self._texts(_as_texts(column, targets), sheet, targets, owners, training)
+    def prepare_data(self) -> None:
+        """Download a set of the Hub, so that other ranks find it in the library's cache."""
+        if not Path(self.path).expanduser().exists() and self._seed_in_use is None:
+            self._load()
 
-        rows, training = self._load(file)
+    def _load(self) -> tuple[Any, int]:
+        return load_rows(self.path, self.name, self.revision, self.split, self.test_split)
+
+    def load_samples(self) -> tuple[Samples, Samples | None]:
+        file, wanted = TableFile(Path(self.path).expanduser()), Wanted(self._roles, rules=self._rules)
+        # The library would read the client id 007 as 7, and take a quotation mark in a TSV file for quoting.
+        if files := plain_tables(file.path, self.split, self.test_split, self._rules):
+            return self._load_tables(files, wanted)
+        rows, training = self._load()
         names = {key: rows.column_names[position] for key, position in wanted.select(file, rows.column_names).items()}
         source, table = names[self._input_key(list(names))], rows.with_format("arrow")
         scalars = {key: names[key] for key in map(column_key, self._roles) if names[key] != source}
-        columns = {
-            key: arrow_column(str(file), name, table.select_columns(name)[:][name]) for key, name in scalars.items()
-        }
-        sheet = Sheet(columns, [file], np.zeros(len(rows), np.int32), np.arange(1, len(rows) + 1))
+        columns = {key: arrow_column(file, name, table.select_columns(name)[:][name]) for key, name in scalars.items()}
+        sheet, self._input = Sheet.of(file, columns, np.arange(1, len(rows) + 1)), source
         label = None if self.label_column is None else rows.features[scalars[column_key(self.label_column)]]
         classes = getattr(label, "names", None)
         targets, owners, training = self._targets_and_owners(sheet, training, classes)
@@ -103,10 +123,14 @@ class HuggingFace(WordDataModule):
         if pa.types.is_string(inputs.type) or pa.types.is_large_string(inputs.type):
             return self._texts(inputs.to_pylist(), sheet, targets, owners, training)
         if self.label_column is None or self.pair_column is not None:
-            raise ValueError(f"{file}: column {source!r} holds no texts. Give a `label_column`, and no `pair_column`.")
-        train, test = self.numbered(targets.values[targets.present], owners, training)
+            raise ValueError(
+                f"{file.path}: column {source!r} holds no texts. Give a `label_column`, and no `pair_column`."
+            )
+        train, test = _placed(
+            self.numbered(targets.values[targets.present], owners, training), targets, self._first_test
+        )
         pictured = pa.types.is_struct(inputs.type) and inputs.type.get_field_index("bytes") >= 0
-        stored = self._images(inputs) if pictured else _arrays(inputs, f"{file}: column {source!r}")
+        stored = self._images(inputs) if pictured else _arrays(inputs, f"{file.path}: column {source!r}")
         for samples in filter(None, (train, test)):
             numbers, values = samples.dataset.tensors
             if isinstance(stored, Tensor):
@@ -115,45 +139,28 @@ class HuggingFace(WordDataModule):
                 samples.dataset = StackDataset(Subset(stored, numbers.tolist()), values)
         return train, test
 
-    def _load(self, local: Path) -> tuple[Any, int]:
-        """The training rows followed by any test rows, and the number of the former."""
-        try:
-            import datasets
-        except ImportError:
-            raise ImportError(
-                'HuggingFace needs the datasets library. Install the extra: pip install ".[hub]"'
-            ) from None
-        if not local.exists() and (
-            local.suffix.lower() in _READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(self.path))
-        ):
-            raise FileNotFoundError(f"{self.path} is no file or folder, nor a Hub id such as owner/name.")
-        if local.is_file() and local.suffix.lower() not in _READERS:
-            raise ValueError(f"Cannot read {local}. Give a .parquet, .jsonl, .json, .arrow or .csv file, or a folder.")
-        try:
-            if local.is_file():
-                loaded = getattr(datasets.Dataset, _READERS[local.suffix.lower()])(str(local))
-            elif (local / "dataset_dict.json").exists() or (local / "state.json").exists():
-                loaded = datasets.load_from_disk(str(local))
-            else:
-                loaded = datasets.load_dataset(
-                    str(local if local.exists() else self.path), self.name, revision=self.revision
-                )
-        except (
-            datasets.exceptions.DatasetsError,
-            datasets.exceptions.DatasetBuildError,
-            OSError,
-            RuntimeError,
-            ValueError,
-        ) as error:
-            raise ValueError(
-                f"Cannot load {self.path}: {error.__cause__ or error}. Check the path, or the id and the connection."
-            ) from error
-        splits = loaded if isinstance(loaded, dict) else {self.split: loaded}
-        for split in (self.split, self.test_split):
-            if split not in splits and (split == self.split or split not in (None, "test")):
-                raise ValueError(f"{self.path} has no split {split!r}. Choose one of: {', '.join(splits)}.")
-        chosen = [splits[split] for split in dict.fromkeys((self.split, self.test_split)) if split in splits]
-        return datasets.concatenate_datasets(chosen), len(chosen[0])
+    def _load_tables(self, files: list[TableFile], wanted: Wanted) -> tuple[Samples, Samples | None]:
+        for file in files:
+            file.format = self.format
+        parts = read_sheets(files, wanted, in_folder=False)
+        sheet = Sheet.join(parts)
+        column = sheet.columns[self._input_key(list(sheet.columns))]
+        if self._values(sheet).numbers(column) is not None:
+            raise ValueError(f"{sheet.name}: column {column.name!r} holds numbers, not texts. Read it with `Table`.")
+        self._input, training = column.name, sum(len(part) for part in parts if part.files[0].split == "train")
+        targets, owners, training = self._targets_and_owners(sheet, training)
+        return self._texts(_as_texts(column, targets), sheet, targets, owners, training)
+
+    def _describe_reader(self) -> dict[str, Any] | None:
+        reader = super()._describe_reader()
+        if reader is None or reader["kind"] == "arrays":
+            return reader
+        return reader | {
+            "text_columns": [self._input, *filter(None, [self.pair_column])],
+            "label_column": self.label_column,
+            "client_column": self.client_column,
+            "format": asdict(self.format),
+        }
 
     def _input_key(self, keys: list[str]) -> str:
         if self.input_column is not None:
@@ -166,9 +173,8 @@ class HuggingFace(WordDataModule):
             )
         return likely[0]
 
-    @staticmethod
-    def _values(sheet: Sheet) -> Values:
-        return Values(sheet, None, None, ())
+    def _values(self, sheet: Sheet) -> Values:
+        return Values(sheet, self.missing_values, self.exact_columns, self._rules)
 
     def _targets_and_owners(
         self, sheet: Sheet, training: int, classes: Sequence[str] | None = None
@@ -180,8 +186,10 @@ class HuggingFace(WordDataModule):
         elif classes is None or self.task == "regression":
             targets = read_targets(self._values(sheet), column, *self.known_task(self.task))
         else:  # The Hub marks a withheld label with -1.
-            labels = np.array([-1 if cell == "" else cell for cell in column.cells], dtype=np.int64)[column.codes]
+            labels = np.array([int(cell or -1) for cell in column.cells.to_pylist()], dtype=np.int64)[column.codes]
             targets = Targets(labels, tuple(classes), labels >= 0)
+            report_unlabelled(sheet, targets)
+        self._first_test = training
         self.class_names, sheet = targets.class_names, sheet.take(targets.present)
         owners = (
             None if self.client_column is None else read_owners(sheet, sheet.columns[column_key(self.client_column)])
@@ -193,13 +201,23 @@ class HuggingFace(WordDataModule):
     ) -> tuple[Samples, Samples | None]:
         others = self.pair_column and Texts(_as_texts(sheet.columns[column_key(self.pair_column)], targets))
         values = None if self.label_column is None else targets.values[targets.present]
-        return self.from_texts(Texts(texts), values, owners, training, others)
+        return _placed(self.from_texts(Texts(texts), values, owners, training, others), targets, self._first_test)
 
     def _images(self, cells: Any) -> "Tensor | _Images":
-        first = [open_image(_image_file(cell)) for cell in cells[:32]]
-        channels = 1 if all((np.ptp(np.asarray(image), axis=2) == 0).all() for image in first) else 3
-        shape = (channels, *(first[0].size[::-1] if self.image_size is None else [self.image_size] * 2))
-        self.transform, images = Normalize([0.5], [0.5]), _Images(cells, shape)
+        pixel_range: PixelRange = "clip" if self._rules == FIRST_RULES else self._pixel_range
+
+        def grey(rows: range) -> bool:
+            pixels = (np.asarray(open_image(_image_file(cells[row]), pixel_range)) for row in rows)
+            return not any(np.ptp(own, axis=2).any() for own in pixels)
+
+        rows = range(len(cells))
+        if (grayscale := self.grayscale) is None:
+            grayscale = grey(rows[:32])
+            if grayscale and not grey(rows[32 :: 1 + len(rows) // 200]):
+                log.warning("The first images are grey, so all are read so. Set `grayscale` to false to keep colours.")
+        size = open_image(_image_file(cells[0]), pixel_range).size[::-1]
+        shape = (1 if grayscale else 3, *(size if self.image_size is None else [self.image_size] * 2))
+        self.transform, images = Normalize([0.5], [0.5]), _Images(cells, shape, pixel_range)
         if len(images) * math.prod(shape) > MAX_HELD_BYTES:
             return images
         held = torch.empty(len(images), *shape, dtype=torch.uint8)
@@ -209,21 +227,30 @@ class HuggingFace(WordDataModule):
 
 
 class _Images(Dataset):
-    def __init__(self, cells: Any, shape: tuple[int, ...]) -> None:
-        self.cells, self.shape = cells, shape
+    def __init__(self, cells: Any, shape: tuple[int, ...], pixel_range: PixelRange) -> None:
+        self.cells, self.shape, self.pixel_range = cells, shape, pixel_range
 
     def __len__(self) -> int:
         return len(self.cells)
 
     def __getitem__(self, row: int) -> Tensor:
         try:
-            return read_image(_image_file(self.cells[row]), self.shape)
+            return read_image(_image_file(self.cells[row]), self.shape, pixel_range=self.pixel_range)
         except ValueError as error:
-            raise ValueError(f"Row {row + 1} of the data set holds no readable image. Replace or delete it.") from error
+            cause = re.sub(r"<_io\.BytesIO.*?>", "in it", str(error))
+            raise ValueError(f"Row {row + 1} of the data set holds no readable image. {cause}") from error
 
 
-def _as_texts(column: Any, targets: Targets) -> list[str]:
-    return [as_text(column.cells[cell]) for cell in column.codes[targets.present]]
+def _as_texts(column: Column, targets: Targets) -> list[str]:
+    return list(compress(column.texts(), targets.present))
+
+
+def _placed(parts: tuple[Samples, Samples | None], targets: Targets, first_test: int) -> tuple[Samples, Samples | None]:
+    """The samples, each knowing its row in its split, although rows without a label are left out."""
+    for samples, present in zip(parts, np.split(targets.present, [first_test]), strict=True):
+        if samples is not None:
+            samples.source_rows = np.flatnonzero(present)
+    return parts
 
 
 def _image_file(cell: Any) -> Any:

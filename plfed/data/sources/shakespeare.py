@@ -61,7 +61,7 @@ class Shakespeare(PartitionedDataModule):
         self.root = root
         self.window, self.stride = check_count("window", window), check_count("stride", stride)
         self.window_gap = self.window // self.stride
-        self.transform = _as_ids
+        self.transform = as_ids
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         self.class_names, self.window_gap = (None, 0) if self.raw_text else (ALPHABET, self.window // self.stride)
@@ -109,14 +109,24 @@ class Shakespeare(PartitionedDataModule):
     def read_inputs(self, path: str | Path) -> Inputs:
         """Read a text a line, to predict the character after each. A long line is read from its end."""
         lines = read_lines(path)
-        inputs = np.zeros((len(lines), self.window), dtype=np.uint8)
-        for row, line in zip(inputs, lines.values(), strict=True):
-            ids = _token_ids(re.sub(r"\s+", " ", line))[-self.window :]
-            row[: len(ids)] = ids
-        return Inputs(TensorDataset(torch.from_numpy(inputs)), list(lines))
+        if self.raw_text:
+            return Inputs([(line,) for line in lines.values()], list(lines))
+        return Inputs(TensorDataset(last_windows(list(lines.values()), self.window)), list(lines))
+
+    def _describe_reader(self) -> dict[str, Any] | None:
+        return {"kind": "texts" if self.raw_text else "characters"}
 
 
-def _as_ids(stored: Tensor) -> Tensor:
+def last_windows(texts: list[str], window: int) -> Tensor:
+    """The token ids of the last ``window`` characters of each text, padded with 0."""
+    inputs = np.zeros((len(texts), window), dtype=np.uint8)
+    for row, text in zip(inputs, texts, strict=True):
+        ids = _token_ids(re.sub(r"\s+", " ", text))[-window:]
+        row[: len(ids)] = ids
+    return torch.from_numpy(inputs)
+
+
+def as_ids(stored: Tensor) -> Tensor:
     """Windows are stored as bytes, at an eighth of the memory."""
     return stored.long()
 

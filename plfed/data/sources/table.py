@@ -1,6 +1,8 @@
 """Clients' rows in CSV, TSV, Parquet or xlsx files."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -8,19 +10,29 @@ import numpy as np
 
 from plfed.checks import check_choice, check_count
 from plfed.data.encoded import EncodedDataModule
-from plfed.data.io.tables.files import Wanted, read_sheet, table_files
-from plfed.data.io.tables.sheet import Sheet, column_key, tidy
+from plfed.data.inputs import Inputs, Request
+from plfed.data.io.files import FIRST_RULES
+from plfed.data.io.tables.files import read_sheets
+from plfed.data.io.tables.folders import SPLITS, find_splits, table_files
+from plfed.data.io.tables.formats import FileFormat, TableFile, expectation, summarize
+from plfed.data.io.tables.header import Wanted
+from plfed.data.io.tables.sheet import Column, Sheet, column_key, listed
 from plfed.data.io.tables.targets import Task, read_owners, read_targets
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Natural, Samples
 from plfed.data.sources.table_encoder import TableEncoder
+from plfed.data.sources.table_inputs import read_table_input
+
+log = logging.getLogger(__name__)
+
+_ORDER = ("train", "test", "val")
 
 
 class Table(EncodedDataModule):
     """A table with a row a sample: one file with a client column, or a folder with a file a client.
 
     Numbers are standardised and categories one-hot encoded, by the statistics of the training rows alone. Column names
-    match whatever their letter case and spaces.
+    match whatever their letter case and spaces. ``plfed partition`` shows what each column became.
 
     Args:
         path: A CSV, TSV, Parquet or xlsx file, or a folder of them.
@@ -36,7 +48,22 @@ class Table(EncodedDataModule):
         sheet: The worksheet of an xlsx file, where several have the columns.
         max_categories: How many of a column's most frequent categories get an input of their own.
         test_path: A file or folder of test rows. Without it, ``test_fraction`` of each client's rows is held out.
+        encoding: The encoding of text files that are neither Unicode nor Windows-1252, such as ``cp1251``.
+        separator: The character between cells, or ``tab``. The default is found for each file.
+        split_column: A column that says ``train``, ``val`` or ``test`` for each row.
+        time_column: A column of dates or numbers. Each client's latest rows are then the ones that are held out.
+        scaling: Whether numbers are standardised by the statistics of all clients, or each client's by its own.
+        column_names: The names of all columns in order, for files without a header.
+        numeric_columns: Columns that must hold numbers or dates. Any other cell in them is an error.
+        exact_columns: Columns whose cells are categories exactly as written, so that ``Aa`` is not ``aa`` and ``NA``
+            is no gap. The label may be one.
+        quoting: Whether quotation marks enclose cells. By default they do, unless a tab-separated file shows otherwise.
+        skip_notes: Leave out comments, rows of one text at the left, and closing rows such as Total and Average.
+        splits_by_name: In a folder, take files such as ``north_test.csv`` and ``val.csv`` for what their names say.
+        formats: Options for single files, by name, as in ``{lyon: {decimal: ",", date_format: "%d/%m/%Y"}}``.
     """
+
+    encoder: TableEncoder
 
     def __init__(
         self,
@@ -53,68 +80,226 @@ class Table(EncodedDataModule):
         sheet: str | None = None,
         max_categories: int = 100,
         test_path: str | Path | None = None,
+        encoding: str | None = None,
+        separator: str | None = None,
+        split_column: str | None = None,
+        time_column: str | None = None,
+        scaling: Literal["pooled", "client"] = "pooled",
+        column_names: Sequence[str] | None = None,
+        numeric_columns: Sequence[str] = (),
+        exact_columns: Sequence[str] = (),
+        quoting: bool | None = None,
+        skip_notes: bool = True,
+        splits_by_name: bool = True,
+        formats: dict[str, dict[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.path, self.test_path, self.sheet = path, test_path, sheet
+        self.path, self.test_path, self.splits_by_name = path, test_path, splits_by_name
         self.label_column, self.client_column = label_column, client_column
+        self.split_column, self.time_column = split_column, time_column
         self.task = check_choice("task", task, get_args(Task))
-        self.feature_columns = None if feature_columns is None else _listed(feature_columns)
-        self.ignore_columns, self.categorical_columns = _listed(ignore_columns), _listed(categorical_columns)
-        self.missing_values = _listed(missing_values)
-        self.decimal = check_choice("decimal", decimal, (".", ",", None))
-        self.date_format = date_format
+        self.feature_columns = None if feature_columns is None else listed(feature_columns)
+        self.ignore_columns, self.categorical_columns = listed(ignore_columns), listed(categorical_columns)
+        self.numeric_columns, self.exact_columns = listed(numeric_columns), listed(exact_columns)
+        self.missing_values = listed(missing_values)
+        self.sheet, self.decimal, self.date_format = sheet, decimal, date_format
+        self.format = FileFormat(encoding, separator, quoting, column_names, sheet, decimal, date_format, skip_notes)
+        self.formats = {str(name): options for name, options in (formats or {}).items()}
         self.max_categories = check_count("max_categories", max_categories)
-        self._roles = [label_column] if client_column is None else [label_column, client_column]
+        self.scaling = check_choice("scaling", scaling, ("pooled", "client"))
+        self.window_gap = None if time_column is None else 0
+        self._roles = [name for name in (label_column, client_column, split_column, time_column) if name is not None]
+        self._val: Samples | None = None
+        self._check_options()
+
+    def _check_options(self) -> None:
         keys = list(map(column_key, self._roles))
         if len(set(keys)) < len(keys) or set(keys) & set(map(column_key, self.ignore_columns)):
-            raise ValueError("`label_column`, `client_column` and `ignore_columns` must name different columns.")
+            raise ValueError(
+                "`label_column`, `client_column`, `split_column`, `time_column` and `ignore_columns` must name "
+                "different columns."
+            )
         if keys[0] in map(column_key, self.feature_columns or ()):
-            raise ValueError(f"`feature_columns` includes the label {label_column!r}. Take it out.")
+            raise ValueError(f"`feature_columns` includes the label {self.label_column!r}. Take it out.")
+        coded = set(map(column_key, self.categorical_columns + self.exact_columns))
+        if both := [name for name in self.numeric_columns if column_key(name) in coded]:
+            raise ValueError(f"{both[0]!r} is in `numeric_columns` and is said to hold categories too. Choose one.")
+        if self.split_column is not None and self.test_path is not None:
+            raise ValueError("`split_column` and `test_path` both say which rows are for testing. Give one of them.")
+        for options in self.formats.values():
+            self.format.updated(options)
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
-        named = [*self._roles, *(self.feature_columns or ()), *self.categorical_columns]
-        wanted = Wanted(named, None if self.feature_columns is None else named, self.ignore_columns, self.sheet)
-        parts = [self._read(path, wanted) for path in (self.path, self.test_path) if path is not None]
-        wanted.check_ignored()
-        sheet = Sheet.join(parts)
-        values = self._values(sheet)
-        targets = read_targets(values, sheet.columns[column_key(self.label_column)], *self.known_task(self.task))
+        values = Values(self._read(), self.missing_values, self.exact_columns, self._rules)
+        targets = read_targets(values, self._column(values, self.label_column), *self.known_task(self.task))
         self.class_names = targets.class_names
-        training = int(targets.present[: len(parts[0])].sum())
-        values.sheet = sheet = sheet.take(targets.present)
+        splits, numbers = self._splits(values)
+        rows = np.flatnonzero(targets.present)
+        if self.time_column is not None:
+            rows = rows[np.argsort(self._times(values.take(rows)), kind="stable")]
+            splits[(splits == 1) & self.merge_splits] = 0
+        rows = rows[np.argsort(splits[rows], kind="stable")]
+        values, labels = values.take(rows), targets.values[rows]
 
-        others = [key for key in sheet.columns if key not in map(column_key, self._roles)]
+        others = [key for key in values.sheet.columns if key not in map(column_key, self._roles)]
         features = others if self.feature_columns is None else list(map(column_key, self.feature_columns))
-        self.encoder = TableEncoder(values, features, self.categorical_columns, self.max_categories, self.reopen)
-        return self.numbered(targets.values[targets.present], self._owners(sheet), training)
+        kinds = dict.fromkeys(map(column_key, self.categorical_columns + self.exact_columns), "category")
+        kinds |= dict.fromkeys(map(column_key, self.numeric_columns), "number")
+        self.encoder = TableEncoder(values, features, kinds, self.max_categories, self.scaling)
 
-    def _read(self, path: str | Path, wanted: Wanted) -> Sheet:
-        files = table_files(path)
-        stems = [tidy(file.stem) for file in files]
-        if len(set(stems)) < len(stems):
-            twins = [file.name for file, stem in zip(files, stems, strict=True) if stems.count(stem) > 1]
-            raise ValueError(f"{path} holds {' and '.join(twins[:2])}, which seem to be one table twice. Remove one.")
-        return Sheet.join([read_sheet(file, wanted) for file in files])
+        ends = np.bincount(splits[rows], minlength=3).cumsum().tolist()
+        train, test, self._val = (
+            self.numbered_part(labels, part, self._owners(values.sheet, part), numbers[rows[part]])
+            if part.start < part.stop
+            else None
+            for part in map(slice, [0, *ends], ends)
+        )
+        if train is None:
+            raise ValueError(f"{self.path} has no training row with a label. Check `split_column` and `label_column`.")
+        return train, test
 
-    def _values(self, sheet: Sheet) -> Values:
-        return Values(sheet, self.decimal, self.date_format, self.missing_values)
+    def _official_validation(self) -> Samples | None:
+        return self._val
 
-    def reopen(self, path: str | Path, columns: list[str]) -> Values:
-        return self._values(self._read(path, Wanted(columns, columns)))
+    @staticmethod
+    def _column(values: Values, name: str) -> Column:
+        return values.sheet.columns[column_key(name)]
 
-    def _owners(self, sheet: Sheet) -> list[str] | None:
-        if self.client_column is not None:
-            return read_owners(sheet, sheet.columns[column_key(self.client_column)])
-        if Path(self.path).expanduser().is_dir():
-            return np.array([tidy(file.stem) for file in sheet.files], dtype=object)[sheet.sources].tolist()
-        if isinstance(self.partition, Natural):
-            raise ValueError(
-                f"Nothing says whose the rows of {self.path} are. Set `client_column`, give a folder with a file a "
-                "client, or deal the rows with a `partition` such as IID or Dirichlet."
+    def _files(self) -> list[TableFile]:
+        if self._rules == FIRST_RULES:
+            tested = [] if self.test_path is None else table_files(self.test_path, loose=False)
+            files = table_files(self.path, loose=False) + [
+                TableFile(f.path, split="test", owner=f.owner) for f in tested
+            ]
+        else:
+            files = find_splits(self.path, self.test_path, self.splits_by_name and self.split_column is None)
+        trained = self._pinned.get("formats", {}) if self._pinned and not self._reopened else {}
+        names = {name for file in files for name in file.names}
+        if unknown := [name for name in self.formats if name not in names]:
+            raise ValueError(f"`formats` has {unknown}, but the files are {[file.path.name for file in files[:20]]}.")
+        for file in files:
+            file.format, file.expected = (
+                self.format.for_names(file.names, self.formats),
+                expectation(trained, file.owner),
             )
+        return files
+
+    def _read(self) -> Sheet:
+        """All files as one sheet. A file of test rows may lack the client column, and then gets an empty one."""
+        named = [*self._roles, *(self.feature_columns or ())]
+        named += [*self.categorical_columns, *self.numeric_columns, *self.exact_columns]
+        wanted = Wanted(named, None if self.feature_columns is None else named, self.ignore_columns, self._rules)
+        wanted.optional_in_tests = self.client_column
+        parts = read_sheets(self._files(), wanted, Path(self.path).expanduser().is_dir())
+        wanted.check_ignored()
+        read = {key for part in parts for key in part.columns}
+        self._unread = [name for key, name in wanted.met.items() if key and key not in read]
+        self._ownerless = set()
+        for position, part in enumerate(parts if self.client_column is not None else ()):
+            if (key := column_key(self.client_column)) not in part.columns:
+                part.columns[key] = Column.of_values(str(self.client_column), [""] * len(part))
+                self._ownerless.add(position)
+        return Sheet.join(parts)
+
+    def _splits(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's split, as a position in ``_ORDER``; and its number among the rows of that split's files."""
+        sheet = values.sheet
+        splits = np.array([_ORDER.index(file.split) for file in sheet.files])[sheet.sources]
+        numbers = np.arange(len(sheet)) - np.searchsorted(splits, splits)
+        if self.split_column is None:
+            return splits, numbers
+        column = self._column(values, self.split_column)
+        names = [SPLITS.get(text.lower()) for text in column.cells.to_pylist()]
+        if None in names:
+            raise ValueError(f"{sheet.quote(column, names.index(None))}, which is no split. Write train, val or test.")
+        return np.array(list(map(_ORDER.index, names)))[column.codes], numbers
+
+    def _times(self, values: Values) -> np.ndarray:
+        column = self._column(values, str(self.time_column))
+        try:
+            times = values.required_numbers(column)
+        except ValueError as error:
+            error.add_note("For `time_column`, a `date_format` such as %Y-%m says how to read other dates.")
+            raise
+        if (gaps := np.isnan(times)).any():
+            quote = values.sheet.quote(column, int(column.codes[gaps.argmax()]))
+            raise ValueError(f"{quote}, so the row has no place in time. Fill it in, or delete the row.")
+        return times
+
+    def _owners(self, sheet: Sheet, rows: slice) -> list[str] | None:
+        """Whose the rows of one split are. Test rows without an owner are dealt, as an official test set is."""
+        sources = sheet.sources[rows]
+        files = {source: sheet.files[source] for source in np.unique(sources).tolist()}
+        if self.client_column is not None and not files.keys() <= self._ownerless:
+            part = sheet.take(rows)
+            return read_owners(part, part.columns[column_key(self.client_column)])
+        if self.client_column is None and not Path(self.path).expanduser().is_dir():
+            if isinstance(self.partition, Natural):
+                raise ValueError(
+                    f"Nothing says whose the rows of {self.path} are. Set `client_column`, give a folder with a file a "
+                    "client, or deal the rows with a `partition` such as IID or Dirichlet."
+                )
+            return None
+        if self.client_column is None and all(file.owner is not None for file in files.values()):
+            return np.array([file.owner for file in sheet.files], dtype=object)[sources].tolist()
+        if isinstance(self.partition, Natural):
+            message = "%s does not say whose its rows are, so each client is dealt some, in its own class proportions."
+            log.warning(message, next(iter(files.values())).path)
         return None
 
+    def fit_preprocessing(self) -> None:
+        self._scales_targets = self.scaling == "pooled"
+        self.encoder.rows_by_client = self.rows_by_client
+        super().fit_preprocessing()
 
-def _listed(names: Any) -> list[str]:
-    return [names] if isinstance(names, str) else [str(name) for name in names]
+    def preprocessing(self) -> dict[str, Any]:
+        described = super().preprocessing()
+        return described | ({"clients": self.encoder.statistics} if described.get("scaling") == "client" else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        """What was learned from the training rows, and how their files were written, in JSON's types."""
+        state = super().state_dict()
+        return state | {"formats": summarize(self._training_files(), (self._pinned or {}).get("formats"))}
+
+    def _training_files(self) -> list[TableFile]:
+        return [file for file in self.encoder.values.sheet.files if file.split == "train"]
+
+    def _describe_reader(self) -> dict[str, Any]:
+        files = self._training_files()
+        usual = files[0].format if len(files) == 1 else self.format
+        own = {str(file.owner): asdict(file.format) for file in files if file.format != usual}
+        return {
+            "kind": "table",
+            "label_column": self.label_column,
+            "client_column": self.client_column,
+            "missing_values": self.missing_values,
+            "format": asdict(usual),
+            "own_formats": own,
+            "shown": self.state_dict()["formats"],
+        }
+
+    def read_inputs(self, path: str | Path) -> Inputs:
+        """Read new raw rows, and encode them as the training data was."""
+        self.setup()
+        return Inputs(*read_table_input(self.preprocessing(), self._describe_reader(), Request(path))[:2])
+
+    def describe_columns(self) -> tuple[Mapping[str, str], Mapping[str, str]]:
+        """In words, how each file was read and what each column became."""
+        self.setup()
+        values, classes = self.encoder.values, self.info.class_names
+        roles = {
+            self.label_column: f"the label: {len(classes):,} classes" if classes else "the label: an amount",
+            self.client_column: "the client",
+            self.split_column: "the split",
+            self.time_column: "the order of time",
+        }
+        became = {column_key(name): [role] for name, role in roles.items() if name is not None}
+        for key, outcome in self.encoder.describe(self._rule).items():
+            became.setdefault(key, []).append(outcome)
+        columns = {
+            column.name: "; ".join([*became.get(key, ["not used"]), *values.remarks.get(key, ())])
+            for key, column in values.sheet.columns.items()
+        }
+        files = {str(file.path): file.describe() for file in values.sheet.files}
+        return files, columns | dict.fromkeys(self._unread, "not read")

@@ -1,102 +1,176 @@
 """Turns a table's columns into a model's inputs: standardised numbers and one-hot categories."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
 
 from plfed.data.encoded import Rule, standardisation
-from plfed.data.inputs import Inputs
 from plfed.data.io.files import check_size
-from plfed.data.io.tables.sheet import Column, column_key
-from plfed.data.io.tables.values import Values, category_key
+from plfed.data.io.tables.categories import Categories, positions
+from plfed.data.io.tables.folders import SPLITS
+from plfed.data.io.tables.sheet import Column, column_key, matches
+from plfed.data.io.tables.values import Values, examples
 
 log = logging.getLogger(__name__)
 
 _FEWEST_IDENTIFIERS = 20
+_MEASURED = r"^[<>≤≥~]?=?\s*[+-]?[.,]?\d"
 FORMULA = (
     "Each column in turn. A number gives (value - mean) / std, or 0 if missing, and then, with flag_missing, 1 if "
     "missing and 0 if not; a date is the number of days since 1970. A category gives one value for each of "
     "`categories`, in which null stands for an empty cell: 1 for the one that it matches and 0 for the others."
 )
 
+Statistics = dict[str, float]
+# For one column of numbers: some rows, with the statistics that they are scaled by. Without any they count as the mean.
+Scales = Callable[[dict[str, Any], np.ndarray], Sequence[tuple[Any, Statistics | None]]]
+
 
 class TableEncoder:
     """Encodes the columns ``features`` of a sheet.
 
     Args:
-        categorical: The columns that are categories even if they hold numbers.
+        kinds: For the columns that the user has spoken of, ``category`` or ``number``.
         max_categories: The most categories of a column that get an input of their own.
-        reopen: Reads the named columns of another file in the way that this sheet was read.
+        scaling: ``pooled``, or ``client`` to keep the statistics of numbers out of the rule.
+
+    Attributes:
+        rows_by_client: Gives each client's training rows, and all its rows.
+        statistics: Under ``client`` scaling, each client's own by column, after :meth:`encode`.
     """
 
+    rows_by_client: Callable[[], Mapping[str, tuple[np.ndarray, np.ndarray]]]
+
     def __init__(
-        self,
-        values: Values,
-        features: Sequence[str],
-        categorical: Collection[str],
-        max_categories: int,
-        reopen: Callable[[str | Path, list[str]], Values],
+        self, values: Values, features: Sequence[str], kinds: Mapping[str, str], max_categories: int, scaling: str
     ) -> None:
-        self.values, self.features, self.max_categories, self.reopen = values, features, max_categories, reopen
-        self.categorical = set(map(column_key, categorical))
+        self.values, self.features, self.kinds = values, features, kinds
+        self.max_categories, self.scaling = max_categories, scaling
+        self.statistics: dict[str, dict[str, Statistics]] = {}
 
     def learn(self, rows: np.ndarray) -> Rule:
         columns = []
         for key in self.features:
-            column = self.values.sheet.columns[key]
-            numbers = None if key in self.categorical else self.values.numbers(column)
-            described = self._categories(column, rows) if numbers is None else _scale(numbers[rows])
+            column, kind = self.values.sheet.columns[key], self.kinds.get(key)
+            read = self.values.required_numbers if kind == "number" else self.values.numbers
+            numbers = None if kind == "category" else read(column)
+            described = self._categories(column, rows) if numbers is None else self._numbers(column, numbers[rows])
             if isinstance(described, str):
-                log.warning("Left out the column %r, which %s.", column.name, described)
+                self.values.remark(column, f"it {described}")
+                advice = " To use it, list it in `categorical_columns`." * (numbers is None)
+                log.warning("Left out the column %r, which %s.%s", column.name, described, advice)
             else:
-                kind = "category" if numbers is None else "date" if self.values.holds_dates(column) else "number"
-                columns.append({"name": column.name, "kind": kind, **described})
+                columns.append({"name": column.name, **described})
         if not columns:
             raise ValueError(f"{self.values.sheet.name} has no column to learn from, beside the client and the label.")
-        return {"formula": FORMULA, "columns": columns}
+        return {"formula": FORMULA, "columns": columns} | ({"scaling": "client"} if self.scaling == "client" else {})
+
+    def _numbers(self, column: Column, numbers: np.ndarray) -> dict[str, Any] | str:
+        values = self.values
+        values.report_gaps(column, values.number_gaps(column), numeric=True)
+        if (found := _statistics(numbers)) is None:
+            return "is empty in the training rows"
+        if not (dated := values.holds_dates(column)):
+            values.report_units(column)
+        shared = found if self.scaling == "pooled" else {}
+        return {"kind": "date" if dated else "number", **shared, "flag_missing": bool(np.isnan(numbers).any())}
 
     def _categories(self, column: Column, rows: np.ndarray) -> dict[str, Any] | str:
-        counts: Counter[str] = Counter()
-        texts, uses = self.values.categories(column), np.bincount(column.codes[rows])
-        for cell in np.flatnonzero(uses):
-            counts[category_key(texts[cell] or "")] += int(uses[cell])
-        if (
-            len(counts) >= max(_FEWEST_IDENTIFIERS, 0.95 * len(rows))
-            and column_key(column.name) not in self.categorical
-        ):
+        values, guessed = self.values, column_key(column.name) not in self.kinds
+        distinct = pc.count_distinct(pc.utf8_lower(column.cells.filter(column.uses(rows) > 0))).as_py()
+        if guessed and distinct >= max(_FEWEST_IDENTIFIERS, 0.95 * len(rows)):
             return "holds another text in nearly every row, as an identifier does"
+        gaps = values.category_gaps(column)
+        categories = Categories(values, column, gaps, rows)
+        counts = {key: own.total() for key, own in categories.spellings.items()}
         kept = sorted(counts, key=lambda key: (-counts[key], key))[: self.max_categories]
-        return {"categories": [key or None for key in sorted(kept)]}
+        values.report_gaps(column, gaps, numeric=False)
+        categories.report_merges()
+        if len(kept) < len(counts):
+            lost = len(rows) - sum(counts[key] for key in kept)
+            remark = f"{len(counts) - len(kept):,} rare categories, in {lost:,} training rows, get no input"
+            values.remark(column, remark, f"Raise `max_categories` from {self.max_categories} to give them one.")
+        if guessed:
+            self._report_doubts(column, gaps, list(counts))
+        exact = {"exact": True} if values.is_exact(column) else {}
+        return {"kind": "category", "categories": [key or None for key in sorted(kept)], **exact}
+
+    def _report_doubts(self, column: Column, gaps: np.ndarray, keys: list[str]) -> None:
+        """Warn of categories that may be meant as something else."""
+        uses = column.uses() * ~gaps
+        measured = matches(column.cells, _MEASURED) & (uses > 0)
+        if 2 * uses[measured].sum() > uses.sum() or len(pc.unique(column.cells.filter(measured))) > 10:
+            self.values.remark(
+                column,
+                f"it counts as {len(keys):,} categories, although it has cells such as {examples(column, measured)}",
+                "If they are categories, list it in `categorical_columns`. For amounts, write plain numbers or list "
+                "the other texts in `missing_values`; for months or times, set `date_format`.",
+            )
+        if len({SPLITS.get(key) for key in keys}) > 1 and all(key in SPLITS for key in keys):
+            advice = "Give it as `split_column`, or test rows are trained on."
+            self.values.remark(column, "it is learned from, although it seems to name each row's split", advice)
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
-        return _encode(self.values, rule)
+        if rule.get("scaling") != "client":
+            return encode_rows(self.values, rule, pooled_scale)
+        clients = self.rows_by_client()
+        self.statistics = {client: {} for client in clients}
 
-    def read_inputs(self, rule: Rule, path: str | Path) -> Inputs:
-        values = self.reopen(path, [column["name"] for column in rule["columns"]])
-        sheet = values.sheet
-        files = [f"{file.name}:" if len(sheet.files) > 1 else "" for file in sheet.files]
-        names = [f"{files[source]}{line}" for source, line in zip(sheet.sources, sheet.lines, strict=True)]
-        return Inputs(TensorDataset(_encode(values, rule)), names)
+        def own_scales(item: dict[str, Any], numbers: np.ndarray) -> list[tuple[Any, Statistics | None]]:
+            for client, (trained, _) in clients.items():
+                if (found := _statistics(numbers[trained])) is not None:
+                    self.statistics[client][item["name"]] = found
+            return [(held, self.statistics[client].get(item["name"])) for client, (_, held) in clients.items()]
+
+        return encode_rows(self.values, rule, own_scales)
 
     def details(self, rule: Rule) -> dict[str, Any]:
         return {}
 
+    def describe(self, rule: Rule) -> dict[str, str]:
+        """In words, what each of the features became."""
+        described = {column_key(item["name"]): _in_words(item) for item in rule["columns"]}
+        return {key: described.get(key, "left out") for key in self.features}
 
-def _scale(numbers: np.ndarray) -> dict[str, Any] | str:
+
+def _in_words(item: dict[str, Any]) -> str:
+    if item["kind"] == "category":
+        names = ["(empty)" if name is None else name[:20] for name in item["categories"]]
+        return f"{len(names):,} categories: {', '.join(names[:6])}{', ...' * (len(names) > 6)}"
+    span = " from {} to {}".format(*(show(item, item[end]) for end in ("min", "max"))) if "min" in item else ""
+    scaled = "" if "mean" in item else ", scaled by each client"
+    return f"a {item['kind']}{span}{scaled}{', with a flag for gaps' * item['flag_missing']}"
+
+
+def show(item: dict[str, Any], value: float) -> str:
+    """A value of a column of numbers or dates, as a person reads it."""
+    return str(np.datetime64(int(value // 1), "D")) if item["kind"] == "date" else f"{value:g}"
+
+
+def _statistics(numbers: np.ndarray) -> Statistics | None:
     if not len(present := numbers[~np.isnan(numbers)]):
-        return "is empty in the training rows"
+        return None
     mean, std = standardisation(present)
-    return {"mean": float(mean), "std": float(std), "flag_missing": len(present) < len(numbers)}
+    return {"mean": float(mean), "std": float(std), "min": float(present.min()), "max": float(present.max())}
 
 
-def _encode(values: Values, rule: Rule) -> Tensor:
+def pooled_scale(item: dict[str, Any], numbers: np.ndarray) -> list[tuple[Any, Statistics | None]]:
+    return [(slice(None), item)]
+
+
+def category_positions(values: Values, column: Column, item: dict[str, Any]) -> np.ndarray:
+    """For each cell of a column of categories, the input that it sets, or -1."""
+    keys = [key or "" for key in item["categories"]]
+    return positions(column, values.category_gaps(column), keys, item.get("exact", False))
+
+
+def encode_rows(values: Values, rule: Rule, scales: Scales) -> Tensor:
+    """The model's inputs for all rows of ``values``."""
     sheet = values.sheet
     widths = [len(item["categories"]) if "categories" in item else 1 + item["flag_missing"] for item in rule["columns"]]
     check_size(f"{sheet.name}, as {sum(widths):,} inputs a row,", 4 * len(sheet) * sum(widths))
@@ -104,18 +178,18 @@ def _encode(values: Values, rule: Rule) -> Tensor:
     for item, block in zip(rule["columns"], np.split(inputs, np.cumsum(widths)[:-1], axis=1), strict=True):
         if (column := sheet.columns.get(column_key(item["name"]))) is None:
             raise ValueError(f"{sheet.name} lacks the column {item['name']!r}, which the model was trained on. Add it.")
-        if item["kind"] != "category":
-            numbers = values.required_numbers(column)
-            if values.holds_dates(column) != (item["kind"] == "date") and not np.isnan(numbers).all():
-                raise ValueError(
-                    f"{sheet.name}: column {column.name!r} held {item['kind']}s in training, and does not here. Write "
-                    "it the same way."
-                )
-            block[:, 0] = np.nan_to_num((numbers - item["mean"]) / item["std"])
-            block[:, 1:] = np.isnan(numbers)[:, None]
-        else:
-            positions = {key or "": position for position, key in enumerate(item["categories"])}
-            by_cell = np.array([positions.get(category_key(text or ""), -1) for text in values.categories(column)])
-            chosen = by_cell[column.codes]
+        if item["kind"] == "category":
+            chosen = category_positions(values, column, item)[column.codes]
             block[chosen >= 0, chosen[chosen >= 0]] = 1
+            continue
+        numbers = values.required_numbers(column)
+        if values.holds_dates(column) != (item["kind"] == "date") and not np.isnan(numbers).all():
+            raise ValueError(
+                f"{sheet.name}: column {column.name!r} held {item['kind']}s in training, and does not here. Write it "
+                "the same way."
+            )
+        for rows, scale in scales(item, numbers):
+            if scale is not None:
+                block[rows, 0] = np.nan_to_num((numbers[rows] - scale["mean"]) / scale["std"])
+        block[:, 1:] = np.isnan(numbers)[:, None]
     return torch.from_numpy(inputs)

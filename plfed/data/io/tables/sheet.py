@@ -1,14 +1,18 @@
 """A table's cells, with enough of their origin to name the file and the row in a message."""
 
+import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from plfed.data.io.tables.formats import TableFile
 
 
 def column_key(name: Any) -> str:
@@ -16,33 +20,90 @@ def column_key(name: Any) -> str:
     return re.sub(r"[\s_\-\u200b\ufeff]+", " ", unicodedata.normalize("NFKC", str(name)).casefold()).strip()
 
 
+def listed(names: Any) -> list[str]:
+    """One name or several, as a list of texts."""
+    return [names] if isinstance(names, str) else [str(name) for name in names]
+
+
 def tidy(cell: Any) -> Any:
     """Text without outer spaces and with accents composed; any other value as it is."""
     return unicodedata.normalize("NFC", cell).strip().strip("\u200b\ufeff") if isinstance(cell, str) else cell
 
 
+def as_cell(value: Any) -> Any:
+    """A stored value as a number or as text."""
+    return "" if value is None else value if type(value) in (int, float) else str(value)
+
+
+def as_text(cell: Any) -> str:
+    """A cell as it would stand in a CSV file."""
+    if isinstance(cell, float):
+        return "" if math.isnan(cell) else str(int(cell)) if cell.is_integer() else str(cell)
+    return str(cell)
+
+
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    """Which of the texts contain the regular expression."""
+    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
+
+
+def change(cells: pa.Array, chosen: np.ndarray, function: Callable[[str], str]) -> pa.Array:
+    """The texts, with ``function`` applied to the chosen ones."""
+    if not chosen.any():
+        return cells
+    return pc.replace_with_mask(cells, chosen, pa.array(map(function, cells.filter(chosen).to_pylist()), cells.type))
+
+
 @dataclass
 class Column:
-    """One column. Row ``i`` holds ``cells[codes[i]]``, so that each distinct cell is interpreted once.
+    """One column. Row ``i`` holds ``cells[codes[i]]``, so that a file's distinct cells are each interpreted once.
 
-    A cell is text, or a number or a ``datetime`` if the file's format has those. An empty cell is ``""``. A column of
-    floats from Parquet is kept as an array, with NaN for an empty cell.
+    Attributes:
+        cells: Text. An empty cell is ``""``.
+        numbers: The value of each cell that a Parquet or xlsx file stores as a number, and NaN for the others.
+        ends: Where each file's cells end, if there are several files.
     """
 
     name: str
-    cells: Any
+    cells: pa.Array
     codes: np.ndarray
+    numbers: np.ndarray | None = None
+    ends: np.ndarray | None = None
+
+    @staticmethod
+    def of_texts(name: str, texts: pa.ChunkedArray) -> "Column":
+        encoded = texts.cast(pa.large_string()).combine_chunks().dictionary_encode()
+        cells = pc.ascii_trim_whitespace(encoded.dictionary)
+        unusual = ~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)
+        return Column(name, change(cells, unusual, tidy), encoded.indices.to_numpy())
+
+    @staticmethod
+    def of_values(name: str, values: Sequence[Any]) -> "Column":
+        """A column of texts and numbers."""
+        positions = {value: position for position, value in enumerate(dict.fromkeys(values))}
+        cells = pa.array([tidy(as_text(value)) for value in positions], pa.large_string())
+        numbers = np.array([value if isinstance(value, int | float) else math.nan for value in positions], float)
+        return Column(name, cells, np.array([positions[value] for value in values], np.int32), numbers)
 
     @staticmethod
     def join(parts: Sequence["Column"]) -> "Column":
         """The rows of each part in turn."""
         if len(parts) == 1:
             return parts[0]
-        starts = np.cumsum([0, *(len(part.cells) for part in parts[:-1])])
-        codes = np.concatenate([part.codes + int(start) for part, start in zip(parts, starts, strict=True)])
-        if all(isinstance(part.cells, np.ndarray) for part in parts):
-            return Column(parts[0].name, np.concatenate([part.cells for part in parts]), codes)
-        return Column(parts[0].name, [cell for part in parts for cell in part.cells], codes)
+        ends = np.cumsum([len(part.cells) for part in parts])
+        codes = np.concatenate([part.codes + int(end) - len(part.cells) for part, end in zip(parts, ends, strict=True)])
+        numbers = None
+        if any(part.numbers is not None for part in parts):
+            numbers = np.concatenate([np.full(len(p.cells), np.nan) if p.numbers is None else p.numbers for p in parts])
+        return Column(parts[0].name, pa.concat_arrays([part.cells for part in parts]), codes, numbers, ends)
+
+    def uses(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """How many of the rows hold each cell."""
+        return np.bincount(self.codes[rows], minlength=len(self.cells))
+
+    def texts(self) -> list[str]:
+        """Each row's text."""
+        return np.array(self.cells.to_pylist(), dtype=object)[self.codes].tolist()
 
 
 @dataclass
@@ -52,28 +113,30 @@ class Sheet:
     Attributes:
         sources: For each row, the position of its file in ``files``.
         lines: For each row, its number in that file, as an editor or a spreadsheet counts.
-        semicolons: Whether cells were separated by semicolons, as they are where the decimal mark is a comma.
     """
 
     columns: dict[str, Column]
-    files: list[Path]
+    files: list[TableFile]
     sources: np.ndarray
     lines: np.ndarray
-    semicolons: bool = False
+
+    @staticmethod
+    def of(file: TableFile, columns: dict[str, Column], lines: np.ndarray) -> "Sheet":
+        return Sheet(columns, [file], np.zeros(len(lines), np.int32), lines)
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def where(self, row: int) -> str:
         """A row's place, to begin a message with."""
-        return f"{self.files[self.sources[row]]}, row {self.lines[row]}"
+        return f"{self.files[self.sources[row]].path}, row {self.lines[row]}"
 
     def quote(self, column: Column, cell: int) -> str:
         """The first place where one of a column's cells stands, and what it holds."""
         row = int(np.argmax(column.codes == cell))
-        return f"{self.where(row)}: column {column.name!r} holds {str(column.cells[cell])[:60]!r}"
+        return f"{self.where(row)}: column {column.name!r} holds {column.cells[cell].as_py()[:60]!r}"
 
-    def take(self, rows: np.ndarray) -> "Sheet":
+    def take(self, rows: np.ndarray | slice) -> "Sheet":
         """The sheet with these rows only."""
         columns = {key: replace(column, codes=column.codes[rows]) for key, column in self.columns.items()}
         return replace(self, columns=columns, sources=self.sources[rows], lines=self.lines[rows])
@@ -81,11 +144,12 @@ class Sheet:
     @cached_property
     def name(self) -> str:
         """The file, or the folder of the files."""
-        return str(self.files[0] if len(self.files) == 1 else self.files[0].parent)
+        first = self.files[0].path
+        return str(first.parent if sum(file.split == "train" for file in self.files) > 1 else first)
 
     @staticmethod
     def join(parts: Sequence["Sheet"]) -> "Sheet":
-        """The rows of several files, whose columns must be the same, in any order."""
+        """The rows of several single files, whose columns must be the same, in any order."""
         first = parts[0]
         for part in parts[1:]:
             for has, lacks in ((first, part), (part, first)):
@@ -94,11 +158,9 @@ class Sheet:
                         f"{lacks.name} lacks the columns {names}, which {has.name} has. Add them, or list them in "
                         "`ignore_columns`."
                     )
-        starts = np.cumsum([0, *(len(part.files) for part in parts[:-1])])
         return Sheet(
             {key: Column.join([part.columns[key] for part in parts]) for key in first.columns},
-            [file for part in parts for file in part.files],
-            np.concatenate([part.sources + start for part, start in zip(parts, starts, strict=True)]),
+            [part.files[0] for part in parts],
+            np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts]),
             np.concatenate([part.lines for part in parts]),
-            any(part.semicolons for part in parts),
         )

@@ -1,15 +1,16 @@
 """Reads the columns that say whose a row is and what is to be predicted."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from plfed.data.io.files import natural_key
+from plfed.data.io.tables.categories import Categories, positions
+from plfed.data.io.tables.rows import TOTALS
 from plfed.data.io.tables.sheet import Column, Sheet
-from plfed.data.io.tables.values import Values, as_text, category_key
+from plfed.data.io.tables.values import Values
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +33,23 @@ def read_targets(values: Values, column: Column, task: Task, known: Sequence[str
         numbers: np.ndarray | None = values.required_numbers(column)
     else:
         numbers = None if task == "classification" else values.numbers(column)
+    numeric = numbers is not None and not np.isnan(numbers).all() and not values.first_rules
+    gaps = values.number_gaps(column) if numeric else values.category_gaps(column)
+    values.report_gaps(column, gaps, numeric)
     if numbers is not None and (task == "regression" or not _are_classes(values.sheet, column, numbers)):
+        values.report_units(column)
         targets = Targets(numbers.astype(np.float32)[:, None], None, ~np.isnan(numbers))
     else:
-        targets = _classes(values, column, task, known)
+        targets = _classes(values, column, gaps, task, known)
     if not targets.present.any():
         raise ValueError(f"{values.sheet.name}: the label column {column.name!r} is empty. Check `label_column`.")
-    if len(absent := np.flatnonzero(~targets.present)):
-        log.warning("Left out %d rows without a label. The first is %s.", len(absent), values.sheet.where(absent[0]))
+    report_unlabelled(values.sheet, targets)
     return targets
+
+
+def report_unlabelled(sheet: Sheet, targets: Targets) -> None:
+    if len(absent := np.flatnonzero(~targets.present)):
+        log.warning("Left out %d rows without a label. The first is %s.", len(absent), sheet.where(absent[0]))
 
 
 def _are_classes(sheet: Sheet, column: Column, numbers: np.ndarray) -> bool:
@@ -55,13 +64,11 @@ def _are_classes(sheet: Sheet, column: Column, numbers: np.ndarray) -> bool:
     return len(distinct) <= _FEW_CLASSES
 
 
-def _classes(values: Values, column: Column, task: Task, known: Sequence[str] | None) -> Targets:
-    texts, uses = values.categories(column), np.bincount(column.codes, minlength=len(column.cells))
-    spellings: dict[str, Counter[str]] = {}
-    for text, count in zip(texts, uses.tolist(), strict=True):
-        if text is not None and count:
-            spellings.setdefault(category_key(text), Counter())[text] += count
-    if known and spellings.keys() <= set(map(category_key, known)):
+def _classes(values: Values, column: Column, gaps: np.ndarray, task: Task, known: Sequence[str] | None) -> Targets:
+    categories = Categories(values, column, gaps)
+    categories.report_merges()
+    spellings = {key: own for key, own in categories.spellings.items() if key}
+    if known and spellings.keys() <= set(map(categories.key, known)):
         names = list(known)
     else:
         names = [
@@ -75,20 +82,24 @@ def _classes(values: Values, column: Column, task: Task, known: Sequence[str] | 
             f"{values.sheet.name}: column {column.name!r} has {len(names):,} different texts. Check `label_column`, or "
             "set `task` to classification."
         )
-    numbers = {category_key(name): position for position, name in enumerate(names)}
-    labels = np.array([-1 if text is None else numbers.get(category_key(text), -1) for text in texts])[column.codes]
+    numbers = positions(column, gaps, list(map(categories.key, names)), values.is_exact(column))
+    labels = np.where(gaps, -1, numbers)[column.codes]
     return Targets(labels.astype(np.int64), tuple(names), labels >= 0)
 
 
 def read_owners(sheet: Sheet, column: Column) -> list[str]:
     """Each row's client id. It is text exactly as written: ``007``, ``7`` and ``NA`` are three clients."""
-    ids = [as_text(cell) for cell in column.cells]
-    used = np.unique(column.codes).tolist()
-    if empty := [cell for cell in used if not ids[cell]]:
-        raise ValueError(f"{sheet.quote(column, empty[0])}, which is no client id. Fill it in, or delete the row.")
+    used = np.flatnonzero(column.uses())
+    ids = column.cells.take(used).to_pylist()
+    if "" in ids:
+        raise ValueError(
+            f"{sheet.quote(column, used[ids.index('')])}, which is no client id. Fill it in, or delete the row."
+        )
+    if total := next((client for client in ids if client.lower().removesuffix(":") in TOTALS), None):
+        log.warning("%r counts as a client. If its rows are totals, delete them.", total)
     seen: dict[str, str] = {}
-    for client in (ids[cell] for cell in used):
+    for client in ids:
         if (other := seen.setdefault(client.casefold(), client)) != client:
             log.warning("%r and %r differ in letter case only, and count as two clients.", other, client)
             break
-    return [ids[cell] for cell in column.codes.tolist()]
+    return column.texts()

@@ -1,45 +1,31 @@
-"""Reads a column's cells as numbers, dates or categories, and refuses to guess where a guess could be wrong."""
+"""Reads a column's cells as numbers, dates or categories. It reports what it changes, and refuses to guess."""
 
-import math
+import logging
 import re
 import unicodedata
-from collections.abc import Collection
-from contextlib import suppress
-from datetime import UTC, date, datetime
+from collections.abc import Collection, Iterator
+from copy import copy
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from plfed.data.io.tables.sheet import Column, Sheet
+from plfed.data.io.files import CURRENT_RULES, FIRST_RULES
+from plfed.data.io.tables.dates import DATE_FORMATS, Dates, is_date
+from plfed.data.io.tables.formats import MIXED, TableFile, agreed
+from plfed.data.io.tables.numbers import COMMA, CURRENCY, POINT, UNCLEAR, Readings, read_numbers
+from plfed.data.io.tables.sheet import Column, Sheet, column_key, matches
 
-MISSING = frozenset(
-    {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?", ".", "-", "--", "–", "—"}
-)
+log = logging.getLogger(__name__)
+
+_DASHES = frozenset({"-", "--", "–", "—"})
+MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?", "."}) | _DASHES
+_ERRORS = frozenset({"#div/0!", "#value!", "#ref!", "#num!"})
+_MORE_ERRORS = frozenset({"#name?", "#null!"})
 # These are gaps among numbers, but "none" is a fair category.
-_NO_NUMBER = frozenset({"none", "missing", "unknown", "#div/0!", "#value!", "#ref!", "#num!"})
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?inf(inity)?", re.IGNORECASE)
-_NARROW = {point: point - 0xFEE0 for point in range(0xFF01, 0xFF5F)}  # Full-width digits and signs.
-_DIGIT = re.compile(r"\d")
-_GROUPED = {
-    decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}}([{decimal}]\d*)?")
-    for decimal, group in (".,", ",.")
-}
-_CURRENCY = re.compile(r"\s*(?:R\$|[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b)\s*")
-_DAYS = (
-    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"),
-    *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y"),
-    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
-)
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-_DATE_LIKE = re.compile(r"\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}\b|[A-Za-z]{3,9} \d{1,2}, \d{4}|\d{4}-\d\d-\d\dT")
-
-
-def as_text(cell: Any) -> str:
-    """A cell as it would stand in a CSV file."""
-    if isinstance(cell, float | np.floating):
-        return "" if math.isnan(cell) else str(int(cell)) if float(cell).is_integer() else str(cell)
-    return str(cell)
+_WORDS = frozenset({"none", "missing", "unknown"})
+_PER_FILE = "for all files, or in `formats` for this one"
 
 
 def category_key(text: str) -> str:
@@ -48,84 +34,103 @@ def category_key(text: str) -> str:
     return " ".join(text.casefold().split()).removesuffix(".") if len(text) > 1 else text
 
 
-def number(text: str, decimal: str) -> float:
-    """The number that ``text`` spells with this decimal mark, or NaN. It may have grouping, a currency or a percent."""
-    text = _CURRENCY.sub("", text.translate(_NARROW).replace("−", "-").removeprefix("'"))
-    text = re.sub(r"^\((.*)\)$|^([^-]*\d)-$", lambda match: f"-{match[1] or match[2]}", text)
-    scale, text = (100, text[:-1].rstrip()) if text.endswith("%") else (1, text)
-    text = re.sub(r"(?<=\d)[\s'’](?=\d{3}(?!\d))", "", text)
-    if (group := "," if decimal == "." else ".") in text:
-        if not _GROUPED[decimal].fullmatch(text):
-            return math.nan
-        text = text.replace(group, "")
-    text = text.replace(decimal, ".")
-    return float(text) / scale if _PLAIN.fullmatch(text) else math.nan
-
-
-def _both_readings(cell: Any) -> tuple[float, float]:
-    if not isinstance(cell, str):
-        return (math.nan, math.nan) if isinstance(cell, date) else (cell, cell)
-    if not _PLAIN.fullmatch(cell):
-        return (number(cell, "."), number(cell, ",")) if _DIGIT.search(cell) else (math.nan, math.nan)
-    value = float(cell)
-    return value, value if "." not in cell else number(cell, ",") if cell[-4:-3] == "." else math.nan
-
-
-def _day(cell: Any, order: str) -> float | None:
-    """Days since 1970, for a date that is stored as one, written in ISO's way, or written in ``order``."""
-    text = str(cell)
-    for time in ("iso", *_TIMES):
-        with suppress(ValueError, re.error):
-            moment = datetime.fromisoformat(text) if time == "iso" else datetime.strptime(text, order + time)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400
-    return None
-
-
-def _fits(text: str, date_format: str | None) -> bool:
-    """Whether ``text`` is in the user's format. A plain number never is, as ``20240131`` may as well be an amount."""
-    return date_format is not None and not _PLAIN.fullmatch(text) and _day(text, date_format) is not None
+def examples(column: Column, chosen: np.ndarray) -> str:
+    """The first few different texts among the chosen cells."""
+    texts = pc.unique(column.cells.filter(chosen))
+    return ", ".join(repr(text[:30]) for text in texts[:4].to_pylist()) + ", ..." * (len(texts) > 4)
 
 
 class Values:
-    """Interprets the columns of a sheet.
+    """Interprets the columns of a sheet. Each file has its own decimal mark and date format.
 
     Args:
-        decimal: The decimal mark, or ``None`` to take it from the cells.
-        date_format: The ``strptime`` format of dates, or ``None`` to take it from the cells.
         missing: Further spellings of an empty cell.
+        exact: The columns whose cells are categories exactly as written.
+        rules: The version of the reading rules.
+
+    Attributes:
+        remarks: By column, what was done to its cells that a reader of the file might not expect.
     """
 
-    def __init__(self, sheet: Sheet, decimal: str | None, date_format: str | None, missing: Collection[str]) -> None:
-        self.sheet, self.decimal, self.date_format = sheet, decimal, date_format
-        self.missing = MISSING | {str(value).strip().casefold() for value in missing}
-        self._orders = [date_format] if date_format else _DAYS
-        self._readings: dict[str, np.ndarray] = {}
+    def __init__(
+        self, sheet: Sheet, missing: Collection[str] = (), exact: Collection[str] = (), rules: int = CURRENT_RULES
+    ) -> None:
+        self.sheet, self.exact, self.first_rules = sheet, set(map(column_key, exact)), rules == FIRST_RULES
+        self.missing = {"", *(str(value).strip().lower() for value in missing)}
+        codes = read_numbers(pa.array(list(self.missing)))
+        self._codes = codes.values[~np.isnan(codes.values) & (codes.marks != COMMA)]
+        self.remarks: dict[str, dict[str, None]] = {}
+        self._readings: dict[str, Readings] = {}
+        self._dated: dict[str, bool] = {}
+        self._days: dict[str, np.ndarray] = {}
 
-    def categories(self, column: Column) -> list[str | None]:
-        """The text of each of the column's cells, with ``None`` for an empty one."""
-        return [None if (text := as_text(cell)).casefold() in self.missing else text for cell in column.cells]
+    def take(self, rows: np.ndarray) -> "Values":
+        """The values of these rows only. Other rows' cells have no say in them."""
+        values = copy(self)
+        values.sheet, values._dated, values._days = self.sheet.take(rows), {}, {}
+        return values
+
+    def remark(self, column: Column, remark: str, advice: str | None = None) -> None:
+        """Note something about a column. With ``advice`` on how to override it, it is also a warning, given once."""
+        known = self.remarks.setdefault(column_key(column.name), {})
+        if advice is not None and remark not in known:
+            log.warning("Column %r: %s. %s", column.name, remark, advice)
+        known[remark] = None
+
+    def is_exact(self, column: Column) -> bool:
+        return column_key(column.name) in self.exact
+
+    def category_gaps(self, column: Column) -> np.ndarray:
+        """Which cells are empty, if the column holds categories."""
+        words = set(self.missing)
+        if self.first_rules:
+            return _among(column, words | MISSING)
+        if not self.is_exact(column):
+            signs = matches(column.cells, r"^\d?\++(/?-)?$").any()  # Beside +, a dash is a test's result.
+            words |= (MISSING - _DASHES if signs else MISSING) | _ERRORS | _MORE_ERRORS
+        return _among(column, words) | self._coded(column)
+
+    def number_gaps(self, column: Column) -> np.ndarray:
+        """Which cells are empty, if the column holds numbers or dates. So are the cells of rows that were left out."""
+        words = self.missing | MISSING | _WORDS | _ERRORS | (set() if self.first_rules else _MORE_ERRORS)
+        gaps = self._coded(column) | (column.uses() == 0)
+        if (others := np.isnan(self._read(column).values)).any():
+            gaps |= others & _among(column, words)
+        return gaps
+
+    def report_gaps(self, column: Column, gaps: np.ndarray, numeric: bool) -> None:
+        """Say which texts count as empty. Those that might be values get a warning."""
+        uses = column.uses()
+        if not (marks := gaps & (uses > 0) & matches(column.cells, ".")).any():
+            return
+        certain = self.missing | (MISSING - _DASHES if numeric else set())
+        doubtful = (marks & ~_among(column, certain) & ~self._coded(column)).any()
+        advice = "List them in `missing_values` if so, or the column in `exact_columns` to keep them as categories."
+        self.remark(
+            column,
+            f"{uses[marks].sum():,} cells count as empty: {examples(column, marks)}",
+            advice if doubtful else None,
+        )
 
     def numbers(self, column: Column) -> np.ndarray | None:
         """As :meth:`required_numbers`, or ``None`` for a column in which most cells are neither numbers nor dates."""
-        empty, readings = self._empty(column), self._read(column)
-        rows = np.bincount(column.codes, minlength=len(empty))
-        others = rows[~empty & np.isnan(readings).all(0)].sum()
-        if others and 2 * others >= rows[~empty].sum() and not self.holds_dates(column):
+        empty, rows = self.number_gaps(column), column.uses()
+        others = rows[~empty & np.isnan(self._read(column).values)].sum()
+        if self.is_exact(column) or (others and 2 * others >= rows[~empty].sum() and not self.holds_dates(column)):
             return None
         return self.required_numbers(column)
 
     def required_numbers(self, column: Column) -> np.ndarray:
         """Each row's number, with NaN for an empty cell. A date counts days since 1970."""
-        empty, readings = self._empty(column), self._read(column)
-        if (other := ~empty & np.isnan(readings).all(0)).any():
+        empty, readings = self.number_gaps(column), self._read(column)
+        if (other := ~empty & np.isnan(readings.values)).any():
             if self.holds_dates(column):
                 return self._dates(column, empty)[column.codes]
             raise ValueError(
                 f"{self.sheet.quote(column, int(other.argmax()))}, which is not a number. Correct it, or add it to "
                 "`missing_values`. A column of codes belongs in `categorical_columns`, or for labels, set `task`."
             )
-        readings = np.where(empty, np.nan, readings)
-        values = self._choose(column, readings)
+        values = self._with_marks(column, readings, empty)
         if (huge := np.abs(values) > 1e30).any():
             raise ValueError(
                 f"{self.sheet.quote(column, int(huge.argmax()))}, which is too large to train on. Correct it, or add "
@@ -133,83 +138,151 @@ class Values:
             )
         return values[column.codes]
 
-    def _empty(self, column: Column) -> np.ndarray:
-        codes = [value for text in self.missing if not math.isnan(value := number(text, "."))]
-        readings = self._read(column)
-        empty: np.ndarray = np.isin(readings[0], codes) | np.isin(readings[1], codes)
-        words = self.missing | _NO_NUMBER
-        empty |= np.bincount(column.codes, minlength=len(empty)) == 0  # The cells of rows that were left out.
-        for cell in np.flatnonzero(np.isnan(readings).all(0) & ~empty):
-            empty[cell] = as_text(column.cells[cell]).casefold() in words
-        return empty
-
-    def _read(self, column: Column) -> np.ndarray:
-        """Each cell's value with a decimal point (row 0) and with a decimal comma (row 1)."""
-        if isinstance(column.cells, np.ndarray):
-            return np.broadcast_to(column.cells.astype(float), (2, len(column.cells)))
-        if column.name not in self._readings:
-            self._readings[column.name] = np.array([_both_readings(cell) for cell in column.cells], dtype=float).T
-        return self._readings[column.name]
-
-    def _choose(self, column: Column, readings: np.ndarray) -> np.ndarray:
-        """Settle the decimal mark of a column: by its own cells, or else by the other columns'."""
-        point, comma = readings
-        only = {".": ~np.isnan(point) & np.isnan(comma), ",": np.isnan(point) & ~np.isnan(comma)}
-        unclear = (point < comma) | (point > comma)
-        marks = {self.decimal} if self.decimal else {mark for mark in only if only[mark].any()}
-        if self.decimal and (wrong := only["," if self.decimal == "." else "."]).any():
-            raise ValueError(
-                f"{self.sheet.quote(column, int(wrong.argmax()))}, but `decimal` is {self.decimal!r}. Correct one."
-            )
-        if unclear.any() and len(marks) != 1:
-            marks = marks or self._marks
-            if not marks and not self.sheet.semicolons and (np.abs(point) < np.abs(comma))[unclear].all():
-                marks = {"."}
-            if len(marks) != 1:
-                cell = int(unclear.argmax())
-                raise ValueError(
-                    f"{self.sheet.quote(column, cell)}, which may be {point[cell]:g} or {comma[cell]:g}. Set `decimal` "
-                    "to the decimal mark, '.' or ','."
-                )
-        return np.where(np.isnan(point) | (unclear & (marks == {","})), readings[1], readings[0])
-
-    @cached_property
-    def _marks(self) -> set[str]:
-        """The decimal marks that the sheet's columns of numbers show beyond doubt."""
-        marks = set()
-        for column in self.sheet.columns.values():
-            point, comma = ~np.isnan(self._read(column))
-            if (point | comma | self._empty(column)).all():
-                marks |= {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
-        return marks
+    def report_units(self, column: Column) -> None:
+        """Say that currencies were dropped and percentages divided. Cells that differ in these get a warning."""
+        used = ~self.number_gaps(column)
+        if not (signed := used & matches(column.cells, f"%|{CURRENCY}")).any():
+            return
+        units = pc.unique(pc.extract_regex(column.cells.filter(signed), f"(?P<unit>%|{CURRENCY})").field(0)).to_pylist()
+        mixed = len(units) > 1 or (units == ["%"] and (used & ~signed).any())
+        effects = ["50% counts as 0.5" if unit == "%" else f"{unit} is dropped" for unit in units]
+        self.remark(column, ", ".join(effects), "Not all cells have that unit: write them in one." if mixed else None)
 
     def holds_dates(self, column: Column) -> bool:
         """Whether most of a column's first cells are dates."""
-        texts = [str(column.cells[cell]) for cell in np.flatnonzero(~self._empty(column))[:100]]
-        likely = (text for text in texts if _DATE_LIKE.match(text) or _fits(text, self.date_format))
-        return 2 * sum(any(_day(text, order) is not None for order in self._orders) for text in likely) > len(texts)
+        if column.name not in self._dated:
+            given = dict.fromkeys(file.format.date_format for file in self.sheet.files)
+            own = [date_format for date_format in given if date_format]
+            formats = [*own, *(DATE_FORMATS if None in given else ())]
+            texts = column.cells.take(np.flatnonzero(~self.number_gaps(column))[:100]).to_pylist()
+            self._dated[column.name] = 2 * sum(is_date(text, own, formats) for text in texts) > len(texts)
+        return self._dated[column.name]
+
+    def _read(self, column: Column) -> Readings:
+        if column.name not in self._readings:
+            self._readings[column.name] = read_numbers(column.cells, column.numbers)
+        return self._readings[column.name]
+
+    def _coded(self, column: Column) -> np.ndarray:
+        """The cells that hold a number which stands for a gap, however it is spelt."""
+        if not len(self._codes):
+            return np.zeros(len(column.cells), bool)
+        readings = self._read(column)
+        coded: np.ndarray = np.isin(readings.values, self._codes)
+        coded[readings.marks == UNCLEAR] |= np.isin(readings.rivals, self._codes)
+        return coded
+
+    def _by_file(self, column: Column) -> Iterator[tuple[TableFile, slice]]:
+        """Each file with its cells. The first rules take all files for one."""
+        ends = [len(column.cells)] if column.ends is None or self.first_rules else column.ends.tolist()
+        return zip(self.sheet.files, map(slice, [0, *ends], ends), strict=False)
+
+    def _expected(self, file: TableFile, aspect: str, key: str) -> str | None:
+        """What the training files showed, for a file of test rows or of new input: its own client's, or else all."""
+        if file.split != "train":
+            trained = [other for other in self.sheet.files if other.split == "train"]
+            for others in ([other for other in trained if other.owner == file.owner], trained):
+                if found := agreed(other.shown[aspect].get(key) for other in others):
+                    return found
+        return file.expected.get(aspect, {}).get(key)
+
+    def _with_marks(self, column: Column, readings: Readings, empty: np.ndarray) -> np.ndarray:
+        """Each cell's number, with the decimal mark of its file."""
+        key, values, marks = column_key(column.name), np.where(empty, np.nan, readings.values), readings.marks * ~empty
+        rivals = np.zeros(len(values))
+        rivals[readings.marks == UNCLEAR] = readings.rivals
+        for file, cells in self._by_file(column):
+            mark, shown = file.format.decimal, _shown(marks[cells])
+            if mark and (wrong := marks[cells] == (COMMA if mark == "." else POINT)).any():
+                quote = self.sheet.quote(column, cells.start + int(wrong.argmax()))
+                raise ValueError(f"{quote}, but `decimal` is {mark!r}. Correct one.")
+            mark = mark or agreed(shown)
+            if len(unclear := cells.start + np.flatnonzero(marks[cells] == UNCLEAR)) and mark in (None, MIXED):
+                mark = mark or self._mark_from_elsewhere(file, column, (abs(values) < abs(rivals))[unclear].all())
+                if mark in (None, MIXED):
+                    cell = int(unclear[0])
+                    raise ValueError(
+                        f"{self.sheet.quote(column, cell)}, which may be {values[cell]:g} or {rivals[cell]:g}. Set "
+                        f"`decimal` to the decimal mark, '.' or ',', {_PER_FILE}."
+                    )
+            if mark == ",":
+                values[unclear] = rivals[unclear]
+            if mark := mark or agreed(self._marks[id(file)]):
+                file.shown["decimal"][key] = mark
+        return values
+
+    def _mark_from_elsewhere(self, file: TableFile, column: Column, points: bool) -> str | None:
+        """The mark of a column that does not show it: the other columns' and the training files', if they agree."""
+        expected, separator = self._expected(file, "decimal", column_key(column.name)), file.separator
+        if shown := agreed(self._marks[id(file)]):
+            return agreed([shown, None if expected == MIXED else expected])
+        # Where a decimal comma is usual, cells are separated by semicolons.
+        usual = {",": ".", ";": ","}.get(separator or "")
+        if expected is not None:
+            return expected if usual in (None, expected) or separator == self._expected(file, "separator", "") else None
+        semicolons = any(other.separator == ";" for other in (self.sheet.files if self.first_rules else [file]))
+        if not points or semicolons or any("," in marks for marks in self._marks.values()):
+            return None
+        if usual is None:
+            self.remark(column, "a cell such as 1.234 is read with a decimal point", "Set `decimal` to be sure.")
+        return "."
+
+    @cached_property
+    def _marks(self) -> dict[int, set[str]]:
+        """By file, the decimal marks that its columns of numbers show beyond doubt."""
+        found: dict[int, set[str]] = {id(file): set() for file in self.sheet.files}
+        for column in self.sheet.columns.values():
+            readings = self._read(column)
+            if readings.marks.any() and (~np.isnan(readings.values) | self.number_gaps(column)).all():
+                for file, cells in self._by_file(column):
+                    found[id(file)] |= _shown(readings.marks[cells])
+        return found
 
     def _dates(self, column: Column, empty: np.ndarray) -> np.ndarray:
-        """Read the dates in every order that fits them all, and insist that those orders agree."""
-        filled = np.flatnonzero(~empty).tolist()
-        days: dict[str, list[float]] = {order: [] for order in self._orders}
-        for cell in filled:
-            found = {order: _day(column.cells[cell], order) for order in days}
-            days = {order: days[order] for order in days if found[order] is not None}
-            if not days:
-                raise ValueError(
-                    f"{self.sheet.quote(column, cell)}, which is not a date like those above it. Correct it, set "
-                    "`date_format`, or list the column in `categorical_columns` or `ignore_columns`."
-                )
-            for order in days:
-                days[order].append(found[order] or 0.0)
-        first, *others = days.values()
-        if rival := next((other for other in others if other != first), None):
-            cell = filled[int(np.argmax(np.array(first) != np.array(rival)))]
+        if column.name not in self._days:
+            days = np.full(len(empty), np.nan)
+            for file, cells in self._by_file(column):
+                if len(filled := cells.start + np.flatnonzero(~empty[cells])):
+                    days[filled] = self._dates_of_file(file, column, filled)
+            self._days[column.name] = days
+        return self._days[column.name]
+
+    def _dates_of_file(self, file: TableFile, column: Column, cells: np.ndarray) -> np.ndarray:
+        """Read the dates in every format that fits them all, and insist that those formats agree."""
+        dates, key, furthest = Dates(column.cells.take(cells)), column_key(column.name), 0
+        if dates.all_iso:
+            return dates.days(DATE_FORMATS[0])
+        fitting: dict[str, np.ndarray] = {}
+        for candidate in [file.format.date_format] if file.format.date_format else DATE_FORMATS:
+            if (failed := np.isnan(days := dates.days(candidate))).any():
+                furthest = max(furthest, int(failed.argmax()))
+            else:
+                fitting[candidate] = days
+        if not fitting:
             raise ValueError(
-                f"{self.sheet.quote(column, cell)}, where the day and the month could be either way round. Set "
-                f"`date_format` to one of: {', '.join(days)}."
+                f"{self.sheet.quote(column, cells[furthest])}, which is not a date like those above it. Correct it, "
+                "set `date_format`, or list the column in `categorical_columns` or `ignore_columns`."
             )
-        values = np.full(len(empty), np.nan)
-        values[filled] = first
-        return values
+        if (expected := self._expected(file, "date_format", key)) in fitting:
+            fitting = {expected: fitting[expected]}
+        (chosen, days), *others = fitting.items()
+        if differing := [int((days != other).argmax()) for _, other in others if (days != other).any()]:
+            raise ValueError(
+                f"{self.sheet.quote(column, cells[differing[0]])}, where the day and the month could be either way "
+                f"round. Set `date_format` to one of {', '.join(fitting)}, {_PER_FILE}."
+            )
+        if not others:
+            file.shown["date_format"][key] = chosen
+        if "%y" in chosen:
+            self.remark(column, "a year of two digits is taken to lie in 1969 to 2068", "Write others in full.")
+        return days
+
+
+def _shown(marks: np.ndarray) -> set[str]:
+    return {mark for mark, only in ((".", POINT), (",", COMMA)) if (marks == only).any()}
+
+
+def _among(column: Column, words: Collection[str]) -> np.ndarray:
+    """Which cells are one of ``words``, in any letter case."""
+    found = pc.is_in(pc.utf8_lower(column.cells), pa.array(list(words), column.cells.type))
+    return found.to_numpy(zero_copy_only=False)

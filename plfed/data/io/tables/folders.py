@@ -1,0 +1,112 @@
+"""Finds the tables of a folder, and reads from their names whose they are and which hold test rows."""
+
+import logging
+import re
+from pathlib import Path
+
+from plfed.data.io.files import existing, subfolder, visible_files
+from plfed.data.io.tables.formats import TableFile
+from plfed.data.io.tables.sheet import tidy
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".ods")
+# Tables go by these too, and so do other texts.
+LOOSE_SUFFIXES = (".txt", ".data", ".dat")
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+_UNREAD_SUFFIXES = (".gz", ".zip", ".json", ".jsonl", ".sav", ".dta", ".sas7bdat", ".feather", ".xlsb", ".numbers")
+_ABOUT = re.compile(r"read ?me|licen[cs]e|copying|citation", re.IGNORECASE)
+_WORD = "|".join(SPLITS)
+_NAMED_SPLIT = re.compile(rf"(?:(.+)[ ._-])?({_WORD})|({_WORD})[ ._-](.+)", re.IGNORECASE)
+
+
+def table_files(path: str | Path, loose: bool = True) -> list[TableFile]:
+    """The file at ``path``, or the tables in the folder there, each owned by the client of its name."""
+    if not (folder := existing(path)).is_dir():
+        return [TableFile(folder, owner=tidy(folder.stem))]
+    found = visible_files(folder, SUFFIXES + LOOSE_SUFFIXES * loose, recursive=False)
+    found = [file for file in found if not (is_loose(file) and _ABOUT.search(file.stem))]
+    if not found:
+        raise FileNotFoundError(f"{folder} holds no .csv, .tsv, .parquet or .xlsx file. Give one file a client.")
+    if unread := [file.name for file in visible_files(folder, _UNREAD_SUFFIXES, recursive=False)]:
+        log.warning("%s: passed over %s. Save any that is a client's table as CSV.", folder, ", ".join(unread[:5]))
+    return [TableFile(file, owner=tidy(file.stem)) for file in found]
+
+
+def is_loose(file: Path) -> bool:
+    return file.suffix.lower() in LOOSE_SUFFIXES
+
+
+def check_distinct(files: list[TableFile]) -> None:
+    """Refuse two files of one folder that differ in their suffix alone."""
+    seen: dict[Path, TableFile] = {}
+    for file in files:
+        if (twin := seen.setdefault(file.path.with_name(tidy(file.path.stem)), file)) is not file:
+            raise ValueError(
+                f"{file.path.parent} holds {twin.path.name} and {file.path.name}, which seem to be one table twice. "
+                "Remove one."
+            )
+
+
+def find_splits(path: str | Path, test_path: str | Path | None, by_name: bool) -> list[TableFile]:
+    """The training files, then the test files, then the validation files.
+
+    With ``by_name``, ``north_test.csv`` beside ``north.csv`` holds north's test rows, and so does ``test/north.csv``
+    beside ``train/north.csv``. A lone test file that is named after no client has no owner.
+    """
+    top = existing(path)
+    if by_name and top.is_dir() and not visible_files(top, SUFFIXES, recursive=False) and subfolder(top, "train"):
+        folders = [(folder, split) for name, split in SPLITS.items() if (folder := subfolder(top, name))]
+        files = [file for folder, split in folders for file in _as_split(folder, split)]
+    else:
+        files = table_files(top)
+    given = [] if test_path is None else _as_split(test_path, "test")
+    held = {file.path.resolve() for file in given}
+    if not (files := [file for file in files if file.path.resolve() not in held]):
+        raise ValueError(f"`test_path` is {test_path}, which is all of the training data too. Give other rows.")
+    if by_name and all(file.split == "train" for file in files):
+        _split_by_name(files)
+    files += given
+    _pair(files)
+    return sorted(files, key=lambda file: ("train", "test", "val").index(file.split))
+
+
+def _as_split(path: str | Path, split: str) -> list[TableFile]:
+    return [TableFile(file.path, split=split, owner=file.owner) for file in table_files(path)]
+
+
+def _parts(name: str | None) -> tuple[str, str | None]:
+    """A file's name without the word that names a split, and that split."""
+    if not (match := _NAMED_SPLIT.fullmatch(name or "")):
+        return name or "", None
+    return match[1] or match[4] or "", SPLITS[(match[2] or match[3]).lower()]
+
+
+def _split_by_name(files: list[TableFile]) -> None:
+    """Set test and validation files apart, if one of them has a partner or is called just that. blood_test has none."""
+    parts = [_parts(file.owner) for file in files]
+    trained = {base for base, split in parts if split in (None, "train")}
+    others = [(file, base, split) for file, (base, split) in zip(files, parts, strict=True) if split in ("val", "test")]
+    if trained and any(base in trained or not base for _, base, _ in others):
+        for file, _, split in others:
+            file.split = split or "test"
+        message = "%s: %s are not trained on, as their names say. To train on them, set `splits_by_name` to false."
+        log.info(message, files[0].path.parent, ", ".join(file.path.name for file, _, _ in others[:5]))
+    elif others and len(files) > 1:
+        log.warning("%s is trained on. If it holds test rows, give it as `test_path`.", others[0][0].path)
+
+
+def _pair(files: list[TableFile]) -> None:
+    """Give each test and validation file the client of the training file that it is named after."""
+    trained = [file for file in files if file.split == "train"]
+    names = {file.owner for file in trained}
+    by_base = {_parts(file.owner)[0]: file for file in trained if _parts(file.owner)[0]}
+    for split in ("test", "val"):
+        own = [file for file in files if file.split == split]
+        for file in own:
+            base = _parts(file.owner)[0]
+            if file.owner not in names and base in by_base:
+                file.owner = by_base[base].owner = base
+            elif file.owner not in names and len(own) == 1:
+                file.owner = None
