@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from plfed.data.labels import TrainingTargets
+
 
 @dataclass(frozen=True)
 class DataInfo:
@@ -20,6 +22,7 @@ class DataInfo:
         word_vectors: Pretrained vectors, a row for each token id.
         pixel_mean: What the data module subtracts from each channel of images in [0, 1], if it normalises them.
         pixel_std: What it then divides each channel by.
+        targets: The training targets, for counting classes and telling one-hot rows from several labels.
     """
 
     input_shape: tuple[int, ...]
@@ -32,3 +35,4 @@ class DataInfo:
     word_vectors: Tensor | None = field(default=None, compare=False, repr=False)
     pixel_mean: tuple[float, ...] | None = field(default=None, compare=False, repr=False)
     pixel_std: tuple[float, ...] | None = field(default=None, compare=False, repr=False)
+    targets: TrainingTargets | None = field(default=None, compare=False, repr=False)

@@ -1,15 +1,17 @@
 """Finds a dataset's targets while reading as little of it as possible."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from plfed.data.batches import Collate, split_batch, take
+from plfed.data.batches import Collate, Split, as_class_indices, split_batch, take
 from plfed.data.tensors import tensor_rows
+from plfed.seeding import preserved_rng
 
 _CHUNK = 256
 
@@ -28,22 +30,24 @@ def class_indices(labels: Iterable[str], class_names: Sequence[str], source: obj
 class TargetReader:
     """Gives the targets of datasets, flattened. A dataset that many clients share is consulted once."""
 
-    def __init__(self, collate_fn: Collate | None = None) -> None:
-        self._collate_fn = collate_fn
+    def __init__(self, collate_fn: Collate | None = None, split: Split = split_batch) -> None:
+        self._collate_fn, self._split = collate_fn, split
         self._listings: dict[int, tuple[Any, Tensor | None]] = {}
 
     def __call__(self, dataset: Any) -> Tensor:
         if (listed := self._listed(dataset)) is not None:
-            return listed.flatten()
+            return _flat(listed)
         rows = range(len(dataset))
         chunks = [self._read(dataset, rows[start : start + _CHUNK]) for start in rows[::_CHUNK]]
         return torch.cat(chunks) if chunks else torch.empty(0, dtype=torch.long)
 
     def _read(self, dataset: Any, rows: range) -> Tensor:
-        return torch.as_tensor(split_batch(take(dataset, rows, self._collate_fn))[1]).flatten()
+        return _flat(torch.as_tensor(self._split(take(dataset, rows, self._collate_fn))[1]))
 
     def _listed(self, dataset: Any) -> Tensor | None:
         """One target a sample, if they can be had without loading the inputs."""
+        if self._split is not split_batch:  # A model's own rule may compute its targets, so it is given real batches.
+            return None
         if self._collate_fn is None and (rows := tensor_rows(dataset)) is not None:
             targets = split_batch(rows.sample(list(rows.columns)))[1]
             return targets if rows.index is None else targets[rows.index]
@@ -69,3 +73,56 @@ class TargetReader:
         largest = int(values.argmax())
         agrees = self._read(dataset, range(largest, largest + 1)).tolist() == [values[largest]]
         return torch.from_numpy(values.astype(np.int64)) if agrees else None
+
+
+def _flat(targets: Tensor) -> Tensor:
+    return targets.flatten() if targets.is_floating_point() else targets.flatten().long()
+
+
+class TrainingTargets:
+    """What the training targets of all clients show. They are read only if a model asks.
+
+    Args:
+        datasets: The clients' training data.
+        read: Gives a dataset's targets.
+        shape: The shape of one target.
+    """
+
+    def __init__(self, datasets: Collection[Any], read: TargetReader, shape: Sequence[int]) -> None:
+        self._datasets, self._read, self.shape = datasets, read, tuple(shape)
+        self.width = int(np.prod(self.shape))
+
+    @cached_property
+    def indicators(self) -> Literal["binary", "one_hot", "multilabel"] | None:
+        """What the targets are if they hold nothing but 0 and 1: a single label, one-hot rows or several labels."""
+        one_hot = True
+        for rows in self._rows():
+            if not ((rows == 0) | (rows == 1)).all():
+                return None
+            if not (one_hot := one_hot and bool((rows.sum(1) == 1).all())) and self.width > 1:
+                return "multilabel"
+        return "binary" if self.width == 1 else "one_hot"
+
+    def class_counts(self, classes: int) -> Tensor:
+        """The samples of each class, or its pixels or tokens."""
+        counts, one_hot = torch.zeros(classes, dtype=torch.long), self.shape == (classes,) and self.indicators
+        for rows in self._rows():
+            labels = as_class_indices(rows if one_hot else rows.flatten())
+            counts += labels[(labels >= 0) & (labels < classes)].bincount(minlength=classes)
+        return counts
+
+    def label_counts(self) -> Tensor:
+        """``[2, labels]``: the samples in which each label of a multi-label target is 0, and in which it is 1."""
+        return torch.stack([torch.stack([(rows == 0).sum(0), (rows == 1).sum(0)]) for rows in self._rows()]).sum(0)
+
+    def _rows(self) -> Iterator[Tensor]:
+        with preserved_rng():  # A lazy dataset may augment from the global generators.
+            for dataset in self._datasets:
+                yield self._read(dataset).view(-1, self.width)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """A model that keeps its ``DataInfo`` is copied, and saved, without the data."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ((), TargetReader(), self.shape)

@@ -2,16 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from plfed.checks import check_count, check_range
-from plfed.client import ClientModule, Metrics
+from plfed.checks import check_choice, check_count, check_range
+from plfed.client import ClientModule, Metrics, overrides
+from plfed.data.batches import as_class_target
 from plfed.data.info import DataInfo
+from plfed.metrics import FOR_CLASSES, FOR_NUMBERS, metrics_by_name
+from plfed.metrics.outputs import OUTPUT_KINDS
+from plfed.models.classes import check_class_weights, read_labels, weigh_classes
 from plfed.models.regression import Rescale, regression_metrics
+from plfed.models.surgery import load_weights
 
 
 class SupervisedModel(ClientModule):
@@ -21,14 +27,61 @@ class SupervisedModel(ClientModule):
         lr: The learning rate.
         momentum: SGD's momentum.
         weight_decay: The L2 penalty on every trainable tensor.
+        metrics: The scores to report beside the loss: accuracy, balanced_accuracy, f1, auroc, average_precision or ece
+            for classes, and rmse, mae or r2 for numbers. The default is accuracy, or rmse and mae.
+        class_weights: Each class's weight in the loss: a list, a dict by class name, or ``balanced``, which is inverse
+            to its count in all clients' training data. For several labels, the weight of each one's positives.
+        multilabel: Whether a target is a row of 0s and 1s, with a label in each column. By default the data decides.
+        output_kind: What the output holds, where plfed should not find that out itself: ``logits``, ``probabilities``,
+            ``multilabel_logits``, ``multilabel_probabilities`` or ``numbers``.
     """
 
-    def __init__(self, lr: float = 0.05, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
+    _class_weight: Tensor | None
+
+    def __init__(
+        self,
+        lr: float = 0.05,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        metrics: list[str] | str | None = None,
+        class_weights: Literal["balanced"] | list[float] | dict[str | int, float] | None = None,
+        multilabel: bool | None = None,
+        output_kind: str | None = None,
+    ) -> None:
         super().__init__()
         self.lr = check_range("lr", lr)
         self.momentum = check_range("momentum", momentum, 0, 1)
         self.weight_decay = check_range("weight_decay", weight_decay)
-        self.regression = False
+        self.metric_names = None if metrics is None else _checked_names(metrics)
+        self.class_weights = check_class_weights(class_weights)
+        self.regression, self.multilabel, self._multilabel_choice = False, bool(multilabel), multilabel
+        if output_kind is not None:
+            self.output_kind = check_choice("output_kind", output_kind, OUTPUT_KINDS)
+        listed = self.class_weights if isinstance(self.class_weights, list) else None
+        self.register_buffer("_class_weight", listed and torch.tensor(listed, dtype=torch.float64), persistent=False)
+        if self.class_weights and not listed and not overrides(self, "build"):
+            vars(self)["build"] = self._take_task  # Only a model with a `build` makes the trainer look at the data.
+
+    def _take_task(self, info: DataInfo, least_classes: int | None = None, numbers: bool = False) -> DataInfo:
+        """Settle the loss and the class weights, and return ``info`` with the classes that the head needs, if any.
+
+        Args:
+            info: What the data says.
+            least_classes: The number of classes that the user stated.
+            numbers: Whether the user asked for a regression.
+        """
+        names = set(self.metric_names or ())
+        classes = bool(least_classes or self.class_weights or names & FOR_CLASSES.keys())
+        if not numbers and not names & FOR_NUMBERS.keys():
+            info, self.multilabel = read_labels(info, self._multilabel_choice, classes)
+        if info.num_classes is None:
+            if self.class_weights:
+                raise ValueError("`class_weights` weighs classes, and the targets are numbers. Leave it out.")
+            return info
+        info = replace(info, num_classes=max(info.num_classes, 0 if self.multilabel else least_classes or 0))
+        if self.class_weights:
+            self._class_weight = weigh_classes(self.class_weights, info, self.multilabel).to(self.device)
+        return info
 
     @property
     def _float(self) -> torch.dtype:
@@ -36,20 +89,37 @@ class SupervisedModel(ClientModule):
         return cast(torch.dtype, self.dtype)
 
     def loss(self, output: Any, target: Any) -> Tensor:
-        """Cross-entropy for classes. For numbers, the mean squared error, in standard deviations if they are known."""
+        """Cross-entropy for classes, and binary cross-entropy for several labels. For numbers, the mean squared
+        error, in standard deviations if they are known."""
         if self.regression:
             return self._squared_error(output, target.reshape(output.shape))
-        return F.cross_entropy(output, target)
+        dtype = torch.promote_types(output.dtype, torch.float32)
+        if self.class_weights and self._class_weight is None:
+            raise ValueError("These `class_weights` depend on the data. Call `build(data.info)` first.")
+        weight = None if self._class_weight is None else self._class_weight.to(dtype)
+        if self.multilabel:
+            return F.binary_cross_entropy_with_logits(output, target.to(dtype).reshape(output.shape), pos_weight=weight)
+        if weight is not None and not isinstance(self.class_weights, list):  # The data may lack the last classes.
+            weight = F.pad(weight, (0, output.shape[1] - len(weight)), value=1)
+        return F.cross_entropy(output, as_class_target(target, output), weight)
 
     def _squared_error(self, output: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(output, target)
 
     @property
     def _loss_is_cross_entropy(self) -> bool:
-        return not self.regression and getattr(self.loss, "__func__", None) is SupervisedModel.loss
+        plain = not (self.regression or self.multilabel or self.class_weights)
+        return plain and getattr(self.loss, "__func__", None) is SupervisedModel.loss
 
     def configure_metrics(self) -> Metrics:
-        return regression_metrics() if self.regression else super().configure_metrics()
+        if self.metric_names is None:
+            return regression_metrics() if self.regression else super().configure_metrics()
+        targets, fitting = ("numbers", FOR_NUMBERS) if self.regression else ("classes", FOR_CLASSES)
+        if wrong := [name for name in self.metric_names if name not in fitting]:
+            raise ValueError(
+                f"`metrics` has {wrong[0]}, and this model's targets are {targets}. Choose among: {', '.join(fitting)}."
+            )
+        return metrics_by_name(self.metric_names)
 
     def configure_optimizers(self) -> Any:
         return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=self.momentum, weight_decay=self.weight_decay)
@@ -63,6 +133,8 @@ class BuiltModel(SupervisedModel):
             without data, as when loading exported weights.
         num_classes: The number of classes. Data with more classes enlarges the head.
         num_targets: The number of values to predict, for regression.
+        weights: What to start from: a safetensors or PyTorch file of this model's tensors, or an export's folder, of
+            which the shared tensors are taken. The head's may be absent or of another shape.
     """
 
     head: nn.Sequential
@@ -72,16 +144,18 @@ class BuiltModel(SupervisedModel):
         input_shape: Sequence[int] | None = None,
         num_classes: int | None = None,
         num_targets: int | None = None,
+        weights: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.weights, self._regresses = weights, num_targets is not None
         if num_classes is not None and num_targets is not None:
             raise ValueError("Give `num_classes` to classify or `num_targets` to regress, not both.")
         self._least_classes = None if num_classes is None else check_count("num_classes", num_classes)
         self._built_for: tuple[Any, int] | None = None
         if input_shape is not None and (num_classes or num_targets) is not None:
             targets = 1 if num_targets is None else check_count("num_targets", num_targets)
-            self.build(DataInfo(check_sizes("input_shape", input_shape), num_classes, targets))
+            self._create_layers(DataInfo(check_sizes("input_shape", input_shape), num_classes, targets))
 
     def layers(self, info: DataInfo, outputs: int) -> tuple[nn.Module, nn.Sequential]:
         """A new body and head for the data."""
@@ -93,8 +167,10 @@ class BuiltModel(SupervisedModel):
 
     def build(self, info: DataInfo) -> None:
         """Create the layers. Those that fit the data already are kept, with their weights."""
-        if info.num_classes is not None and self._least_classes is not None:
-            info = replace(info, num_classes=max(info.num_classes, self._least_classes))
+        self._create_layers(self._take_task(info, self._least_classes, self._regresses))
+        self.configure_metrics()  # A name that does not fit the task is refused before any training.
+
+    def _create_layers(self, info: DataInfo) -> None:
         inputs, outputs = self.input_signature(info), info.num_classes or info.num_targets
         regression = info.num_classes is None
         if self._built_for == (inputs, outputs) and self.regression == regression:
@@ -106,6 +182,8 @@ class BuiltModel(SupervisedModel):
             self.body = body.to(self.device, self._float)
         self.head = head.to(self.device, self._float)
         self._built_for, self.regression = (inputs, outputs), regression
+        if self.weights is not None:
+            load_weights(self, self.weights, replaceable=("head",))
 
     def _squared_error(self, output: Tensor, target: Tensor) -> Tensor:
         if isinstance(last := self.head[-1], Rescale):
@@ -130,3 +208,8 @@ def check_sizes(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
     if isinstance(sizes, str) or not isinstance(sizes, Sequence):
         raise TypeError(f"`{name}` is {sizes!r}. Give a list of sizes, such as [128, 64].")
     return tuple(check_count(f"{name}[{position}]", size) for position, size in enumerate(sizes))
+
+
+def _checked_names(metrics: Sequence[str] | str) -> list[str]:
+    """The names in a list, or in text with commas between them."""
+    return list(metrics_by_name(metrics.replace(",", " ").split() if isinstance(metrics, str) else metrics))

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
+from torchmetrics import Metric
+
+from plfed.metrics import MAE, RMSE
 
 
 class Rescale(nn.Module):
@@ -22,17 +24,6 @@ class Rescale(nn.Module):
         return self.mean + self.std * standardised
 
 
-class _SquaredError(MeanSquaredError):
-    def update(self, preds: Tensor, target: Tensor) -> None:
-        super().update(preds.flatten(), target.flatten())
-
-
-class _AbsoluteError(MeanAbsoluteError):
-    def update(self, preds: Tensor, target: Tensor) -> None:
-        super().update(preds.flatten(), target.flatten())
-
-
 def regression_metrics() -> dict[str, Metric]:
     """Root mean squared and mean absolute error. Targets may be ``[N]`` where outputs are ``[N, 1]``."""
-    metrics = {"rmse": _SquaredError(squared=False), "mae": _AbsoluteError()}
-    return {name: metric.set_dtype(torch.float64) for name, metric in metrics.items()}
+    return {"rmse": RMSE(), "mae": MAE()}
