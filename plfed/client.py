@@ -1,8 +1,11 @@
 """The model that every client holds a copy of."""
 
-from collections.abc import Mapping, Sequence
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -12,9 +15,20 @@ from torchmetrics import Metric, MetricCollection
 
 from plfed.data.batches import split_batch
 from plfed.data.info import DataInfo
+from plfed.frozen_base import FrozenBase
 from plfed.metrics import Accuracy
 
 Metrics = Mapping[str, Metric] | Sequence[Metric] | MetricCollection | Metric | None
+
+HOOKS = (
+    *(name for name in dir(LightningModule) if name.startswith("on_") and name != "on_gpu"),
+    *("backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "lr_scheduler_step"),
+    *("transfer_batch_to_device", "configure_callbacks", "configure_model", "setup", "teardown", "prepare_data"),
+)
+"""The methods that Lightning's ``Trainer`` calls on a module, beside its steps and ``configure_optimizers``."""
+
+_LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
+_LIGHTNING = ("lightning", "pytorch_lightning", "torch")
 
 
 @dataclass
@@ -31,13 +45,36 @@ class RoundCounter:
 
 
 @dataclass
+class LocalProgress:
+    """Where one client's optimizer stands. ``only_visit`` means that it will not be used again, as in fine-tuning."""
+
+    steps_a_visit: int
+    only_visit: bool = False
+    step: int = 0
+    is_last_batch: bool = False
+    optimizer: Any = None
+    schedules: list[Any] = field(default_factory=list)
+
+
+@dataclass
 class StepContext:
-    """What the engine tells a module about the step that it runs, and what the step logged."""
+    """What the engine tells a module about the step that it runs, and what the step logged.
+
+    Attributes:
+        stage: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``; ``None`` while a run is set up.
+        stacked: Whether the step runs for several clients at once.
+        log_options: The further arguments of each call of ``log``, by the logged name.
+        on_log: What takes the calls of ``log`` in place of ``logged``, while clients are scored.
+    """
 
     rounds: RoundCounter = field(default_factory=RoundCounter)
     client: str | None = None
     stacked: bool = False
+    stage: str | None = None
+    progress: LocalProgress | None = None
     logged: dict[str, Any] = field(default_factory=dict)
+    log_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    on_log: Callable[..., None] | None = None
 
 
 class ClientModule(LightningModule):
@@ -46,10 +83,27 @@ class ClientModule(LightningModule):
     Setting ``body`` and ``head`` is enough for a classifier. Override :meth:`loss` and :meth:`configure_metrics` for
     another task, or ``forward`` and the ``*_step`` methods as in Lightning. The weights that the module has when it is
     given to ``fit`` are every client's starting point; training never changes them.
+
+    Attributes:
+        frozen_base: The pretrained tensors that the module loads by itself, which are then never copied or stored.
+        reads_text: Whether the module has its own tokenizer, so that sources of text give it strings.
+        output_kind: What the output holds, where plfed should not find that out by itself.
     """
 
     body: nn.Module
     head: nn.Module
+    frozen_base: FrozenBase | None = None
+    reads_text = False
+    output_kind: str | None = None
+    _made_with = "[[], {}]"
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        if args or kwargs:  # A copy is made without any, and then takes over the original's.
+            self._made_with = "null"
+            with suppress(TypeError, ValueError):
+                self._made_with = json.dumps([args, kwargs], default=os.fspath)
+        return self
 
     def __init__(self) -> None:
         super().__init__()
@@ -119,19 +173,30 @@ class ClientModule(LightningModule):
         """Whether :meth:`loss` is known to be plain cross-entropy, whose gradient the engine can write down."""
         return not overrides(self, "loss")
 
+    def _check_before_training(self) -> None:
+        """Refuse settings that would be ignored. A run that was stored with them can still be opened."""
+
     def _scoring_step(self, batch: Any) -> dict[str, Any]:
         inputs, target = self.split_batch(batch)
         output = self(inputs)
         return {"loss": self.loss(output, target), "output": output, "target": target}
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """Record a scalar. It is averaged over samples; Lightning's other options are accepted and have no effect."""
-        self._context.logged[name] = value.detach() if isinstance(value, Tensor) else value
+        """Record a scalar, which is averaged over samples, or a metric, which is computed once over all of them."""
+        context, options = self._context, dict(zip(_LOG_OPTIONS, args, strict=False)) | kwargs
+        if context.on_log is not None:
+            context.on_log(
+                name, value, reduce_fx=options.get("reduce_fx", "mean"), batch_size=options.get("batch_size")
+            )
+            return
+        context.log_options[name] = options
+        context.logged[name] = value.detach() if isinstance(value, Tensor) else value
 
     def log_dict(self, dictionary: Any, *args: Any, **kwargs: Any) -> None:
-        """Record several scalars, as :meth:`log` does."""
-        for name, value in dictionary.items():
-            self.log(name, value)
+        """Record several scalars or a ``MetricCollection``, as :meth:`log` does."""
+        shared = {"copy_state": False} if isinstance(dictionary, MetricCollection) else {}
+        for name, value in dictionary.items(**shared):
+            self.log(name, value, *args, **kwargs)
 
     @property
     def current_round(self) -> int:
@@ -146,8 +211,17 @@ class ClientModule(LightningModule):
         return self._context.client
 
 
+def arguments_of(module: ClientModule) -> tuple[list[Any], dict[str, Any]] | None:
+    """What the module's constructor was given, by position and by name, if JSON can hold it all."""
+    return json.loads(module._made_with)
+
+
 def context_of(module: ClientModule) -> StepContext:
     return module._context
+
+
+def check_before_training(module: ClientModule) -> None:
+    module._check_before_training()
 
 
 def loss_is_cross_entropy(module: ClientModule) -> bool:
@@ -159,3 +233,19 @@ def overrides(module: nn.Module, *methods: str) -> list[str]:
     return [
         name for name in methods if getattr(getattr(module, name), "__func__", None) is not getattr(ClientModule, name)
     ]
+
+
+def is_lightning_module(layer: nn.Module) -> bool:
+    """True for a ``LightningModule`` of either package, ``lightning`` or ``pytorch_lightning``."""
+    return any(kind.__name__ == "LightningModule" and _is_lightnings(kind) for kind in type(layer).__mro__)
+
+
+def defines(layer: Any, method: str) -> bool:
+    """Whether ``layer`` has a ``method`` that is not the default of Lightning or torch."""
+    owner = next((kind for kind in type(layer).__mro__ if method in vars(kind)), None)
+    return method in vars(layer) or (owner is not None and not _is_lightnings(owner))
+
+
+def _is_lightnings(kind: type) -> bool:
+    package, _, rest = kind.__module__.partition(".")
+    return package in _LIGHTNING and "demos" not in rest

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
@@ -33,7 +32,8 @@ def set_child_table(layer: nn.Module, children: dict[str, Any]) -> None:
 
 def has_hooks(layer: nn.Module) -> bool:
     """Whether calling ``layer`` may do more than its class's ``forward``."""
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or "forward" in vars(layer))
+    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+    return bool(hooks) or "forward" in vars(layer)
 
 
 def refresh_flat_weights(layer: nn.RNNBase) -> None:
@@ -41,9 +41,34 @@ def refresh_flat_weights(layer: nn.RNNBase) -> None:
     layer._update_flat_weights()
 
 
-def report_placement(module: LightningModule, device: torch.device, dtype: Any) -> None:
+def report_placement(module: Any, device: torch.device, dtype: Any) -> None:
     """Set what ``module.device`` and ``module.dtype`` answer, without moving a tensor."""
     module._device, module._dtype = device, dtype
+
+
+def attached_trainer(module: Any) -> Any:
+    """``module.trainer``, or ``None`` where that would raise."""
+    return module._trainer
+
+
+def tensor_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
+    """What ``register_hook`` and ``register_post_accumulate_grad_hook`` were given."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return list((before or {}).values()), list((after or {}).values())
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows whenever ``tensor`` is changed in place."""
+    return tensor._version
+
+
+def is_stacked(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is one that ``vmap`` made, which stands for a row of each client."""
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def keep_on_rank(metric: Metric) -> None:

@@ -2,11 +2,17 @@
 
 import hashlib
 import random
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+from plfed.devices import HOST, forked_rng, seed_device
+
+_GENERATORS = threading.RLock()
 
 
 def derive_seed(*key: int | str) -> int:
@@ -25,20 +31,34 @@ def numpy_generator(*key: int | str) -> np.random.RandomState:
     return np.random.RandomState(derive_seed(*key) % 2**32)
 
 
-def seed_globals(seed: int) -> None:
-    """Seed the global generators that a user's dataset or constructor may draw from."""
-    torch.default_generator.manual_seed(seed)
+def seed_globals(seed: int, device: torch.device = HOST) -> None:
+    """Seed the global generators that a user's dataset, constructor or step may draw from."""
+    seed_device(device, seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
 
+def python_rng_state() -> tuple[object, ...]:
+    """Something that changes whenever NumPy's global generator, or Python's, is drawn from."""
+    _, key, *rest = np.random.get_state()
+    return key.tobytes(), *rest, random.getstate()  # type: ignore[attr-defined]
+
+
 @contextmanager
 def preserved_rng(device: torch.device | None = None) -> Iterator[None]:
-    """Leave the global generators as they were found."""
+    """Have the global generators to oneself, and leave them as they were found."""
+    if not _GENERATORS.acquire(blocking=False):
+        warnings.warn(
+            "Two runs in threads of one process take turns, since they share its random generators. Any other thread "
+            "that draws from those, as a model's constructor does, changes their results. Use processes instead.",
+            stacklevel=1,
+        )
+        _GENERATORS.acquire()
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
-        with torch.random.fork_rng(devices=[device] if device is not None and device.type == "cuda" else []):
+        with forked_rng(device):
             yield
     finally:
         np.random.set_state(numpy_state)
         random.setstate(python_state)
+        _GENERATORS.release()

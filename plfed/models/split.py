@@ -2,15 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import LightningModule
-from torch import Tensor, nn
-from torchmetrics import Metric
+from torch import nn
 
 from plfed.checks import check_count
-from plfed.internals import keep_on_rank
+from plfed.client import HOOKS, defines, is_lightning_module, overrides
 from plfed.models.base import SupervisedModel
 from plfed.models.surgery import find_module, load_weights, swap_batch_norm
 
@@ -56,11 +55,12 @@ class WrappedModel(SupervisedModel):
 class SplitModel(WrappedModel):
     """Any ``nn.Module``, split into a body and a head by name.
 
-    A ``LightningModule`` needs no edits: its steps, its ``self.log`` and its ``configure_optimizers`` are used.
+    A ``LightningModule`` needs no edits: its steps, its hooks, its ``self.log`` and its optimizer are used.
 
     Args:
         network: The module. Its weights are every client's starting point.
-        head: The names of the submodules that form the head, as in ``named_modules()``.
+        head: The submodules that form the head, by their names in ``named_modules()`` or by patterns such as
+            ``"*.classifier"``. The default is the last layer that has trainable weights.
         weights: A safetensors or PyTorch file of tensors to start from. The head's may be absent or of another shape.
         regression: Whether targets are numbers, scored by squared error, rather than classes.
     """
@@ -68,7 +68,7 @@ class SplitModel(WrappedModel):
     def __init__(
         self,
         network: nn.Module,
-        head: Sequence[str] | str,
+        head: Sequence[str] | str | None = None,
         weights: str | None = None,
         regression: bool = False,
         **kwargs: Any,
@@ -77,12 +77,12 @@ class SplitModel(WrappedModel):
         if not isinstance(network, nn.Module):
             raise TypeError(f"`network` is {network!r}. Give an instance of `torch.nn.Module`.")
         self.regression = regression
-        self._prepare(network, head)
+        self._prepare(network, _last_layer(network) if head is None else _matching(network, head))
         self.network = network
         if weights is not None:
             load_weights(network, weights, replaceable=self.head_names)
-        if isinstance(network, LightningModule):
-            self._adopt_steps(network)
+        if is_lightning_module(network):
+            self._adopt(network)
 
     def parts(self) -> dict[str, list[nn.Module]]:
         """The named modules are the head, and the rest of the network is the body."""
@@ -94,54 +94,74 @@ class SplitModel(WrappedModel):
             return self.network(**inputs) if isinstance(inputs, Mapping) else self.network(*inputs)
         return self.network(inputs)
 
+    @property
+    def hparams(self) -> Any:
+        """What this module, or else the network, kept with ``save_hyperparameters``."""
+        return super().hparams or getattr(self.network, "hparams", super().hparams)
+
     def configure_optimizers(self) -> Any:
-        if _defines(self.network, "configure_optimizers"):
+        if self._has_own_optimizer:
             return self.network.configure_optimizers()  # type: ignore[operator]
         return super().configure_optimizers()
 
-    def _adopt_steps(self, network: LightningModule) -> None:
-        """Use the steps that the network defines. Any other stays the default, which the engine runs faster."""
+    @property
+    def _has_own_optimizer(self) -> bool:
+        return is_lightning_module(self.network) and defines(self.network, "configure_optimizers")
+
+    def _check_before_training(self) -> None:
+        if self._has_own_optimizer and type(self).configure_optimizers is SplitModel.configure_optimizers:
+            for name in ("lr", "momentum", "weight_decay"):
+                if getattr(self, name) != inspect.signature(SupervisedModel).parameters[name].default:
+                    raise ValueError(
+                        f"`{name}` is {getattr(self, name)}, but {type(self.network).__name__} makes its own "
+                        f"optimizer, which would ignore it. Give `{name}` to the network instead."
+                    )
+
+    def _adopt(self, network: nn.Module) -> None:
+        """Use the steps and hooks that the network defines. Any other stays the default, which runs faster."""
         if not network.automatic_optimization:
             raise ValueError(
                 f"{type(network).__name__} steps its own optimizers, which is the algorithm's job here. Return the "
                 "loss from `training_step`, and leave `automatic_optimization` on."
             )
-        last_resort = () if _defines(network, "forward") else ("training_step",)
+        if defines(network, "training_step") and getattr(self, "class_weights", None) is not None:
+            raise ValueError(f"{type(network).__name__} computes its own loss, so give `class_weights` to that loss.")
+        last_resort = () if defines(network, "forward") else ("training_step",)
         for step, candidates in {
             "training_step": ("training_step",),
             "validation_step": ("validation_step", "test_step", *last_resort),
             "test_step": ("test_step", "validation_step", *last_resort),
             "predict_step": ("predict_step",),
         }.items():
-            if name := next((name for name in candidates if _defines(network, name)), None):
+            if (name := next((n for n in candidates if defines(network, n)), None)) and not overrides(self, step):
                 arguments = 1 if _takes_one_argument(getattr(network, name)) else 2
-                setattr(self, step, partial(self._run_step, name, arguments, step in ("validation_step", "test_step")))
+                setattr(self, step, partial(self._run_step, name, arguments))
+        for hook in HOOKS:
+            if defines(network, hook) and not overrides(self, hook):
+                setattr(self, hook, getattr(network, hook))
 
-    def _run_step(self, name: str, arguments: int, scoring: bool, batch: Any, batch_idx: int = 0) -> Any:
-        # Lightning's `log_dict` calls `log` for each value, so this one method is enough.
-        vars(self.network)["log"] = self._log_for_network
-        try:
-            result = getattr(self.network, name)(*(batch, batch_idx)[:arguments])
-        finally:
-            del vars(self.network)["log"]
-        return {"loss": result} if scoring and isinstance(result, Tensor) and result.ndim == 0 else result
-
-    def _log_for_network(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        self.log(name, _batch_value(value) if isinstance(value, Metric) else value)
+    def _run_step(self, name: str, arguments: int, batch: Any, batch_idx: int = 0) -> Any:
+        return getattr(self.network, name)(*(batch, batch_idx)[:arguments])
 
 
-def _batch_value(metric: Metric) -> Any:
-    """Take what a metric has seen since it was last logged, so that no client's samples reach another's score."""
-    keep_on_rank(metric)
-    value = metric.compute()
-    metric.reset()
-    return value
+def _last_layer(network: nn.Module) -> str:
+    names = [
+        name
+        for name, layer in network.named_modules()
+        if name and any(parameter.requires_grad for parameter in layer.parameters(recurse=False))
+    ]
+    if not names:
+        raise ValueError(
+            f"{type(network).__name__} has no submodule with trainable weights. Wrap it in `nn.Sequential`."
+        )
+    return names[-1].partition(".parametrizations.")[0]
 
 
-def _defines(network: nn.Module, method: str) -> bool:
-    return isinstance(network, LightningModule) and getattr(type(network), method) is not getattr(
-        LightningModule, method
-    )
+def _matching(network: nn.Module, head: Sequence[str] | str) -> list[str]:
+    """The names that ``head`` stands for. One that matches nothing is kept, for the error that lists the choices."""
+    names = [name for name, _ in network.named_modules(remove_duplicate=False) if name]
+    patterns = [head] if isinstance(head, str) else map(str, head)
+    return [name for pattern in patterns for name in [n for n in names if fnmatchcase(n, pattern)] or [pattern]]
 
 
 def _takes_one_argument(function: Callable[..., Any]) -> bool:

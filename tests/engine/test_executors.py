@@ -112,7 +112,7 @@ class Counts(Net):
     ("make", "executor", "reason"),
     [
         (OwnLoss, "batched", "linear layers"),
-        (PenalisedLoss, "batched", "vmap"),
+        (PenalisedLoss, "batched", "linear layers"),
         (OwnStep, "batched", "vmap"),
         (Branches, "loop", "fails under vmap"),
         (BranchesLater, "loop", "fails under vmap"),

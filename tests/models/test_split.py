@@ -6,7 +6,9 @@ from safetensors.torch import save_file
 from torch import nn
 from torchvision.models import resnet18
 
+from plfed import FederatedDataModule
 from plfed.client import overrides
+from plfed.engine.model.stand_in import TrainerStandIn
 from plfed.models import SplitModel
 from tests.models.networks import Lit, Plain
 
@@ -79,10 +81,12 @@ def test_a_lightning_module_brings_its_steps_logs_and_optimizer():
     logits = model.network.logits(BATCH[0])
     loss = model.training_step(BATCH, 0)
     assert loss == nn.functional.cross_entropy(logits, BATCH[1], label_smoothing=0.2)
-    model.test_step((BATCH[0], (logits.argmax(1) + 1) % 3), 0)
-    assert model._context.logged["acc"] == 0
-    model.validation_step((BATCH[0], logits.argmax(1)), 0)
-    assert model._context.logged["acc"] == 1
+    with TrainerStandIn(model, FederatedDataModule()).lent():
+        model.training_step(BATCH, 0)
+        model.test_step((BATCH[0], (logits.argmax(1) + 1) % 3), 0)
+        assert model._context.logged["acc"].compute() == 0
+        model.validation_step((BATCH[0], logits.argmax(1)), 0)
+    assert model._context.logged["acc"].compute() == 0.5
     assert model._context.logged["smoothed"] == loss
     assert not original._context.logged
     assert model.configure_optimizers().defaults["lr"] == 0.25

@@ -1,14 +1,13 @@
 """A faster batched executor for stacks of linear layers, which never writes a weight gradient out."""
 
-from copy import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from plfed.client import loss_is_cross_entropy
-from plfed.engine.execution.executors import Request, Result, VmapExecutor, backward
-from plfed.engine.execution.gradients import Gradient, Outer
+from plfed.engine.execution.executors import Request, Result, VmapExecutor, backward, leaves_of, logged_means
+from plfed.engine.execution.gradients import Gradient, Outer, as_tensor
 from plfed.engine.model.binding import BoundModule
 from plfed.internals import has_hooks, parameter_table, relu_backward
 from plfed.metrics import IGNORED_LABEL
@@ -45,8 +44,7 @@ def find_stages(model: BoundModule, roots: list[nn.Module]) -> list[Stage] | Non
                 return None
             stages.append((weight, bias))
         elif type(layer) in _SAMPLEWISE and getattr(layer, "start_dim", 1) > 0:
-            stages.append(twin := copy(layer))
-            vars(twin)["inplace"] = False
+            stages.append(layer)
         elif type(layer) is not nn.Dropout or layer.p:
             return None
     used = [name for stage in stages if isinstance(stage, tuple) for name in stage if name]
@@ -59,7 +57,6 @@ class DenseExecutor(VmapExecutor):
     def __init__(self, model: BoundModule, stages: list[Stage]) -> None:
         super().__init__(model)
         self.stages = stages
-        self._plain_loss = loss_is_cross_entropy(model.module)
 
     def differentiate(self, request: Request) -> Result:
         if request.loss is not None:
@@ -80,8 +77,8 @@ class DenseExecutor(VmapExecutor):
                     )
                     activations.append(y.view(*x.shape[:-1], -1))
                 else:
-                    activations.append(stage.forward(x))
-            logged, delta = self._loss(request, activations[-1], target)
+                    activations.append(_forward(stage, x))
+            logged, delta, direct = self._loss(request, activations[-1], target)
 
         gradients: dict[str, Gradient] = {}
         trained = [
@@ -100,24 +97,30 @@ class DenseExecutor(VmapExecutor):
                     gradients[bias] = rows.sum(1, dtype=dtype)
             if position > trained[0]:
                 delta = torch.bmm(rows, tensors[weight].to(rows.dtype)).view(x.shape)
+        for name, own in direct.items():
+            gradients[name] = as_tensor(gradients[name]) + own if name in gradients else own
         return Result(gradients, logged)
 
-    def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any]:
-        """What each client logged, with its loss, and the gradient of that loss with respect to ``output``."""
-        stacked = output.unflatten(0, (len(request.batch), -1))
-        if self._plain_loss and target.dim() == 2 and output.dim() == 2:
-            losses, delta = _cross_entropy(stacked.to(request.weights.params.dtype), target, request.scale)
-            return {"loss": losses}, delta.to(output.dtype).reshape(output.shape)
+    def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any, dict[str, Tensor]]:
+        """What each client logged, and its loss's gradient for ``output`` and for any weights that it read."""
+        stacked, model = output.unflatten(0, (len(request.batch), -1)), self.model
+        is_plain = loss_is_cross_entropy(model.module) and output.dim() == 2
+        if is_plain and isinstance(target, Tensor) and target.dim() == 2 and not target.is_floating_point():
+            losses, delta = _cross_entropy(stacked.to(request.weights.params.dtype), target.long(), request.scale)
+            return {"loss": losses}, delta.to(output.dtype).reshape(output.shape), {}
 
-        def loss(output: Tensor, target: Any) -> dict[str, Tensor]:
-            self.model.context.logged = {}
-            return self._logged(self.model.module.loss(output, target))
+        def loss(tensors: dict[str, Tensor], output: Tensor, target: Any) -> dict[str, Tensor]:
+            model.bind(tensors)
+            model.context.logged = {}
+            return logged_means(model, request.batch.size, model.module.loss(output, target))
 
-        self.model.train(request.part)
+        leaves = leaves_of(request.tensors(), request.part)
+        model.train(request.part)
         with torch.enable_grad():
-            logged = self._vmap(loss, leaf := stacked.detach().requires_grad_(), target)
-        gradients = backward(request, logged, {"output": leaf})
-        return logged, gradients["output"].reshape(output.shape) if gradients else None
+            tensors = request.tensors() | leaves | request.weights.buffers
+            logged = self._vmap(loss, tensors, leaf := stacked.detach().requires_grad_(), target)
+        direct = backward(request, logged, leaves | {"": leaf})
+        return logged, direct.pop("").reshape(output.shape) if "" in direct else None, direct
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -133,9 +136,13 @@ def _cross_entropy(logits: Tensor, target: Tensor, scale: Tensor | None) -> tupl
     return losses, log_softmax.exp_().mul_(shares).scatter_add_(axis, index, -shares).movedim(axis, 2)
 
 
+def _forward(layer: nn.Module, x: Tensor) -> Tensor:
+    return layer.forward(x.clone() if getattr(layer, "inplace", False) else x)
+
+
 def _back_through(layer: nn.Module, x: Tensor, delta: Tensor) -> Tensor:
     if type(layer) is nn.ReLU:
         return relu_backward(delta, x)
     with torch.enable_grad():
-        y = layer.forward(x := x.detach().requires_grad_())
+        y = _forward(layer, x := x.detach().requires_grad_())
     return torch.autograd.grad(y, x, delta.to(y.dtype))[0]

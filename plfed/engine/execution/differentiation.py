@@ -1,5 +1,6 @@
 """What lies between an executor and an optimizer: loss scaling, clipping and falling back to the loop."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plfed.client import LocalProgress
 from plfed.engine.execution.batches import Batch
 from plfed.engine.execution.executors import Request, Result
 from plfed.engine.execution.gradients import as_tensor
 from plfed.engine.execution.runtime import Runtime
+from plfed.engine.execution.training_log import TrainingLog
+from plfed.engine.model.hooks import TRANSFER_HOOKS
 from plfed.engine.model.precision import INITIAL_LOSS_SCALE, SMALLEST_LOSS_SCALE
 
 
@@ -19,12 +23,10 @@ class Differentiator:
 
     def __init__(self, runtime: Runtime, ids: Sequence[str]) -> None:
         self._model, self._selector = runtime.model, runtime.selector
-        self._ids, self._clip_norm = ids, runtime.clip_norm
-        initial = runtime.layout.initial.params
-        self._zeros = initial.new_zeros(len(ids))
-        self._scales = self._zeros + INITIAL_LOSS_SCALE if runtime.model.precision.scales_loss else None
-        self._sums: dict[str, Tensor] = {}
-        self._counts: dict[str, list[tuple[slice, int]]] = {}
+        self.ids, self._clip_norm, self._hooks = ids, runtime.clip_norm, runtime.optimizers.hooks
+        zeros = runtime.layout.initial.params.new_zeros(len(ids))
+        self._scales = zeros + INITIAL_LOSS_SCALE if runtime.model.precision.scales_loss else None
+        self.log = TrainingLog(zeros)
 
     def groups(self, batch: Batch) -> Iterator[Batch]:
         """``batch`` in the pieces that its executor can take."""
@@ -37,6 +39,8 @@ class Differentiator:
 
     def __call__(self, request: Request, clip: bool = True) -> Result:
         batch = request.batch
+        if uncalled := [hook for hook in self._hooks if hook not in TRANSFER_HOOKS]:
+            self._do_without(uncalled, batch)
         result = self._run(request) if self._scales is None else self._run_scaled(request, self._scales[batch.rows])
         if clip and self._clip_norm and result.gradients:
             gradients = {name: as_tensor(gradient) for name, gradient in result.gradients.items()}
@@ -49,27 +53,30 @@ class Differentiator:
         return result
 
     def record(self, name: str, values: Tensor, batch: Batch) -> None:
-        if name not in self._sums:
-            self._sums[name], self._counts[name] = self._zeros.clone(), []
-        self._sums[name][batch.rows].add_(values, alpha=batch.size)
-        self._counts[name].append((batch.rows, batch.size))
+        self.log.record(name, values, batch.rows, batch.size)
 
     def totals(self, kept: Sequence[bool]) -> dict[str, tuple[float, int]]:
-        """For each logged name, its sum over the samples of the ``kept`` clients, and their number."""
-        return {
-            name: (
-                sum(value for value, keep in zip(sums.tolist(), kept, strict=True) if keep),
-                sum(size * sum(kept[rows]) for rows, size in self._counts[name]),
-            )
-            for name, sums in self._sums.items()
-        }
+        return self.log.totals(kept)
+
+    def _do_without(self, hooks: list[str], batch: Batch) -> None:
+        warnings.warn(
+            f"This algorithm takes gradients and steps by a rule of its own, so these do not apply to them: "
+            f"{', '.join(hooks)}. Steps are counted as if every round had one epoch.",
+            stacklevel=1,
+        )
+        trainer, context = self._model.trainer, self._model.context
+        steps = trainer.steps_an_epoch
+        context.progress = LocalProgress(steps, step=trainer.steps_in(trainer.current_epoch, steps) + batch.index)
 
     def _run(self, request: Request) -> Result:
         selector, batch = self._selector, request.batch
-        self._model.context.client = self._ids[batch.rows.start]
+        self._model.context.client = self.ids[batch.rows.start]
         executor = selector.executor(batch)
         if executor is selector.loop and len(batch) == 1:
-            return executor.differentiate(request)
+            self.log.begin(batch.rows, batch.epoch)
+            result = executor.differentiate(request)
+            self.log.hold(self._model.context, batch.size)
+            return result
         if executor is not selector.loop:
             try:
                 return executor.differentiate(request)

@@ -1,20 +1,22 @@
 """Executors compute a batch's loss and gradients: for one client at a time, or for several under ``vmap``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
 from plfed.engine.execution.batches import Batch
 from plfed.engine.execution.gradients import SMALLEST_TAPPED, Gradient, LinearTaps
 from plfed.engine.execution.loader import map_inputs
+from plfed.engine.execution.objective import Features, Objective
+from plfed.engine.execution.training_log import as_scalar, is_batch_mean
 from plfed.engine.model.binding import BoundModule
 from plfed.engine.model.weights import Part, Weights
+from plfed.seeding import python_rng_state
 
 Loss = Callable[..., Any]
 """``loss(module, batch, **extras)``, for one client. Returns what ``training_step`` may return."""
@@ -62,32 +64,42 @@ class Executor(ABC):
     def differentiate(self, request: Request) -> Result:
         """Run the forward and backward pass, updating the buffers of the request's weights in place."""
 
-    def _step(self, request: Request, data: Any, extras: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """One client's step: what it logged, with its loss, and what else a custom loss returned."""
+    def call(self, request: Request, data: Any, extras: Mapping[str, Tensor]) -> dict[str, Any]:
+        """What one client's step returns, with the loss under ``"loss"``."""
         module = self.model.module
         self.model.context.logged = {}
-        if request.loss is not None:
+        returned: Any
+        if isinstance(request.loss, Objective):
+            data = Features(*data) if request.batch.holds_features else data
+            returned = request.loss(module, data, request.batch.index, **extras)
+        elif request.loss is not None:
             returned = request.loss(module, data, **extras)
         elif request.batch.holds_features:
             returned = module.loss(module.head(data[0]), data[1])
         else:
             returned = module.training_step(data, request.batch.index)
-        outputs = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
-        loss = outputs.pop("loss", None)
-        return self._logged(loss), {name: value.detach() for name, value in outputs.items()} if request.loss else {}
+        return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
 
-    def _logged(self, loss: Tensor | None) -> dict[str, Tensor]:
-        logged = {}
-        for name, value in self.model.context.logged.items():
-            if isinstance(metric := value, Metric):
-                value = metric.compute()
-                metric.reset()
-            logged[name.removeprefix("train/")] = torch.as_tensor(value, device=self.model.device).reshape(())
-        if loss is not None:
-            if loss.numel() != 1:
-                raise ValueError(f"The loss has shape {list(loss.shape)}. Return its mean over the batch.")
-            logged["loss"] = loss.reshape(()) if loss.dim() else loss
-        return logged
+    def _step(self, request: Request, data: Any, extras: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One client's step: what it logged, with its loss, and what else a custom loss returned."""
+        outputs = self.call(request, data, extras)
+        logged = logged_means(self.model, request.batch.size, outputs.pop("loss", None))
+        return logged, {name: value.detach() for name, value in outputs.items()} if request.loss else {}
+
+
+def logged_means(model: BoundModule, size: int, loss: Tensor | None = None) -> dict[str, Tensor]:
+    """The ``loss`` of a batch of ``size``, and the other means over it that the step logged."""
+    context, logged = model.context, {}
+    for name, value in context.logged.items():
+        if is_batch_mean(value, context.log_options.get(name, {}), size):
+            logged[name.removeprefix("train/")] = as_scalar(value, model.device)
+        elif context.stacked:
+            raise RuntimeError(f"it logs `{name}` as a metric object or with a reduction of its own")
+    if loss is not None:
+        if loss.numel() != 1:
+            raise ValueError(f"The loss has shape {list(loss.shape)}. Return its mean over the batch.")
+        logged["loss"] = loss.reshape(()) if loss.dim() else loss
+    return logged
 
 
 def backward(request: Request, logged: dict[str, Tensor], leaves: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -107,8 +119,9 @@ def backward(request: Request, logged: dict[str, Tensor], leaves: Mapping[str, A
     }
 
 
-def _leaves(tensors: Mapping[str, Tensor], part: Part) -> dict[str, Tensor]:
-    return {name: tensors[name].detach().requires_grad_() for name in part.params}
+def leaves_of(tensors: Mapping[str, Tensor], part: Part) -> dict[str, Tensor]:
+    """``data`` gives each a version counter of its own, so that a step may change one in place."""
+    return {name: tensors[name].data.requires_grad_() for name in part.params}
 
 
 def to_channels_last(data: Any) -> Any:
@@ -133,19 +146,26 @@ class LoopExecutor(Executor):
         model, batch = self.model, request.batch
         if "loop" not in request.memo or model.moves_weights:
             weights = request.weights[0]
-            leaves = _leaves(tensors := weights.named(), request.part)
+            leaves = leaves_of(tensors := weights.named(), request.part)
             request.memo["loop"] = tensors, leaves, weights.buffers
         tensors, leaves, buffers = request.memo["loop"]
         if self.channels_last:  # Or each convolution converts its kernel in each of its three passes.
             leaves = {name: _kernel(leaf) if leaf.dim() == 4 else leaf for name, leaf in leaves.items()}
-        model.bind(tensors | leaves)
+        model.bind(bound := tensors | leaves)
         model.train(request.part)
+        addresses = [tensor.data_ptr() for tensor in bound.values()]
         model.seed(batch.seed(0, "step"))
         data = batch.piece(0) if batch.holds_features else self.arrange(batch.piece(0))
         with torch.enable_grad(), model.training_pass(batch.size):
             logged, outputs = self._step(request, data, {name: value[0] for name, value in batch.extras.items()})
         gradients = backward(request, logged, leaves)
         model.collect(buffers)
+        for (name, tensor), address in zip(bound.items(), addresses, strict=True):
+            if tensor.data_ptr() != address:  # The step assigned to `data`, as a max-norm constraint does.
+                request.weights.named()[name].copy_(tensor)
+                request.memo.pop("loop", None)
+            elif self.channels_last and tensor.dim() == 4 and name in leaves and model.attributes.has_own_code:
+                tensors[name].copy_(tensor)
         return Result(_as_row(gradients), _as_row(logged), _as_row(outputs))
 
 
@@ -165,7 +185,7 @@ class VmapExecutor(Executor):
     def differentiate(self, request: Request) -> Result:
         model, batch, weights = self.model, request.batch, request.weights
         params = request.tensors()
-        leaves = _leaves(params, request.part)
+        leaves = leaves_of(params, request.part)
         buffers = {name: buffer.clone() for name, buffer in weights.buffers.items()}  # A failed pass leaves no trace.
 
         taps = LinearTaps()
@@ -188,9 +208,19 @@ class VmapExecutor(Executor):
         return Result(gradients, logged, outputs)
 
     def _vmap(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        self.model.context.stacked = True
-        try:
-            with self.model.precision.under_vmap():
-                return torch.vmap(function)(*arguments)
-        finally:
-            self.model.context.stacked = False
+        with stacked(self.model):
+            return torch.vmap(function)(*arguments)
+
+
+@contextmanager
+def stacked(model: BoundModule) -> Iterator[None]:
+    """Enter around ``vmap``. It raises if the module did anything that would differ from client to client by hand."""
+    watches = model.attributes.has_own_code
+    before, model.context.stacked = watches and python_rng_state(), True
+    try:
+        with model.attributes.unchanged() if watches else nullcontext(), model.precision.under_vmap():
+            yield
+    finally:
+        model.context.stacked = False
+    if watches and before != python_rng_state():
+        raise RuntimeError("it draws random numbers from NumPy or Python")

@@ -8,14 +8,19 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from plfed.client import defines, overrides
 from plfed.data import FederatedDataModule
 from plfed.data.batches import INPUT_KEYS, TARGET_KEYS
 from plfed.data.tensors import TensorRows, tensor_rows
+from plfed.devices import free_memory, has_float64, is_host, upload
 from plfed.engine.execution.batches import Batch
-from plfed.internals import tree_flatten
+from plfed.engine.model.binding import BoundModule
+from plfed.engine.model.hooks import TRANSFER_HOOKS
+from plfed.internals import tree_flatten, tree_leaves
 from plfed.seeding import derive_seed, seed_globals
 
 RESIDENT_SHARE = 0.25  # Of an accelerator's free memory, for data that stays there.
@@ -34,17 +39,29 @@ def map_inputs(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return batch
 
 
+def _map_tensors(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Apply ``function`` to every tensor but a packed sequence's ``batch_sizes``, which must stay on the host."""
+
+    def apply(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        data, sizes, *orders = leaf
+        return PackedSequence(function(data), sizes, *(order if order is None else function(order) for order in orders))
+
+    return apply_to_collection(batch, (Tensor, PackedSequence), apply)
+
+
 class BatchLoader:
     """Turns samples into batches that are ready for the model: on its device, augmented, transformed and cast."""
 
-    def __init__(self, data: FederatedDataModule, device: torch.device, dtype: torch.dtype) -> None:
-        self.data, self.device, self.dtype = data, device, dtype
+    def __init__(self, data: FederatedDataModule, model: BoundModule) -> None:
+        self.data, self.device, self.dtype, self._model = data, model.device, model.layout.dtype, model
         self._resident = WeakTensorKeyDictionary()
-        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._room = RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        self._room = RESIDENT_SHARE * free_memory(self.device)
+        self.has_hooks = any(defines(data, hook) or overrides(model.module, hook) for hook in TRANSFER_HOOKS)
 
     def samples(self, datasets: Sequence[Any]) -> "Samples":
-        described = [None if self.data.collate_fn else tensor_rows(dataset) for dataset in datasets]
+        described = [None if self.data.collate_fn or self.has_hooks else tensor_rows(dataset) for dataset in datasets]
         tensors = [rows for rows in described if rows is not None]
         forms = {(rows.keys, *((c.shape[1:], c.dtype) for c in rows.columns)) for rows in tensors}
         if len(tensors) < len(datasets) or len(forms) > 1:
@@ -62,24 +79,36 @@ class BatchLoader:
 
     def _keep(self, column: Tensor) -> Tensor:
         """``column`` on the accelerator, where it stays, if there is room for it."""
-        if column.nbytes < self._room and not column.is_cuda and column not in self._resident:
-            self._room -= column.nbytes
-            self._resident[column] = column.to(self.device)
+        is_new = self._room and is_host(column.device) and column not in self._resident
+        if is_new and sum(kept.nbytes for kept in self._resident.values()) + column.nbytes < self._room:
+            self._resident[column] = self.upload(column)
         return self._resident.get(column, column) if self._resident else column
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """Move a tensor to the device.
+        """Move a tensor to the device, without waiting for it."""
+        return upload(tensor if has_float64(self.device) else self.cast(tensor), self.device)
 
-        The host never waits for a step, so it runs ahead of a GPU. Copying from pinned memory on a stream of its own
-        then fetches the next batches while the current one is computed.
-        """
-        if self._copies is None or tensor.is_cuda:
-            return tensor.to(self.device)
-        with torch.cuda.stream(self._copies):
-            moved = tensor.pin_memory().to(self.device, non_blocking=True)
-        (steps := torch.cuda.current_stream(self.device)).wait_stream(self._copies)
-        moved.record_stream(steps)
-        return moved
+    def transfer(self, samples: Any, batch: Batch | None) -> Any:
+        """Collated samples as the model takes them, by way of Lightning's three hooks where they are defined."""
+        if not self.has_hooks:
+            return _map_tensors(self.prepare(self._move(samples), batch), self.cast)
+        context, (before, move, after) = self._model.context, map(self._hook, TRANSFER_HOOKS)
+        stage, context.stage = context.stage, context.stage if batch is None else "train"
+        samples = before(samples, 0) if before else samples
+        samples = move(samples, self.device, 0) if move else self._move(samples)
+        samples = _map_tensors(self.prepare(samples, batch), self.cast)
+        samples = _map_tensors(after(samples, 0), self.cast) if after else samples
+        context.stage = stage
+        return samples
+
+    def _hook(self, name: str) -> Any:
+        """The data module's hook comes first, as in Lightning."""
+        if defines(self.data, name):
+            return getattr(self.data, name)
+        return getattr(self._model.module, name) if overrides(self._model.module, name) else None
+
+    def _move(self, samples: Any) -> Any:
+        return samples if is_host(self.device) else move_data_to_device(_map_tensors(samples, self.upload), self.device)
 
     def prepare(self, samples: Any, batch: Batch | None = None) -> Any:
         """Finish collated samples. With ``batch``, they are its clients' in turn, and are augmented."""
@@ -121,7 +150,7 @@ class TensorSamples:
 
     def _take(self, positions: Tensor, batch: Batch | None = None) -> list[Tensor]:
         index = positions if self.index is None else self.index[positions]
-        leaves = [c.index_select(0, index.to(c.device, non_blocking=c.is_cuda)) for c in self.columns]
+        leaves = [c.index_select(0, upload(index, c.device)) for c in self.columns]
         if (loader := self.loader) is None:
             return leaves
         samples = loader.prepare(self.arrange([loader.upload(leaf) for leaf in leaves]), batch)
@@ -145,7 +174,7 @@ class LazySamples:
         ]
         flat = [tree_flatten(piece) for piece in batch.pieces]
         leaves, structure = flat[0]
-        if all(isinstance(leaf, Tensor) for leaf in leaves) and all(
+        if _are_stackable(batch.pieces[0], leaves) and all(
             form == structure and [getattr(leaf, "shape", None) for leaf in own] == [leaf.shape for leaf in leaves]
             for own, form in flat
         ):
@@ -166,9 +195,12 @@ class LazySamples:
         samples = (loader.data.collate_fn or default_collate)(
             read_many(indices) if read_many else [dataset[i] for i in indices]
         )
-        if loader.device.type != "cpu":
-            samples = move_data_to_device(apply_to_collection(samples, Tensor, loader.upload), loader.device)
-        return apply_to_collection(loader.prepare(samples, batch), Tensor, loader.cast)
+        return loader.transfer(samples, batch)
+
+
+def _are_stackable(batch: Any, leaves: list[Any]) -> bool:
+    packed = tree_leaves(batch, lambda node: isinstance(node, PackedSequence))
+    return all(isinstance(leaf, Tensor) for leaf in (*leaves, *packed))
 
 
 Samples = TensorSamples | LazySamples

@@ -25,6 +25,10 @@ class Runtime:
         optimizers: OptimizerFactory,
     ) -> None:
         self.model, self.layout, self.optimizers, self.clip_norm = model, model.layout, optimizers, clip_norm
-        self.loader = BatchLoader(data, model.device, model.layout.dtype)
+        self.loader = BatchLoader(data, model)
         obstacle = "its optimizer evaluates the loss by itself" if self.optimizers.needs_closure else None
+        if optimizers.hooks:
+            obstacle = f"it uses {optimizers.hooks[0]}"
+        elif executor == "auto" and (self.layout.adapted or model.module.reads_text):
+            obstacle = "a pretrained model gains nothing from batching"
         self.selector = ExecutorSelector(model, self.loader, example, executor, obstacle)

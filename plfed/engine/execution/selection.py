@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from plfed.client import overrides
+from plfed.devices import is_host, rounding_slack
 from plfed.engine.execution.batches import Batch
-from plfed.engine.execution.dense import DenseExecutor, find_stages
+from plfed.engine.execution.dense import DenseExecutor, Stage, find_stages
 from plfed.engine.execution.executors import Executor, LoopExecutor, Request, Result, VmapExecutor
 from plfed.engine.execution.gradients import as_tensor
 from plfed.engine.execution.loader import BatchLoader
 from plfed.engine.model.binding import BoundModule
+from plfed.engine.model.hooks import BATCH_HOOKS
 from plfed.engine.model.precision import Precision
 from plfed.internals import Convolution, has_hooks, tree_leaves, tree_map
 from plfed.seeding import torch_generator
@@ -48,8 +50,9 @@ class ExecutorSelector:
         self._trial_size = min(loader.data.batch_size or len(dataset), len(dataset), LARGEST_TRIAL_BATCH)
         self.one_at_a_time = obstacle is not None
         self.loop = LoopExecutor(model)
-        self.loop.channels_last = self._takes_channels_last()
+        self.loop.channels_last = requested != "loop" and obstacle is None and self._takes_channels_last()
         self._choices = {False: self._choose(features=False)}
+        self._checked = model.attachments
 
     @property
     def choice(self) -> Choice:
@@ -63,13 +66,14 @@ class ExecutorSelector:
     def inference_batch_size(self) -> int:
         """The samples that the body takes at once. On a CPU, large batches of feature maps fall out of the cache."""
         size = self._loader.data.eval_batch_size
-        return (
-            min(size, CONVOLUTION_BATCH_ON_CPU)
-            if self.loop.channels_last and self._model.device.type == "cpu"
-            else size
-        )
+        return min(size, CONVOLUTION_BATCH_ON_CPU) if self.loop.channels_last and is_host(self._model.device) else size
 
     def executor(self, batch: Batch) -> Executor:
+        if self._checked != self._model.attachments:  # A callback may have changed the layers since.
+            self._checked = self._model.attachments
+            for features, choice in list(self._choices.items()):
+                if isinstance(choice.executor, DenseExecutor) and choice.executor.stages != self._stages(features):
+                    self._choices[features] = self._choose(features)
         if batch.holds_features not in self._choices:
             self._choices[True] = self._choose(features=True)
         executor = self._choices[batch.holds_features].executor
@@ -78,10 +82,13 @@ class ExecutorSelector:
     def give_up(self, batch: Batch, error: Exception) -> None:
         """Loop from now on, after a step that passed the trial failed when batched."""
         self._choices[batch.holds_features] = self._loop_because(_failure(error), batch.holds_features)
+        self._model.reset_metrics(every=True)
         log.info("Executor: loop from round %d, as %s.", self._model.rounds.current, _failure(error))
 
     def splits(self, step: str) -> bool:
         """Whether ``step`` is the loss of the head on features that the body can compute beforehand."""
+        if step == "training_step" and overrides(self._model.module, *BATCH_HOOKS):
+            return False
         return self._is_head_on_body(step) and self._loader.data.collate_fn is None and self._body_is_samplewise
 
     def _is_head_on_body(self, step: str) -> bool:
@@ -91,7 +98,7 @@ class ExecutorSelector:
     @cached_property
     def sample_bytes(self) -> tuple[int, int]:
         """The memory that one sample takes, and that its activations take in a batched step."""
-        if self.requested == "loop":
+        if self.requested == "loop" or self.one_at_a_time:
             return 0, 0
         request, saved = self._trial(features=False), []
         single = next(request.batch.singles())
@@ -114,10 +121,10 @@ class ExecutorSelector:
         layers = list((module.head if features else module).modules())
         if obstacle := self._obstacle or _known_obstacle(layers):
             return self._loop_because(obstacle, features)
-        stages = None
-        if self._is_head_on_body("training_step"):
-            stages = find_stages(model, [module.head] if features else [module.body, module.head])
-        if stages is None and self.requested == "auto" and model.device.type == "cpu":
+        if model.attributes.generators:
+            return self._loop_because("it has a random generator of its own", features)
+        stages = self._stages(features)
+        if stages is None and self.requested == "auto" and is_host(model.device):
             if any(isinstance(layer, Convolution) for layer in layers):
                 return Choice(self.loop, "convolutions gain nothing from batching on a CPU")
             if part.size > LARGEST_VMAP_ON_CPU:
@@ -126,17 +133,22 @@ class ExecutorSelector:
         request = self._trial(features)
         if request.batch.data is None:
             return self._loop_because("its batches are not tensors of one shape", features)
-        before = _python_state(layers)
         expected = [self._outcome(self.loop, request, single) for single in request.batch.singles()]
-        if before != _python_state(layers):
+        if model.attributes.were_changed:
             return self._loop_because("its step keeps state outside its buffers", features)
-        if stages is not None and not self._loss_reads_weights(request):
+        if stages is not None:
             dense = DenseExecutor(model, stages)
             if self._objection(dense, request, expected) is None:
                 return Choice(dense, "the model is a stack of linear layers")
         if objection := self._objection(batched := VmapExecutor(model), request, expected):
             return self._loop_because(objection, features)
         return Choice(batched, "the step gives the loop's results under vmap")
+
+    def _stages(self, features: bool) -> list[Stage] | None:
+        module = self._model.module
+        if not self._is_head_on_body("training_step"):
+            return None
+        return find_stages(self._model, [module.head] if features else [module.body, module.head])
 
     def _loop_because(self, reason: str, features: bool) -> Choice:
         if self.requested == "batched" and not features:
@@ -163,19 +175,27 @@ class ExecutorSelector:
 
     def _features(self, data: Any) -> tuple[Any, Any]:
         inputs, target = self._model.module.split_batch(data)
-        with self._model.evaluating(self._model.layout.initial.clone()):
-            return self._model.module.body(inputs), target
+        with self._model.rehearsal(), self._model.evaluating(self._model.layout.initial.clone()):
+            features = self._model.module.body(inputs)
+        return features, target
 
     def _outcome(self, executor: Executor, request: Request, batch: Batch) -> dict[str, Tensor]:
         """Everything that a step produces, computed without autocast so that results can be compared closely."""
         weights = request.weights[batch.rows].clone()
         precision, self._model.precision = self._model.precision, Precision()
         try:
-            result: Result = executor.differentiate(replace(request, weights=weights, batch=batch))
+            result = self._rehearse(executor, replace(request, weights=weights, batch=batch))
         finally:
             self._model.precision = precision
         gradients = [as_tensor(result.gradients[name]).flatten(1) for name in sorted(result.gradients)]
         return result.logged | weights.buffers | ({"gradients": torch.cat(gradients, 1)} if gradients else {})
+
+    def _rehearse(self, executor: Executor, request: Request) -> Result:
+        if not isinstance(executor, LoopExecutor):
+            return executor.differentiate(request)  # It undoes and reports changes by itself.
+        with self._model.rehearsal():
+            result = executor.differentiate(request)
+        return result
 
     def _objection(self, executor: Executor, request: Request, expected: list[dict[str, Tensor]]) -> str | None:
         try:
@@ -190,17 +210,6 @@ class ExecutorSelector:
             for row, own in enumerate(expected)
         )
         return None if agrees else "its step gives other results when batched"
-
-    def _loss_reads_weights(self, request: Request) -> bool:
-        module, data = self._model.module, request.batch.piece(0)
-        if not overrides(module, "loss"):
-            return False
-        features, target = data if request.batch.holds_features else self._features(data)
-        self._model.bind((weights := request.weights[0].clone()).named())
-        output = module.head(features)
-        self._model.bind({n: t.detach().requires_grad_() for n, t in weights.part.split(weights.params).items()})
-        with torch.enable_grad():
-            return module.loss(output, target).requires_grad
 
     def _takes_channels_last(self) -> bool:
         """False for a model without convolutions, or one whose own code calls ``view`` on their output."""
@@ -239,20 +248,14 @@ def _known_obstacle(layers: list[nn.Module]) -> str | None:
 
 
 def _failure(error: Exception) -> str:
+    if str(error).startswith(("it ", "its ")):
+        return str(error)
     if "randomness" in str(error):
         return "its step draws random numbers, as dropout does"
     return f"its step fails under vmap ({str(error).strip().partition(chr(10))[0][:120]})"
 
 
-def _python_state(layers: list[nn.Module]) -> list[dict[str, Any]]:
-    """Enough of the layers' plain attributes to notice a step that counts, collects or remembers something."""
-    return [
-        {k: len(v) if isinstance(v, list | dict | set) else id(v) for k, v in vars(layer).items() if k != "training"}
-        for layer in layers
-    ]
-
-
 def _close(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
+    slack = rounding_slack(found.device)
     found, expected = found.cpu().double().nan_to_num(0, 0, 0), expected.cpu().double().nan_to_num(0, 0, 0)
-    slack = 10 if torch.cuda.is_initialized() else 1  # TensorFloat-32 keeps ten bits.
     return bool((found - expected).norm() <= slack * tolerance * expected.norm() + 1e-7)

@@ -60,6 +60,10 @@ class Precision:
     def scales_loss(self) -> bool:
         return self.name == "16-mixed"
 
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return _AUTOCAST[self.name]
+
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         """Enter once for each forward pass. Casts are not cached, as the weights change between passes."""
         dtype = _AUTOCAST[self.name]
