@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
@@ -69,6 +70,19 @@ def is_stacked(tensor: Tensor) -> bool:
 
 def has_step_hooks(optimizer: Any) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def suggest_run_id(logger: MLFlowLogger | WandbLogger, run_id: str) -> None:
+    """Make ``logger`` continue that run, unless it has been given a run or has started one."""
+    if isinstance(logger, MLFlowLogger):
+        logger._run_id = logger._run_id or run_id
+    elif logger._experiment is None and not logger._wandb_init.get("id"):
+        logger._wandb_init["id"] = logger._id = run_id
+
+
+def mlflow_client(logger: MLFlowLogger) -> Any:
+    """The logger's client. ``logger.experiment`` is the same, but starts a run."""
+    return logger._mlflow_client
 
 
 def keep_on_rank(metric: Metric) -> None:
