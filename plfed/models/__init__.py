@@ -2,7 +2,10 @@
 
 from plfed.models.cnn import CNN
 from plfed.models.dense import MLP, Linear
+from plfed.models.fedcp import FedCPModel
+from plfed.models.fenda import FENDAModel
 from plfed.models.gaussian import GaussianHead, GaussianModel
+from plfed.models.gpfl import GPFLModel
 from plfed.models.lstm import LSTM
 from plfed.models.pretrained import TimmModel, TransformersModel
 from plfed.models.split import SplitModel
@@ -12,6 +15,9 @@ __all__ = [
     "CNN",
     "LSTM",
     "MLP",
+    "FENDAModel",
+    "FedCPModel",
+    "GPFLModel",
     "GaussianHead",
     "GaussianModel",
     "Linear",
