@@ -6,6 +6,8 @@ from plfed.protocol import Aggregator, Algorithm, ClientCallback, Cohort, Server
 
 
 class LocalClient(ClientCallback):
+    privacy_levels = ("client", "sample")
+
     def __init__(self, work: Work) -> None:
         self.work = work
 
@@ -18,6 +20,8 @@ class LocalClient(ClientCallback):
 
 
 class NoServer(Aggregator):
+    privacy_levels = ("client", "sample")
+
     def initial_state(self, server: Server) -> State:
         return {}
 
@@ -26,6 +30,8 @@ class NoServer(Aggregator):
 
 
 class EveryoneAlone(NoServer):
+    privacy_levels = ("client", "sample")
+
     def select(self, server: Server) -> Sequence[int]:
         return range(server.num_clients)
 

@@ -20,6 +20,8 @@ class CentralTraining:
     @cached_property
     def _population(self) -> Population:
         population = self._clients
+        if population.options.privacy is not None:
+            raise ValueError("Training on the pooled data has neither clipping nor noise. Remove `privacy`.")
         runtime, attackers = population.runtime, population.attackers
         datasets = dict(runtime.loader.data.clients.train)
         if attackers is not None:
