@@ -137,4 +137,5 @@ def _prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, r
     with ranks.without_timeout():  # One rank may download or build a cache for a long time.
         prepare_data(data, seed, ranks)
         if model is not None:
+            ranks.on_first(model.prepare_data)
             ranks.on_each(lambda: build_model(model, data, seed))

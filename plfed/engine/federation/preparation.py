@@ -1,22 +1,14 @@
 """Checks the user's objects, and gets the data and the model ready under the run's seed."""
 
-import warnings
 from typing import Any
-
-from lightning.pytorch import LightningModule
 
 from plfed.client import ClientModule, overrides
 from plfed.cluster.ranks import Ranks
 from plfed.data import FederatedDataModule
 from plfed.engine.federation.algorithm import Algorithm
+from plfed.engine.model.hooks import warn_of_uncalled_hooks
+from plfed.engine.model.stand_in import TrainerStandIn
 from plfed.seeding import derive_seed, preserved_rng, seed_globals
-
-# Lightning's Trainer calls these, and a federated round has no place for them.
-_UNUSED_HOOKS = (
-    *(name for name in dir(LightningModule) if name.startswith("on_") and name != "on_gpu"),
-    *("backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "configure_callbacks"),
-    *("lr_scheduler_step", "transfer_batch_to_device"),
-)
 
 
 def check_arguments(model: Any, data: Any, algorithm: Any) -> None:
@@ -32,12 +24,7 @@ def check_arguments(model: Any, data: Any, algorithm: Any) -> None:
         raise ValueError(
             "Manual optimization is not supported. Return the loss, or put the local loop in a ClientCallback."
         )
-    if hooks := overrides(model, *_UNUSED_HOOKS):
-        warnings.warn(
-            f"{type(model).__name__} overrides {', '.join(hooks)}, which plfed does not call. Use a ClientCallback for "
-            "what happens on a client, and a `plfed.callbacks.Callback` for what happens between rounds.",
-            stacklevel=1,
-        )
+    warn_of_uncalled_hooks(model)
 
 
 def adopt_state(data: FederatedDataModule, source: str, state: dict[str, Any]) -> None:
@@ -61,7 +48,7 @@ def prepare_data(data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
 
 def build_model(model: ClientModule, data: FederatedDataModule, seed: int) -> None:
     info = data.info if overrides(model, "build") else None
-    with preserved_rng():
+    with preserved_rng(), TrainerStandIn(model, data).lent():
         seed_globals(derive_seed(seed, "model"))
         if info is not None:
             model.build(info)
