@@ -1,5 +1,6 @@
 """A classifier on stochastic features, as FedCR trains."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from plfed.data.info import DataInfo
 from plfed.metrics import Accuracy, CalibrationError
 from plfed.models.base import SupervisedModel
 from plfed.models.dense import MLP
+from plfed.models.surgery import load_weights
 
 SMALLEST_STD = 1e-3
 
@@ -48,6 +50,7 @@ class GaussianModel(SupervisedModel):
         body_features: The length of the body's output. Give it, with ``num_classes``, to build the layers without data.
         num_classes: The number of classes.
         prediction_samples: Draws whose logits a prediction averages; 0 predicts from the mean, which is their limit.
+        weights: A file of this model's tensors, or an export's folder, to start from.
     """
 
     head: GaussianHead
@@ -59,10 +62,11 @@ class GaussianModel(SupervisedModel):
         body_features: int | None = None,
         num_classes: int | None = None,
         prediction_samples: int = 0,
+        weights: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.width = check_count("width", width)
+        self.width, self.weights = check_count("width", width), weights
         self.prediction_samples = check_count("prediction_samples", prediction_samples, 0)
         self._source = [MLP() if body is None else body]  # In a list, so that a client module's head is left out.
         self._least_classes = num_classes or 0
@@ -74,6 +78,7 @@ class GaussianModel(SupervisedModel):
         return source.body if isinstance(source := self._source[0], ClientModule) else source
 
     def build(self, info: DataInfo) -> None:
+        info = self._take_task(info, self._least_classes)
         if info.num_classes is None:
             raise ValueError(
                 "GaussianModel is a classifier, and the targets are not class indices. Choose another model."
@@ -99,6 +104,8 @@ class GaussianModel(SupervisedModel):
             self.body = nn.Sequential(self._encoder, nn.Flatten(), last)
         if not hasattr(self, "head") or self.head.out_features != classes:
             self.head = GaussianHead(self.width, classes, self.prediction_samples).to(like.device, like.dtype)
+            if self.weights is not None:
+                load_weights(self, self.weights, replaceable=("head",))
 
     def encode(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of each input's features."""
@@ -109,4 +116,6 @@ class GaussianModel(SupervisedModel):
         return F.linear(features, self.head.weight, self.head.bias)
 
     def configure_metrics(self) -> Metrics:
+        if self.metric_names is not None:
+            return super().configure_metrics()
         return {"accuracy": Accuracy(), "calibration_error": CalibrationError()}
