@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from plfed.data.io.text import existing_file
+from plfed.engine.model.rules import PREFIX
 from plfed.internals import BatchNorm, child_table, set_child_table
+from plfed.models.starting import weight_files
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -48,12 +49,18 @@ def swap_batch_norm(network: nn.Module, groups: int) -> None:
 
 
 def load_weights(network: nn.Module, path: str | Path, replaceable: Collection[str]) -> None:
-    """Load a file of tensors. The ``replaceable`` modules keep their own weights where the stored ones do not fit."""
-    own, stored = network.state_dict(), _read_tensors(existing_file(path))
+    """Load a file of tensors, or the shared tensors of an export's folder.
+
+    The ``replaceable`` modules keep their own weights where the stored ones do not fit.
+    """
+    own, files = network.state_dict(), weight_files(path)
+    stored = {key: t for file in files for key, t in _read_tensors(file).items() if not key.startswith(PREFIX)}
     fitting = {key: tensor for key, tensor in stored.items() if key in own and tensor.shape == own[key].shape}
     # safetensors stores a tied tensor under one of its names only.
     loaded = {own[key].data_ptr() for key in fitting}
     missing = [key for key in own if own[key].data_ptr() not in loaded and not key.endswith("num_batches_tracked")]
+    if Path(path).expanduser().is_dir():  # What the clients kept to themselves starts afresh.
+        missing = [key for key in missing if key in stored]
     surplus = [key for key in stored if key not in own and not key.endswith(_RUNNING_STATISTICS)]
     spared = tuple(f"{name}." for name in replaceable)
     for keys, problem in ((missing, "lacks, or has another shape for,"), (surplus, "has no place in the network for")):

@@ -26,7 +26,7 @@ class TorchvisionModel(WrappedModel):
         name: The network, such as ``resnet18`` or ``mobilenet_v3_small``.
         head: The names of the submodules that form the head. The default is the last layer.
         weights: ``DEFAULT`` or another of torchvision's names for weights to download, or a safetensors or PyTorch
-            file. The default is a random start.
+            file, or an export's folder. The default is a random start.
         image_size: The side that images are resized to before they enter the network.
         num_classes: The number of classes. Give it to build the network without data. Data with more enlarges the head.
     """
@@ -48,7 +48,7 @@ class TorchvisionModel(WrappedModel):
             choices = ", ".join(get_close_matches(self.name, names, n=5) or names)
             raise ValueError(f"torchvision has no classifier called {name!r}. Try one of: {choices}.")
         known = list(models.get_model_weights(self.name).__members__)
-        if weights is not None and weights not in known and not Path(weights).expanduser().is_file():
+        if weights is not None and weights not in known and not Path(weights).expanduser().exists():
             raise FileNotFoundError(f"`weights` is {weights!r}. Give a file, or one of: {', '.join(known)}.")
         self._download = weights if weights in known else None
         self.image_size = None if image_size is None else check_count("image_size", image_size)
@@ -63,6 +63,7 @@ class TorchvisionModel(WrappedModel):
             raise ValueError(
                 f"{self.name} takes images of 1 or 3 channels, and the inputs have shape {shape}. Use MLP or CNN."
             )
+        info = self._take_task(info, self._least_classes)
         self.regression = info.num_classes is None
         self._resize(info.num_targets if info.num_classes is None else max(info.num_classes, self._least_classes))
         training = self.training

@@ -111,6 +111,7 @@ class PretrainedModel(WrappedModel):
 
     def build(self, info: DataInfo) -> None:
         """Load the network. One that has the right number of outputs already is kept, with its weights."""
+        info = self._take_task(info, self._least_classes, self._given_targets is not None)
         self.regression = info.num_classes is None
         self._resize(info.num_targets if info.num_classes is None else max(info.num_classes, self._least_classes or 0))
 
