@@ -1,5 +1,6 @@
 """pFedMac: personal models that correlate with the global one, optionally sparse and in three levels."""
 
+import warnings
 from itertools import groupby
 from typing import Any
 
@@ -10,16 +11,44 @@ from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.pfedme import PFedMeClient, check_inner_step
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_count, check_positive, check_range
-from plfed.protocol import Algorithm, Amount, Server, State, Weights, Work, average
+from plfed.protocol import Algorithm, Amount, Cohort, Server, State, Weights, Work, average
+
+SLOWEST_OUTER_RATE = 0.005
 
 
 class PFedMacClient(PFedMeClient):
     privacy_levels = ("client", "sample")
 
-    def __init__(self, work: Work, lam: float, inner_steps: int, inner_lr: float, ridge: float, l1: float) -> None:
+    def __init__(
+        self,
+        work: Work,
+        lam: float,
+        inner_steps: int,
+        inner_lr: float,
+        ridge: float,
+        l1: float,
+        outer_rate: float | None = None,
+    ) -> None:
         super().__init__(work, lam, inner_steps, inner_lr, "inner")
         self.ridge, self.l1 = check_range("ridge", ridge), check_range("l1", l1)
         check_inner_step(inner_lr, "ridge", ridge)
+        self.outer_rate = None if outer_rate is None else check_range("outer_rate", outer_rate, 0, 1, "(]")
+
+    def outer_share(self, cohort: Cohort) -> Tensor | float:
+        return super().outer_share(cohort) if self.outer_rate is None else self.outer_rate
+
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        if (
+            cohort.round == 1
+            and self.outer_rate is None
+            and (rate := float(cohort.lr.max()) * self.lam) < SLOWEST_OUTER_RATE
+        ):
+            warnings.warn(
+                f"PFedMac's outer step takes the global model only {rate:.2%} of the way to a personal one (the "
+                "learning rate times `lam`), so it will hardly learn. Set `outer_rate`, to 0.1 for example.",
+                stacklevel=1,
+            )
+        return super().local_update(cohort, message)
 
     def inner_step(self, v: Weights, w: Weights, gradient: Tensor) -> None:
         v -= self.inner_lr * (gradient - self.lam * w.params + self.ridge * v.params)
@@ -65,8 +94,8 @@ class PFedMac(Algorithm):
         J times:  v ← soft(v − η_p [g(v; D) − λ w_k + ν v], η_p γ)
         w_k ← w_k − η λ (w_k − v)
 
-    ν = λ is pFedMe. At ν = 0, the published method, the inner problem often has no minimum: keep λ small, and raise
-    the optimizer's η, which only the outer step uses, until ηλ is about 0.1.
+    ν = λ is pFedMe. At ν = 0, the published method, the inner problem often has no minimum: keep λ small. The outer
+    step's ηλ is then tiny too, and the global model learns only with an ``outer_rate`` in its place.
 
     Li et al., "Personalized Federated Learning via Maximizing Correlation with Sparse and Hierarchical Extensions",
     2021. The ridge, the soft threshold and the rule for the three levels are plfed's own reading.
@@ -85,6 +114,7 @@ class PFedMac(Algorithm):
         steps: The batches R of a round (default 20).
         reducer: Combines the updates (default: the mean, uniform).
         server_optimizer: Applies the combined update with a torch optimizer.
+        outer_rate: The share of the way to v that an outer step takes w_k, in place of ηλ. 0.1 works well.
     """
 
     def __init__(
@@ -102,8 +132,11 @@ class PFedMac(Algorithm):
         steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
+        outer_rate: float | None = None,
     ) -> None:
-        client = PFedMacClient(Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, ridge, l1)
+        client = PFedMacClient(
+            Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, ridge, l1, outer_rate
+        )
         cloud: dict[str, Any] = {
             "reducer": reducer or Mean("uniform"),
             "server_optimizer": server_optimizer,

@@ -22,6 +22,10 @@ class PFedMeClient(ClientCallback):
     def inner_step(self, v: Weights, w: Weights, gradient: Tensor) -> None:
         v -= self.inner_lr * (gradient + self.lam * (v - w))
 
+    def outer_share(self, cohort: Cohort) -> Tensor | float:
+        """The share of the way to v that an outer step takes w_k."""
+        return cohort.lr * self.lam
+
     def solve(self, cohort: Cohort, start: Weights, work: Work) -> dict[str, Weights]:
         """The last v and the last w_k. Gradients are taken at v alone, so both have its buffers."""
         inner, outer = cohort.model(start), cohort.model(start)
@@ -29,7 +33,7 @@ class PFedMeClient(ClientCallback):
             v, w = inner[batch.rows], outer[batch.rows]
             for _ in range(self.inner_steps):
                 self.inner_step(v, w, cohort.grad(v, batch))
-            w -= cohort.lr * self.lam * (w - v)
+            w -= self.outer_share(cohort) * (w - v)
         return {"inner": inner, "outer": inner.with_params(outer.params)}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
