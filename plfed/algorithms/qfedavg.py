@@ -48,7 +48,7 @@ class QFedAvg(Algorithm):
 
     def __init__(
         self,
-        q: float = 1.0,
+        q: float = 0.1,
         weighting: Literal["uniform", "samples"] = "uniform",
         epochs: Amount | None = None,
         steps: Amount | None = None,
