@@ -22,8 +22,9 @@ from plfed.engine.execution.forward import extract_features
 from plfed.engine.execution.gradients import as_tensor
 from plfed.engine.execution.inference import Inference, Reading
 from plfed.engine.execution.loader import Samples
-from plfed.engine.execution.objective import Evaluation, Features, Objective
+from plfed.engine.execution.objective import Evaluation, Features
 from plfed.engine.execution.runtime import Runtime
+from plfed.engine.execution.streams import BatchStream
 from plfed.engine.execution.training import Correction, LocalTraining
 from plfed.engine.federation.task import Task, count_classes, task_of
 from plfed.engine.model.weights import PartLike, State, Weights
@@ -210,7 +211,7 @@ class Cohort:
         self._check(weights, len(batch), "those of the batch, as in `w[batch.rows]`")
         flat = weights.params.new_empty(len(batch), part.size)
         differentiate, losses = self._differentiate if log else self._unlogged, flat.new_zeros(len(batch))
-        for group in differentiate.groups(_marked(batch, loss)):
+        for group in differentiate.groups(batch):
             rows = slice(group.rows.start - batch.rows.start, group.rows.stop - batch.rows.start)
             result = differentiate(Request(weights[rows], group, part, loss), clip)
             gradients, losses[rows] = result.gradients, result.logged.get("loss", 0)
@@ -245,7 +246,7 @@ class Cohort:
         self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
         if not part:
             return weights
-        self._training.fit(weights, (_marked(batch, loss) for batch in batches), part, correction, loss, name)
+        self._training.fit(weights, batches, part, correction, loss, name)
         return weights
 
     @contextmanager
@@ -260,7 +261,7 @@ class Cohort:
         """:meth:`fit` a batch at a time: gives ``step(batch)``, so that several models can take turns on a batch."""
         self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
         with self._training.stepping(weights, weights.part.resolve(part), correction, loss, name) as step:
-            yield lambda batch: step(_marked(batch, loss))
+            yield step
 
     def fit_part(self, weights: Weights, work: Work, part: PartLike, cache_features: bool = True) -> Weights:
         """:meth:`fit` for an amount of ``work``; if ``part`` is the head, on :meth:`feature_batches` where allowed."""
@@ -298,11 +299,8 @@ class Cohort:
     def _batches(self, samples: Samples, work: Work, purpose: str, whole: bool = False) -> Iterator[Batch]:
         batch_size = None if whole else self._runtime.loader.data.batch_size
         order = one_by_one if not samples.holds_features and self._runtime.selector.loops else schedule
-        for batch, positions in order(samples.sizes, self._seeds(purpose), batch_size, self.resolve(work)):
-            self._check_interrupt()
-            samples.fill(batch, positions)
-            batch.holds_features, batch.positions = samples.holds_features, positions
-            yield batch
+        plan = order(samples.sizes, self._seeds(purpose), batch_size, self.resolve(work))
+        return BatchStream(samples, plan, self._check_interrupt)
 
     def _seeds(self, purpose: str) -> list[int]:
         return [derive_seed(*key, purpose) for key in self._keys]
@@ -315,10 +313,3 @@ class Cohort:
             raise ValueError(
                 f"Got weights of shape {list(weights.params.shape)}, not {[rows, size]}. Pass whole models: {wanted}."
             )
-
-
-def _marked(batch: Batch, loss: Loss | None) -> Batch:
-    """``batch``, with cached features in the form by which an :class:`Objective` knows them."""
-    if batch.holds_features and isinstance(loss, Objective):
-        batch.data = Features(*batch.data)
-    return batch
