@@ -19,7 +19,7 @@ from plfed.atomic import replace_file
 from plfed.engine.federation.simulation import Simulation
 from plfed.engine.model.lora import LoraLayer, lora_layers
 from plfed.file_names import file_names
-from plfed.models.pretrained.lora import PREFIX, is_within
+from plfed.models.interop.lora import PREFIX, is_within
 from plfed.trainer import FederatedTrainer
 
 MANIFEST, WEIGHTS = "adapters.json", "adapter_model.safetensors"

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from plfed.engine.model.rules import PREFIX
+from plfed.frozen_base import FrozenBase
 from plfed.internals import BatchNorm, child_table, set_child_table
 from plfed.models.starting import weight_files
 
@@ -48,10 +49,13 @@ def swap_batch_norm(network: nn.Module, groups: int) -> None:
             network.set_submodule(name, new)
 
 
-def load_weights(network: nn.Module, path: str | Path, replaceable: Collection[str]) -> None:
+def load_weights(
+    network: nn.Module, path: str | Path, replaceable: Collection[str], base: FrozenBase | None = None
+) -> None:
     """Load a file of tensors, or the shared tensors of an export's folder.
 
-    The ``replaceable`` modules keep their own weights where the stored ones do not fit.
+    The ``replaceable`` modules keep their own weights where the stored ones do not fit. The file need not hold the
+    frozen ``base``.
     """
     own, files = network.state_dict(), weight_files(path)
     stored = {key: t for file in files for key, t in _read_tensors(file).items() if not key.startswith(PREFIX)}
@@ -59,6 +63,7 @@ def load_weights(network: nn.Module, path: str | Path, replaceable: Collection[s
     # safetensors stores a tied tensor under one of its names only.
     loaded = {own[key].data_ptr() for key in fitting}
     missing = [key for key in own if own[key].data_ptr() not in loaded and not key.endswith("num_batches_tracked")]
+    missing = [key for key in missing if base is None or key not in base.keys]
     if Path(path).expanduser().is_dir():  # What the clients kept to themselves starts afresh.
         missing = [key for key in missing if key in stored]
     surplus = [key for key in stored if key not in own and not key.endswith(_RUNNING_STATISTICS)]

@@ -10,10 +10,10 @@ from torch import nn
 
 from plfed.checks import check_choice, check_count, check_positive, check_range
 from plfed.data.info import DataInfo
-from plfed.frozen_base import with_base
+from plfed.models.interop.lora import PERSONAL, PREFIX, Lora, factors, find_base, train_in_float32
 from plfed.models.pretrained.loading import require, resolve_name
-from plfed.models.pretrained.lora import PERSONAL, PREFIX, Lora, factors, find_base, train_in_float32
 from plfed.models.split import WrappedModel
+from plfed.models.surgery import load_weights
 
 Personal = Literal["head", "lora_b", "adapter"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -37,6 +37,7 @@ class PretrainedModel(WrappedModel):
         preprocess: Whether images are resized and normalised as in the model's training, or go in as they are.
         num_classes: The number of classes. Give it, or ``num_targets``, to build the network without data.
         num_targets: The number of values to predict, for regression.
+        weights: Adapters and a head to start from: a client's file, or an export's folder for its shared tensors.
         lr: The learning rate. The default is 0.001, or 0.00005 if the whole network trains.
         momentum: AdamW's β₁.
         weight_decay: AdamW's decay of every trainable tensor.
@@ -58,6 +59,7 @@ class PretrainedModel(WrappedModel):
         preprocess: bool = True,
         num_classes: int | None = None,
         num_targets: int | None = None,
+        weights: str | Path | None = None,
         lr: float | None = None,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
@@ -94,7 +96,7 @@ class PretrainedModel(WrappedModel):
         self._least_classes = None if num_classes is None else check_count("num_classes", num_classes, 2)
         self._given_targets = None if num_targets is None else check_count("num_targets", num_targets)
         self._outputs: int | None = None
-        self.task_head: tuple[str, ...] = ()
+        self.weights = weights
 
     def _load(self, outputs: int) -> tuple[nn.Module, list[str]]:
         """The network with ``outputs`` outputs, or as a language model for 0, and the names of its task head."""
@@ -113,7 +115,8 @@ class PretrainedModel(WrappedModel):
         """Load the network. One that has the right number of outputs already is kept, with its weights."""
         info = self._take_task(info, self._least_classes, self._given_targets is not None)
         self.regression = info.num_classes is None
-        self._resize(info.num_targets if info.num_classes is None else max(info.num_classes, self._least_classes or 0))
+        self._resize(info.num_classes or info.num_targets)
+        self.configure_metrics()  # A name that does not fit the task is refused before any training.
 
     def _resize(self, outputs: int) -> None:
         if outputs == self._outputs:
@@ -128,8 +131,10 @@ class PretrainedModel(WrappedModel):
             network.requires_grad_(False)
         for name in head:
             train_in_float32(network.get_submodule(name).requires_grad_(True))
-        self.task_head, self.head_names = tuple(head), (*head, *self._personal_layers(network, bool(head)))
+        self.head_names = (*head, *self._personal_layers(network, bool(head)))
         self.frozen_base = find_base(network, self.name, head, self._lora is not None) if self._frozen else None
+        if self.weights is not None:
+            load_weights(network, self.weights, replaceable=head, base=self.frozen_base)
         self._outputs = outputs
         self._register(network.to(self.device).train(self.training))
 
@@ -154,4 +159,4 @@ class PretrainedModel(WrappedModel):
         """Load a client's tensors. The frozen base need not be among them."""
         if self._outputs is None:
             raise ValueError("The network does not exist yet. Give `num_classes`, or call `build(data.info)`.")
-        return super().load_state_dict(with_base(self, state_dict), *args, **kwargs)
+        return super().load_state_dict(state_dict, *args, **kwargs)

@@ -13,10 +13,11 @@ from torch.nn import functional as F
 from plfed.checks import check_choice, check_count
 from plfed.client import Metrics
 from plfed.data.info import DataInfo
+from plfed.models.interop.language import next_token_loss, score_tokens, token_metrics
+from plfed.models.interop.lora import is_within
+from plfed.models.interop.own import logits_of
 from plfed.models.pretrained.base import PretrainedModel
-from plfed.models.pretrained.language import next_token_loss, score_tokens, token_metrics
 from plfed.models.pretrained.loading import explained, require
-from plfed.models.pretrained.lora import is_within
 from plfed.models.pretrained.pixels import Pixels
 from plfed.models.pretrained.tokens import Tokens, is_texts
 
@@ -100,21 +101,22 @@ class TransformersModel(PretrainedModel):
         return self._outputs == 0
 
     def build(self, info: DataInfo) -> None:
-        found = "classification" if info.num_classes else "regression" if info.num_targets else "causal_lm"
-        if self.task not in ("auto", "causal_lm", found):
-            raise ValueError(
-                f"`task` is {self.task}, and the data is for {found}. Set the data's `task` or its labels."
-            )
         if self.pixels is not None:
             self.pixels.expect(info, self.name)
         elif info.vocab_size is not None or len(info.input_shape) > 1:
             raise ValueError(f"{self.name} reads text, and the data has none. Give it a source such as HuggingFace.")
         elif not info.input_shape:
             _ = self._tokens  # A missing tokenizer is reported before the weights are loaded.
-        if "causal_lm" in (self.task, found):
+        unlabelled = not (info.num_classes or info.num_targets)
+        if self.task == "causal_lm" or (unlabelled and self.task == "auto"):
             self._resize(0)
-        else:
+            self.configure_metrics()
+            return
+        if not unlabelled:
             super().build(info)
+        found = "causal_lm" if unlabelled else "regression" if self.regression else "classification"
+        if self.task not in ("auto", found):
+            raise ValueError(f"`task` is {self.task}, and the data is for {found}. Set the data's `task` or labels.")
 
     def _load(self, outputs: int) -> tuple[nn.Module, list[str]]:
         kind = "AutoModelForSequenceClassification" if self.reads_text else "AutoModelForImageClassification"
@@ -171,7 +173,7 @@ class TransformersModel(PretrainedModel):
                 *((inputs, target) if is_texts(target) else ([""] * len(inputs), inputs))
             )
             return self._on_device(inputs), target.to(self.device)
-        return self._encoded(inputs), target
+        return inputs if self._outputs is None else self._encoded(inputs), target
 
     def _encoded(self, inputs: Any) -> Any:
         columns = [inputs] if is_texts(inputs) else inputs
@@ -189,8 +191,7 @@ class TransformersModel(PretrainedModel):
             inputs = {"pixel_values": self.pixels(inputs).to(next(self.network.parameters()).dtype)}
         elif isinstance(inputs := self._encoded(inputs), Tensor):
             inputs = {"input_ids": inputs, "attention_mask": self._unpadded(inputs)}
-        logits = self.network(**inputs).logits
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return logits_of(self.network(**inputs))
 
     def _unpadded(self, ids: Tensor) -> Tensor:
         if ids.is_floating_point():
@@ -202,6 +203,8 @@ class TransformersModel(PretrainedModel):
         return next_token_loss(output, target) if self.writes_text else super().loss(output, target)
 
     def configure_metrics(self) -> Metrics:
+        if self.writes_text and (self.metric_names or self.class_weights):
+            raise ValueError("A language model is scored by its perplexity. Leave `metrics` and `class_weights` out.")
         return token_metrics() if self.writes_text else super().configure_metrics()
 
     def validation_step(self, batch: Any, batch_idx: int) -> Any:

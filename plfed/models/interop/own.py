@@ -8,27 +8,27 @@ from torch import Tensor, nn
 
 from plfed.client import ClientModule
 from plfed.frozen_base import FrozenBase
-from plfed.models.pretrained.language import next_token_loss, score_tokens, token_metrics
-from plfed.models.pretrained.lora import find_base, train_in_float32
+from plfed.models.interop.language import next_token_loss, score_tokens, token_metrics
+from plfed.models.interop.lora import find_base, train_in_float32
 
 
 def logits_of(output: Any) -> Any:
-    """The logits in a Transformers model's output, in float32 at least. Any other output stays as it is."""
-    if not isinstance(output, dict) or not isinstance(logits := getattr(output, "logits", None), Tensor):
+    """The logits in a Transformers model's output, in float32 at least. An output without any stays as it is."""
+    if not isinstance(logits := getattr(output, "logits", None), Tensor):
         return output
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def adopt_transformers(module: ClientModule, network: Any) -> None:
-    """Give ``module`` the frozen base and the task of ``network``, if that is a Transformers model, adapted or not."""
+def adopt_transformers(module: ClientModule, network: Any) -> bool:
+    """If ``network`` is a Transformers model, adapted or not, give ``module`` its base and its task, and say so."""
     is_adapted = hasattr(network, "get_base_model")
     inner = network.get_base_model() if is_adapted else network
     if not hasattr(inner, "base_model_prefix") or not hasattr(inner, "can_generate"):
-        return
+        return False
     subclasses = [kind for kind in type(module).__mro__ if issubclass(kind, ClientModule)]
     defined = {name for kind in subclasses if not kind.__module__.startswith("plfed.") for name in vars(kind)}
     if defined & {"forward", "loss", "training_step"}:
-        return  # The subclass says itself how the network is run.
+        return False  # The subclass says itself how the network is run.
     network.train()  # It is loaded in eval mode.
     if inner.can_generate() and not inner.config.is_encoder_decoder:
         steps = dict.fromkeys(("validation_step", "test_step"), partial(score_tokens, module))
@@ -40,6 +40,7 @@ def adopt_transformers(module: ClientModule, network: Any) -> None:
             if _is_trained_leaf(layer):
                 train_in_float32(layer)
         module.frozen_base = _base_of(network, inner)
+    return True
 
 
 def _is_trained_leaf(layer: nn.Module) -> bool:

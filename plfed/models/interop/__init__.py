@@ -1,0 +1,1 @@
+"""What a network from Transformers or PEFT needs of whichever client module wraps it."""
