@@ -1,65 +1,54 @@
 """``plfed compare``: lays a study out, trains what is missing and tabulates it."""
 
-import logging
-import multiprocessing
-import sys
-from collections.abc import Sequence
+import math
 from pathlib import Path
-from typing import Any
 
-from plfed.checks import check_count
-from plfed.cli.settings import Settings
-from plfed.cli.training import fit_and_test
-from plfed.runs.folder import new_run_folder
-from plfed.study.folder import Trial, lay_out, study_lock
-from plfed.study.results import Results
-from plfed.study.runner import own_share, run_trials
-from plfed.study.tables import Table
+import yaml
+
+from plfed.cli.settings import Parts, Settings
+from plfed.study.conducting import open_study, ranks_for, run_trials, tabulate
+from plfed.study.configs import Config
+from plfed.study.criteria import listed_metrics
+from plfed.study.folder import Design, Planned
+from plfed.study.runner import own_share
 from plfed.trainer import FederatedTrainer
 
-log = logging.getLogger("plfed")
+
+class Configs:
+    """The source of a study that was started on the command line."""
+
+    def instantiate(self, entry: str, config: Config, run_dir: Path | None) -> Parts:
+        settings = _parsed(config)
+        settings.options.trainer.run_dir = run_dir
+        return settings.instantiate()
+
+    def complete(self, config: Config) -> Config:
+        return _parsed(config).config
+
+
+def _parsed(config: Config) -> Settings:
+    return Settings.read(yaml.safe_dump(config, default_flow_style=True, allow_unicode=True, width=math.inf))
 
 
 def compare(
-    planned: Sequence[tuple[Trial, dict[str, Any]]],
+    planned: Planned,
     trainer: FederatedTrainer,
     output: Path | None,
-    metric: str | None,
+    metric: list[str] | str | None,
     jobs: int,
     shard: str | None,
+    select: str = "last",
 ) -> bool:
-    """Returns whether the table lacks a run that failed. With several ranks, all of them train each run."""
-    share, options = own_share(shard), planned[0][1]["trainer"]
-    if share != slice(None) and output is None:
+    """Returns whether the table lacks a run that failed."""
+    if (share := own_share(shard)) != slice(None) and output is None:
         raise ValueError("The jobs that share a study need one folder. Set `--output`.")
-    if check_count("jobs", jobs) > 1:
-        if any(options[name] not in ("auto", 1) for name in ("devices", "num_nodes")):
-            raise ValueError("With `--jobs`, each run has one device. Leave `--trainer.devices` and `num_nodes` unset.")
-        trainer = FederatedTrainer(accelerator="cpu", devices=1)  # This process only waits.
-    ranks = trainer.ranks
-    folder = output or ranks.on_first(lambda: new_run_folder("study"))
-    ranks.on_first(lambda: lay_out(folder, planned, metric))
-    run_trials(folder, [trial for trial, _ in planned][share], _train, jobs, ranks)
-    return ranks.on_first(lambda: _tabulate(folder))
+    design, ranks = Design(listed_metrics(metric), select), ranks_for(planned, trainer, jobs)
+    folder, planned = open_study(output, planned, Configs(), design, ranks)
+    run_trials(folder, planned, Configs(), design, ranks, jobs, share)
+    return ranks.on_first(lambda: _show(folder))
 
 
-def _train(folder: Path) -> None:
-    settings = Settings.read(folder / "config.yaml")
-    settings.options.trainer.run_dir = folder
-    parts = settings.instantiate()
-    parts.trainer.enable_progress_bar &= sys.stderr.isatty() and multiprocessing.parent_process() is None
-    level = log.level
-    log.setLevel(max(level, logging.WARNING))
-    try:
-        fit_and_test(parts, "last")
-    finally:
-        log.setLevel(level)
-
-
-def _tabulate(folder: Path) -> bool:
-    with study_lock(folder):
-        table = Table(Results(folder))
-        table.write(folder)
-    table.print()
+def _show(folder: Path) -> bool:
+    (table := tabulate(folder)).print()
     print(f"Wrote table.csv, table.md and table.tex in {folder}. `plfed report {folder}` draws the figures.")
     return any(entry.failures for entry in table.entries)

@@ -15,7 +15,19 @@ from plfed.study.folder import describe_setting
 log = logging.getLogger("plfed")
 
 _OPTIMIZATION = ("optimizer", "lr_scheduler", "no_decay")
-_OF_THE_STUDY = ("algorithms", "seeds", "grid", "output", "metric", "jobs", "shard")
+_OF_THE_STUDY = (
+    "algorithms",
+    "seeds",
+    "grid",
+    "output",
+    "metric",
+    "jobs",
+    "shard",
+    "folds",
+    "select",
+    "search",
+    "trials",
+)
 
 
 def read_entries(base: Settings, entries: Sequence[Any], args: Sequence[str]) -> dict[str, Settings]:

@@ -1,16 +1,16 @@
 """From runs to an answer: studies of several runs, their tables and their report."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from plfed.study.api import Study, compare, load_study
     from plfed.study.report import write_report
 
-__all__ = ["write_report"]
+__all__ = ["Study", "compare", "load_study", "write_report"]
 
 
 def __getattr__(name: str) -> Any:
-    if name != "write_report":
+    if name not in __all__:
         raise AttributeError(f"module 'plfed.study' has no attribute {name!r}")
-    from plfed.study.report import write_report  # Matplotlib is slow to import, and training does not need it.
-
-    return write_report
+    return getattr(import_module("plfed.study.api"), name)  # Matplotlib is slow to import, and training needs none.

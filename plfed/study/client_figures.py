@@ -4,12 +4,11 @@ from collections import Counter
 
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from plfed.study.holdings import read_class_counts
-from plfed.study.results import RunRecord
-from plfed.study.style import NEUTRAL, WIDTH, colours_for, jitter
+from plfed.study.records import Record
+from plfed.study.style import NEUTRAL, WIDTH, Figure, colours_for, jitter
 from plfed.study.units import Unit, printable
 
 _BLUE = "#2f6fde"
@@ -17,7 +16,7 @@ _SHADES = LinearSegmentedColormap.from_list("share", ["#f4f6fa", "#8fb4f2", _BLU
 _MAX_COLUMNS, _MAX_CLASSES, _MAX_NAMED, MAX_CLUSTERS = 250, 100, 40, 12
 
 
-def draw_partition(run: RunRecord) -> Figure | None:
+def draw_partition(run: Record) -> Figure | None:
     """Each client's training samples and, if they are known, its classes. Of many, an even selection is drawn."""
     if not (sizes := run.by_client("train_samples")):
         return None
@@ -78,7 +77,7 @@ def draw_partition(run: RunRecord) -> Figure | None:
     return figure
 
 
-def clusters_of(run: RunRecord) -> dict[str, list[str]]:
+def clusters_of(run: Record) -> dict[str, list[str]]:
     """The members of each cluster that the algorithm found, largest first."""
     members: dict[str, list[str]] = {}
     for client, row in run.clients.items():
@@ -87,7 +86,7 @@ def clusters_of(run: RunRecord) -> dict[str, list[str]]:
     return dict(sorted(members.items(), key=lambda pair: -len(pair[1])))
 
 
-def draw_clusters(run: RunRecord, score: str, unit: Unit, label: str) -> Figure:
+def draw_clusters(run: Record, score: str, unit: Unit, label: str) -> Figure:
     """The size of the largest clusters, and their members' scores."""
     clusters, scores = list(clusters_of(run).items())[:MAX_CLUSTERS], run.by_client(score)
     colours = colours_for([name for name, _ in clusters])

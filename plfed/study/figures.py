@@ -1,16 +1,19 @@
-"""The figures that compare algorithms: final scores, curves, the spread over clients and their gains."""
+"""The figures that compare algorithms: final scores, curves, the spread over clients and the cost of privacy."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-from plfed.study.results import Entry, Results, RunRecord
-from plfed.study.style import BAD, GOOD, INK, MUTED, NEUTRAL, WIDTH, jitter
+from plfed.study.criteria import leading
+from plfed.study.intervals import Estimate
+from plfed.study.records import Record, stacked
+from plfed.study.results import Results
+from plfed.study.selection import Entry
+from plfed.study.style import BAD, INK, MUTED, WIDTH, Figure, jitter
 from plfed.study.units import Unit, byte_size, metric_title, printable
 
 _MAX_BUBBLES, _MAX_DOTS, _MAX_POINTS = 25, 150, 1000
@@ -25,11 +28,13 @@ class Plotter:
         self.label = unit.label(f"{split} {metric_title(results.metric)}")
 
     def scores(self) -> Figure | None:
-        """The pooled score and the worst tenth's, with their intervals and a small dot for each seed."""
+        """The leading score and the worst tenth's, with their intervals and a small dot for each seed."""
         if len(self.entries) < 2:
             return None
         figure = Figure(figsize=(WIDTH, 1.0 + 0.4 * len(self.entries)))
-        panels = {self.results.score: "All samples", f"{self.results.score}_worst10": "Worst tenth of clients"}
+        results = self.results
+        first = "All samples" if results.headline == results.score else "Client mean"
+        panels = {results.headline: first, f"{results.score}_worst10": "Worst tenth of clients"}
         for axes, (name, title) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
             for row, entry in enumerate(self.entries):
                 if (value := entry.estimate(name)) is None:
@@ -42,6 +47,8 @@ class Plotter:
                 axes.scatter(mean * self.unit.scale, row, 85, colour, edgecolor="white", lw=1.2, zorder=4)
                 place = {"xycoords": ("axes fraction", "data"), "va": "center", "weight": "bold"}
                 axes.annotate(self.unit.number(mean), (1.02, row), **place)
+            if results.trivial is not None and (trivial := results.trivial.estimate(name)):
+                axes.axvline(trivial.mean * self.unit.scale, color=MUTED, ls=(0, (3, 3)), lw=1.2)
             self._name_rows(axes)
             axes.set(title=title, xlabel=self.label)
         return figure
@@ -49,7 +56,8 @@ class Plotter:
     def curve_score(self) -> str | None:
         """The column of ``metrics.csv`` to draw: a score if the runs were scored as they went, or else their loss."""
         runs = [run for entry in self.results.entries for run in entry.runs]
-        for name in (f"val/personal/{self.results.metric}", f"test/personal/{self.results.metric}", "train/loss"):
+        metric = leading(self.results.metric)
+        for name in (f"val/personal/{metric}", f"test/personal/{metric}", "train/loss"):
             whole = name.startswith("test/")  # The last rounds alone are no learning curve.
             known = [np.isfinite(run.by_round(name)) for run in runs]
             if any(own.any() and (own.all() or not whole) for own in known):
@@ -60,20 +68,20 @@ class Plotter:
         """The score against rounds, time and traffic. A band spans the seeds."""
         if (name := self.curve_score()) is None:
             return None
-        split, metric = name.partition("/")[0], name.rpartition("/")[2]
+        split, metric = name.partition("/")[0], name.rpartition("/")[2].removesuffix("_mean")
         unit = Unit() if split == "train" else self.unit
         entries = [entry for entry in self.results.entries if entry.runs]
         legend_rows = math.ceil(len(entries) / 6) * (len(entries) > 1)
         figure = Figure(figsize=(WIDTH, 3.3 + 0.28 * legend_rows))
         rounds, seconds, traffic = figure.subplots(1, 3, sharey=True)
-        costs: dict[Any, Callable[[RunRecord], np.ndarray]] = {
+        costs: dict[Any, Callable[[Record], np.ndarray]] = {
             rounds: lambda run: run.by_round("round"),
             seconds: lambda run: run.by_round("seconds").cumsum(),
             traffic: lambda run: (run.by_round("bytes_up") + run.by_round("bytes_down")).cumsum(),
         }
         drawn: set[bytes] = set()
         for entry in entries:
-            values = _stacked([run.by_round(name) for run in entry.runs]) * unit.scale
+            values = stacked([run.by_round(name) for run in entry.runs]) * unit.scale
             if not (known := np.flatnonzero(np.isfinite(values).all(0))).size:
                 continue
             known = known[np.unique(np.linspace(0, len(known) - 1, _MAX_POINTS).round().astype(int))]
@@ -81,7 +89,7 @@ class Plotter:
             style = (0, (2, 2.5)) if values.round(5).tobytes() in drawn else "-"  # So as not to hide an equal curve.
             drawn.add(values.round(5).tobytes())
             for axes, cost in costs.items():
-                x = _stacked([cost(run) for run in entry.runs])[:, known].mean(0)
+                x = stacked([cost(run) for run in entry.runs])[:, known].mean(0)
                 if axes is traffic and not x.any():
                     axes.axhline(values[:, -1].mean(), color=colour, ls=(0, (3, 3)), lw=1.4)
                     continue
@@ -95,7 +103,7 @@ class Plotter:
         _label_bytes(traffic)
         if legend_rows:
             lines = [Line2D([], [], color=self.colours[entry.name], lw=3) for entry in entries]
-            figure.legend(lines, list(map(_name, entries)), loc="outside upper center", ncols=min(len(entries), 6))
+            figure.legend(lines, list(map(short_name, entries)), loc="outside upper center", ncols=min(len(entries), 6))
         return figure
 
     def spread(self) -> Figure | None:
@@ -138,34 +146,38 @@ class Plotter:
         ranked.xaxis.set_major_formatter(PercentFormatter(1))
         return figure
 
-    def gains(self) -> Figure | None:
-        """A panel for each algorithm, with the clients in order of their gain over the baseline."""
-        results = self.results
-        entries = [entry for entry in self.entries if results.gains(entry)]
-        if not entries or results.baseline is None:
+    def privacy(self) -> Figure | None:
+        """The score against ε, with a line for each algorithm. A dashed level is an entry without noise."""
+        lines: dict[str, list[tuple[float, Estimate]]] = {}
+        levels, colours = [], {}
+        for entry in self.entries:
+            if (value := entry.estimate(self.results.headline)) is None:
+                continue
+            if not any(run.summary.get("epsilon") for run in entry.runs) or entry.estimate("epsilon") is None:
+                levels.append((entry, value))
+            else:
+                name = entry.runs[0].algorithm
+                lines.setdefault(name, []).append((max(run.summary["epsilon"] for run in entry.runs), value))
+                colours.setdefault(name, self.colours[entry.name])
+        if not lines or len(self.entries) < 2:
             return None
-        columns = 3 if len(entries) in (5, 6, 9) else min(len(entries), 4)
-        rows = math.ceil(len(entries) / columns)
-        figure = Figure(figsize=(WIDTH, 0.5 + 2.5 * rows))
-        panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
-        for axes, entry in zip(panels.flat, entries, strict=False):
-            values = np.array([gain for own in results.gains(entry).values() for gain in own.values()])
-            shares, ordered = _in_order(values * self.unit.scale, 1)
-            for part, colour in ((ordered.clip(max=0), BAD), (ordered.clip(min=0), GOOD)):
-                axes.stairs(part, shares, fill=True, color=colour, alpha=0.85, lw=0)
-            axes.axhline(0, color=NEUTRAL, lw=0.9)
-            axes.set_title(_name(entry), pad=20)
-            place = {"xy": (0, 1), "xycoords": "axes fraction", "xytext": (0, 6), "textcoords": "offset points"}
-            harmed = axes.annotate(f"{(values < 0).mean():.0%} harmed", color=BAD, **place)
-            after = {"xy": (1, 0), "xycoords": harmed, "xytext": (8, 0), "textcoords": "offset points", "va": "bottom"}
-            axes.annotate(f"{(values > 0).mean():.0%} helped", color=GOOD, **after)
-            axes.set(xlim=(0, 1), xticks=[0, 0.5, 1])
-            axes.xaxis.set_major_formatter(PercentFormatter(1))
-        for axes in panels.flat[len(entries) :]:
-            axes.remove()
-        for axes in panels[:, 0]:
-            axes.set_ylabel(f"Gain over {_name(results.baseline)}{' (points)' if self.unit.symbol else ''}")
-        figure.supxlabel("Clients, from the most harmed to the most helped", size=10, color=MUTED)
+        axes, scale = (figure := Figure(figsize=(WIDTH, 3.8))).subplots(), self.unit.scale
+        for name, points in lines.items():
+            budgets, values = zip(*sorted(points, key=lambda point: point[0]), strict=True)
+            means, margins = np.array([(value.mean, value.margin or 0) for value in values]).T * scale
+            axes.plot(budgets, means, "o-", color=colours[name], label=printable(name, 28))
+            low, high = self._possible(means - margins), self._possible(means + margins)
+            axes.vlines(budgets, low, high, color=colours[name], lw=7, alpha=0.22)
+        for entry, value in levels:
+            colour = colours.get(entry.runs[0].algorithm, self.colours[entry.name])
+            axes.axhline(
+                value.mean * scale, color=colour, ls=(0, (3, 3)), lw=1.4, label=f"{short_name(entry)}, no noise"
+            )
+        axes.set(xscale="log", xlabel="ε (lower is more private)", ylabel=self.label)
+        ticks = sorted({float(f"{budget:.2g}") for points in lines.values() for budget, _ in points})
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        figure.legend(loc="outside right center")
         return figure
 
     def _client_scores(self, entry: Entry) -> np.ndarray:
@@ -175,21 +187,15 @@ class Plotter:
         return values.clip(0, 100) if self.unit.symbol else values
 
     def _name_rows(self, axes: Any) -> None:
-        axes.set_yticks(range(len(self.entries)), list(map(_name, self.entries)))
+        axes.set_yticks(range(len(self.entries)), list(map(short_name, self.entries)))
         axes.tick_params(axis="y", labelcolor=INK, pad=8)
         axes.set_ylim(len(self.entries) - 0.45, -0.55)
         axes.grid(False, axis="y")
         axes.grid(True, axis="x")
 
 
-def _name(entry: Entry) -> str:
+def short_name(entry: Entry) -> str:
     return printable(entry.name, 28)
-
-
-def _stacked(series: list[np.ndarray]) -> np.ndarray:
-    """The rounds that every seed reached, a row a seed."""
-    length = min(map(len, series))
-    return np.stack([own[:length] for own in series])
 
 
 def _in_order(values: np.ndarray, sign: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,25 +3,29 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plfed.study.results import Entry, Estimate, Results
+from plfed.study.gains import Gains
+from plfed.study.intervals import Estimate
+from plfed.study.results import Results
+from plfed.study.selection import Entry
 from plfed.study.units import Unit, byte_size, duration, metric_title
 
 
 class Finding(NamedTuple):
     title: str
     value: str
-    subject: str
+    subject: str | None
     detail: str
 
 
 def findings(results: Results, unit: Unit) -> Iterator[Finding]:
-    """The best score, what the worst tenth gets, and who is harmed or else what it cost."""
+    """The best score, what the worst tenth gets, and who is helped or else what it cost."""
     entries = results.scored if results.is_study else results.scored[-1:]
     if not entries:
         return
     several, metric = len(entries) > 1, metric_title(results.metric)
+    pooled, split = results.headline == results.score, "Test" if results.split == "test" else "Val."
     titles = {
-        results.score: f"Best {metric}" if several else f"{'Test' if results.split == 'test' else 'Val.'} {metric}",
+        results.headline: f"{'Highest' if results.sign > 0 else 'Lowest'} {metric}" if several else f"{split} {metric}",
         f"{results.score}_worst10": "Best for the worst tenth" if several else "Worst tenth of clients",
     }
     for name, title in titles.items():
@@ -29,16 +33,13 @@ def findings(results: Results, unit: Unit) -> Iterator[Finding]:
         if ranked := sorted(means, key=lambda pair: -results.sign * pair[0]):
             mean, best = ranked[0]
             alone = "Pooled over every client's samples." if name == results.score else "The mean of their scores."
-            detail = _lead(best, ranked[1][1], name, results.sign, unit) if len(ranked) > 1 else alone
+            detail = _lead(results, best, ranked[1][1], name, unit) if len(ranked) > 1 else alone
+            title += ", client mean" * (name == results.headline and not pooled)
             yield Finding(title, unit.number(mean) + unit.symbol, best.name, detail)
 
-    harms = [(harm.mean, gain.mean, e) for e in entries for gain, harm in [results.gain_and_harm(e)] if gain and harm]
-    if harms and results.baseline is not None:
-        share, mean, entry = min(harms, key=lambda found: (found[0], -found[1]))
-        detail = f"The mean gain over {results.baseline.name} is {unit.number(mean, True)}{_points(unit)}."
-        yield Finding(
-            "Fewest clients harmed" if len(harms) > 1 else "Clients harmed", f"{share:.1%}", entry.name, detail
-        )
+    federated = [entry for entry in entries if results.gains(entry) and entry.runs[0].algorithm != "Pooled"]
+    if federated and results.baseline is not None:
+        yield (_most_helped if results.has_verdicts else _largest_gain)(results, federated, results.baseline.name, unit)
     elif not several:
         summary = entries[0].runs[0].summary
         traffic = byte_size(summary["bytes_up"] + summary["bytes_down"])
@@ -47,19 +48,44 @@ def findings(results: Results, unit: Unit) -> Iterator[Finding]:
         )
 
 
-def _lead(best: Entry, second: Entry, name: str, sign: int, unit: Unit) -> str:
-    """The lead over the runner-up, paired by seed, and whether its interval leaves out zero."""
+def _most_helped(results: Results, entries: list[Entry], baseline: str, unit: Unit) -> Finding:
+    """The federated algorithm that helps the most clients, less those it harms. One that helps nobody is not named."""
+    shares = {entry: tuple(map(results.gains(entry).share, ("helped", "harmed"))) for entry in entries}
+    if not (helpful := [entry for entry in entries if shares[entry][0]]):
+        detail = f"The test samples show no client that gains from federation, against {baseline}."
+        return Finding("Clients helped", "None", None, detail)
+    best = max(helpful, key=lambda e: (shares[e][0] - shares[e][1], (results.gains(e).mean or (0,))[0]))
+    helped, harmed = shares[best]
+    detail = f"Against {baseline}, {harmed:.1%} are harmed and {max(1 - helped - harmed, 0):.1%} undecided."
+    if helped <= 0.025:
+        detail += " As many may seem helped by chance."
+    return Finding("Most clients helped" if len(entries) > 1 else "Clients helped", f"{helped:.1%}", best.name, detail)
+
+
+def _largest_gain(results: Results, entries: list[Entry], baseline: str, unit: Unit) -> Finding:
+    means = [(mean.mean, entry) for entry in entries if (mean := results.gains(entry).mean)]
+    mean, best = max(means, key=lambda pair: pair[0])
+    detail = f"{results.gains(best).share_below:.1%} of the clients do worse at all, some perhaps by chance."
+    return Finding(f"Mean gain over {baseline}", unit.number(mean, True) + _points(unit), best.name, detail)
+
+
+def _lead(results: Results, best: Entry, second: Entry, name: str, unit: Unit) -> str:
+    """The lead over the runner-up. It is clear only if neither the seeds nor the test samples can explain it."""
     theirs = {run.seed: run.summary[name] for run in second.runs}
-    leads = [sign * (run.summary[name] - theirs[run.seed]) for run in best.runs if run.seed in theirs]
+    leads = [results.sign * (run.summary[name] - theirs[run.seed]) for run in best.runs if run.seed in theirs]
     if not leads:
         return f"It shares no seed with {second.name}, the next."
     lead = Estimate.of(leads)
     if abs(lead.mean) < 1e-12:
         return f"Level with {second.name}."
-    text = f"Ahead of {second.name} by {unit.estimate(lead)}{_points(unit)}"
-    if lead.margin is None:
-        return f"{text}, on one seed."
-    return f"{text}." if lead.mean > lead.margin else f"{text}, which may be chance."
+    text = f"Ahead of {second.name} by {unit.number(lead.mean)}{_points(unit)}"
+    gains = Gains(best.runs, second.runs, results.score, results.sign)
+    samples = gains.interval(pooled=name == results.score) if name == results.headline else None
+    if (lead.margin is not None and lead.mean <= lead.margin) or (samples is not None and samples[0] <= 0):
+        return f"{text}, which may be chance."
+    if samples is None:
+        return f"{text}, {'on one seed' if lead.margin is None else 'over seeds'}; not tested against the samples."
+    return f"{text}, more than the test samples {'' if lead.margin is None else 'or the seeds '}can explain."
 
 
 def _points(unit: Unit) -> str:

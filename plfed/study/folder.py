@@ -2,38 +2,73 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock
 
 from plfed.atomic import replace_file
+from plfed.checks import check_choice
 from plfed.configured import differences
-from plfed.runs.folder import is_run_folder
+from plfed.locks import file_lock
+from plfed.runs.folder import PYTHON_NOTE, is_run_folder
+from plfed.study.configs import Config, key_paths, with_setting
 
-FORMAT_VERSION = 1
-MANIFEST, OUTCOME = "study.json", "outcome.json"
+FORMAT_VERSION = 2
+MANIFEST, OUTCOME, CHOICES = "study.json", "outcome.json", "trial.json"
+ASSESSMENT, TERMS = "assessment.json", "terms.safetensors"
 # The trainer's settings that change where and how fast a run goes, and its results by rounding at most.
 _INCIDENTAL = (
     *("accelerator", "devices", "num_nodes", "executor", "cohort_memory", "state_memory", "timeout", "logger"),
-    *("enable_progress_bar", "enable_checkpointing", "checkpoint_every_n_rounds", "max_time"),
+    *("enable_progress_bar", "enable_checkpointing", "checkpoint_every_n_rounds", "max_time", "deterministic"),
 )
 
 
 @dataclass
 class Trial:
-    """One run of a study. ``setting`` is its point of the grid, and ``folder`` is relative to the study's."""
+    """One run of a study.
+
+    Attributes:
+        setting: Its point of the grid, or what its search proposed.
+        folder: Its folder, relative to the study's.
+        fold: The fold that it tests on, from 1.
+        number: Its place in its search, from 1.
+        space: The range or the choices of each option of its search.
+    """
 
     algorithm: str
     setting: dict[str, Any]
     seed: int
     folder: str
+    fold: int | None = None
+    number: int | None = None
+    space: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return ", ".join(filter(None, [self.algorithm, describe_setting(self.setting), f"seed {self.seed}"]))
+        places = (f"{name} {value}" for name, value in (("fold", self.fold), ("trial", self.number)) if value)
+        return ", ".join(filter(None, [self.algorithm, describe_setting(self.setting), f"seed {self.seed}", *places]))
+
+
+Planned = Sequence[tuple[Trial, Config]]
+
+
+@dataclass
+class Design:
+    """What a study tabulates, and how it chooses. The first of ``metrics`` chooses settings and the best round."""
+
+    metrics: list[str] = field(default_factory=list)
+    select: str = "last"
+    version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        check_choice("select", self.select, ("last", "best"))
+
+    @property
+    def scored_round(self) -> str:
+        return "the last" if self.select == "last" else f"the best by {(self.metrics or ['the first metric'])[0]}"
 
 
 def describe_setting(setting: Mapping[str, Any]) -> str:
@@ -44,12 +79,17 @@ def describe_setting(setting: Mapping[str, Any]) -> str:
 
 
 def is_finished(folder: Path) -> bool:
-    return _outcome(folder).get("finished", False) and (folder / "summary.json").exists()
+    return read_json(folder / OUTCOME).get("finished", False) and (folder / "summary.json").exists()
 
 
 def error_of(folder: Path) -> str | None:
     """Why the run in ``folder`` failed, if it did."""
-    return _outcome(folder).get("error")
+    return read_json(folder / OUTCOME).get("error")
+
+
+def first_line(error: BaseException) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {cause}"
 
 
 def record_outcome(folder: Path, error: str | None = None, details: str | None = None) -> None:
@@ -57,69 +97,113 @@ def record_outcome(folder: Path, error: str | None = None, details: str | None =
     replace_file(folder / OUTCOME, json.dumps(outcome, indent=2) + "\n")
 
 
-def _outcome(folder: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a run's small files, or nothing if it is absent or damaged."""
     try:
-        return json.loads((folder / OUTCOME).read_bytes())
+        return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
 
 
-def study_lock(folder: Path) -> FileLock:
+def study_lock(folder: Path) -> AbstractContextManager[bool]:
     """Held while the study's own files are written, as several jobs may share the folder."""
-    return FileLock(folder / ".study.lock")
+    return file_lock(folder / ".study.lock")
 
 
-def read_study(folder: Path) -> tuple[list[Trial], str | None]:
-    """The study's runs, and the metric that it was asked to choose by."""
+def read_study(folder: Path) -> tuple[list[Trial], Design]:
+    """The study's runs, with the settings that searches have proposed so far, and its design."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (version := manifest["format_version"]) <= FORMAT_VERSION:
-            return [Trial(**run) for run in manifest["runs"]], manifest["metric"]
+        if (version := manifest["format_version"]) == 1:
+            manifest |= {"metrics": [manifest["metric"]] if manifest["metric"] else [], "select": "last"}
+        if version <= FORMAT_VERSION:
+            trials = [as_proposed(folder, Trial(**run)) for run in manifest["runs"]]
+            return trials, Design(manifest["metrics"], manifest["select"], version)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{folder / MANIFEST} is damaged. Repeat the `plfed compare` command to renew it.") from error
     raise ValueError(f"{folder} has format version {version}, which this release does not read. Upgrade plfed.")
 
 
-def lay_out(folder: Path, planned: Sequence[tuple[Trial, dict[str, Any]]], metric: str | None) -> None:
-    """Give each run a folder with its config. Nothing is changed if a finished run has other settings."""
+def as_proposed(folder: Path, trial: Trial) -> Trial:
+    """A run of a search with its setting, which is empty until it has been proposed."""
+    if trial.number is None:
+        return trial
+    return replace(trial, setting=read_json(folder / trial.folder / CHOICES).get("setting", {}))
+
+
+def lay_out(folder: Path, planned: Planned, design: Design, complete: Callable[[Config], Config] = dict) -> None:
+    """Give each run a folder with its config. Nothing is changed if a finished run has other settings.
+
+    ``complete`` adds to a stored config the defaults of the options that came with later releases.
+    """
     if is_run_folder(folder):
         raise FileExistsError(f"{folder} holds a single run. Choose another `--output`.")
-    others = [*folder.glob("table.*"), *folder.glob("settings.csv")]
+    others = [path for name in ("table.*", "settings.csv", "clients.tex") for path in folder.glob(name)]
     if folder.is_file() or (others and not (folder / MANIFEST).exists()):
         raise FileExistsError(f"{[*others, folder][0]} is not from a study. Choose a new folder as `--output`.")
     folder.mkdir(parents=True, exist_ok=True)
     with study_lock(folder):
-        saved = [_saved_config(folder / trial.folder) for trial, _ in planned]
-        changes = [_changes(old, config) for old, (_, config) in zip(saved, planned, strict=True)]
-        for (trial, _), changed in zip(planned, changes, strict=True):
-            if changed and is_finished(folder / trial.folder):
+        runs = []
+        for blank, base in planned:
+            trial = as_proposed(folder, blank)
+            home, old = folder / trial.folder, saved_config(folder / trial.folder)
+            changed = [] if old is None else _other_choices(home, trial, design)
+            config = with_setting(base, trial.setting) if trial.number and not changed else base
+            if (changed := changed or _other_config(old, config, complete)) and is_finished(home):
                 raise FileExistsError(
-                    f"{folder / trial.folder} was run with other settings: {'; '.join(changed[:4])}. Use those, or "
-                    "choose another `--output`."
+                    f"{home} was run with other settings: {'; '.join(changed[:4])}. Use those, or choose another "
+                    "`--output`."
                 )
-        for (trial, config), old, changed in zip(planned, saved, changes, strict=True):
-            home = folder / trial.folder
+            runs.append((blank if changed else trial, home, old, config, changed))
+        for trial, home, old, config, changed in runs:
             if changed and is_run_folder(home):
                 home.rename(home.with_name(f"{home.name}-unfinished-{time.time_ns()}"))
             if changed or (old and old["trainer"]["max_rounds"] < config["trainer"]["max_rounds"]):
                 (home / OUTCOME).unlink(missing_ok=True)
-            if old != config and not is_finished(home):
-                home.mkdir(parents=True, exist_ok=True)
-                replace_file(home / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-        runs = [asdict(trial) for trial, _ in planned]
-        manifest = {"format_version": FORMAT_VERSION, "metric": metric, "runs": runs}
-        replace_file(folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False) + "\n")
+            if changed:
+                (home / CHOICES).unlink(missing_ok=True)
+                (home / "config.yaml").unlink(missing_ok=True)
+            if (changed or old != config) and not is_finished(home) and (trial.setting or trial.number is None):
+                write_run(folder, trial, config, design)
+        listed = [asdict(trial) for trial, _ in planned]
+        manifest = {"format_version": FORMAT_VERSION, "metrics": design.metrics, "select": design.select}
+        replace_file(folder / MANIFEST, json.dumps(manifest | {"runs": listed}, indent=1, ensure_ascii=False) + "\n")
 
 
-def _saved_config(folder: Path) -> dict[str, Any] | None:
+def write_run(folder: Path, trial: Trial, config: Config, design: Design) -> None:
+    """Write what a run is to be: its config and, where they apply, its search's proposal and the round to score."""
+    (home := folder / trial.folder).mkdir(parents=True, exist_ok=True)
+    replace_file(home / "config.yaml", config_text(config))
+    if trial.number is not None or design.select != "last":
+        choices = {"setting": trial.setting, "space": trial.space, "scored_round": design.scored_round}
+        replace_file(home / CHOICES, json.dumps(choices, indent=2, ensure_ascii=False) + "\n")
+
+
+def config_text(config: Config) -> str:
+    """The text of ``config.yaml``. A config that only describes Python objects says so."""
+    return PYTHON_NOTE * ("python" in config) + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
+def saved_config(folder: Path) -> Config | None:
     path = folder / "config.yaml"
     return yaml.safe_load(path.read_bytes()) if path.exists() else None
 
 
-def _changes(saved: dict[str, Any] | None, config: dict[str, Any]) -> list[str]:
+def _other_choices(home: Path, trial: Trial, design: Design) -> list[str]:
+    saved = {"space": {}, "scored_round": Design().scored_round} | read_json(home / CHOICES)
+    pairs = {"the search": (saved["space"], trial.space), "the round": (saved["scored_round"], design.scored_round)}
+    return [f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new]
+
+
+def _other_config(saved: Config | None, config: Config, complete: Callable[[Config], Config]) -> list[str]:
     """The differences that make it another run. More rounds continue the same one."""
     if saved is None:
         return []
+    if ("python" in saved) != ("python" in config):
+        return [f"it was started from {'Python' if 'python' in saved else 'the command line'}"]
     trainer = {name: value for name, value in config["trainer"].items() if name not in _INCIDENTAL}
     trainer["max_rounds"] = min(trainer["max_rounds"], saved["trainer"]["max_rounds"])
-    return [line.replace(".init_args", "") for line in differences(saved, config | {"trainer": trainer})]
+    lines = differences(saved, config | {"trainer": trainer})
+    if not lines and key_paths(config) - key_paths(saved):
+        lines = differences(complete(saved), config | {"trainer": trainer})
+    return [line.replace(".init_args", "") for line in lines]

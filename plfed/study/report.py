@@ -13,11 +13,16 @@ import yaml
 from plfed import __version__
 from plfed.atomic import replace_file
 from plfed.study.client_figures import MAX_CLUSTERS, clusters_of, draw_clusters, draw_partition
+from plfed.study.client_tables import ClientTable
+from plfed.study.criteria import plain_name
 from plfed.study.figures import Plotter
 from plfed.study.findings import findings
 from plfed.study.folder import describe_setting, study_lock
-from plfed.study.results import Results, RunRecord
-from plfed.study.style import colours_for, save, styled
+from plfed.study.gain_figures import MAX_NAMED, draw_gains
+from plfed.study.records import Record
+from plfed.study.results import Results
+from plfed.study.selection import Entry
+from plfed.study.style import Figure, colours_for, save, styled
 from plfed.study.tables import Table
 from plfed.study.units import Unit, metric_title, printable
 
@@ -25,7 +30,10 @@ _LISTED_CLIENTS = 50
 
 
 def write_report(
-    folder: str | Path, output: str | Path | None = None, metric: str | None = None, baseline: str | Path | None = None
+    folder: str | Path,
+    output: str | Path | None = None,
+    metric: str | list[str] | None = None,
+    baseline: str | Path | None = None,
 ) -> Path:
     """Write ``report.html``, with its figures as PNG and PDF in ``figures/`` beside it. Returns the page's path.
 
@@ -44,20 +52,11 @@ def write_report(
         with study_lock(results.folder):
             table.write(results.folder)
     runs = [run for entry in results.entries for run in entry.runs]
-    grey = results.baseline.name if results.baseline and len(results.entries) > 1 else None
-    colours = colours_for([entry.name for entry in results.entries], grey)
-    clustered = [(entry.name, entry.runs[0]) for entry in results.entries if entry.runs and clusters_of(entry.runs[0])]
-
+    plotter = _plotter(table)
     with styled():
-        plotter = Plotter(results, table.unit, colours)
-        drawn = {name: getattr(plotter, name)() for name in ("scores", "curves", "spread", "gains")}
-        drawn["partition"] = draw_partition(runs[0]) if runs else None
-        for number, (_, run) in enumerate(clustered):
-            drawn[_cluster_figure(number)] = draw_clusters(run, results.score, table.unit, plotter.label)
         images = {
             name: base64.b64encode(save(figure, page.parent / "figures" / name)).decode()
-            for name, figure in drawn.items()
-            if figure is not None
+            for name, figure in draw_figures(table).items()
         }
 
     environment = jinja2.Environment(
@@ -73,7 +72,7 @@ def write_report(
         results=results,
         table=table,
         metric=metric_title(results.metric),
-        colours=colours,
+        colours=plotter.colours,
         images=images,
         runs=runs,
         facts=list(_facts(results, runs)),
@@ -83,8 +82,9 @@ def write_report(
         settings=list(_settings(results)),
         clusters=[
             {"name": name, "seed": run.seed, "figure": _cluster_figure(number), "members": clusters_of(run)}
-            for number, (name, run) in enumerate(clustered)
+            for number, (name, run) in enumerate(_clustered(results))
         ],
+        max_named=MAX_NAMED,
         max_clusters=MAX_CLUSTERS,
         configs={entry.name: _config(entry.runs[0]) for entry in results.entries if entry.runs},
         version=__version__,
@@ -93,16 +93,38 @@ def write_report(
     return page
 
 
+def draw_figures(table: Table) -> dict[str, Figure]:
+    """The figures that the results allow, by name."""
+    results, plotter = table.results, _plotter(table)
+    first = next((run for entry in results.entries for run in entry.runs), None)
+    with styled():
+        drawn = {name: getattr(plotter, name)() for name in ("scores", "privacy", "curves", "spread")}
+        drawn |= {"gains": draw_gains(results, table.unit), "partition": first and draw_partition(first)}
+        for number, (_, run) in enumerate(_clustered(results)):
+            drawn[_cluster_figure(number)] = draw_clusters(run, results.score, table.unit, plotter.label)
+    return {name: figure for name, figure in drawn.items() if figure is not None}
+
+
+def _plotter(table: Table) -> Plotter:
+    results = table.results
+    grey = results.baseline.name if results.baseline and len(results.entries) > 1 else None
+    return Plotter(results, table.unit, colours_for([entry.name for entry in results.entries], grey))
+
+
+def _clustered(results: Results) -> list[tuple[str, Record]]:
+    return [(entry.name, entry.runs[0]) for entry in results.entries if entry.runs and clusters_of(entry.runs[0])]
+
+
 def _cluster_figure(number: int) -> str:
     return f"clusters-{number + 1}" if number else "clusters"
 
 
-def _config(run: RunRecord) -> str:
+def _config(run: Record) -> str:
     path = run.folder / "config.yaml"
     return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
 
 
-def _data_name(run: RunRecord) -> str | None:
+def _data_name(run: Record) -> str | None:
     """The file or the class that the data came from, for a run of the command line."""
     try:
         data = yaml.safe_load(_config(run))["data"]
@@ -112,57 +134,44 @@ def _data_name(run: RunRecord) -> str | None:
         return None
 
 
-def _facts(results: Results, runs: list[RunRecord]) -> Iterator[tuple[str, str]]:
+def _facts(results: Results, runs: list[Record]) -> Iterator[tuple[str, str]]:
     if not runs:
         return
     sizes = runs[0].by_client("train_samples")
-    low, high = (pick(run.summary["round"] for run in runs) for pick in (min, max))
+    low, high = (pick(part.last_round for run in runs for part in run.parts) for pick in (min, max))
     yield f"{len(runs[0].clients):,}", "clients"
-    yield f"{sum(sizes.values()):,.0f}", "training samples"
+    yield f"{sum(sizes.values()):,.0f}", f"training samples{' in a fold' * bool(results.folds)}"
+    if runs[0].samples:
+        yield f"{sum(runs[0].samples.values()):,}", f"{'test' if results.split == 'test' else 'validation'} samples"
     yield (f"{low:,}" if low == high else f"{low:,}–{high:,}"), "round" if high == 1 else "rounds"
     if results.is_study:
         seeds = len({run.seed for run in runs})
         yield str(seeds), "seed" if seeds == 1 else "seeds"
+    if results.folds:
+        yield str(results.folds), "folds"
 
 
 def _client_table(results: Results, unit: Unit) -> dict[str, Any] | None:
-    """The clients' scores and gains as means over seeds. Of many, those that the best algorithm serves worst."""
-    if not (entries := results.scored):
+    """The clients' scores and gains. Of many, those that the best algorithm serves worst."""
+    if not results.scored:
         return None
-    scores = [_mean_by_client([run.by_client(results.score) for run in entry.runs]) for entry in entries]
-    gains = [_mean_by_client(list(results.gains(entry).values())) for entry in entries]
-    others = [position for position, entry in enumerate(entries) if entry is not results.baseline] or [0]
-    best = max(others, key=lambda position: results.sign * statistics.fmean(scores[position].values() or [0]))
-    clients = list(scores[best])
-    if len(clients) > _LISTED_CLIENTS:
-        clients.sort(key=lambda client: gains[best].get(client, results.sign * scores[best][client]))
-    sizes = _mean_by_client([run.by_client("train_samples") for run in entries[best].runs])
-
-    def cell(client: str, own: dict[str, float], gain: dict[str, float]) -> tuple[str, str, int]:
-        if client not in gain:
-            return (unit.number(own[client]) if client in own else "–"), "", 0
-        side = (gain[client] > 1e-12) - (gain[client] < -1e-12)
-        return unit.number(own[client]), unit.number(gain[client], signed=True), side
-
-    rows = [
-        (client, f"{sizes[client]:,.0f}", [cell(client, *pair) for pair in zip(scores, gains, strict=True)])
-        for client in clients[:_LISTED_CLIENTS]
-    ]
-    return {"rows": rows, "total": len(clients), "by": entries[best].name, "gains": bool(gains[best])}
+    table = ClientTable(results, unit)
+    others = [entry for entry in results.scored if entry is not results.baseline] or results.scored
+    best = max(others, key=lambda entry: results.sign * statistics.fmean(table.scores[entry].values() or [0]))
+    listed = table.clients if len(table.clients) <= _LISTED_CLIENTS else table.from_the_worst(best)[:_LISTED_CLIENTS]
+    return {"table": table, "listed": listed, "by": best.name, "gains": bool(results.gains(best))}
 
 
-def _mean_by_client(seeds: list[dict[str, float]]) -> dict[str, float]:
-    values: dict[str, list[float]] = {}
-    for own in seeds:
-        for client, value in own.items():
-            values.setdefault(client, []).append(value)
-    return {client: sum(own) / len(own) for client, own in values.items()}
+def _settings(results: Results) -> Iterator[tuple[Entry, str, bool]]:
+    """The settings with their validation scores, and whether each was chosen. Their test scores are never shown.
 
-
-def _settings(results: Results) -> Iterator[tuple[Any, str, bool]]:
-    """Every setting with its validation score, and whether it was chosen. Their test scores are never shown."""
-    tried = Counter(entry.name for entry in results.candidates if results.is_study)
-    for entry in (entry for entry in results.candidates if tried[entry.name] > 1):
-        value = entry.estimate(results.criterion)
-        text = "–" if value is None else Unit.of(results.criterion, value.mean).estimate(value)
-        yield entry, text, any(entry is chosen for chosen in results.entries)
+    Where each seed and fold chose for itself, only the choices are listed.
+    """
+    tried = Counter((entry.name, entry.place) for entry in results.candidates if results.is_study)
+    order = {entry.name: position for position, entry in enumerate(results.entries)}
+    for entry in sorted(results.candidates, key=lambda entry: order[entry.name]):
+        if tried[entry.name, entry.place] > 1 and (entry.place is None or results.is_chosen(entry)):
+            value = entry.estimate(results.criterion)
+            metric = plain_name(results.criterion.rpartition("/")[2])
+            text = "–" if value is None else Unit.of(metric, value.mean).estimate(value)
+            yield entry, text, entry.place is None and results.is_chosen(entry)

@@ -1,6 +1,5 @@
 """Works through a study's runs: in this process, in several at once, or as one task of an array."""
 
-import logging
 import multiprocessing
 import os
 import re
@@ -8,21 +7,22 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
-from filelock import FileLock, Timeout
 
 from plfed.cluster.ranks import Ranks
-from plfed.study.folder import OUTCOME, Trial, error_of, is_finished, record_outcome
+from plfed.devices import gpu_count
+from plfed.locks import file_lock
+from plfed.study.folder import OUTCOME, Trial, first_line, is_finished, record_outcome
 
-log = logging.getLogger("plfed")
-
-Train = Callable[[Path], None]
+Train = Callable[[Trial, Path], None]
+Ended = Generator[tuple[Trial, float], None, None]
 
 
 def own_share(shard: str | None, environ: Mapping[str, str] = os.environ) -> slice:
@@ -43,54 +43,41 @@ def own_share(shard: str | None, environ: Mapping[str, str] = os.environ) -> sli
     return slice((task - first) // step, None, count)
 
 
-def run_trials(folder: Path, trials: Sequence[Trial], train: Train, jobs: int, ranks: Ranks) -> None:
-    """Train those of ``trials`` that are not finished. One that fails is recorded, and the others go on."""
-    waiting = ranks.on_first(lambda: [trial for trial in trials if not is_finished(folder / trial.folder)])
-    if ranks.rank == 0:
-        log.info("Study %s: %d runs to train, %d finished.", folder, len(waiting), len(trials) - len(waiting))
-    ended = _in_turn(folder, waiting, train, ranks) if jobs == 1 else _at_once(folder, waiting, train, jobs)
-    for count, (trial, seconds) in enumerate(ended, 1):
-        if ranks.rank == 0:
-            home = folder / trial.folder
-            other = f"failed: {error}" if (error := error_of(home)) else "left to another job"
-            log.info("[%d/%d] %s: %s", count, len(waiting), trial, f"{seconds:.1f} s" if is_finished(home) else other)
-
-
-def _in_turn(folder: Path, trials: Sequence[Trial], train: Train, ranks: Ranks) -> Iterator[tuple[Trial, float]]:
+def train_all(folder: Path, trials: Sequence[Trial], train: Train, jobs: int, ranks: Ranks) -> Ended:
+    """Train ``trials``, and yield each with its seconds as it ends. One that fails is recorded, and others go on."""
+    if jobs > 1:
+        yield from _at_once(folder, trials, train, jobs)
+        return
     for trial in trials:
         start = time.perf_counter()
-        _attempt(folder / trial.folder, train, ranks.on_first)
+        _attempt(trial, folder / trial.folder, train, ranks.on_first)
         yield trial, time.perf_counter() - start
 
 
-def _attempt(home: Path, train: Train, on_first: Callable[[Callable[[], Any]], Any] = lambda step: step()) -> None:
-    lock = FileLock(home / ".trial.lock", timeout=0)
-
+def _attempt(
+    trial: Trial, home: Path, train: Train, on_first: Callable[[Callable[[], Any]], Any] = lambda step: step()
+) -> None:
     def lock_trial() -> bool:
-        with suppress(Timeout):
-            lock.acquire()
-            if not is_finished(home):
-                (home / OUTCOME).unlink(missing_ok=True)
-                return True
-        return False
+        if not held.enter_context(file_lock(home / ".trial.lock", wait=False, warn=False)) or is_finished(home):
+            return False
+        (home / OUTCOME).unlink(missing_ok=True)
+        return True
 
-    try:
+    with ExitStack() as held:
         if on_first(lock_trial):
             failure: tuple[str, ...] = ()
             try:
-                train(home)
+                train(trial, home)
             except Exception as error:
-                cause = str(error).strip().partition("\n")[0]
-                failure = f"{type(error).__name__}: {cause}", traceback.format_exc()
+                failure = first_line(error), traceback.format_exc()
             on_first(lambda: record_outcome(home, *failure))
-    finally:
-        lock.release()
 
 
-def _at_once(folder: Path, trials: Sequence[Trial], train: Train, jobs: int) -> Iterator[tuple[Trial, float]]:
+def _at_once(folder: Path, trials: Sequence[Trial], train: Train, jobs: int) -> Ended:
     """A process a run, so that a crash ends that run alone. They are forked from one that has done the imports."""
     context: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
-    context.set_forkserver_preload([train.__module__, "torch._dynamo"])
+    context.set_forkserver_preload(["plfed.study.training", "lightning.pytorch.cli", "torch._dynamo"])
+    pickled = cloudpickle.dumps(train)  # A notebook's own classes go along.
     waiting, free, threads = list(trials), list(range(jobs)), max(1, torch.get_num_threads() // jobs)
     running: dict[int, tuple[Any, Trial, int, float]] = {}
     try:
@@ -98,7 +85,7 @@ def _at_once(folder: Path, trials: Sequence[Trial], train: Train, jobs: int) -> 
             while waiting or running:
                 while waiting and free:
                     trial, slot = waiting.pop(0), free.pop(0)
-                    arguments = folder / trial.folder, train, threads, _environment(slot)
+                    arguments = trial, folder / trial.folder, pickled, threads, _environment(slot)
                     (process := context.Process(target=_work, args=arguments)).start()
                     running[process.sentinel] = process, trial, slot, time.perf_counter()
                 for sentinel in wait(running):
@@ -118,17 +105,17 @@ def _at_once(folder: Path, trials: Sequence[Trial], train: Train, jobs: int) -> 
 def _environment(slot: int) -> dict[str, str]:
     """This process's variables, with one GPU for the job in ``slot``."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not (count := torch.cuda.device_count()):
+    if not (count := gpu_count()):
         return dict(os.environ)
     names = visible.split(",") if visible else [str(index) for index in range(count)]
     return {**os.environ, "CUDA_VISIBLE_DEVICES": names[slot % count]}
 
 
-def _work(home: Path, train: Train, threads: int, environment: dict[str, str]) -> None:
+def _work(trial: Trial, home: Path, train: bytes, threads: int, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     torch.set_num_threads(threads)
     with suppress(KeyboardInterrupt):
-        _attempt(home, train)
+        _attempt(trial, home, cloudpickle.loads(train))
 
 
 @contextmanager

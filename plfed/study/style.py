@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib.style
 import numpy as np
 from matplotlib import font_manager
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as PlainFigure
 
 INK, MUTED, RULE = "#1c2433", "#5f6b7e", "#e4e8ee"
 GOOD, BAD, NEUTRAL = "#12917b", "#d9534a", "#8792a4"
@@ -63,6 +63,18 @@ def styled() -> Iterator[None]:
         yield
 
 
+class Figure(PlainFigure):
+    """A figure that keeps this look wherever it is saved, and that a notebook shows without pyplot."""
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        with styled():
+            super().savefig(*args, **kwargs)
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(image := io.BytesIO(), format="png", dpi=100)
+        return image.getvalue()
+
+
 def colours_for(names: Sequence[str], baseline: str | None = None) -> dict[str, str]:
     """A colour for each name; the baseline is grey."""
     others = [name for name in names if name != baseline]
@@ -76,7 +88,7 @@ def jitter(count: int) -> np.ndarray:
     return (np.arange(count) * 0.618 % 1 - 0.5) * 0.5
 
 
-def save(figure: Figure, stem: Path) -> bytes:
+def save(figure: PlainFigure, stem: Path) -> bytes:
     """Write the figure as PNG and PDF, and return the PNG."""
     figure.savefig(image := io.BytesIO(), format="png", dpi=200)
     figure.set_layout_engine("none")

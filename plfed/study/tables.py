@@ -1,8 +1,9 @@
 """The table of a study: in the terminal, and as CSV, Markdown and LaTeX."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,69 +14,117 @@ from rich.text import Text
 
 from plfed.atomic import replace_file
 from plfed.runs.csv_files import columns_of, csv_text
+from plfed.study.caveats import caveats, passes_of
+from plfed.study.client_tables import ClientTable, client_scores
+from plfed.study.criteria import leading
 from plfed.study.folder import describe_setting
-from plfed.study.results import Entry, Estimate, Results
+from plfed.study.intervals import Estimate
+from plfed.study.markup import latex, latex_table, markdown
+from plfed.study.results import Results
+from plfed.study.selection import Entry
 from plfed.study.units import PERCENT, Unit, byte_size, capitalised, duration, metric_title, printable
-
-_LATEX = {
-    **{char: f"\\{char}" for char in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "–": "--", "[": "{[}", "]": "{]}"},
-}
 
 
 @dataclass
 class Column:
-    """A measure of each entry. ``key`` names it in the CSV file, and ``sign`` says which value is best, if any."""
+    """A measure of each row. ``key`` names it in the CSV file, and ``sign`` says which value is best, if any.
+
+    ``intervals`` are over test samples. Where a row has one, it is shown in place of the margin over seeds.
+    """
 
     key: str
     heading: str
     values: list[Estimate | None]
     show: Callable[[Estimate], str]
     sign: int = 0
+    intervals: dict[int, str] = field(default_factory=dict)
+
+    def text(self, row: int) -> str:
+        if (value := self.values[row]) is None:
+            return "–"
+        return (
+            f"{self.show(Estimate(value.mean, None))} ({self.intervals[row]})"
+            if row in self.intervals
+            else self.show(value)
+        )
 
     def is_best(self, row: int) -> bool:
-        means = [self.sign * value.mean for value in self.values if value is not None]
+        means = {self.sign * value.mean for value in self.values if value is not None}
         own = self.values[row]
-        return bool(self.sign) and len(means) > 1 and own is not None and self.sign * own.mean == max(means)
+        return len(means) > 1 and own is not None and self.sign * own.mean == max(means)
 
 
 class Table:
-    """A row for each algorithm, at its chosen setting."""
+    """A row for each algorithm at its chosen setting, and one for the trivial predictor."""
 
     def __init__(self, results: Results) -> None:
-        self.results, self.entries = results, results.entries
-        typical = [abs(value.mean) for entry in self.entries if (value := entry.estimate(results.score))]
-        self.unit = Unit.of(results.metric, min(typical, default=1.0))
-        self.columns = [column for column in self._columns() if any(column.values)]
+        self.results, self.entries = results, [*results.entries, *filter(None, [results.trivial])]
+        self.unit = self._unit(results.metric)
+        columns = (*self._score_columns(), *self._gain_columns(), *self._cost_columns())
+        self.columns = [column for column in columns if any(column.values)]
         self._has_settings = any(entry.setting for entry in self.entries)
 
-    def _columns(self) -> Iterator[Column]:
-        results, unit, score = self.results, self.unit, self.results.score
-        scores = {
-            score: unit.label(capitalised(metric_title(results.metric))),
-            f"test_last/personal/{results.metric}": "Last rounds",
-            f"{score}_mean": "Client mean",
-            f"{score}_worst10": "Worst tenth",
-            score.replace("/personal/", "/global/"): "Global model",
-        }
-        for key, heading in scores.items():
-            yield Column(key, heading, [entry.estimate(key) for entry in self.entries], unit.estimate, results.sign)
-        if results.baseline is not None:
-            gains, harms = map(list, zip(*map(results.gain_and_harm, self.entries), strict=True))
-            yield Column("gain", f"Gain over {results.baseline.name}", gains, lambda v: unit.estimate(v, True), 1)
-            yield Column("harmed", "Harmed (%)", harms, PERCENT.estimate, -1)
+    def _unit(self, metric: str) -> Unit:
+        values = (entry.estimate(f"{self.results.split}/personal/{metric}") for entry in self.results.entries)
+        return Unit.of(metric, min((abs(value.mean) for value in values if value), default=1.0))
+
+    def _score_columns(self) -> Iterator[Column]:
+        for metric in self.results.metrics:
+            unit, score = self._unit(metric), f"{self.results.split}/personal/{metric}"
+            title, pooled = unit.label(capitalised(metric_title(metric))), leading(metric) == metric
+            headings = {score: title} if pooled else {f"{score}_mean": f"{title}, client mean"}
+            if metric == self.results.metric:
+                headings |= {f"{score}_mean": "Client mean"} if pooled else {score: "All samples"}
+                headings |= {f"{score}_worst10": "Worst tenth", f"test_last/personal/{leading(metric)}": "Last rounds"}
+                headings[f"{self.results.split}/global/{leading(metric)}"] = "Global model"
+            for key, heading in headings.items():
+                values = [entry.estimate(key) for entry in self.entries]
+                yield Column(key, heading, values, unit.estimate, self.results.direction(metric))
+
+    def _gain_columns(self) -> Iterator[Column]:
+        if (baseline := self.results.baseline) is None:
+            return
+        gains, unit = list(map(self.results.gains, self.entries)), self.unit
+        spans = {row: unit.span(*ends) for row, own in enumerate(gains) if (ends := own.interval())}
+        means = [own.mean for own in gains]
+        yield Column("gain", f"Gain over {baseline.name}", means, lambda value: unit.estimate(value, True), 1, spans)
+        if self.results.has_verdicts:
+            for verdict in ("helped", "harmed"):
+                shares = [Estimate(own.share(verdict), None) if own else None for own in gains]
+                yield Column(verdict, f"{capitalised(verdict)} (%)", shares, PERCENT.estimate)
+        else:
+            shares = [Estimate(own.share_below, None) if own else None for own in gains]
+            yield Column("harmed", "Worse at all (%)", shares, PERCENT.estimate)
+
+    def _cost_columns(self) -> Iterator[Column]:
+        passes = [Estimate(count, None) if math.isfinite(count) else None for count in map(passes_of, self.entries)]
+        yield Column("epsilon", "ε", list(map(_epsilon, self.entries)), lambda value: _rounded_up(value.mean))
+        yield Column("passes", "Passes", passes, lambda value: f"{value.mean:,.{int(value.mean < 10)}f}")
         yield Column("bytes", "Traffic", list(map(_traffic, self.entries)), lambda value: byte_size(value.mean))
         yield Column("seconds", "Time", [e.estimate("seconds") for e in self.entries], lambda v: duration(v.mean))
 
+    @cached_property
+    def notes(self) -> list[str]:
+        """What a reader must know before trusting the table."""
+        return caveats(self.results)
+
     @property
     def caption(self) -> str:
-        results = self.results
+        results, seeds = self.results, any(len(entry.runs) > 1 for entry in self.entries)
         split = "Test" if results.split == "test" else "Validation"
-        text = f"{split} {metric_title(results.metric)} of each client's own model after the last round"
-        if any(len(entry.runs) > 1 for entry in self.entries):
-            text += ": the mean over seeds ± its 95% interval"
-        return f"{text}.{' Settings were chosen on validation data.' * (len(results.candidates) > len(self.entries))}"
+        when = "after the last round" if results.design.select == "last" else "at its best validation round"
+        folds = f", by {results.folds}-fold cross-validation" * bool(results.folds)
+        sentences = [f"{split} {metric_title(results.metric)} of each client's own model {when}{folds}."]
+        if results.is_tuned:
+            sentences.append(f"Settings were chosen on validation data{', within each fold' * bool(results.folds)}.")
+        if seeds:
+            sentences.append("A score is the mean over seeds with its 95% interval, which covers the seeds alone.")
+        if results.has_verdicts:
+            sentences.append(
+                "A gain is the mean over clients, with a paired 95% interval that covers the draw of the test samples. "
+                "A client is helped or harmed if its own interval leaves out zero."
+            )
+        return " ".join(sentences)
 
     @property
     def headings(self) -> list[str]:
@@ -89,43 +138,40 @@ class Table:
         """The text of each cell of a row, and whether it is the best of its column."""
         entry = self.entries[row]
         names = [entry.name, *[describe_setting(entry.setting)] * self._has_settings]
-        cells = [(printable(name), False) for name in names]
-        for column in self.columns:
-            missing = "failed" if column is self.columns[0] and entry.failures and not entry.runs else "–"
-            cells.append(
-                (missing if (value := column.values[row]) is None else column.show(value), column.is_best(row))
-            )
-        return [*cells, (entry.status, False)]
+        cells = [(column.text(row), column.is_best(row)) for column in self.columns]
+        if cells and entry.failures and not entry.runs:
+            cells[0] = "failed", False
+        return [*((printable(name), False) for name in names), *cells, (entry.status, False)]
 
     def _rows(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
         rows = map(self.cells, range(len(self.entries)))
         return [[bold % escape(text) if best else escape(text) for text, best in cells] for cells in rows]
 
-    def csv(self) -> str:
-        """Unrounded means, each followed by half the width of its interval."""
-        rows = [_identity(entry) for entry in self.entries]
-        keys = list(rows[0])
-        for column in self.columns:
-            keys += [column.key, f"{column.key}_ci95"]
-            for row, value in zip(rows, column.values, strict=True):
-                row.update(zip(keys[-2:], value or (), strict=False))
-        return csv_text(rows, keys)
+    def records(self) -> list[dict[str, Any]]:
+        """A row an algorithm, with unrounded means, each followed by half the width of its interval over seeds."""
+        rows, results = [], self.results
+        for position, entry in enumerate(results.entries):
+            row = _identity(entry)
+            for column in self.columns:
+                mean, margin = column.values[position] or (None, None)
+                row |= {column.key: mean, f"{column.key}_ci95": margin}
+            if results.has_verdicts:
+                row |= dict(
+                    zip(("gain_low", "gain_high"), results.gains(entry).interval() or (None, None), strict=True)
+                )
+            if results.trivial is not None and (trivial := results.trivial.estimate(results.headline)):
+                row["trivial"] = trivial.mean
+            rows.append(row)
+        return rows
 
     def markdown(self) -> str:
         rule = ["---"] * self.text_columns + ["---:"] * (len(self.headings) - self.text_columns)
-        rows = [list(map(_markdown, self.headings)), rule, *self._rows(_markdown, "**%s**")]
-        notes = [self.caption, *map(printable, self.results.notes)]
-        return "".join(f"| {' | '.join(row)} |\n" for row in rows) + "".join(f"\n{_markdown(n)}\n" for n in notes)
+        rows = [list(map(markdown, self.headings)), rule, *self._rows(markdown, "**%s**")]
+        notes = [self.caption, *map(printable, self.notes)]
+        return "".join(f"| {' | '.join(row)} |\n" for row in rows) + "".join(f"\n{markdown(n)}\n" for n in notes)
 
     def latex(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            return " & ".join(cells) + r" \\"
-
-        align = "l" * self.text_columns + "r" * (len(self.headings) - self.text_columns)
-        top = [rf"\begin{{tabular}}{{{align}}}", r"\toprule", line(list(map(_latex, self.headings))), r"\midrule"]
-        body = map(line, self._rows(_latex, r"\textbf{%s}"))
-        comment = f"% {printable(self.caption)} Needs the booktabs package."
-        return "\n".join([comment, *top, *body, r"\bottomrule", r"\end{tabular}", ""])
+        return latex_table(self.headings, self._rows(latex, r"\textbf{%s}"), self.text_columns, self.caption)
 
     def print(self) -> None:
         table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -135,35 +181,28 @@ class Table:
             table.add_row(*(Text(text, "bold" if best else "") for text, best in self.cells(row)))
         console = Console(highlight=False, markup=False, emoji=False, width=1000)
         console.print(table)
-        for note in (self.caption, *self.results.notes):
+        for note in (self.caption, *self.notes):
             console.print(printable(note), soft_wrap=True)
 
     def write(self, folder: Path) -> None:
-        """Write the table in three formats, each client's scores and, for a grid, every setting's validation score."""
-        for suffix, text in (("csv", self.csv()), ("md", self.markdown()), ("tex", self.latex())):
-            replace_file(folder / f"table.{suffix}", text)
-        for name, rows in (("client_scores.csv", self._client_rows()), ("settings.csv", self._setting_rows())):
+        """Write the table in three formats, each client's scores, and every setting's validation score."""
+        clients = client_scores(self.results).astype(object)
+        by_client = clients.where(clients.notna(), None).to_dict("records")
+        for name, rows in (("table", self.records()), ("client_scores", by_client), ("settings", self.settings())):
             if rows:
-                replace_file(folder / name, csv_text(rows, columns_of(rows)))
+                replace_file(folder / f"{name}.csv", csv_text(rows, columns_of(rows)))
+        replace_file(folder / "table.md", self.markdown())
+        replace_file(folder / "table.tex", self.latex())
+        if by_client:
+            replace_file(folder / "clients.tex", ClientTable(self.results, self.unit).latex())
 
-    def _client_rows(self) -> list[dict[str, Any]]:
-        rows, score = [], self.results.score
-        for entry in self.entries:
-            gains = self.results.gains(entry)
-            for run in entry.runs:
-                own = gains.get(run.seed, {})
-                rows += [
-                    {"algorithm": entry.name, "seed": run.seed, "client": client, score: value, "gain": own.get(client)}
-                    for client, value in run.by_client(score).items()
-                ]
-        return rows
-
-    def _setting_rows(self) -> list[dict[str, Any]]:
+    def settings(self) -> list[dict[str, Any]]:
+        """A row for each setting that was tried, with its validation score alone."""
         name, rows = self.results.criterion, []
-        for entry in self.results.candidates if self._has_settings else ():
+        for entry in self.results.candidates if any(own.setting for own in self.results.candidates) else ():
             mean, margin = entry.estimate(name) or (None, None)
-            chosen = int(any(entry is own for own in self.entries))
-            rows.append(_identity(entry) | {name: mean, f"{name}_ci95": margin, "chosen": chosen})
+            row = _identity(entry) | {name: mean, f"{name}_ci95": margin, "chosen": int(self.results.is_chosen(entry))}
+            rows.append(row | dict(zip(("seed", "fold"), entry.place or (), strict=False)))
         return rows
 
 
@@ -174,13 +213,14 @@ def _identity(entry: Entry) -> dict[str, Any]:
 
 
 def _traffic(entry: Entry) -> Estimate | None:
-    totals = [run.summary["bytes_up"] + run.summary["bytes_down"] for run in entry.runs]
+    totals = [run.summary["bytes_up"] + run.summary["bytes_down"] for run in entry.runs if "bytes_up" in run.summary]
     return Estimate.of(totals) if totals else None
 
 
-def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*\[\]|~$]|(?<!\w)_", r"\\\g<0>", text.replace("&", "&amp;").replace("<", "&lt;"))
+def _epsilon(entry: Entry) -> Estimate | None:
+    """The largest of the seeds, as a bound must hold for each."""
+    return Estimate(max(run.summary["epsilon"] for run in entry.runs), None) if entry.estimate("epsilon") else None
 
 
-def _latex(text: str) -> str:
-    return re.sub(r"^-(?=\d)", "$-$", "".join(_LATEX.get(char, char) for char in text))
+def _rounded_up(epsilon: float) -> str:
+    return f"{math.ceil(epsilon * 100 - 1e-9) / 100:,.2f}"

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from plfed.study.results import Estimate
+from plfed.study.intervals import Estimate
+from plfed.study.terms import SHARES
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,11 @@ class Unit:
 
     @classmethod
     def of(cls, metric: str, typical: float = 1.0) -> "Unit":
-        """Percent for an accuracy, and otherwise four significant digits at ``typical``."""
+        """Percent for an accuracy, three decimals for another share, or four significant digits at ``typical``."""
         if "accuracy" in metric and abs(typical) <= 1:
             return PERCENT
+        if metric in SHARES and abs(typical) <= 1:
+            return cls(decimals=3)
         return cls(decimals=min(max(3 - math.floor(math.log10(abs(typical) or 1)), 0), 12))
 
     def label(self, name: str) -> str:
@@ -29,7 +32,19 @@ class Unit:
         return f"{scaled:{sign}z,.{self.decimals}f}" if abs(scaled) < 1e9 else f"{scaled:{sign}.2e}"
 
     def estimate(self, value: Estimate, signed: bool = False) -> str:
-        return self.number(value.mean, signed) + ("" if value.margin is None else f" ± {self.number(value.margin)}")
+        """A mean ± its margin. Where that would take a percentage past 0 or 100, the interval is written out."""
+        mean = self.number(value.mean, signed)
+        if value.margin is None:
+            return mean
+        low, high, least = value.mean - value.margin, value.mean + value.margin, -1 if signed else 0
+        if self.symbol and (low < least or high > 1):
+            return f"{mean} ({self.span(max(low, least), min(high, 1), signed)})"
+        return f"{mean} ± {self.number(value.margin)}"
+
+    def span(self, low: float, high: float, signed: bool = True) -> str:
+        if not math.isfinite(low):
+            return "too few samples"
+        return f"{self.number(low, signed)} to {self.number(high, signed)}"
 
 
 PERCENT = Unit(100, 1, "%")

@@ -30,7 +30,7 @@ def test_a_study_is_its_fits_on_shared_data_with_students_interval(capsys):
     row = table()["FedAvg"]
     assert float(row["test/personal/accuracy"]) == pytest.approx(statistics.mean(values))
     assert float(row["test/personal/accuracy_ci95"]) == pytest.approx(4.302653 * statistics.stdev(values) / 3**0.5)
-    assert f"{100 * statistics.mean(values):.1f} ±" in capsys.readouterr().out
+    assert f" {100 * statistics.mean(values):.1f} " in capsys.readouterr().out
     assert not cli.failed
 
     def start(name, seed):

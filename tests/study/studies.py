@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 
 from plfed.runs.folder import RunFolder
-from plfed.study.folder import Trial, lay_out, record_outcome
+from plfed.study.folder import Design, Trial, lay_out, record_outcome
 
 
 def write_study(runs, metric="accuracy", higher=True, folder=Path("s")):
     """``runs`` has ``(algorithm, setting, seed, validation score, scores by client)``. Text for scores is an error."""
     trials = [Trial(name, setting, seed, f"run-{i}") for i, (name, setting, seed, *_) in enumerate(runs)]
-    lay_out(folder, [(trial, {"trainer": {"max_rounds": 2}}) for trial in trials], None)
+    lay_out(folder, [(trial, {"trainer": {"max_rounds": 2}}) for trial in trials], Design())
     name = f"test/personal/{metric}"
     for trial, (*_, validation, scores) in zip(trials, runs, strict=True):
         home = RunFolder(folder / trial.folder)

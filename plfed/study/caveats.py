@@ -1,0 +1,187 @@
+"""What a reader must know before trusting a table: runs that are missing, and comparisons that are unfair."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from plfed.study.configs import arguments_of
+from plfed.study.criteria import plain_name
+from plfed.study.folder import saved_config
+from plfed.study.records import stacked
+from plfed.study.results import Results
+from plfed.study.selection import Entry
+
+_FEWEST_POINTS = 9
+_RISE, _FALL = 0.01, 0.05
+_EDGE = 0.1
+_EXPLODED = 10
+_UNEQUAL_PASSES = 3
+
+
+def caveats(results: Results) -> list[str]:
+    checks = (_missing_runs, _other_data, _sampled_local, _no_intervals, _exploded, _rising, _edges, _unequal_passes)
+    return [note for check in (*checks, _unvalidated, _tuned_in_private) for note in check(results)]
+
+
+def passes_of(entry: Entry) -> float:
+    """The mean number of passes over the training data, or NaN."""
+    return statistics.fmean([part.passes for run in entry.runs for part in run.parts] or [math.nan])
+
+
+def _missing_runs(results: Results) -> Iterator[str]:
+    lost: dict[str, list[Entry]] = {}
+    for entry in results.candidates:
+        if entry.place is not None and entry.failures:
+            lost.setdefault(entry.name, []).append(entry)
+            continue
+        for error in dict.fromkeys(entry.failures.values()):
+            seeds = [str(seed) for seed, own in entry.failures.items() if own == error]
+            yield f"{entry} failed with seed{'s' * (len(seeds) > 1)} {', '.join(seeds)}. {error}"
+    for name, (first, *others) in lost.items():
+        total, (error,) = sum(entry.name == name for entry in results.candidates), first.failures.values()
+        yield f"{1 + len(others)} of the {total} runs of {name} failed, such as {first}. {error}"
+    if waiting := sum(entry.unfinished for entry in results.candidates):
+        yield f"{waiting} of the runs have not finished. Repeating the command continues them."
+
+
+def _other_data(results: Results) -> Iterator[str]:
+    partitions = {(run.seed, run.summary.get("fingerprint")) for entry in results.entries for run in entry.runs}
+    if len(partitions) > len({seed for seed, _ in partitions}):
+        yield "Runs with the same seed saw different data, so their scores are not comparable."
+
+
+def _sampled_local(results: Results) -> Iterator[str]:
+    local = results.baseline
+    config = saved_config(local.runs[0].folder) if local and local.runs[0].algorithm == "Local" else None
+    if local is None or not isinstance(config, dict) or "trainer" not in config:
+        return
+    sampled = config["trainer"].get("participation", 1) < 1 or config["trainer"].get("clients_per_round")
+    if sampled and not arguments_of(config, "algorithm").get("everyone"):
+        yield (
+            f"Under {local.name}, a client trained only when it was sampled, which inflates the gains over it. "
+            "`Local: {everyone: true}` trains every client in every round."
+        )
+
+
+def _no_intervals(results: Results) -> Iterator[str]:
+    if results.has_verdicts or not any(results.gains(entry) for entry in results.entries):
+        return
+    parts = [part for entry in results.entries for run in entry.runs for part in run.parts]
+    if not results.is_study:
+        cause = "Only `plfed compare` keeps each test sample's result."
+    elif not all(part.assessment for part in parts):
+        cause = "Some runs kept no result for each test sample; repeating the command adds them from the checkpoints."
+    else:
+        usual = f"They need a study with `--metric {results.metric}`, scored from the outputs of `predict_step`."
+        cause = next((part.assessment["no_terms"] for part in parts if "no_terms" in part.assessment), usual)
+    yield f"The gains have no intervals over test samples, so a small one may be chance. {cause}"
+
+
+def _exploded(results: Results) -> Iterator[str]:
+    """A loss far above that of knowing nothing: an even guess among the classes, or else the first round's."""
+    parts = [part for entry in results.entries for run in entry.runs for part in run.parts]
+    first = [loss for part in parts for loss in part.by_round("train/loss")[:1] if loss > 0]
+    classes = max((part.assessment.get("classes") or 0 for part in parts), default=0)
+    untrained = max(math.log(classes or 1), min(first, default=0))
+    untrained = math.log(classes) if classes and untrained > _EXPLODED * math.log(classes) else untrained
+    for entry in results.entries if untrained else ():
+        worst: dict[str, float] = {}
+        for part in (part for run in entry.runs for part in run.parts):
+            for client, loss in part.by_client(f"{results.split}/personal/loss").items():
+                if loss > max(_EXPLODED * untrained, worst.get(client, 0)):
+                    worst[client] = loss
+        if worst:
+            client, others = max(worst, key=worst.__getitem__), len(worst) - 1
+            more = f" So has that of {others:,} more client{'s' * (others > 1)}." if others else ""
+            yield (
+                f"Under {entry.name}, the loss of client {client!r} has exploded: {worst[client]:.3g}, where an "
+                f"untrained model has about {untrained:.2g}.{more} Lower the learning rate, or clip the gradients."
+            )
+
+
+def _rising(results: Results) -> Iterator[str]:
+    sign = results.direction(plain_name(results.criterion.removeprefix("val/personal/")))
+    rising, falling = [], []
+    for entry in (entry for entry in results.entries if entry.runs):
+        scored = statistics.fmean(p.summary["round"] / (p.last_round or 1) for run in entry.runs for p in run.parts)
+        score, loss = (_curve(entry, name) for name in (results.criterion, "train/loss"))
+        if len(score) >= _FEWEST_POINTS:
+            rising += [entry.name] * bool(scored > 2 / 3 and _late_rise(sign * score) > _RISE * abs(score[-1]))
+        elif len(loss) >= _FEWEST_POINTS:
+            falling += [entry.name] * bool(_late_rise(-loss) > _FALL * abs(loss[0]))
+    for names, what in ((rising, "validation score was still improving"), (falling, "training loss was still falling")):
+        if names:
+            yield f"At the last round, the {what} under {_listed(names)}. More rounds may change the order."
+
+
+def _curve(entry: Entry, name: str) -> np.ndarray:
+    values = stacked([run.by_round(name) for run in entry.runs]).mean(0)
+    return values[np.isfinite(values)]
+
+
+def _late_rise(values: np.ndarray) -> float:
+    """How far a line through the last third of a curve rises, or 0 if that may be noise."""
+    late = values[-max(len(values) // 3, 4) :]
+    line = stats.linregress(np.linspace(0, 1, len(late)), late, alternative="greater")
+    return float(line.slope) if line.pvalue < 0.05 else 0.0
+
+
+def _edges(results: Results) -> Iterator[str]:
+    found = []
+    for entry in results.entries:
+        picks = entry.chosen or [entry] * bool(entry.runs)
+        for option in picks[0].setting if picks else ():
+            tried = [own.setting[option] for own in results.candidates if own.name == entry.name and own.setting]
+            sides = [_side(own.setting[option], own.space.get(option, tried)) for own in picks]
+            if side := next((side for side in ("low", "high") if sides.count(side) > len(sides) / 2), None):
+                found.append(f"{entry.name}'s {option.rpartition('.')[2]} at the {side} end")
+    if found:
+        yield f"Some chosen values lie at the edge of what was tried, so a better one may lie beyond: {_listed(found)}."
+
+
+def _side(value: Any, space: Any) -> str | None:
+    """The end of its range that a value lies at. Nothing lies beyond zero."""
+    if isinstance(space, dict):
+        scale = math.log if space["log"] else float
+        low, high = space["low"], space["high"]
+        place = (scale(value) - scale(low)) / (scale(high) - scale(low))
+    elif all(isinstance(own, Real) and not isinstance(own, bool) for own in space) and len(set(space)) > 1:
+        low, high = min(space), max(space)
+        place = 0.5 if low < value < high else value == high
+    else:
+        return None
+    return "high" if place > 1 - _EDGE else "low" if place < _EDGE and low != 0 else None
+
+
+def _unequal_passes(results: Results) -> Iterator[str]:
+    passes = {entry.name: count for entry in results.entries if math.isfinite(count := passes_of(entry))}
+    if passes:
+        least, most = min(passes, key=passes.__getitem__), max(passes, key=passes.__getitem__)
+        if passes[most] > _UNEQUAL_PASSES * passes[least]:
+            yield (
+                f"The amounts of training differ: {most} made {passes[most]:,.1f} passes over the data, and {least} "
+                f"made {passes[least]:,.1f}."
+            )
+
+
+def _unvalidated(results: Results) -> Iterator[str]:
+    for entry in results.entries:
+        rivals = [own for own in results.candidates if own.name == entry.name and own.runs]
+        several = len({repr(own.setting) for own in rivals}) > 1 or results.design.select == "best"
+        if rivals and several and not any(own.estimate(results.criterion) for own in rivals):
+            yield f"{entry.name} has no {results.criterion} to choose by, so its first setting and last round count."
+
+
+def _tuned_in_private(results: Results) -> Iterator[str]:
+    chooses = results.is_tuned or results.folds or results.design.select == "best"
+    if chooses and any(entry.estimate("epsilon") for entry in results.entries):
+        yield "ε is that of a single run. It does not cover choosing a setting or a round, or several folds."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"

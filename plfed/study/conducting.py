@@ -1,0 +1,167 @@
+"""The course of a study: lay it out, train what is missing, and stop early if no run can succeed."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from plfed.checks import check_count
+from plfed.cluster.ranks import Ranks
+from plfed.configured import differences
+from plfed.data.fingerprint import fingerprint
+from plfed.engine.federation.exchange import DivergenceError
+from plfed.engine.federation.preparation import prepare_data
+from plfed.runs.checkpoint import find_checkpoint, list_checkpoints
+from plfed.runs.folder import new_run_folder
+from plfed.study.configs import Config, with_setting
+from plfed.study.criteria import UnknownMetric, check_metrics, scored_metrics
+from plfed.study.folder import (
+    ASSESSMENT,
+    Design,
+    Planned,
+    Trial,
+    as_proposed,
+    error_of,
+    first_line,
+    is_finished,
+    lay_out,
+    saved_config,
+    study_lock,
+    write_run,
+)
+from plfed.study.planning import with_fair_local
+from plfed.study.records import RunRecord
+from plfed.study.results import Results
+from plfed.study.runner import train_all
+from plfed.study.search import propose, wave_of
+from plfed.study.tables import Table
+from plfed.study.training import RunTrainer, Source
+from plfed.trainer import FederatedTrainer
+
+log = logging.getLogger("plfed")
+
+
+def ranks_for(planned: Planned, trainer: FederatedTrainer, jobs: int) -> Ranks:
+    """The processes that conduct the study. With several ranks, all of them train each run."""
+    if check_count("jobs", jobs) == 1:
+        return trainer.ranks
+    if any(planned[0][1]["trainer"][name] not in ("auto", 1) for name in ("devices", "num_nodes")):
+        raise ValueError("With `--jobs`, each run has one device. Leave `--trainer.devices` and `num_nodes` unset.")
+    return FederatedTrainer(accelerator="cpu", devices=1).ranks  # This process only waits.
+
+
+def open_study(
+    output: Path | None, planned: Planned, source: Source, design: Design, ranks: Ranks
+) -> tuple[Path, Planned]:
+    """Make or reopen the study's folder, and return it with its runs. One that holds other results is refused."""
+    folder = output or ranks.on_first(lambda: new_run_folder("study"))
+    planned = ranks.on_first(partial(with_fair_local, planned, folder))
+    finished = ranks.on_first(lambda: [run for run in planned if is_finished(folder / run[0].folder)])
+    if finished:
+        summaries = ranks.on_first(lambda: [RunRecord(folder / trial.folder).summary for trial, _ in finished])
+        if len({config["model"]["class_path"] for _, config in planned}) == 1:
+            check_metrics(design.metrics, scored_metrics(summaries, "test") + scored_metrics(summaries, "val"))
+        _check_same_data(folder, *finished[0], source, ranks)
+    ranks.on_first(lambda: lay_out(folder, planned, design, source.complete))
+    return folder, planned
+
+
+def _check_same_data(folder: Path, trial: Trial, config: Config, source: Source, ranks: Ranks) -> None:
+    """A finished run is never opened again, so nothing else would notice that the files have changed under it."""
+    home = folder / trial.folder
+    record, saved = ranks.on_first(lambda: (RunRecord(home), saved_config(home) or {}))
+    if ("python" in saved) != ("python" in config) or differences(saved.get("data"), config["data"]):
+        return  # Laying the study out names the option that differs.
+    data = source.instantiate(trial.algorithm, config, None)[1]
+    if (checkpoint := find_checkpoint("last", home, ranks)) is not None:
+        data.read_as_stored(checkpoint.data_state())
+    with ranks.without_timeout():
+        prepare_data(data, trial.seed, ranks)
+    test = fingerprint(data.clients.test)
+    if (record.summary["fingerprint"], record.assessment.get("test_fingerprint", test)) != (data.fingerprint, test):
+        raise FileExistsError(
+            f"The data has changed since {record.folder} was run. Restore it, or choose another `--output`."
+        )
+
+
+def run_trials(
+    folder: Path, planned: Planned, source: Source, design: Design, ranks: Ranks, jobs: int, share: slice = slice(None)
+) -> None:
+    """Train this job's ``share`` of the runs that are not finished. The trials of one search stay with one job."""
+    searches: dict[str, list[Trial]] = {}
+    for trial, _ in planned:
+        searches.setdefault(_search_of(trial), []).append(trial)
+    own = [trial for search in list(searches.values())[share] for trial in search]
+    configs = {trial.folder: config for trial, config in planned}
+    train = RunTrainer(source, design, len({config["model"]["class_path"] for config in configs.values()}) == 1)
+    waiting = ranks.on_first(lambda: [trial for trial in own if not is_finished(folder / trial.folder)])
+    say = log.info if ranks.rank == 0 else lambda *_: None
+    say("Study %s: %d runs to train, %d finished.", folder, len(waiting), len(own) - len(waiting))
+    _assess_older_runs(folder, own, train, ranks)
+
+    def proposed(wave: int) -> list[Trial]:
+        trials = []
+        for trial in (as_proposed(folder, trial) for trial in waiting if wave_of(trial) == wave):
+            if trial.number is None or trial.setting:
+                trials.append(trial)
+            elif (drawn := propose(folder, trial, searches[_search_of(trial)], design)) is not None:
+                write_run(folder, drawn, with_setting(configs[trial.folder], drawn.setting), design)
+                trials.append(drawn)
+        return trials
+
+    count, proven = 0, len(waiting) < len(own)
+    for wave in sorted(set(map(wave_of, waiting))):
+        with closing(train_all(folder, ranks.on_first(partial(proposed, wave)), train, jobs, ranks)) as ended:
+            for trial, seconds in ended:
+                count, (finished, error) = count + 1, ranks.on_first(partial(_state, folder / trial.folder))
+                outcome = f"{seconds:.1f} s" if finished else f"failed: {error}" if error else "left to another job"
+                say("[%d/%d] %s: %s", count, len(waiting), trial, outcome)
+                if error and error.startswith(f"{UnknownMetric.__name__}: "):
+                    raise UnknownMetric(error.partition(": ")[2])
+                if error and not proven and not error.startswith(DivergenceError.__name__):
+                    _stop_if_hopeless(planned, train, error)
+                proven |= bool(finished or error)
+
+
+def tabulate(folder: Path) -> Table:
+    """Write the study's tables from the runs that have finished."""
+    with study_lock(folder):
+        table = Table(Results(folder))
+        table.write(folder)
+    return table
+
+
+def _state(home: Path) -> tuple[bool, str | None]:
+    return is_finished(home), error_of(home)
+
+
+def _search_of(trial: Trial) -> str:
+    return trial.folder.rpartition("/")[0] if trial.number else trial.folder
+
+
+def _stop_if_hopeless(planned: Planned, train: RunTrainer, failure: str) -> None:
+    """Raise the error of a run if every entry's model meets one like it in a single plain step, at any setting."""
+    kinds = {repr((config["model"], config.get("optimizer"))): (trial, config) for trial, config in planned}
+    errors = []
+    for trial, config in kinds.values():
+        try:
+            train.rehearse(trial, config)
+            return
+        except Exception as error:
+            if first_line(error).partition(":")[0] != failure.partition(":")[0]:
+                return
+            errors.append(error)
+    errors[0].add_note("Every run would meet this error, so the study has stopped.")
+    raise errors[0]
+
+
+def _assess_older_runs(folder: Path, trials: Sequence[Trial], train: RunTrainer, ranks: Ranks) -> None:
+    def lacks_assessment(home: Path) -> bool:
+        return is_finished(home) and not (home / ASSESSMENT).exists() and bool(list_checkpoints(home / "checkpoints"))
+
+    for trial in ranks.on_first(lambda: [own for own in trials if lacks_assessment(folder / own.folder)]):
+        try:
+            train.assess_again(trial, folder / trial.folder)
+        except (ValueError, OSError) as error:
+            log.warning("%s keeps its scores, but gets no intervals over test samples. %s", trial, error)

@@ -1,0 +1,184 @@
+"""Reads a finished run back, and joins the folds of a cross-validation into one."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from plfed.engine.evaluation.accumulation import spread
+from plfed.runs.csv_files import read_csv
+from plfed.study.criteria import direction, scored_metrics
+from plfed.study.folder import ASSESSMENT, TERMS, read_json
+
+_COSTS = ("seconds", "bytes_up", "bytes_down")
+
+
+class Record:
+    """The scores of one algorithm with one seed.
+
+    Attributes:
+        summary: The scores over everyone and the costs, as in ``summary.json``.
+        clients: Each client's row, as in ``clients.csv``.
+        samples: The number of samples that each client was scored on, where that is known.
+        parts: The runs that it is made of: one, or one for each fold.
+    """
+
+    folder: Path
+    summary: dict[str, Any]
+    clients: Mapping[str, Mapping[str, Any]]
+    samples: Mapping[str, int]
+    parts: Sequence["RunRecord"] = ()
+
+    @property
+    def seed(self) -> int:
+        return self.summary["seed"]
+
+    @property
+    def algorithm(self) -> str:
+        return self.summary["algorithm"]
+
+    @property
+    def trivial(self) -> "Record | None":
+        """The scores of the predictor that ignores its input, on the same data."""
+        return None
+
+    def by_round(self, name: str) -> np.ndarray:
+        """A column of ``metrics.csv``, with NaN in the rounds that lack it."""
+        return np.empty(0)
+
+    def by_client(self, name: str) -> dict[str, float]:
+        """A column of ``clients.csv``, for the clients that have a finite value."""
+        values = {client: float(row[name]) for client, row in self.clients.items() if name in row}
+        return {client: value for client, value in values.items() if math.isfinite(value)}
+
+
+class RunRecord(Record):
+    """The files of one finished run, at the round that its study scored.
+
+    Attributes:
+        checkpoint: That round's checkpoint: ``last`` or ``best``.
+    """
+
+    def __init__(self, folder: Path, assessment: dict[str, Any] | None = None) -> None:
+        self.folder, self.parts = folder, [self]
+        self.assessment = read_json(folder / ASSESSMENT) if assessment is None else assessment
+        self.summary = final = _summary(folder)
+        self.last_round, self._scores = final["round"], folder
+        self.checkpoint = self.assessment.get("checkpoint", "last")
+        if (scored := self.assessment.get("round", self.last_round)) != self.last_round:
+            self._scores = folder / "scores" / f"round-{scored:06d}"
+            # The choice of a round looked at all of them, so all have spent privacy.
+            self.summary = _summary(self._scores) | {key: final[key] for key in final.keys() & {"epsilon"}}
+        self.summary["higher_is_better"] = self.assessment.get("higher_is_better", {})
+        self.summary["seconds"] += self.assessment.get("personalization", {}).get("seconds", 0)
+        self.samples = self.assessment.get("samples", {})
+
+    @cached_property
+    def clients(self) -> dict[str, dict[str, str]]:  # type: ignore[override]
+        return {row.get("client", ""): row for row in read_csv(self._scores / "clients.csv")}
+
+    @cached_property
+    def _rounds(self) -> list[dict[str, str]]:
+        return read_csv(self.folder / "metrics.csv")[: self.last_round]
+
+    def by_round(self, name: str) -> np.ndarray:
+        return np.array([row.get(name, "nan") for row in self._rounds], dtype=float)
+
+    @cached_property
+    def passes(self) -> float:
+        """How often a gradient was taken on each training sample, on average. NaN if that was not counted."""
+        trained = self.by_round("trained_samples")[: self.summary["round"]].sum()
+        trained += self.assessment.get("personalization", {}).get("samples", 0)
+        return float(trained / sum(self.by_client("train_samples").values())) or math.nan
+
+    def terms(self, metric: str) -> tuple[np.ndarray, np.ndarray] | None:
+        """The terms of all clients' scores in a row, and how many each client of :attr:`samples` has."""
+        if not self.samples or not (self.folder / TERMS).exists():
+            return None
+        arrays = safetensors.numpy.load((self.folder / TERMS).read_bytes())
+        return (arrays[f"{metric}/terms"], arrays[f"{metric}/counts"]) if f"{metric}/terms" in arrays else None
+
+    @cached_property
+    def trivial(self) -> Record | None:
+        if "trivial" not in self.assessment:
+            return None
+        record, found = Record(), self.assessment["trivial"]
+        record.clients, record.samples = found["clients"], self.samples
+        record.summary = {"seed": self.seed, "algorithm": "", **found["pooled"]}
+        _add_spread(record, self.summary)
+        return record
+
+
+class FoldedRecord(Record):
+    """A cross-validation. A score is the mean over the folds that have it, weighted by their test samples."""
+
+    def __init__(self, folds: Sequence[Record]) -> None:
+        self._folds, self.parts = folds, [part for fold in folds for part in fold.parts]
+        self.folder = self.parts[0].folder if self.parts else Path()
+        ids = dict.fromkeys(client for fold in folds for client in fold.clients)
+        self.samples = {c: count for c in ids if (count := sum(fold.samples.get(c, 0) for fold in folds))}
+        self.clients = {
+            client: _joined((fold.clients.get(client, {}), fold.samples.get(client, 1)) for fold in folds)
+            for client in ids
+        }
+        summaries = [fold.summary for fold in folds]
+        self.summary = _joined((fold.summary, sum(fold.samples.values()) or 1) for fold in folds)
+        self.summary |= {k: statistics.fmean(own[k] for own in summaries) for k in _COSTS if k in self.summary}
+        self.summary |= {k: max(own[k] for own in summaries) for k in ("epsilon", "round") if k in self.summary}
+        self.summary["fingerprint"] = tuple(own.get("fingerprint") for own in summaries)
+        _add_spread(self, self.summary)
+
+    @cached_property
+    def trivial(self) -> Record | None:
+        folds = [fold.trivial for fold in self._folds if fold.trivial is not None]
+        return FoldedRecord(folds) if len(folds) == len(self._folds) else None
+
+    def by_round(self, name: str) -> np.ndarray:
+        return stacked([fold.by_round(name) for fold in self._folds]).mean(0)
+
+
+def stacked(series: Sequence[np.ndarray]) -> np.ndarray:
+    """The rounds that every run reached, a row a run."""
+    length = min(map(len, series))
+    return np.stack([own[:length] for own in series])
+
+
+def _joined(weighted: Iterable[tuple[Mapping[str, Any], int]]) -> dict[str, Any]:
+    """The weighted mean of each score, and the first row's value of anything else."""
+    joined: dict[str, Any] = {}
+    totals: dict[str, int] = {}
+    for row, weight in weighted:
+        for name, value in row.items():
+            if "/" in name:
+                joined[name] = joined.get(name, 0) + weight * float(value)
+                totals[name] = totals.get(name, 0) + weight
+            else:
+                joined.setdefault(name, value)
+    return joined | {name: joined[name] / total for name, total in totals.items()}
+
+
+def _add_spread(record: Record, like: Mapping[str, Any]) -> None:
+    """Put the clients' mean and worst tenth of each test score in the summary."""
+    split = "test" if scored_metrics([record.summary], "test") else "val"
+    for metric in scored_metrics([record.summary], split):
+        if values := list(record.by_client(name := f"{split}/personal/{metric}").values()):
+            record.summary |= spread(name, values, direction([like], metric) > 0)
+
+
+def _summary(folder: Path) -> dict[str, Any]:
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        return summary | {key: summary[key] for key in ("seed", "algorithm", "round", "seconds")}
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"{folder} holds no finished run and no study. Give the folder of `plfed fit` or `plfed compare`; an "
+            "interrupted run continues with `--ckpt_path last`."
+        ) from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{folder / 'summary.json'} is damaged. Resume the run to write it again.") from error

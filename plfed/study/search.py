@@ -1,0 +1,97 @@
+"""Proposes settings with Optuna, from validation scores alone. The study's folder is the only record of a search."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from plfed.seeding import derive_seed
+from plfed.study.criteria import criterion, direction, plain_name, scored_metrics
+from plfed.study.folder import Design, Trial, as_proposed, error_of, is_finished
+from plfed.study.records import RunRecord
+
+# This many trials are proposed at once, from the results of all earlier ones, however many jobs there are.
+WAVE = 4
+_EXAMPLE = "{low: 0.001, high: 1, log: true}"
+
+
+def is_range(value: Any) -> bool:
+    return isinstance(value, Mapping) and bool(value.keys() & {"low", "high", "log"})
+
+
+def check_space(option: str, space: Any) -> dict[str, Any] | list[Any]:
+    """Return one option's range, with ``log`` filled in, or its list of choices."""
+    if find_spec("optuna") is None:
+        raise ImportError('`search` needs Optuna. Install the extra: pip install ".[search]"')
+    if isinstance(space, list | tuple) and space:
+        return list(space)
+    if not is_range(space) or space.keys() - {"log"} != {"low", "high"}:
+        raise ValueError(f"`search` has {space} for {option}. Give a list of choices, or a range as in {_EXAMPLE}.")
+    low, high, log = space["low"], space["high"], space.get("log", False)
+    numbers = all(isinstance(end, Real) and not isinstance(end, bool) and math.isfinite(end) for end in (low, high))
+    if not numbers or not isinstance(log, bool) or low >= high or (log and low <= 0):
+        raise ValueError(
+            f"`search` has {dict(space)} for {option}. Give two numbers with `low` below `high`, and above 0 if `log` "
+            "is true."
+        )
+    return {"low": low, "high": high, "log": log}
+
+
+def wave_of(trial: Trial) -> int:
+    return ((trial.number or 1) - 1) // WAVE
+
+
+def propose(folder: Path, trial: Trial, search: Sequence[Trial], design: Design) -> Trial | None:
+    """``trial`` with a setting, or ``None`` while a trial of ``search`` that it learns from has not ended."""
+    import optuna
+
+    earlier = [as_proposed(folder, own) for own in search if wave_of(own) < wave_of(trial)]
+    if not all(is_finished(folder / own.folder) or error_of(folder / own.folder) for own in earlier):
+        return None
+    # The seed leaves the algorithm out, so that all begin with the same values of the options that they share.
+    seed = derive_seed(trial.seed, "search", trial.fold or 0, trial.number or 0) % 2**32
+    options = sorted(trial.space, key=lambda option: (option.startswith("algorithm."), option))
+    distributions = {option: _distribution(trial.space[option]) for option in options}
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        study = optuna.create_study(
+            direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=WAVE, seed=seed)
+        )
+        for own in earlier:
+            merit = _merit(folder / own.folder, design)
+            study.add_trial(optuna.trial.create_trial(params=own.setting, distributions=distributions, value=merit))
+        drawn = study.ask(distributions).params
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+    return replace(trial, setting={option: _rounded(drawn[option], space) for option, space in trial.space.items()})
+
+
+def _distribution(space: Any) -> Any:
+    from optuna import distributions
+
+    if isinstance(space, list):
+        return distributions.CategoricalDistribution(space)
+    kind = distributions.IntDistribution if isinstance(space["low"], int) else distributions.FloatDistribution
+    return kind(**space)
+
+
+def _rounded(value: Any, space: Any) -> Any:
+    """To a thousandth of the range or of the value, so that a setting can be read and typed."""
+    if isinstance(space, list) or isinstance(value, int):
+        return value
+    size = min(space["high"] - space["low"], value if space["log"] else math.inf)
+    return min(max(round(value, 2 - math.floor(math.log10(size))), space["low"]), space["high"])
+
+
+def _merit(home: Path, design: Design) -> float:
+    """A run's validation score, made higher-is-better. One that failed is the worst, which steers the search away."""
+    if not is_finished(home):
+        return -math.inf
+    summary = RunRecord(home).summary
+    name = criterion(design.metrics, scored_metrics([summary], "val"))
+    sign = direction([summary], plain_name(name.removeprefix("val/personal/")))
+    return sign * summary[name] if name in summary else -math.inf

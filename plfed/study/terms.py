@@ -1,0 +1,126 @@
+"""Takes one client's score apart into a term for each test sample, which is what a paired interval needs."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special, stats
+
+from plfed.metrics import IGNORED_LABEL
+
+GROUPS = 20
+# Metrics that count right and wrong answers, and metrics that lie between 0 and 1.
+COUNTED = ("accuracy", "balanced_accuracy")
+SHARES = (*COUNTED, "auroc", "average_precision", "f1", "ece")
+
+# A score, the value of each of its terms, and their weights.
+Terms = tuple[float, np.ndarray, np.ndarray]
+
+
+def exact_terms(metric: str, output: np.ndarray, target: np.ndarray, reported: float) -> np.ndarray | None:
+    """Values and weights, ``[samples, 2]``, if the formula for a metric of this name gives the ``reported`` score.
+
+    ``output`` and ``target`` have a row a sample. The check keeps a user's own metric from being taken for plfed's.
+    """
+    if metric not in _FORMULAS:
+        return None
+    with np.errstate(all="ignore"):
+        return _if_reported(_FORMULAS[metric](output.astype(float), target.reshape(len(output), -1)), reported)
+
+
+def jackknife_terms(score: Callable[[np.ndarray], float], samples: int, reported: float) -> np.ndarray | None:
+    """Terms for any metric: the pseudo-values of leaving out each of 20 groups. ``score`` scores the given rows."""
+    if (groups := min(GROUPS, samples)) < 2:
+        return None
+    rows = np.arange(samples)
+    whole, without = score(rows), np.array([score(rows[rows % groups != group]) for group in range(groups)])
+    return _if_reported((whole, whole + (groups - 1) * (without.mean() - without), _even(groups)), reported)
+
+
+def _if_reported(terms: Terms | None, reported: float) -> np.ndarray | None:
+    if terms is None or not math.isclose(terms[0], reported, rel_tol=1e-3, abs_tol=1e-5):
+        return None
+    return stacked if np.isfinite(stacked := np.stack(terms[1:], 1)).all() else None
+
+
+def _even(count: int) -> np.ndarray:
+    return np.full(count, 1 / count)
+
+
+def _mean(values: np.ndarray, weights: np.ndarray | None = None) -> Terms:
+    weights = _even(len(values)) if weights is None else weights
+    return float(values @ weights), values, weights
+
+
+def _logits(output: np.ndarray, target: np.ndarray) -> np.ndarray | None:
+    """``[samples, classes, targets]``, if ``target`` holds classes. A single logit is that of class 1."""
+    if target.dtype.kind == "f" or output.size % target.size:
+        return None
+    logits = output.reshape(len(target), -1, target.shape[1])
+    logits = np.concatenate([np.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+    return logits if target.max() < logits.shape[1] else None
+
+
+def _by_sample(values: np.ndarray, target: np.ndarray) -> Terms:
+    """The mean over all targets that count, with a term for each sample, which may have several."""
+    counts = (counted := target != IGNORED_LABEL).sum(1)
+    return _mean((values * counted).sum(1) / counts.clip(1), counts / counts.sum())
+
+
+def _accuracy(output: np.ndarray, target: np.ndarray) -> Terms | None:
+    return None if (logits := _logits(output, target)) is None else _by_sample(logits.argmax(1) == target, target)
+
+
+def _balanced_accuracy(output: np.ndarray, target: np.ndarray) -> Terms | None:
+    if (terms := _accuracy(output, target)) is None or target.shape[1] > 1:
+        return None
+    _, classes, counts = np.unique(target[:, 0], return_inverse=True, return_counts=True)
+    return _mean(terms[1], 1 / (len(counts) * counts[classes]))
+
+
+def _auroc(output: np.ndarray, target: np.ndarray) -> Terms | None:
+    """DeLong's placements: the share of the other class that each sample is ranked rightly against."""
+    if (logits := _logits(output, target)) is None or logits.shape[1:] != (2, 1) or np.ptp(target) == 0:
+        return None
+    scores, positive = logits[:, 1, 0] - logits[:, 0, 0], target[:, 0] == 1
+    below, own = stats.rankdata(scores), np.where(positive, positive.sum(), (~positive).sum())
+    for members in (positive, ~positive):
+        below[members] -= stats.rankdata(scores[members])
+    placements = np.where(positive, below / (len(own) - own), 1 - below / (len(own) - own))
+    return float(placements[positive].mean()), placements, 1 / own
+
+
+def _errors(output: np.ndarray, target: np.ndarray, power: int) -> Terms | None:
+    return _mean((abs(output.reshape(target.shape) - target) ** power).mean(1)) if output.size == target.size else None
+
+
+def _rmse(output: np.ndarray, target: np.ndarray) -> Terms | None:
+    """The root is replaced by its tangent at the mean squared error."""
+    if (terms := _errors(output, target, 2)) is None:
+        return None
+    return _mean((terms[1] + terms[0]) / (2 * math.sqrt(terms[0]) or 1))
+
+
+def _r2(output: np.ndarray, target: np.ndarray) -> Terms | None:
+    if output.size != target.size:
+        return None
+    return _mean(1 - ((output.reshape(target.shape) - target) ** 2 / target.var(0)).mean(1))
+
+
+def _loss(output: np.ndarray, target: np.ndarray) -> Terms | None:
+    if (logits := _logits(output, target)) is None:
+        return _errors(output, target, 2)
+    chosen = np.take_along_axis(special.log_softmax(logits, 1), target.clip(0).astype(int)[:, None], 1)
+    return _by_sample(-chosen[:, 0], target)
+
+
+_FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray], Terms | None]] = {
+    "accuracy": _accuracy,
+    "balanced_accuracy": _balanced_accuracy,
+    "auroc": _auroc,
+    "mae": lambda output, target: _errors(output, target, 1),
+    "mse": lambda output, target: _errors(output, target, 2),
+    "rmse": _rmse,
+    "r2": _r2,
+    "loss": _loss,
+}
