@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plfed.client import ClientModule
+from plfed.engine.execution.batches import Batch
 from plfed.engine.model.heads import HeadWatcher, run_head
 
 
@@ -71,6 +72,47 @@ class Objective:
                 module.log("penalty", penalty := self.penalty(seen, **extras))
             loss = loss + (penalty - penalty.detach())
         return {"loss": loss, **(seen._asdict() if self.keep else {})}
+
+
+class StackedObjective:
+    """An :class:`Objective` for an executor that has a whole batch's features and logits, client after client."""
+
+    def __init__(self, objective: Objective, batch: Batch, features: Tensor, logits: Tensor, target: Tensor) -> None:
+        self._objective, self._extras, self._given = objective, dict(batch.extras), (features, logits)
+        self._shift, self._weights = self._extras.pop("shift", None), self._extras.pop("sample_weights", None)
+        self._seen = stacked_evaluation(features, logits, target, len(batch))
+
+    def shifted(self) -> Tensor:
+        """The logits that the module's loss sees."""
+        return self._given[1] if self._shift is None else (self._seen.logits + self._shift).flatten(0, 1)
+
+    def complete(self, delta: Tensor, logged: dict[str, Tensor], scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """From the loss's gradient for the logits, the objective's for the logits and for the features."""
+        (features, logits), penalty, pull = self._given, self._objective.penalty, None
+        delta = torch.zeros_like(logits) if delta is None else delta
+        if self._weights is not None:
+            delta = delta * self._weights.reshape(-1, *[1] * (delta.dim() - 1))
+        if penalty is not None:
+            leaves = [tensor.detach().requires_grad_() for tensor in self._seen[:2]]
+            with torch.enable_grad():
+                seen = Evaluation(*leaves, self._seen.target)
+                values = torch.vmap(lambda own, extras: penalty(own, **extras))(seen, self._extras)
+            logged["penalty"] = values.detach()
+            if values.requires_grad:
+                seeds = torch.ones_like(values) if scale is None else scale
+                pull, push = torch.autograd.grad(values, leaves, seeds, allow_unused=True)
+                pull = None if pull is None else pull.reshape(features.shape).to(features.dtype)
+                delta = delta if push is None else delta + push.flatten(0, 1)
+        return delta.to(logits.dtype), pull
+
+    def outputs(self) -> dict[str, Tensor]:
+        return self._seen._asdict() if self._objective.keep else {}
+
+
+def stacked_evaluation(features: Tensor, logits: Tensor, target: Tensor, clients: int) -> Evaluation:
+    """The evaluation, with a row a client, of features and logits whose clients follow one another."""
+    logits = logits.unflatten(0, (clients, -1)).to(torch.promote_types(logits.dtype, torch.float32))
+    return Evaluation(features.reshape(*logits.shape[:2], -1).to(logits.dtype), logits, target)
 
 
 def evaluation(head: HeadWatcher, target: Tensor) -> Evaluation:
