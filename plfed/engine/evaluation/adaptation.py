@@ -1,6 +1,5 @@
 """Personalises clients that took no part in training, from what the trained server would send them."""
 
-from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -19,6 +18,7 @@ from plfed.engine.federation.simulation import Simulation
 from plfed.engine.federation.uploads import Uploads
 from plfed.engine.model.layout import Layout
 from plfed.engine.model.weights import State, Weights
+from plfed.frozen_base import check_same_base, copy_module
 from plfed.seeding import numpy_generator
 
 
@@ -63,6 +63,7 @@ def prepare_new_clients(
     seed, old = trained.options.seed, trained.model.layout
     if data is not trained.data:
         adopt_state(data, type(trained.data).__name__, trained.data.state_dict())
+    data.keep_text(module.reads_text)
     prepare_data(data, seed, trained.ranks)
     clients = data.newcomers or data.clients
     if data.newcomers is None and (data is trained.data or data.fingerprint == trained.data.fingerprint):
@@ -71,11 +72,13 @@ def prepare_new_clients(
         )
     if samples is not None:
         clients = _limited(clients, check_count("samples", samples), seed)
-    module = deepcopy(module)
+    module = copy_module(module)
     fewer = not new_labels and bool(overrides(module, "build")) and _lacks_classes(data, trained.data)
     build_model(module, trained.data if fewer else data, seed)
 
-    fresh = Layout(module, torch.device("cpu"), torch.float64 if old.dtype == torch.float64 else None)
+    moves = trained.algorithm.moves_frozen
+    fresh = Layout(module, torch.device("cpu"), torch.float64 if old.dtype == torch.float64 else None, moves)
+    check_same_base(old.base_description, fresh.base_description)
     shapes = [{name: slot.shape for name, slot in layout.slots.items()} for layout in (old, fresh)]
     changed = {name for name in shapes[0].keys() | shapes[1].keys() if shapes[0].get(name) != shapes[1].get(name)}
     if new_labels is None:
@@ -87,6 +90,7 @@ def prepare_new_clients(
 
     aggregator = _Replay(trained.algorithm.aggregator.newcomer_message(trained.server), names)
     algorithm = Algorithm(_NewHead() if new_labels else trained.algorithm.callback, aggregator)
+    algorithm.moves_frozen = moves
     initial = fresh.values() | {name: value for name, value in old.values().items() if name in names}
     options = trained.options.for_new_clients(trained.model.precision)
     simulation = Simulation(module, data, clients, algorithm, options, trained.ranks, initial=initial)
