@@ -132,6 +132,7 @@ class FederatedTrainer(RunView):
             cohort_memory=parse_bytes("cohort_memory", cohort_memory),
             state_memory=parse_bytes("state_memory", state_memory),
             clients_per_round=clients_per_round,
+            max_rounds=max_rounds,
             privacy=_instance("privacy", privacy, Privacy, "ClientPrivacy(epsilon=4)"),
             compression=_instance("compression", compression, Compression, "TopK(0.1)"),
         )

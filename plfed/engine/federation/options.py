@@ -38,6 +38,7 @@ class Options:
     clients_per_round: int | None = None
     privacy: ChannelSetting | None = None
     compression: ChannelSetting | None = None
+    max_rounds: int | None = None
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, 0)

@@ -25,6 +25,7 @@ from plfed.engine.federation.server import Server
 from plfed.engine.federation.store import ClientStore, Record
 from plfed.engine.model.binding import BoundModule
 from plfed.engine.model.packing import pack, unpack
+from plfed.engine.model.stand_in import TrainerStandIn
 from plfed.engine.model.weights import Weights, finite_rows
 
 
@@ -61,6 +62,7 @@ class Simulation:
         self.sampler = make_sampler(options, len(clients.train))
         self._check_settings()
         self.model = BoundModule(module, ranks.device, options.precision)
+        self.model.trainer = TrainerStandIn(module, data, options.max_rounds, self.sampler.rate, options.clip_norm)
         layout = self.model.layout
         if initial is not None and layout.fits(initial):  # The caller is the one to say how a misfit differs.
             layout.start_from(initial)
@@ -113,6 +115,7 @@ class Simulation:
 
     def plan(self, rounds: int) -> list[str]:
         """Get the channels ready for a run of ``rounds`` in all. Returns what they have to tell the user."""
+        self.model.trainer.max_rounds = rounds
         return [note for channel in self.channels if (note := channel.plan(rounds))]
 
     def run_round(self) -> dict[str, Any]:
