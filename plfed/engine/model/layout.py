@@ -85,9 +85,9 @@ class Layout:
         moved = {n: v.to(self.device, self.dtype if v.is_floating_point() else None) for n, v in values.items()}
         params = torch.cat([moved[name].flatten() for name in self.whole.params])
         self.initial = Weights(self.whole, params, {name: moved[name].clone() for name in self.whole.buffers})
-        self.constants = {
-            n: moved[n] for n, slot in self.slots.items() if slot.kind == "constant" and n not in self.base
-        }
+        names = [name for name, slot in self.slots.items() if slot.kind == "constant" and name not in self.base]
+        # Those beside a base, such as a new pooler, work on its activations and keep their type as it does.
+        self.constants = {name: self._in_own_type(values[name]) if self._base else moved[name] for name in names}
 
     def values(self) -> dict[str, Tensor]:
         """The starting values of all tensors but the base's, by name."""
