@@ -45,7 +45,7 @@ def reopen(
         return parts.model, parts.datamodule
     old, new = own.arguments("data"), settings.arguments("data")
     # What named the run's own clients says nothing about other files.
-    cleared = {"new_clients": 0, "test_path": None, "val_fraction": 0.0}
+    cleared = {"new_clients": 0, "test_path": None, "formats": None, "val_fraction": 0.0}
     cleared = {name: value for name, value in cleared.items() if name in new and new[name] == old.get(name)}
     return parts.model, settings.updated({"data": {"init_args": cleared}}).instantiate().datamodule
 

@@ -7,18 +7,18 @@ from typing import Any
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from plfed import __version__
 from plfed.callbacks.progress import print_scores
 from plfed.cli.configs import config_of_checkpoint, run_folder_of
 from plfed.cli.entries import config_among_entries
+from plfed.cli.exporting import predict_from_export, run_in_study
 from plfed.cli.parser import Parser, UsageError
 from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
 from plfed.cli.training import fit_and_test
+from plfed.cli.usage import COMMANDS, choose_command
 from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
 from plfed.trainer import FederatedTrainer
 
-_COMMANDS = ("fit", "validate", "test", "partition", "compare", "report", "adapt", "export", "predict")
 _IMPLIED_CONFIG: dict[str, Callable[[Sequence[str]], list[str]]] = {
     "compare": config_among_entries,
     **dict.fromkeys(("validate", "test", "adapt", "export", "predict"), config_of_checkpoint),
@@ -43,11 +43,11 @@ class FederatedCLI(LightningCLI):
         args = sys.argv[1:] if args is None else args
         self.scores: dict[str, float] = {}
         self.failed = False
-        self._command = self._choose_command(args[:1])
+        self._command = choose_command(args)  # Only its parser is built, as each takes a while.
         super().__init__(
             save_config_callback=None,
             parser_class=Parser,
-            args=args[1:],
+            args=run_in_study(args[1:]) if self._command == "export" else args[1:],
             run=False,  # Lightning's subcommands are methods of its Trainer.
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -171,8 +171,9 @@ class FederatedCLI(LightningCLI):
         compact: bool = False,
         programs: bool = False,
         overwrite: bool = False,
+        study: Path | None = None,
     ) -> None:
-        """Write each client's model as safetensors, with the preprocessing and the label names.
+        """Write each client's model, with all that is needed to predict from raw input.
 
         Args:
             ckpt_path: A checkpoint's path, best or last.
@@ -181,6 +182,8 @@ class FederatedCLI(LightningCLI):
             compact: Leave out of a client's file the tensors that equal the shared ones.
             programs: Also write a torch.export program for each client, which runs without the model's code.
             overwrite: Replace another export in the folder.
+            study: A study's folder, in place of --config. --algorithm names a row of its table, whose chosen setting
+                is exported at the first seed, or at --trainer.seed.
         """
         from plfed.export import export_models
 
@@ -188,48 +191,50 @@ class FederatedCLI(LightningCLI):
         chosen = None if clients is None else [str(client) for client in clients]
         files = export_models(self.trainer, output, chosen, compact=compact, programs=programs, overwrite=overwrite)
         if self.trainer.is_global_zero:
-            print(f"Wrote the models of {len(files):,} clients to {output}")
+            print(
+                f"Wrote the models of {len(files):,} client{'s' * (len(files) > 1)} of {self.trainer.run_dir} to {output}"
+            )
 
     def predict(
-        self, ckpt_path: str = "last", client: str | None = None, input: Path | None = None, output: Path | None = None
+        self,
+        ckpt_path: str = "last",
+        client: str | None = None,
+        input: Path | None = None,
+        output: Path | None = None,
+        export: Path | None = None,
+        keep: list[str] | str | None = None,
+        input_format: dict[str, Any] | None = None,
     ) -> None:
-        """Write a client's predictions for new input as CSV.
+        """Write predictions for new input as CSV, from a run or from an export.
 
         Args:
             ckpt_path: A checkpoint's path, best or last.
             client: The client whose model predicts. A table with the client column needs none.
             input: Raw input in the form of the training data. The default is the test data.
             output: The CSV file. The default is standard output.
+            export: The folder of `plfed export`, in place of --config. It needs no run and no training data.
+            keep: Columns of the input to carry into the output, such as [patient_id].
+            input_format: How the input is written, where that differs from the training files, as in
+                --input_format.decimal ,
         """
         from plfed.export import write_predictions
 
+        if export is not None:
+            predict_from_export(export, input, client, keep or (), output, input_format, self._args)
+            return
         self.trainer.load(self.model, self.datamodule, self.algorithm, ckpt_path)
         if self.datamodule.newcomers is not None and client in self.datamodule.newcomers.train:
             self.trainer.adapt(self.model, self.datamodule, verbose=False)
-        write_predictions(self.trainer, client, input, output)
+        write_predictions(self.trainer, client, input, output, keep=keep or (), input_format=input_format)
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
-        return {name: set() for name in _COMMANDS}
-
-    def _summary(self, command: str) -> str:
-        return (getattr(self, command).__doc__ or "").partition("\n")[0]
-
-    def _choose_command(self, args: list[str]) -> str:
-        """The subcommand. Only its parser is built, as each takes a while."""
-        if not args or args[0] not in self.subcommands():
-            parser = LightningArgumentParser(prog="plfed", description="Personalized federated learning on Lightning.")
-            parser.add_argument("--version", action="version", version=__version__)
-            commands = parser.add_subcommands()
-            for name in self.subcommands():
-                commands.add_subcommand(name, LightningArgumentParser(), help=self._summary(name))
-            parser.parse_args(args or ["--help"])
-        return args[0]
+        return {name: set() for name in COMMANDS}
 
     def setup_parser(
         self, add_subcommands: bool, main_kwargs: dict[str, Any], subparser_kwargs: dict[str, Any]
     ) -> None:
-        about = {"prog": f"plfed {self._command}", "description": self._summary(self._command)}
+        about = {"prog": f"plfed {self._command}", "description": COMMANDS[self._command]}
         self._has_run = self._command != "report"
         self.parser = self.init_parser(**about, dump_header=None) if self._has_run else Parser(**about)
         self._own_options = self.parser.add_method_arguments(

@@ -8,18 +8,15 @@ from typing import Any
 
 import safetensors.torch
 import torch
-import yaml
 from torch import Tensor
 
 from plfed import __version__
 from plfed.atomic import replace_file
-from plfed.engine.federation.simulation import Simulation
+from plfed.export.manifest import FORMAT_VERSION, MANIFEST, PREPROCESSING, SHARED, of_clients
+from plfed.export.modules import describe_module
 from plfed.export.programs import Program
 from plfed.file_names import file_names
 from plfed.trainer import FederatedTrainer
-
-FORMAT_VERSION = 1
-MANIFEST, PREPROCESSING, SHARED = "manifest.json", "preprocessing.json", "shared/global.safetensors"
 
 
 def export_models(
@@ -35,7 +32,7 @@ def export_models(
     """Write ``<client>.safetensors`` under the model's own keys, and return each client's file.
 
     Beside them go ``shared/global.safetensors`` (the server's tensors and the frozen ones), ``preprocessing.json`` and
-    ``manifest.json``, which names each client's file.
+    ``manifest.json``, which names each client's file. :func:`load_export` needs nothing else to predict.
 
     Args:
         trainer: A trainer with a run, after ``fit`` or ``load``.
@@ -59,7 +56,7 @@ def export_models(
         "algorithm": type(trainer.algorithm).__name__,
         "round": simulation.round,
         "run": hashlib.sha256(json.dumps([trainer.history, new and simulation.data.fingerprint]).encode()).hexdigest(),
-        "model": _model_settings(trainer, simulation),
+        **describe_module(trainer, simulation),
         "compact": compact,
         "shared": SHARED if shared else None,
         "clients": {client: f"{names[client]}.safetensors" for client in chosen},
@@ -78,33 +75,13 @@ def export_models(
     def finish() -> None:
         if shared:
             _save(shared, folder / SHARED)
-        _write_json(folder / PREPROCESSING, simulation.data.preprocessing())
+        preprocessing = simulation.data.preprocessing() | {"reader": simulation.data.describe_reader()}
+        _write_json(folder / PREPROCESSING, of_clients(preprocessing, manifest["clients"]))
         _write_json(folder / MANIFEST, manifest)
 
     ranks.on_each(write_own)
     ranks.on_first(finish)
     return {client: folder / name for client, name in manifest["clients"].items()}
-
-
-def _model_settings(trainer: FederatedTrainer, simulation: Simulation) -> dict[str, Any]:
-    """How to make the module again: its class and, from the command line, its arguments with the data's sizes."""
-    kind = type(simulation.model.module)
-    if trainer.config_text is None:
-        return {"class_path": f"{kind.__module__}.{kind.__qualname__}"}
-    spec = yaml.safe_load(trainer.config_text)["model"]
-    arguments = spec.get("init_args") or {}
-    if arguments.keys() & {"input_shape", "num_classes", "vocab_size"}:
-        info = simulation.data.info
-        sizes = {
-            "input_shape": list(info.input_shape),
-            "num_classes": info.num_classes and max(info.num_classes, arguments.get("num_classes") or 0),
-            "num_targets": None if info.num_classes else info.num_targets,
-            "vocab_size": info.vocab_size,
-        }
-        if info.word_vectors is not None:
-            sizes["embedding_dim"] = info.word_vectors.shape[1]
-        arguments.update({name: size for name, size in sizes.items() if name in arguments})
-    return spec
 
 
 def _start(folder: Path, manifest: dict[str, Any], overwrite: bool) -> None:

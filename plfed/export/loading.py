@@ -1,0 +1,180 @@
+"""Opens an export for prediction, with no run folder and no training data."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from plfed.client import ClientModule, context_of
+from plfed.data import FederatedDataModule
+from plfed.data.inputs import Request
+from plfed.data.io.tables.sheet import listed
+from plfed.data.readers import read_new_input, transform_of
+from plfed.data.words import Tokenizer
+from plfed.engine.execution.loader import BatchLoader
+from plfed.engine.model.rules import PREFIX, load_client_state
+from plfed.export.manifest import read_export
+from plfed.export.modules import info_of, layers_digest, make_module
+from plfed.export.rows import Row, check_clients, check_output, predicted_rows, write_rows
+from plfed.frozen_base import check_same_base, copy_module, describe_base
+from plfed.internals import tree_map
+from plfed.seeding import preserved_rng
+
+log = logging.getLogger(__name__)
+
+
+def load_export(folder: str | Path, model: ClientModule | None = None, tokenizer: Tokenizer | None = None) -> "Export":
+    """Open a folder that ``plfed export`` wrote. Like a config, it names classes that are then imported and run.
+
+    Args:
+        folder: The export.
+        model: An instance of the run's module, where the export cannot make one. It is left as it is.
+        tokenizer: The run's own tokenizer function, where the export cannot import it.
+    """
+    return Export(Path(folder).expanduser(), model, tokenizer)
+
+
+class Export:
+    """The clients' models and the preprocessing of one run, as :func:`load_export` opens them. It runs on the CPU.
+
+    Attributes:
+        clients: The ids of the clients that it has models for.
+        info: The shape of the task, with the names of the classes.
+        manifest: The contents of ``manifest.json``.
+        preprocessing: The contents of ``preprocessing.json``.
+    """
+
+    def __init__(self, folder: Path, model: ClientModule | None = None, tokenizer: Tokenizer | None = None) -> None:
+        if model is not None and not isinstance(model, ClientModule):
+            raise TypeError(f"`model` is a {type(model).__name__}. Give the run's ClientModule, such as a SplitModel.")
+        self.folder, self._given, self._tokenizer = folder, model, tokenizer
+        self.manifest, self.preprocessing = read_export(folder)
+        self.clients: list[str] = list(self.manifest["clients"])
+        self.info = info_of(self.manifest)
+        self._unchecked = True
+
+    def predict(
+        self,
+        inputs: str | Path,
+        client: str | None = None,
+        keep: Sequence[str] = (),
+        output: str | Path | None = None,
+        input_format: Mapping[str, Any] | None = None,
+    ) -> list[Row]:
+        """A row for each raw input, in order: the client, the input's name, the prediction and its probabilities.
+
+        Args:
+            inputs: A file or folder of raw input, in the form of the training data.
+            client: The client whose model predicts. Without one, each row of a table goes to the client that it names.
+            keep: Columns of a table to carry into the rows, such as an id.
+            output: A CSV file to write the rows to as well.
+            input_format: How the input is written, where that differs from the training files.
+        """
+        check_output(inputs, output)
+        check_clients([] if client is None else [client], self.clients)
+        if self.preprocessing["reader"] is None:
+            raise ValueError(
+                "The run's data was read by code of its own, which an export cannot hold. Predict with the run "
+                "instead, or give prepared inputs to `load_export(...).outputs`."
+            )
+        if (
+            self.manifest["format_version"] == 1
+            and self.preprocessing["reader"]["kind"] == "table"
+            and not input_format
+        ):
+            log.warning(
+                "An export of format 1 does not hold the run's `client_column`, `missing_values`, `decimal` or "
+                "`date_format`. Give any that it had in `input_format`, or export the run again."
+            )
+        data = FederatedDataModule()
+        data.transform = transform_of(self.preprocessing)
+        request = Request(inputs, client, self.clients, listed(keep), input_format or {})
+        found = read_new_input(self.preprocessing, request, self._tokenizer)
+
+        def predict(datasets: Mapping[str, Any]) -> dict[str, Any]:
+            return {owner: self._run(owner, dataset, data) for owner, dataset in datasets.items()}
+
+        rows = predicted_rows(found, request, predict, self._module, self.info)
+        if output is not None:
+            write_rows(rows, output)
+        return rows
+
+    def outputs(self, client: str, inputs: Any) -> Any:
+        """A client's outputs for a tensor or a map-style dataset of inputs that are ready for the model."""
+        return self._run(client, TensorDataset(inputs) if isinstance(inputs, Tensor) else inputs, FederatedDataModule())
+
+    def model(self, client: str) -> ClientModule:
+        """A module of its own with the client's weights, in eval mode."""
+        return self._load(copy_module(self._built), client)
+
+    def state_dict(self, client: str) -> dict[str, Tensor]:
+        """The client's tensors, with the shared ones if the export is compact."""
+        check_clients([client], self.clients)
+        return self._shared | self._tensors(self.manifest["clients"][client])
+
+    @cached_property
+    def _shared(self) -> dict[str, Tensor]:
+        return (
+            self._tensors(self.manifest["shared"]) if self.manifest.get("compact") and self.manifest["shared"] else {}
+        )
+
+    def _tensors(self, name: str) -> dict[str, Tensor]:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ValueError(f"The manifest of {self.folder} names {name}, which is outside it. Export the run again.")
+        try:
+            return safetensors.torch.load((self.folder / name).read_bytes())
+        except (SafetensorError, FileNotFoundError):
+            raise ValueError(f"{self.folder / name} is missing or damaged. Copy the export again.") from None
+
+    @cached_property
+    def _built(self) -> ClientModule:
+        module = make_module(self.manifest, None if self._given is None else copy_module(self._given))
+        check_same_base(self.manifest["base"], describe_base(module))
+        return module.cpu()
+
+    @cached_property
+    def _module(self) -> ClientModule:
+        """The one module that takes each client's weights in turn."""
+        return copy_module(self._built)
+
+    def _load(self, module: ClientModule, client: str) -> ClientModule:
+        state = self.state_dict(client)
+        if _in_float64(state):
+            module.double()
+        try:
+            load_client_state(module, state)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise ValueError(
+                f"The weights in {self.folder} do not fit the {type(module).__name__}: {cause} "
+                "In Python, pass the run's module as `load_export(folder, model=...)`."
+            ) from None
+        if self._unchecked and self.manifest["layers"] not in (None, layers_digest(module)):
+            log.warning("The %s has other layers than in training, so it may predict wrongly.", type(module).__name__)
+        self._unchecked = False
+        context = context_of(module)
+        context.client, context.rounds.completed = client, self.manifest["round"]
+        return module.eval()
+
+    def _run(self, client: str, dataset: Any, data: FederatedDataModule) -> Any:
+        if not len(dataset):
+            raise ValueError("There is nothing to predict. Give at least one input.")
+        module = self._load(self._module, client)
+        wide = any(parameter.dtype == torch.float64 for parameter in module.parameters())
+        loader = BatchLoader(data, torch.device("cpu"), torch.float64 if wide else torch.float32)
+        with torch.no_grad(), preserved_rng():
+            batches = loader.samples([dataset]).in_order(slice(0, 1), data.eval_batch_size)
+            outputs = [module.predict_step(batch, index) for index, (_, batch) in enumerate(batches)]
+        return tree_map(lambda *pieces: loader.cast(torch.cat(pieces)), *outputs)
+
+
+def _in_float64(state: Mapping[str, Tensor]) -> bool:
+    types = {tensor.dtype for key, tensor in state.items() if tensor.is_floating_point() and not key.startswith(PREFIX)}
+    return types == {torch.float64}

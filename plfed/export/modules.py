@@ -1,0 +1,136 @@
+"""Describes a run's module in JSON's types, and makes it again from that description."""
+
+import hashlib
+import inspect
+import pkgutil
+import re
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor, nn
+
+from plfed.client import ClientModule, arguments_of, overrides
+from plfed.data import DataInfo
+from plfed.engine.federation.simulation import Simulation
+from plfed.seeding import derive_seed, preserved_rng, seed_globals
+from plfed.trainer import FederatedTrainer
+
+# With these of torchvision's pretrained weights comes another network than without.
+_SHAPING_WEIGHTS = re.compile(r"(googlenet|inception_v3) [A-Z0-9_]+|\S+ \w*SWAG\w*")
+_BY_HAND = "In Python, pass an instance as `load_export(folder, model=...)`."
+
+
+def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[str, Any]:
+    """The entries of a manifest from which :func:`make_module` makes the module of ``simulation``."""
+    module, info = simulation.model.module, simulation.data.info
+    trained = trainer.client_models().simulation
+    if info.num_classes and _shapes(trained) == _shapes(simulation):  # New clients may lack the last classes.
+        info = replace(info, num_classes=max(info.num_classes, trained.data.info.num_classes or 0))
+    spec = _given_arguments(module) if trainer.config_text is None else yaml.safe_load(trainer.config_text)["model"]
+    _fill_in_sizes(spec.get("init_args") or {}, info)
+    return {
+        "model": spec,
+        "from_config": trainer.config_text is not None,
+        "seed": simulation.options.seed,
+        "info": {field.name: _plain(getattr(info, field.name)) for field in fields(info)},
+        "base": simulation.model.layout.base_description,
+        "layers": layers_digest(module),
+    }
+
+
+def _shapes(simulation: Simulation) -> dict[str, Any]:
+    return {name: slot.shape for name, slot in simulation.model.layout.slots.items()}
+
+
+def _plain(value: Any) -> Any:
+    """A tensor, such as word vectors, is known by its shape: the models' files hold its values."""
+    return {"shape": list(value.shape)} if isinstance(value, Tensor) else value
+
+
+def _given_arguments(module: ClientModule) -> dict[str, Any]:
+    """The class, and the arguments that the module was made with unless they include objects."""
+    kind = type(module)
+    spec: dict[str, Any] = {"class_path": f"{kind.__module__}.{kind.__qualname__}"}
+    if (given := arguments_of(module)) is not None:
+        parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+        names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+        if len(given[0]) <= len(names):
+            spec["init_args"] = dict(zip(names, given[0], strict=False)) | given[1]
+    return spec
+
+
+def _fill_in_sizes(arguments: dict[str, Any], info: DataInfo) -> None:
+    """Give a ready model the data's sizes, so that its arguments alone build its layers."""
+    if arguments.keys() & {"input_shape", "num_classes", "vocab_size"}:
+        sizes = {
+            "input_shape": list(info.input_shape),
+            "num_classes": info.num_classes and max(info.num_classes, arguments.get("num_classes") or 0),
+            "num_targets": None if info.num_classes else info.num_targets,
+            "vocab_size": info.vocab_size,
+        }
+        if info.word_vectors is not None:
+            sizes["embedding_dim"] = info.word_vectors.shape[1]
+        arguments.update({name: size for name, size in sizes.items() if name in arguments})
+
+
+def layers_digest(module: nn.Module) -> str:
+    """A digest of the names and classes of the innermost layers, which also tells apart those without weights."""
+    layers = sorted((name, type(own).__name__) for name, own in module.named_modules() if not any(own.children()))
+    return hashlib.sha256(repr(layers).encode()).hexdigest()[:16]
+
+
+def info_of(manifest: dict[str, Any]) -> DataInfo:
+    """The shape of the task that an export was trained on."""
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() == {"shape"}:
+            return torch.zeros(value["shape"])
+        return tuple(map(restored, value)) if isinstance(value, list) else value
+
+    known = {field.name for field in fields(DataInfo)}
+    return DataInfo(**{name: restored(value) for name, value in manifest["info"].items() if name in known})
+
+
+def make_module(manifest: dict[str, Any], given: ClientModule | None) -> ClientModule:
+    """The export's module, or the ``given`` one, built as it was for the run: under its seed, for its data."""
+    with preserved_rng():
+        seed_globals(derive_seed(manifest["seed"], "model"))
+        module = _instantiate(manifest) if given is None else given
+        seed_globals(derive_seed(manifest["seed"], "model"))
+        if overrides(module, "build"):
+            module.build(info_of(manifest))
+        module.setup("fit")
+        module.configure_model()
+    return module
+
+
+def _instantiate(manifest: dict[str, Any]) -> ClientModule:
+    path, arguments = manifest["model"]["class_path"], dict(manifest["model"].get("init_args") or {})
+    try:
+        kind = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ImportError(
+            f"The export's model is a {path}, which cannot be imported here ({error}). Put its module in the working "
+            f"folder. {_BY_HAND}"
+        ) from None
+    if not (isinstance(kind, type) and issubclass(kind, ClientModule)):
+        raise TypeError(f"The export names {path} as its model, which is no ClientModule. Export the run again.")
+    if "init_args" not in manifest["model"] and not manifest["from_config"] and manifest["format_version"] > 1:
+        raise ValueError(f"The {kind.__name__} was made from Python objects, which an export cannot hold. {_BY_HAND}")
+    # The export has every trained tensor, so the file or download that training started from is not needed.
+    starts_from_weights = path.startswith("plfed.") and arguments.get("weights") and manifest["base"] is None
+    if starts_from_weights and not _SHAPING_WEIGHTS.fullmatch(f"{arguments.get('name')} {arguments['weights']}"):
+        arguments["weights"] = None
+    if not manifest["from_config"]:
+        try:
+            inspect.signature(kind.__init__).bind(None, **arguments)
+        except TypeError as error:
+            raise TypeError(f"The export does not say how to make its {kind.__name__} ({error}). {_BY_HAND}") from None
+        return kind(**arguments)
+    from jsonargparse import ArgumentParser
+
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(ClientModule, "model", fail_untyped=False)
+    return parser.instantiate(parser.parse_object({"model": manifest["model"] | {"init_args": arguments}})).model
