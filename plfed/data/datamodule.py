@@ -1,6 +1,7 @@
 """The base of every data source: datasets by client and split."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +13,13 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from plfed.checks import check_count, check_range
-from plfed.data.batches import Collate, first_tensor, split_batch, take
+from plfed.data.batches import Collate, Split, first_tensor, split_batch, take
 from plfed.data.fingerprint import fingerprint
 from plfed.data.folds import check_fold, split_fold
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
-from plfed.data.labels import TargetReader
+from plfed.data.labels import TargetReader, TrainingTargets
 from plfed.data.partitions.splits import HoldOut
 from plfed.data.raw_text import is_text_to_write
 from plfed.data.transforms import Normalize
@@ -101,6 +102,7 @@ class FederatedDataModule(LightningDataModule):
         self.stratify = stratify
         self.folds, self.fold = check_fold(folds, fold)
         self.seed = 0
+        self._batch_rule: Split = split_batch
         self._seed_in_use: int | None = None
         self._given: Clients | None = None
 
@@ -161,6 +163,16 @@ class FederatedDataModule(LightningDataModule):
         if raw != self.raw_text:
             self.raw_text = raw
             self._forget_setup()
+
+    def split_with(self, split: Split) -> None:
+        """Tell inputs from targets by this rule. The trainer passes on the model's ``split_batch``."""
+        if split != self._batch_rule:
+            self._batch_rule = split
+            vars(self).pop("info", None)
+
+    def target_reader(self) -> TargetReader:
+        """Gives the targets of any of these datasets."""
+        return TargetReader(self.collate_fn, self._batch_rule)
 
     def setup(self, stage: str = "fit") -> None:
         """Load the clients, hold out newcomers and carve out validation data, unless done for the same seed."""
@@ -229,17 +241,18 @@ class FederatedDataModule(LightningDataModule):
             if not isinstance(target, Tensor):
                 raise TypeError(f"A target is {target!r:.40}. Give class indices, or floats for regression.")
             known = len(self.class_names) if self.class_names else self.num_classes
+            targets = TrainingTargets(self.clients.train.values(), self.target_reader(), target.shape[1:])
             if known is None and target.is_floating_point():
-                return DataInfo(shape, num_targets=target[0].numel())
-            return DataInfo(shape, known or self._count_classes(), class_names=self.class_names)
+                return DataInfo(shape, num_targets=target[0].numel(), targets=targets)
+            return DataInfo(shape, known or self._count_classes(), class_names=self.class_names, targets=targets)
 
     def _first_sample(self) -> tuple[Any, Any]:
-        return split_batch(take(next(iter(self.clients.train.values())), [0], self.collate_fn))
+        return self._batch_rule(take(next(iter(self.clients.train.values())), [0], self.collate_fn))
 
     def _count_classes(self) -> int:
         groups = [self.clients] if self.newcomers is None else [self.clients, self.newcomers]
         datasets = [dataset for group in groups for split in (group.train, group.val) for dataset in split.values()]
-        read = TargetReader(self.collate_fn)
+        read = self.target_reader()
         return max(2, 1 + max(int(read(dataset).max()) for dataset in datasets if len(dataset)))
 
     @cached_property
@@ -250,12 +263,14 @@ class FederatedDataModule(LightningDataModule):
 
     def preprocessing(self) -> dict[str, Any]:
         """What turns raw input into the model's input, and its output into a class, in JSON's types."""
-        described: dict[str, Any] = {"input_shape": list(self.info.input_shape)}
+        described: dict[str, Any] = {}
+        with suppress(TypeError):  # Batches that only the model's own steps can read, such as a detector's.
+            described["input_shape"] = list(self.info.input_shape)
         if isinstance(self.transform, Normalize):
             described["normalize"] = self.transform.describe()
         elif self.transform is not None:
             described["transform"] = getattr(self.transform, "__qualname__", type(self.transform).__qualname__)
-        if self.info.class_names is not None:
+        if "input_shape" in described and self.info.class_names is not None:
             described["class_names"] = list(self.info.class_names)
         return described
 
