@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -100,27 +100,36 @@ class FederatedCLI(LightningCLI):
         seeds: list[int] | int | None = None,
         grid: dict[str, Any] | None = None,
         output: Path | None = None,
-        metric: str | None = None,
+        metric: list[str] | str | None = None,
         jobs: int = 1,
         shard: str | None = None,
+        folds: int | None = None,
+        select: Literal["last", "best"] = "last",
+        search: dict[str, Any] | None = None,
+        trials: int | None = None,
     ) -> None:
         """Run algorithms over seeds and settings, and tabulate them. Repeat the command to continue.
 
         Args:
             algorithms: Class names, names with arguments as in [Local, Ditto: {mu: 0.1}], or config files. The default
                 is [Local, FedAvg, FedAvgFT, FedRep, Ditto].
-            seeds: The seeds. The default is the trainer's seed and the next two.
+            seeds: The seeds. The default is the trainer's seed and, without folds, the next two.
             grid: Settings to choose from on validation data, as in {model.lr: [0.01, 0.1], Ditto.mu: [0.1, 1]}.
             output: The study's folder. The default is a new one under runs/.
-            metric: The metric to choose by and to tabulate. The default is the model's first.
+            metric: The metrics to tabulate, as in [accuracy, auroc]. The first chooses settings and rounds, and may end
+                in _mean or _worst10. The default is the model's.
             jobs: How many runs to train at once.
             shard: The share of the runs to train here, such as 2/8. In a SLURM array, the default is the task's.
+            folds: Cross-validate within each client, in this many folds.
+            select: Whether to score the last round, or the best on validation data.
+            search: Ranges to search with Optuna, as in {model.lr: {low: 0.001, high: 1, log: true}}.
+            trials: The settings that a search tries for each algorithm, seed and fold. The default is 20.
         """
         from plfed.cli.comparing import compare
         from plfed.cli.planning import plan_trials
 
-        trials = plan_trials(self.settings, algorithms, seeds, grid or {}, self._args)
-        self.failed = compare(trials, self.trainer, output or self.trainer.run_dir, metric, jobs, shard)
+        planned = plan_trials(self.settings, algorithms, seeds, grid, self._args, folds, search, trials, select)
+        self.failed = compare(planned, self.trainer, output or self.trainer.run_dir, metric, jobs, shard, select)
 
     def report(
         self, folder: Path, output: Path | None = None, metric: str | None = None, baseline: Path | None = None
