@@ -200,9 +200,8 @@ class FederatedCLI(LightningCLI):
         chosen = None if clients is None else [str(client) for client in clients]
         files = export_models(self.trainer, output, chosen, compact=compact, programs=programs, overwrite=overwrite)
         if self.trainer.is_global_zero:
-            print(
-                f"Wrote the models of {len(files):,} client{'s' * (len(files) > 1)} of {self.trainer.run_dir} to {output}"
-            )
+            count = f"{len(files):,} client{'s' * (len(files) > 1)}"
+            print(f"Wrote the models of {count} of {self.trainer.run_dir} to {output}")
 
     def predict(
         self,

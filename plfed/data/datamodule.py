@@ -213,13 +213,13 @@ class FederatedDataModule(LightningDataModule):
     def _choose_fold(self, folds: int) -> None:
         if self.window_gap is not None:
             raise ValueError("`folds` would train on what comes after the test data in time or text. Leave it out.")
-        old, read = self.clients, TargetReader(self.collate_fn)
+        old, read = self.clients, self.target_reader()
         train, test = split_fold(old.train, old.test, folds, self.fold, self.seed, read)
         self.clients = Clients(train, old.val, test)
 
     def _carve_validation(self) -> None:
         hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap, self.stratify)
-        read, train, val = TargetReader(self.collate_fn), {}, {}
+        read, train, val = self.target_reader(), {}, {}
         for client, dataset in self.clients.train.items():
             kept, held = hold_out(client, len(dataset), read(dataset).numpy() if self.stratify else None)
             train[client] = Subset(dataset, kept.tolist())
@@ -297,7 +297,8 @@ class FederatedDataModule(LightningDataModule):
     def _stored_input(self) -> Tensor | None:
         """A sample's input before any transform, if it is a plain tensor."""
         self._ensure_setup()
-        with preserved_rng():
+        stored = None
+        with preserved_rng(), suppress(TypeError):
             stored = self._first_sample()[0]
         return stored[0] if self.collate_fn is None and isinstance(stored, Tensor) else None
 

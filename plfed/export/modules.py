@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from plfed.client import ClientModule, arguments_of, overrides
 from plfed.data import DataInfo
+from plfed.data.labels import TargetReader, TrainingTargets
 from plfed.engine.federation.simulation import Simulation
 from plfed.seeding import derive_seed, preserved_rng, seed_globals
 from plfed.trainer import FederatedTrainer
@@ -24,20 +25,56 @@ _BY_HAND = "In Python, pass an instance as `load_export(folder, model=...)`."
 
 def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[str, Any]:
     """The entries of a manifest from which :func:`make_module` makes the module of ``simulation``."""
-    module, info = simulation.model.module, simulation.data.info
+    module, info = simulation.model.module, known_info(simulation)
     trained = trainer.client_models().simulation
     if info.num_classes and _shapes(trained) == _shapes(simulation):  # New clients may lack the last classes.
-        info = replace(info, num_classes=max(info.num_classes, trained.data.info.num_classes or 0))
+        info = replace(info, num_classes=max(info.num_classes, known_info(trained).num_classes or 0))
     spec = _given_arguments(module) if trainer.config_text is None else yaml.safe_load(trainer.config_text)["model"]
-    _fill_in_sizes(spec.get("init_args") or {}, info)
+    _fill_in_sizes(spec.get("init_args") or {}, getattr(module, "task_info", None) or info)
+    plain = {field.name: _plain(getattr(info, field.name)) for field in fields(info)}
     return {
         "model": spec,
         "from_config": trainer.config_text is not None,
         "seed": simulation.options.seed,
-        "info": {field.name: _plain(getattr(info, field.name)) for field in fields(info)},
+        "info": plain | {"targets": _StoredTargets.describe(info, module)},
         "base": simulation.model.layout.base_description,
         "layers": layers_digest(module),
     }
+
+
+def known_info(simulation: Simulation) -> DataInfo:
+    """The shape of the task. Nothing is known of batches that only the model's own steps can read."""
+    try:
+        return simulation.data.info
+    except TypeError:
+        return DataInfo(())
+
+
+class _StoredTargets(TrainingTargets):
+    """Answers a module's ``build`` as the training targets did."""
+
+    def __init__(self, shape: list[int], indicators: Any, counts: list[Any] | None) -> None:
+        super().__init__((), TargetReader(), shape)
+        self.indicators, self._counts = indicators, counts
+
+    @staticmethod
+    def describe(info: DataInfo, module: ClientModule) -> dict[str, Any] | None:
+        """A ready model counts classes for its loss alone, so the counts are kept for a user's own module only."""
+        if (targets := info.targets) is None or not overrides(module, "build"):
+            return None
+        indicators, counts = vars(targets).get("indicators"), None  # It is there if the module has asked for it.
+        if not getattr(module.build, "__module__", "").startswith("plfed."):
+            if indicators == "multilabel":
+                counts = targets.label_counts().tolist()
+            elif info.num_classes:
+                counts = targets.class_counts(info.num_classes).tolist()
+        return {"shape": list(targets.shape), "indicators": indicators, "counts": counts}
+
+    def class_counts(self, classes: int) -> Tensor:
+        return torch.tensor(((self._counts or [1] * classes) + [0] * classes)[:classes])
+
+    def label_counts(self) -> Tensor:
+        return torch.tensor(self._counts or [[1] * self.width] * 2)
 
 
 def _shapes(simulation: Simulation) -> dict[str, Any]:
@@ -87,6 +124,8 @@ def info_of(manifest: dict[str, Any]) -> DataInfo:
     def restored(value: Any) -> Any:
         if isinstance(value, dict) and value.keys() == {"shape"}:
             return torch.zeros(value["shape"])
+        if isinstance(value, dict) and "indicators" in value:
+            return _StoredTargets(**value)
         return tuple(map(restored, value)) if isinstance(value, list) else value
 
     known = {field.name for field in fields(DataInfo)}

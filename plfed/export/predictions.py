@@ -6,7 +6,6 @@ from typing import Any
 
 from plfed.data.inputs import NewInput, Request
 from plfed.data.io.tables.sheet import listed
-from plfed.data.labels import TargetReader
 from plfed.data.readers import read_new_input
 from plfed.engine.evaluation.client_models import ClientModels
 from plfed.export.rows import Row, check_output, described, label, predicted_rows, write_rows
@@ -52,7 +51,7 @@ def _on_test_data(models: ClientModels, client: str | None) -> list[Row]:
     datasets = {name: data for name, data in simulation.clients.test.items() if client in (None, name) and len(data)}
     if not datasets:
         raise ValueError("There is no test data to predict on. Give a file of input.")
-    rows, read, info = [], TargetReader(simulation.data.collate_fn), simulation.data.info
+    rows, read, info = [], simulation.data.target_reader(), simulation.data.info
     for name, outputs in models.predict(datasets).items():
         targets = read(datasets[name]).view(len(datasets[name]), -1).tolist()
         predicted = described(outputs, simulation.model.module, info)
