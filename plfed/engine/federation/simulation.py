@@ -27,6 +27,7 @@ from plfed.engine.model.binding import BoundModule
 from plfed.engine.model.packing import pack, unpack
 from plfed.engine.model.stand_in import TrainerStandIn
 from plfed.engine.model.weights import Weights, finite_rows
+from plfed.frozen_base import check_same_base
 
 
 class SimulationState(TypedDict):
@@ -61,9 +62,11 @@ class Simulation:
         self.intact, self.interruption = True, Interruption(ranks)
         self.sampler = make_sampler(options, len(clients.train))
         self._check_settings()
-        self.model = BoundModule(module, ranks.device, options.precision)
+        self.model = BoundModule(module, ranks.device, options.precision, movable=algorithm.moves_frozen)
         self.model.trainer = TrainerStandIn(module, data, options.max_rounds, self.sampler.rate, options.clip_norm)
         layout = self.model.layout
+        for base in ranks.gather(layout.base_description) if ranks.size > 1 else ():  # Each rank loads its own.
+            check_same_base(base, layout.base_description)
         if initial is not None and layout.fits(initial):  # The caller is the one to say how a misfit differs.
             layout.start_from(initial)
         elif ranks.size > 1:
