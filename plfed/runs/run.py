@@ -53,6 +53,7 @@ class Run:
             data.read_as_stored(checkpoint.data_state())
         if checkpoint is not None and not training:
             adopt_state(data, checkpoint.identity["data_class"], checkpoint.data_state())
+        data.keep_text(model.reads_text)
         _prepare(model, data, options.seed, ranks)
         scratch = folder.path if folder is not None and training else None
 
@@ -72,6 +73,7 @@ class Run:
             return self
         if data is not old.data and type(data) is type(old.data):
             data.read_as_stored(old.data.state_dict())
+        data.keep_text(model.reads_text)
         _prepare(None if model is old.model.module else model, data, old.options.seed, old.ranks)
         new = Simulation(
             model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.model.layout.values()
