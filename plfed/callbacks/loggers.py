@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from plfed.callbacks.base import Callback
+from plfed.callbacks.tracking import TrackedRuns
 from plfed.configured import describe
+from plfed.engine.federation.interruption import Interrupted
 from plfed.runs.folder import is_run_folder
 
 if TYPE_CHECKING:
@@ -25,38 +28,57 @@ class LogToLoggers(Callback):
         self.loggers = list(given) if isinstance(given, Iterable) else [given]
         if wrong := [own for own in self.loggers if not isinstance(own, Logger)]:
             raise TypeError(f"`logger` is {wrong[0]!r:.40}. Give Lightning loggers, or `True` for TensorBoard.")
-        self._fitting = False
+        self._fitting, self._tracked = False, TrackedRuns([], {})
 
     def on_fit_start(self, trainer: FederatedTrainer) -> None:
         assert trainer.run_dir is not None
         self._fitting = True
         if self._default:
             self.loggers = [_tensorboard(trainer.run_dir, trainer.is_global_zero)]
+        self._track(trainer)
         for logger in self._writers(trainer):
             replay = self._default
             if isinstance(logger, CSVLogger):
                 if Path(logger.log_dir).resolve() == trainer.run_dir.resolve():
                     raise ValueError("The CSVLogger would replace the run's own metrics.csv. Give it a `name`.")
                 replay = not logger.experiment.metrics_keys  # It deletes its file when it is opened again.
-            if type(logger) is not CSVLogger:
-                logger.log_hyperparams({"algorithm": describe(trainer.algorithm), "seed": trainer.seed})
-            for row in trainer.history if replay else ():
+            if type(logger) is not CSVLogger and not self._tracked.continues(logger):
+                logger.log_hyperparams(self._tracked.settings)
+            for row in trainer.history if replay else self._tracked.lacking(logger, trainer.history):
                 logger.log_metrics(dict(row), row["round"])
+        self._tracked.remember(trainer.run_dir)
 
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
         for logger in self._writers(trainer):
-            logger.log_metrics(dict(metrics), trainer.current_round)
+            if not self._tracked.holds(logger, trainer.current_round):
+                logger.log_metrics(dict(metrics), trainer.current_round)
 
     def log_scores(self, trainer: FederatedTrainer, scores: Mapping[str, float]) -> None:
         """Log the scores of ``validate`` or ``test``."""
-        self.on_round_end(trainer, scores)
-        for logger in () if self._fitting else self._writers(trainer):
-            logger.finalize("success")
+        if not self._fitting:
+            self._track(trainer)
+        for logger in self._writers(trainer):
+            logger.log_metrics(dict(scores), trainer.current_round)
+            if not self._fitting:
+                logger.finalize("success")
 
     def teardown(self, trainer: FederatedTrainer) -> None:
         self._fitting = False
         for logger in self._writers(trainer):
-            logger.finalize("success" if trainer.finished else "failed")
+            if isinstance(sys.exception(), Interrupted) and not trainer.finished:
+                self._tracked.suspend(logger)
+            else:
+                logger.finalize("success" if trainer.finished else "failed")
+
+    def _track(self, trainer: FederatedTrainer) -> None:
+        if not self.loggers:
+            return
+        settings: dict[str, Any] = {"algorithm": describe(trainer.algorithm), "seed": trainer.seed}
+        if hyperparameters := trainer.client_models().simulation.model.module.hparams:
+            settings["model"] = describe(hyperparameters)
+        self._tracked = TrackedRuns(self._writers(trainer), settings)
+        if trainer.run_dir is not None:
+            self._tracked.reopen(trainer.run_dir, trainer.current_round)
 
     def _writers(self, trainer: FederatedTrainer) -> list[Logger]:
         return self.loggers if trainer.is_global_zero else []

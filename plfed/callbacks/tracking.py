@@ -1,0 +1,93 @@
+"""Keeps a run in one W&B or MLflow run, however often it is stopped and resumed."""
+
+import json
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.loggers import Logger
+from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
+
+from plfed.atomic import replace_file
+from plfed.cluster.environment import slurm_job
+from plfed.internals import mlflow_client, suggest_run_id
+
+FILE = "loggers.json"
+Tracker = MLFlowLogger | WandbLogger
+
+
+class TrackedRuns:
+    """The runs of those ``loggers`` that have any, for a run with these ``settings``.
+
+    Their ids lie in the run's folder and not in its checkpoints, so that a job which is killed in its first round
+    finds them, and a branch in another folder does not.
+    """
+
+    def __init__(self, loggers: Iterable[Logger], settings: dict[str, Any]) -> None:
+        self.settings = settings
+        trackers = [logger for logger in loggers if isinstance(logger, Tracker)]
+        kinds = ["mlflow" if isinstance(logger, MLFlowLogger) else "wandb" for logger in trackers]
+        self._trackers = {f"{kind}:{kinds[: i + 1].count(kind)}": trackers[i] for i, kind in enumerate(kinds)}
+        self._saved: dict[str, str] = {}
+        self._rounds: dict[Logger, int] = {}
+
+    def reopen(self, folder: Path, rounds: int) -> None:
+        """Point the loggers at the runs of ``folder``. With no ``rounds`` saved, other settings make a new run."""
+        with suppress(OSError, ValueError, KeyError, TypeError):  # Without a readable file, each starts a new run.
+            saved = json.loads((folder / FILE).read_bytes())
+            if rounds or saved["settings"] == json.loads(json.dumps(self.settings)):
+                self._saved = dict(saved["runs"])
+        for key, logger in self._trackers.items():
+            if key in self._saved and _exists(logger, self._saved[key]):
+                suggest_run_id(logger, self._saved[key])
+
+    def remember(self, folder: Path) -> None:
+        if runs := {key: _run_id(logger) for key, logger in self._trackers.items()}:
+            replace_file(folder / FILE, json.dumps({"runs": self._saved | runs, "settings": self.settings}, indent=2))
+
+    def continues(self, logger: Logger) -> bool:
+        return any(own is logger and self._saved.get(key) == _run_id(own) for key, own in self._trackers.items())
+
+    def lacking(self, logger: Logger, history: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+        """Mark the logger's run as running, and give the rows that it lacks. Only MLflow can be asked offline."""
+        if not isinstance(logger, MLFlowLogger):
+            return ()
+        logger.experiment.update_run(logger.run_id, status="RUNNING")
+        if not self.continues(logger):
+            return ()
+        logged = logger.experiment.get_metric_history(logger.run_id, "round")
+        self._rounds[logger] = last = max((metric.step for metric in logged), default=len(history))
+        return history[last:]
+
+    def holds(self, logger: Logger, round: int) -> bool:
+        """Whether the logger has this round from before a kill, which came after the last checkpoint."""
+        return round <= self._rounds.get(logger, 0)
+
+    def suspend(self, logger: Logger) -> None:
+        """Close the logger of a run that a signal has stopped, and that has not failed."""
+        logger.finalize("KILLED" if isinstance(logger, MLFlowLogger) else "finished")
+        if isinstance(logger, WandbLogger) and slurm_job():
+            logger.experiment.mark_preempting()
+            logger.experiment.finish(exit_code=1)  # With 0, W&B would take the run for complete.
+
+
+def _run_id(logger: Tracker) -> str:
+    return str(logger.run_id if isinstance(logger, MLFlowLogger) else logger.experiment.id)
+
+
+def _exists(logger: Tracker, run_id: str) -> bool:
+    """Whether the run can be continued. W&B makes one that it does not know."""
+    if isinstance(logger, WandbLogger):
+        return True
+    from mlflow.exceptions import MlflowException
+
+    try:
+        if mlflow_client(logger).get_run(run_id).info.lifecycle_stage == "active":
+            return True
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+    warnings.warn(f"MLflow does not have this run's earlier rounds (run {run_id}), so it gets a new run.", stacklevel=1)
+    return False
