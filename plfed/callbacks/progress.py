@@ -44,7 +44,7 @@ class ProgressBar(Callback):
             self._bar.start()
 
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
-        for prefix in ("train/loss", "val/personal/", "test/personal/"):
+        for prefix in ("train/loss", "val/personal/", "test/personal/", "epsilon"):
             if name := next((name for name in metrics if name.startswith(prefix)), None):
                 self._shown[name] = metrics[name]
         done, now = trainer.current_round, time.monotonic()
