@@ -8,7 +8,7 @@ crosses over with :func:`upload` and :func:`download`.
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, Literal
 
@@ -152,6 +152,29 @@ def forked_rng(device: torch.device | None = None) -> AbstractContextManager[Any
 def has_cudnn(device: torch.device) -> bool:
     """Whether cuDNN runs the recurrent layers. It copies their weights, and has no backward pass in eval mode."""
     return device.type == "cuda"
+
+
+def recurrent_kernels(
+    device: torch.device, autocast_dtype: torch.dtype | None, backward_in_eval: bool = False
+) -> AbstractContextManager[Any]:
+    """Keep recurrent layers away from a library that cannot run this pass.
+
+    cuDNN has no backward pass in eval mode, and under bfloat16 may run in float16, whose loss is then not scaled. On
+    most CPUs, oneDNN fails in 16 bits.
+    """
+    if has_cudnn(device) and (backward_in_eval or autocast_dtype == torch.bfloat16):
+        return _switched_off(torch.backends.cudnn)
+    return _switched_off(torch.backends.mkldnn) if is_host(device) and autocast_dtype else nullcontext()
+
+
+@contextmanager
+def _switched_off(library: Any) -> Iterator[None]:
+    """Touch no other flag. The library's ``flags`` resets them all, and fails once ``fp32_precision`` is set."""
+    before, library.enabled = library.enabled, False
+    try:
+        yield
+    finally:
+        library.enabled = before
 
 
 def cudnn_misreads(autocast_dtype: torch.dtype | None) -> bool:
