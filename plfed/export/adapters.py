@@ -16,8 +16,10 @@ from torch import Tensor
 
 from plfed import __version__
 from plfed.atomic import replace_file
+from plfed.engine.evaluation.client_models import ClientModels
 from plfed.engine.federation.simulation import Simulation
 from plfed.engine.model.lora import LoraLayer, lora_layers
+from plfed.engine.model.rules import holds_rule
 from plfed.file_names import file_names
 from plfed.models.interop.lora import PREFIX, is_within
 from plfed.trainer import FederatedTrainer
@@ -74,6 +76,13 @@ def export_adapters(
     return {client: folder / name for client, name in names.items()}
 
 
+def has_adapters(models: ClientModels) -> bool:
+    """Whether the clients' models are a ``PeftModel``'s weights, with no prediction rule of the algorithm's."""
+    if not hasattr(getattr(models.simulation.model.module, "network", None), "get_base_model"):
+        return False
+    return not holds_rule(models.state_dict(models.ids[0]))
+
+
 def _make_room(folder: Path, manifest: dict[str, Any], overwrite: bool) -> None:
     """Adapters of the same run stay listed, and those of another are never mixed in."""
     earlier = json.loads((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).is_file() else None
@@ -117,6 +126,10 @@ class AdapterWriter:
     def write(self, own: Mapping[str, Tensor], folder: Path) -> None:
         from peft import get_peft_model_state_dict
 
+        if holds_rule(own):
+            raise ValueError(
+                "This algorithm predicts by a rule of its own, which an adapter cannot hold. Export without `format`."
+            )
         first = self._active[0]
         state, config = self._network.state_dict() | dict(own), replace(self._network.peft_config[first])
         if self._merges:

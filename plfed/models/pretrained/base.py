@@ -36,7 +36,7 @@ class PretrainedModel(WrappedModel):
         activation_checkpointing: Compute activations again in the backward pass, which saves memory.
         preprocess: Whether images are resized and normalised as in the model's training, or go in as they are.
         num_classes: The number of classes. Give it, or ``num_targets``, to build the network without data.
-        num_targets: The number of values to predict, for regression.
+        num_targets: The number of values to predict, for regression; 0 for a language model.
         weights: Adapters and a head to start from: a client's file, or an export's folder for its shared tensors.
         lr: The learning rate. The default is 0.001, or 0.00005 if the whole network trains.
         momentum: AdamW's β₁.
@@ -94,7 +94,7 @@ class PretrainedModel(WrappedModel):
         if num_classes is not None and num_targets is not None:
             raise ValueError("Give `num_classes` to classify or `num_targets` to regress, not both.")
         self._least_classes = None if num_classes is None else check_count("num_classes", num_classes, 2)
-        self._given_targets = None if num_targets is None else check_count("num_targets", num_targets)
+        self._given_targets = None if num_targets is None else check_count("num_targets", num_targets, 0)
         self._outputs: int | None = None
         self.weights = weights
 
@@ -107,8 +107,8 @@ class PretrainedModel(WrappedModel):
         raise NotImplementedError
 
     def _build_without_data(self) -> None:
-        if outputs := self._least_classes or self._given_targets:
-            self.regression = self._least_classes is None
+        if (outputs := self._least_classes or self._given_targets) is not None:
+            self.regression = bool(self._given_targets)
             self._resize(outputs)
 
     def build(self, info: DataInfo) -> None:

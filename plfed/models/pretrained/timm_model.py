@@ -45,6 +45,7 @@ class TimmModel(PretrainedModel):
 
     def _load(self, outputs: int) -> tuple[nn.Module, list[str]]:
         timm = require("timm", self.extra)
+        check_count("num_targets", outputs)
         with explained(self.name):
             network = timm.create_model(self._source, pretrained=True, num_classes=outputs)
         if self._base_dtype != "auto":

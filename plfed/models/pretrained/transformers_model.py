@@ -63,7 +63,8 @@ class TransformersModel(PretrainedModel):
         if not self.reads_text:
             preprocess = partial(_pixel_values, self._fetch("AutoImageProcessor")) if self.preprocess else None
             self.pixels = Pixels(preprocess, getattr(self._config, "num_channels", 3))
-        self._build_without_data()
+        if task != "causal_lm":
+            self._build_without_data()
 
     @property
     def _library(self) -> Any:
