@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 from plfed.client import ClientModule, RoundCounter, check_before_training, context_of, is_lightning_module
 from plfed.data import FederatedDataModule
-from plfed.devices import cudnn_misreads, has_cudnn, without_cudnn
+from plfed.devices import has_cudnn, recurrent_kernels
 from plfed.engine.model.attributes import Attributes
 from plfed.engine.model.layout import Layout
 from plfed.engine.model.modes import Modes
@@ -164,7 +164,7 @@ class BoundModule:
 
         def run(function: Callable[..., Any], *arguments: Any) -> Any:
             self.context.logged = {}
-            with self.precision.autocast(self.device), self._cudnn():
+            with self.precision.autocast(self.device), self._kernels():
                 return function(*arguments)
 
         self.bind(weights.named())
@@ -183,16 +183,15 @@ class BoundModule:
         stack.enter_context(self.precision.autocast(self.device))
         if batch_size == 1 and self._norms:
             stack.enter_context(self._lone_sample())
-        if self.moves_weights:
-            stack.enter_context(self._cudnn(backward=True))
+        if self._recurrent:
+            stack.enter_context(self._kernels(backward=True))
         return stack
 
-    def _cudnn(self, backward: bool = False) -> AbstractContextManager[Any]:
-        """Its recurrent layers have no backward pass in eval mode, and misread some autocasts."""
-        if not self.moves_weights:
+    def _kernels(self, backward: bool = False) -> AbstractContextManager[Any]:
+        if not self._recurrent:
             return nullcontext()
         frozen = backward and not all(layer.training for layer in self._recurrent)
-        return without_cudnn() if frozen or cudnn_misreads(self.precision.autocast_dtype) else nullcontext()
+        return recurrent_kernels(self.device, self.precision.autocast_dtype, frozen)
 
     @contextmanager
     def _lone_sample(self) -> Iterator[None]:
