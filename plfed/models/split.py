@@ -10,7 +10,9 @@ from torch import nn
 
 from plfed.checks import check_count
 from plfed.client import HOOKS, defines, is_lightning_module, overrides
+from plfed.frozen_base import with_base
 from plfed.models.base import SupervisedModel
+from plfed.models.interop.own import adopt_transformers, logits_of
 from plfed.models.surgery import find_module, load_weights, swap_batch_norm
 
 
@@ -48,14 +50,15 @@ class WrappedModel(SupervisedModel):
         return self.network.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Load a state dict of the network."""
-        return self.network.load_state_dict(state_dict, *args, **kwargs)
+        """Load a state dict of the network. A frozen base need not be in it."""
+        return self.network.load_state_dict(with_base(self, state_dict), *args, **kwargs)
 
 
 class SplitModel(WrappedModel):
     """Any ``nn.Module``, split into a body and a head by name.
 
-    A ``LightningModule`` needs no edits: its steps, its hooks, its ``self.log`` and its optimizer are used.
+    A ``LightningModule`` needs no edits: its steps, its hooks, its ``self.log`` and its optimizer are used. So is a
+    Transformers model's task, and under PEFT its frozen base is held once and never stored.
 
     Args:
         network: The module. Its weights are every client's starting point.
@@ -79,8 +82,9 @@ class SplitModel(WrappedModel):
         self.regression = regression
         self._prepare(network, _last_layer(network) if head is None else _matching(network, head))
         self.network = network
+        self._wraps_transformers = adopt_transformers(self, network)
         if weights is not None:
-            load_weights(network, weights, replaceable=self.head_names)
+            load_weights(network, weights, replaceable=self.head_names, base=self.frozen_base)
         if is_lightning_module(network):
             self._adopt(network)
 
@@ -91,8 +95,11 @@ class SplitModel(WrappedModel):
     def forward(self, inputs: Any) -> Any:
         """Call the network. Several inputs, as a tuple or a dict, are its arguments if it takes several."""
         if isinstance(inputs, Mapping | tuple) and not _takes_one_argument(self.network.forward):
-            return self.network(**inputs) if isinstance(inputs, Mapping) else self.network(*inputs)
-        return self.network(inputs)
+            return self._read_output(self.network(**inputs) if isinstance(inputs, Mapping) else self.network(*inputs))
+        return self._read_output(self.network(inputs))
+
+    def _read_output(self, output: Any) -> Any:
+        return logits_of(output) if self._wraps_transformers else output
 
     @property
     def hparams(self) -> Any:
