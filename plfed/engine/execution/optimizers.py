@@ -82,6 +82,10 @@ class OptimizerFactory:
         self._refresh()
 
     @property
+    def schedulers(self) -> list[Any]:
+        return [config.scheduler for config in self._schedules]
+
+    @property
     def scheduler(self) -> Any:
         return self._schedules[0].scheduler if self._schedules else None
 
