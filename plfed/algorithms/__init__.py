@@ -20,8 +20,10 @@ from plfed.algorithms.fedbabu import FedBABU
 from plfed.algorithms.fedbn import FedBN
 from plfed.algorithms.fedcp import FedCP
 from plfed.algorithms.fedcr import FedCR
+from plfed.algorithms.feddpa import FedDPA
 from plfed.algorithms.feddyn import FedDyn
 from plfed.algorithms.fedem import FedEM
+from plfed.algorithms.fedex_lora import FedExLoRA
 from plfed.algorithms.fedfomo import FedFomo
 from plfed.algorithms.fedgh import FedGH
 from plfed.algorithms.fedlc import FedLC
@@ -64,6 +66,7 @@ from plfed.protocol import (
     Cohort,
     Configured,
     Evaluation,
+    LoraLayer,
     ModelPass,
     Objective,
     Part,
@@ -78,6 +81,7 @@ from plfed.protocol import (
     Work,
     average,
     load_client_state,
+    lora_layers,
 )
 
 __all__ = [
@@ -112,8 +116,10 @@ __all__ = [
     "FedBN",
     "FedCP",
     "FedCR",
+    "FedDPA",
     "FedDyn",
     "FedEM",
+    "FedExLoRA",
     "FedFomo",
     "FedGH",
     "FedLC",
@@ -133,6 +139,7 @@ __all__ = [
     "LinearFedRep",
     "Local",
     "LocalClient",
+    "LoraLayer",
     "Mean",
     "Median",
     "ModelPass",
@@ -171,6 +178,7 @@ __all__ = [
     "check_positive",
     "check_range",
     "load_client_state",
+    "lora_layers",
     "no_prototypes",
     "put_rows",
     "shared_part",
