@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -73,33 +73,58 @@ def _attempt(
             on_first(lambda: record_outcome(home, *failure))
 
 
+class _Worker:
+    """A process that trains one run after another, so that a crash ends that run alone.
+
+    It is forked from one that has done the imports.
+    """
+
+    def __init__(self, slot: int, train: bytes, threads: int) -> None:
+        context: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
+        context.set_forkserver_preload(["plfed.study.training", "lightning.pytorch.cli", "torch._dynamo"])
+        self.slot, (self.connection, theirs) = slot, context.Pipe()
+        self.process = context.Process(target=_work, args=(theirs, train, threads, _environment(slot)))
+        self.process.start()
+        theirs.close()
+
+    def begin(self, trial: Trial, home: Path) -> None:
+        self.trial, self.home, self.start = trial, home, time.perf_counter()
+        with suppress(OSError):  # If it has died, `end` says so.
+            self.connection.send((trial, home))
+
+    def end(self) -> bool:
+        """Wait for the run, and return whether the process is still there."""
+        with suppress(EOFError, OSError):
+            return self.connection.recv()
+        self.process.join()
+        if self.process.exitcode and not is_finished(self.home):
+            record_outcome(self.home, f"Its process ended with status {self.process.exitcode}.")
+        return False
+
+
 def _at_once(folder: Path, trials: Sequence[Trial], train: Train, jobs: int) -> Ended:
-    """A process a run, so that a crash ends that run alone. They are forked from one that has done the imports."""
-    context: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
-    context.set_forkserver_preload(["plfed.study.training", "lightning.pytorch.cli", "torch._dynamo"])
     pickled = cloudpickle.dumps(train)  # A notebook's own classes go along.
-    waiting, free, threads = list(trials), list(range(jobs)), max(1, torch.get_num_threads() // jobs)
-    running: dict[int, tuple[Any, Trial, int, float]] = {}
+    waiting, threads = list(trials), max(1, torch.get_num_threads() // jobs)
+    workers: dict[int, _Worker] = {}
+    busy: dict[Any, _Worker] = {}
     try:
         with _signals_as_exits():
-            while waiting or running:
-                while waiting and free:
-                    trial, slot = waiting.pop(0), free.pop(0)
-                    arguments = trial, folder / trial.folder, pickled, threads, _environment(slot)
-                    (process := context.Process(target=_work, args=arguments)).start()
-                    running[process.sentinel] = process, trial, slot, time.perf_counter()
-                for sentinel in wait(running):
-                    process, trial, slot, start = running.pop(sentinel)  # type: ignore[arg-type]
-                    process.join()
-                    if process.exitcode and not is_finished(folder / trial.folder):
-                        record_outcome(folder / trial.folder, f"Its process ended with status {process.exitcode}.")
-                    free.append(slot)
-                    yield trial, time.perf_counter() - start
+            while waiting or busy:
+                for slot in sorted(set(range(jobs)) - {worker.slot for worker in busy.values()})[: len(waiting)]:
+                    worker = workers[slot] = workers.get(slot) or _Worker(slot, pickled, threads)
+                    worker.begin(trial := waiting.pop(0), folder / trial.folder)
+                    busy[worker.connection] = worker
+                for connection in wait(busy):
+                    if not (worker := busy.pop(connection)).end():
+                        del workers[worker.slot]
+                    yield worker.trial, time.perf_counter() - worker.start
     finally:
-        for process, *_ in running.values():
-            process.terminate()  # It saves its last complete round.
-        for process, *_ in running.values():
-            process.join()
+        for worker in workers.values():
+            worker.connection.close()
+        for worker in busy.values():
+            worker.process.terminate()  # It saves its last complete round.
+        for worker in workers.values():
+            worker.process.join()
 
 
 def _environment(slot: int) -> dict[str, str]:
@@ -111,11 +136,15 @@ def _environment(slot: int) -> dict[str, str]:
     return {**os.environ, "CUDA_VISIBLE_DEVICES": names[slot % count]}
 
 
-def _work(trial: Trial, home: Path, train: bytes, threads: int, environment: dict[str, str]) -> None:
+def _work(connection: Connection, pickled: bytes, threads: int, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     torch.set_num_threads(threads)
-    with suppress(KeyboardInterrupt):
-        _attempt(trial, home, cloudpickle.loads(train))
+    with suppress(KeyboardInterrupt, EOFError, BrokenPipeError):
+        train = cloudpickle.loads(pickled)
+        while True:
+            trial, home = connection.recv()
+            _attempt(trial, home, train)
+            connection.send(True)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from plfed.seeding import derive_seed
+from plfed.seeding import derive_seed, numpy_generator
 from plfed.study.criteria import criterion, direction, plain_name, scored_metrics
 from plfed.study.folder import Design, Trial, as_proposed, error_of, is_finished
 from plfed.study.records import RunRecord
@@ -46,15 +46,15 @@ def wave_of(trial: Trial) -> int:
 
 def propose(folder: Path, trial: Trial, search: Sequence[Trial], design: Design) -> Trial | None:
     """``trial`` with a setting, or ``None`` while a trial of ``search`` that it learns from has not ended."""
+    if wave_of(trial) == 0:
+        return replace(trial, setting={option: _spread_out(trial, option) for option in trial.space})
     import optuna
 
     earlier = [as_proposed(folder, own) for own in search if wave_of(own) < wave_of(trial)]
     if not all(is_finished(folder / own.folder) or error_of(folder / own.folder) for own in earlier):
         return None
-    # The seed leaves the algorithm out, so that all begin with the same values of the options that they share.
     seed = derive_seed(trial.seed, "search", trial.fold or 0, trial.number or 0) % 2**32
-    options = sorted(trial.space, key=lambda option: (option.startswith("algorithm."), option))
-    distributions = {option: _distribution(trial.space[option]) for option in options}
+    distributions = {option: _distribution(space) for option, space in sorted(trial.space.items())}
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
@@ -68,6 +68,20 @@ def propose(folder: Path, trial: Trial, search: Sequence[Trial], design: Design)
     finally:
         optuna.logging.set_verbosity(verbosity)
     return replace(trial, setting={option: _rounded(drawn[option], space) for option, space in trial.space.items()})
+
+
+def _spread_out(trial: Trial, option: str) -> Any:
+    """A value for the first wave, which is a Latin hypercube: one trial in each quarter of each range.
+
+    The draw leaves the algorithm out, so all begin with the same values of the options that they share.
+    """
+    rng, space = numpy_generator(trial.seed, "search", trial.fold or 0, option), trial.space[option]
+    place = float((rng.permutation(WAVE) + rng.random_sample(WAVE))[(trial.number or 1) - 1]) / WAVE
+    if isinstance(space, list):
+        return space[int(place * len(space)) if len(space) > WAVE else int(place * WAVE) % len(space)]
+    low, high = space["low"], space["high"]
+    value = low * (high / low) ** place if space["log"] else low + (high - low) * place
+    return round(value) if isinstance(low, int) else _rounded(value, space)
 
 
 def _distribution(space: Any) -> Any:
