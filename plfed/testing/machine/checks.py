@@ -1,0 +1,214 @@
+"""The checks themselves. Every rank runs them, and the first prints a line for each."""
+
+import os
+import signal
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from plfed import __version__
+from plfed.callbacks import Callback
+from plfed.cluster.ranks import Ranks
+from plfed.devices import device_name, has_bfloat16, has_float64, rounding_slack, set_deterministic
+from plfed.host_memory import host_memory
+from plfed.testing.machine.timing import time_plain_loop, time_plfed
+from plfed.testing.machine.workloads import COMPARED, KILLED, SHARED, TIMED, Workload
+from plfed.testing.outcome import Outcome, client_weights, outcome_of, require, require_same
+from plfed.trainer import FederatedTrainer
+
+PASSED, FAILED = "ok", "FAIL"
+ROUNDS, LAST_SAVED = 4, 2
+# How far models may be from the CPU's in float64, as a share of how far training has moved them.
+ALLOWED = {"64-true": 1e-6, "32-true": 1e-3, "bf16-mixed": 0.1, "16-mixed": 0.02}
+STATEFUL: dict[str, Any] = {"participation": 0.7, "keep_optimizer_state": True, "state_memory": "20kB"}
+
+Result = tuple[bool, str]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of ``check_machine``. Only the first rank is told the ``scratch`` folder."""
+
+    accelerator: str
+    devices: int | str
+    scratch: str
+    timeout: float
+
+
+def line(passed: bool | None, name: str, detail: str) -> str:
+    return f"{'' if passed is None else PASSED if passed else FAILED:<6}{name:<17}{detail}"
+
+
+def check_all(settings: Settings) -> None:
+    job: dict[str, Any] = {
+        "accelerator": settings.accelerator,
+        "devices": settings.devices,
+        "timeout": settings.timeout,
+    }
+    set_deterministic(True)  # cuBLAS reads its part of this as it starts.
+    ranks = FederatedTrainer(**job).ranks
+    set_deterministic(False)
+    checks = Checks(ranks, job, Path(ranks.on_first(lambda: settings.scratch)))
+    for passed, name, detail in checks.run():
+        if ranks.rank == 0:
+            print(line(passed, name, detail), flush=True)
+
+
+class Checks:
+    """``job`` holds the arguments of a trainer that uses all of ``ranks``."""
+
+    def __init__(self, ranks: Ranks, job: dict[str, Any], scratch: Path) -> None:
+        self._ranks, self._job, self._scratch = ranks, job, scratch
+        self._references: dict[int, Outcome] = {}
+
+    def run(self) -> Iterator[tuple[bool | None, str, str]]:
+        """Whether each check passed, its name and its figures. ``None`` marks a line that only informs."""
+        ranks, device = self._ranks, self._ranks.device
+        yield None, "Software", f"plfed {__version__}, torch {torch.__version__}"
+        places = Counter(ranks.gather(f"{device_name(device)} on {socket.gethostname()}"))
+        yield None, "Ranks", ", ".join(f"{count} x {place}" if count > 1 else place for place, count in places.items())
+        yield None, "Memory", f"{host_memory() / 2**30:.1f} GiB on the first node"
+        passed, detail = self._on_each(self.folder)
+        yield passed, "Folder", detail
+        if not passed:
+            return
+        supported = {"64-true": has_float64(device), "bf16-mixed": has_bfloat16(device)}
+        for precision in ALLOWED:
+            if all(ranks.gather(supported.get(precision, True))):
+                passed, detail = self._on_each(partial(self.against_cpu, precision))
+                yield passed, precision, detail
+            else:
+                yield None, precision, "not checked, as a device lacks it"
+        passed, detail = ranks.on_first(lambda: _attempt(self.resume))
+        yield passed, "Kill and resume", detail
+        if ranks.size > 1:
+            passed, detail = self._on_each(self.together)
+            yield passed, f"{ranks.size} ranks", detail
+        for name, workload in TIMED.items():
+            passed, detail = ranks.on_first(partial(_attempt, partial(self.speed, workload)))
+            yield None if passed else False, f"Speed, {name}", detail
+
+    def folder(self) -> Result:
+        if not self._scratch.is_dir():
+            return False, f"{self._scratch} is not there. Give a `--folder` that all nodes share."
+        return True, f"every rank can see {self._scratch.parent}"
+
+    def against_cpu(self, precision: str) -> Result:
+        errors = {}
+        for name, workload in COMPARED.items():
+            with _named(name):
+                found = workload.fit(ROUNDS, precision=precision, **self._alone())
+                errors[name] = self._error(workload, found, self._reference(workload))
+        worst = max(errors, key=errors.__getitem__)
+        allowed = self._allowed(precision)
+        return errors[worst] <= allowed, f"off by {errors[worst]:.1e} at most, in {worst} ({allowed:.0e} is allowed)"
+
+    def resume(self) -> Result:
+        saved = self._scratch / "killed" / "checkpoints" / f"round-{LAST_SAVED:06d}"
+        with _repeatable():
+            expected = outcome_of(KILLED.fit(ROUNDS, **STATEFUL, **self._alone()))
+            require(saved.exists(), "The run that was to be killed did not get as far as its checkpoint.")
+            options = STATEFUL | self._alone() | {"run_dir": self._scratch / "killed", "enable_checkpointing": True}
+            require_same(outcome_of(KILLED.fit(ROUNDS, "last", **options)), expected, 0, "After resuming, {}.")
+        return True, f"resumed from round {LAST_SAVED}, and equal to an unbroken run bit for bit"
+
+    def together(self) -> Result:
+        """A run on all ranks, which is stopped and resumed on the way."""
+        precision = "64-true" if has_float64(self._ranks.device) else "32-true"
+        options = STATEFUL | self._job | {"run_dir": self._scratch / "ranks", "enable_checkpointing": True}
+        SHARED.fit(LAST_SAVED, precision=precision, **options)
+        found = SHARED.fit(ROUNDS, "last", precision=precision, **options)
+        error, allowed = self._error(SHARED, found, self._reference(SHARED, **STATEFUL)), self._allowed(precision)
+        return error <= allowed, f"over {dist.get_backend()}, off by {error:.1e} ({allowed:.0e} is allowed)"
+
+    def speed(self, workload: Workload) -> Result:
+        own, plain = time_plfed(workload, **self._alone()), time_plain_loop(workload, self._ranks.device)
+        figures = f"{own:.3f} s, and {plain:.3f} s in a plain loop ({plain / own:.1f} times as long)"
+        return True, f"a round of {len(workload.sizes)} clients on one device takes {figures}"
+
+    def _on_each(self, check: Callable[[], Result]) -> Result:
+        """The first rank's result if all pass, and otherwise those of the ranks that fail."""
+        results = self._ranks.gather(_attempt(check))
+        failed = [f"rank {rank}: {detail}" for rank, (passed, detail) in enumerate(results) if not passed]
+        return (False, "\n      ".join(failed)) if failed else results[0]
+
+    def _alone(self) -> dict[str, Any]:
+        """The arguments of a trainer on this rank's device alone."""
+        return {"accelerator": self._job["accelerator"], "run_dir": mkdtemp(dir=self._scratch)}
+
+    def _allowed(self, precision: str) -> float:
+        return ALLOWED[precision] * (rounding_slack(self._ranks.device) if precision == "32-true" else 1)
+
+    def _reference(self, workload: Workload, **options: Any) -> Outcome:
+        """What the CPU gives in float64, one client at a time."""
+        if id(workload) not in self._references:
+            options |= self._alone() | {"accelerator": "cpu", "precision": "64-true", "executor": "loop"}
+            self._references[id(workload)] = _scored(workload.fit(ROUNDS, **options))
+        return self._references[id(workload)]
+
+    def _error(self, workload: Workload, trainer: FederatedTrainer, expected: Outcome) -> float:
+        """The larger relative error of the clients' models and of their test loss."""
+        found, exact = _scored(trainer), client_weights(expected)
+        start = client_weights({f"client: {key}": value for key, value in workload.model().state_dict().items()})
+        models = (client_weights(found) - exact).norm() / (exact.view(len(workload.sizes), -1) - start).norm()
+        return float(torch.maximum(models, (found["loss"] / expected["loss"] - 1).abs()).nan_to_num(torch.inf))
+
+
+def _scored(trainer: FederatedTrainer) -> Outcome:
+    loss = trainer.test(verbose=False)["test/personal/loss"]
+    return outcome_of(trainer) | {"loss": torch.tensor(loss, dtype=torch.float64)}
+
+
+def _attempt(check: Callable[[], Result]) -> Result:
+    try:
+        return check()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        text = cause if isinstance(error, AssertionError) else f"{type(error).__name__}: {cause}"
+        return False, " ".join([text, *getattr(error, "__notes__", ())])
+
+
+@contextmanager
+def _named(workload: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"({workload})")
+        raise
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """What two processes must have in common to agree bit for bit."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    set_deterministic(True)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        set_deterministic(False)
+
+
+class _Kill(Callback):
+    def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
+        if trainer.current_round > LAST_SAVED:
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # On Windows, SIGTERM is as sudden.
+
+
+def train_until_killed(settings: Settings) -> None:
+    options = STATEFUL | {"accelerator": settings.accelerator, "run_dir": Path(settings.scratch, "killed")}
+    try:
+        with _repeatable():
+            KILLED.fit(ROUNDS, callbacks=_Kill(), enable_checkpointing=True, checkpoint_every_n_rounds=1, **options)
+    except Exception as error:
+        print(line(False, "First run", f"{type(error).__name__}: {error}"))
