@@ -11,6 +11,7 @@ from lightning.fabric.accelerators import MPSAccelerator
 import plfed
 from plfed import devices
 from plfed.algorithms import FedAvg
+from tests.devices import scenarios
 from tests.runs.federation import After, fit, summary, trainer
 
 
@@ -74,3 +75,9 @@ def test_cudnn_is_avoided_where_it_is_wrong_whatever_else_is_set(autocast_dtype,
         assert cudnn.enabled
     finally:
         cudnn.conv.fp32_precision = before
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_an_lstm_trains_in_16_bits_on_any_cpu(precision):
+    found, expected = (scenarios.run("LSTM", precision=name).history[-1] for name in (precision, "32-true"))
+    assert found["train/loss"] == pytest.approx(expected["train/loss"], rel=0.02)

@@ -1,13 +1,16 @@
 """plfed on a second device, which is as strict as a GPU."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 
-from plfed import devices
-from plfed.algorithms import Ditto, FedRep
+from plfed import ClientModule, FederatedDataModule, devices, models
+from plfed.algorithms import Ditto, FedAvg, FedRep
 from plfed.export import export_models
 from tests.cluster.forks import Job
 from tests.devices import conformance, scenarios, simulated
@@ -68,13 +71,13 @@ def spilling(rounds, run_dir, dropout=0.0, **options):
     return outcome(fit(Ditto(), rounds, run_dir, "last", Net(dropout=dropout), data, **options))
 
 
-def resumed():
-    spilling(1, "broken")
-    return spilling(2, "broken"), spilling(2, "whole")
+def resumed_with_dropout():
+    spilling(1, "broken", 0.3)
+    return spilling(2, "broken", 0.3), spilling(2, "whole", 0.3)
 
 
 def test_a_resume_is_exact():
-    assert_same(*on_device(resumed))
+    assert_same(*on_device(resumed_with_dropout))
     assert summary("whole")["device"] == "sim"
 
 
@@ -96,3 +99,57 @@ def test_exports_adaptation_and_predictions_equal_the_cpus():
     expected = deployed("cpu")
     assert len(expected[0]) >= 2
     assert_same(on_device(deployed, "device"), expected, 1e-10)
+
+
+def test_two_ranks_on_devices_equal_one_cpu():
+    assert_same(on_device(partial(spilling, devices=2), 2, "two", size=2), spilling(2, "one"), 1e-10)
+
+
+class Packed(ClientModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head = nn.LSTM(2, 3), nn.Linear(3, 2)
+
+    def forward(self, sequences):
+        return self.head(self.body(sequences)[1][0][-1])
+
+
+def pack(samples):
+    sequences, labels = zip(*samples, strict=True)
+    return pack_sequence(sequences, enforce_sorted=False), torch.tensor(labels)
+
+
+def packed():
+    own = {"a": [(torch.arange(2.0 * length).view(-1, 2).sin(), length % 2) for length in (1, 3, 2)]}
+    data = FederatedDataModule.from_clients(own, test=own, collate_fn=pack, num_classes=2)
+    fitted = fit(FedAvg(), 1, None, None, Packed(), data)
+    return fitted.global_state_dict(), fitted.test(verbose=False)
+
+
+def test_a_packed_sequence_arrives_whole():
+    assert_same(on_device(packed), packed(), 1e-6)
+
+
+def resident():
+    simulated.MEMORY = 4 * 1000  # A quarter of it may hold data: one column of 800 bytes, and not two.
+    loader = scenarios.run("dense", rounds=0)._simulation.runtime.loader
+    loader._resident.clear()
+    first, second = torch.zeros(200), torch.zeros(200)
+    places = [loader._keep(column).device.type for column in (first, second)]
+    del first
+    return [*places, loader._keep(second).device.type]
+
+
+def test_the_room_of_resident_data_is_given_back():
+    assert on_device(resident) == ["sim", "cpu", "sim"]
+
+
+def around_a_body_on_the_device():
+    model = models.GaussianModel(nn.Linear(6, 4).to(simulated.install()), width=2)
+    model.build(scenarios.vectors(1, 4).info)
+    return {parameter.device.type for parameter in model.parameters()}
+
+
+def test_a_gaussian_model_is_built_where_its_body_is():
+    assert on_device(around_a_body_on_the_device) == {"sim"}
