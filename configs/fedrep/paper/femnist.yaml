@@ -4,4 +4,4 @@ model:
   init_args: {hidden: [512, 256, 64]}
 data:
   class_path: FEMNISTLetters
-  init_args: {batch_size: 10, new_clients: 100}
+  init_args: {batch_size: 10, new_clients: 100, invert: true}

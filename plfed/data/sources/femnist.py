@@ -35,15 +35,33 @@ class FEMNIST(ImageSet):
         root: A folder with LEAF's JSON files, the Hugging Face Hub's Parquet (``flwrlabs/femnist``) or TensorFlow
             Federated's ``fed_emnist_train.h5`` and ``fed_emnist_test.h5``; or one such file. Nothing is downloaded.
         partition: Who holds which samples. By default, each writer is a client.
+        invert: Give the model 1 − pixel, so that the ground is 0 and the ink 1. Models learn far faster so.
     """
 
     _names = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
     _normalize = Normalize()
     _augmentation = CropAndFlip(padding=2, flip=False, fill=255)
 
-    def __init__(self, root: str | Path = "data/femnist", partition: Partition = Natural(), **kwargs: Any) -> None:
+    def __init__(
+        self, root: str | Path = "data/femnist", partition: Partition = Natural(), invert: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(partition=partition, **kwargs)
-        self.root = Path(root)
+        self.root, self.invert = Path(root), invert
+        if invert:
+            self.transform = Normalize([1.0], [-1.0])  # New images, which are dark on white too, take the same way.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The polarity, which the trained weights depend on and the samples do not show."""
+        return {"invert": self.invert}
+
+    def read_as_stored(self, state_dict: dict[str, Any]) -> None:
+        super().read_as_stored(state_dict)
+        self.load_state_dict(state_dict)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Refuse the other polarity than that of an earlier run."""
+        if (stored := state_dict.get("invert", False)) != self.invert:
+            raise ValueError(f"The run was trained with `invert` {str(stored).lower()}. Set that, or start a new run.")
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         train, test = self._find()
