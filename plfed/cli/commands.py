@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from plfed.callbacks.progress import print_scores
-from plfed.cli.configs import config_of_checkpoint, run_folder_of
+from plfed.cli.configs import config_of_checkpoint, options_of, run_folder_of
 from plfed.cli.entries import config_among_entries
 from plfed.cli.exporting import predict_from_export, run_in_study
 from plfed.cli.parser import Parser, UsageError
@@ -227,6 +227,7 @@ class FederatedCLI(LightningCLI):
         """
         from plfed.export import write_predictions
 
+        client = dict(options_of(self._args)).get("--client", client)  # Whatever is typed is an id, even null.
         if export is not None:
             predict_from_export(export, input, client, keep or (), output, input_format, self._args)
             return

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from plfed.cli.texts import keep_as_text
 from plfed.data.io.text import read_text
 from plfed.runs.folder import is_run_folder
 
@@ -62,6 +63,7 @@ def read_config(path: Path) -> str:
             if (name := str(key.value)) in seen and name != "<<":
                 raise ValueError(f"{path}, line {key.start_mark.line + 1}: `{name}` is given twice. Merge the two.")
             seen.add(name)
+            keep_as_text(name, value)
             if name in ("init_args", "trainer") and value.value == "":  # All its lines are commented out.
                 mapping.value[position] = key, yaml.MappingNode("tag:yaml.org,2002:map", [])
     return yaml.serialize(root, allow_unicode=True)

@@ -13,6 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from plfed.cli.configs import find_config, read_config
 from plfed.cli.errors import explain
+from plfed.cli.texts import quoted_list
 
 CLASS_GROUPS = ("model", "data", "algorithm", "optimizer", "lr_scheduler")
 _CONFIG_OPTIONS = ("--config", "-c")
@@ -50,7 +51,7 @@ class Parser(LightningArgumentParser):
         final = [arg for arg in args if arg.startswith("--print_config")]
         try:
             with quietly():
-                for step in _steps([arg for arg in args if arg not in final]):
+                for step in _steps(_with_quoted_lists([arg for arg in args if arg not in final])):
                     options = self._apply(step, options)
                 return self.parse_args(final, options)
         except ArgumentError as error:
@@ -99,6 +100,14 @@ def quietly() -> Iterator[None]:
 
 def _spell_out(text: str) -> str:
     return _SHARED_NAME.sub(lambda match: _CLASS_PATHS[match[0]], text)
+
+
+def _with_quoted_lists(args: list[str]) -> list[str]:
+    quoted = []
+    for before, arg in zip(["", *args], args, strict=False):
+        name, equals, value = arg.partition("=") if arg.startswith("--") else ("", "", arg)
+        quoted.append(name + equals + quoted_list(name or before, value))
+    return quoted
 
 
 def _steps(args: list[str]) -> Iterator[list[str]]:

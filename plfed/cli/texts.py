@@ -1,0 +1,36 @@
+"""Keeps names and ids as text, where YAML would read ``no`` as false and ``010`` as 8."""
+
+import re
+
+import yaml
+
+_NAMES = re.compile(r"\w+_columns?|column_names|keep|sheet|client")
+_IDS = re.compile(r"new_clients|clients|classes")
+_TAG = "tag:yaml.org,2002:"
+
+
+def keep_as_text(option: str, node: yaml.Node) -> bool:
+    """Mark the names or ids in an option's value as text, and say whether any needed it."""
+    name = option.rpartition(".")[2].removeprefix("--").removesuffix("+")
+    listed = isinstance(node, yaml.SequenceNode)
+    items = [item for item in (node.value if listed else [node]) if isinstance(item, yaml.ScalarNode)]
+    if _NAMES.fullmatch(name):
+        misread = [item for item in items if listed or item.tag != f"{_TAG}null"]
+    elif _IDS.fullmatch(name) and listed:
+        misread = [item for item in items if not re.fullmatch(r"0|[1-9]\d*", item.value)]
+    elif name == "missing_values" and listed:
+        misread = [item for item in items if item.tag not in (f"{_TAG}int", f"{_TAG}float")]
+    else:
+        return False
+    for item in misread:
+        item.tag, item.style = f"{_TAG}str", '"'
+    return bool(misread)
+
+
+def quoted_list(option: str, value: str) -> str:
+    """A command line's value, with the names or ids quoted if it is a list of them."""
+    try:
+        node = yaml.compose(value, yaml.SafeLoader) if value.lstrip().startswith("[") else None
+    except yaml.YAMLError:
+        return value
+    return yaml.serialize(node, allow_unicode=True).strip() if node and keep_as_text(option, node) else value
