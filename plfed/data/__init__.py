@@ -11,6 +11,7 @@ from plfed.data.sources.folders import ImageFolder
 from plfed.data.sources.hub import HuggingFace
 from plfed.data.sources.images import CIFAR10, CIFAR100, MNIST, Digits, FashionMNIST
 from plfed.data.sources.leaf import LEAF
+from plfed.data.sources.npz import NPZ
 from plfed.data.sources.pfllib import PFLlib
 from plfed.data.sources.sent140 import Sent140
 from plfed.data.sources.shakespeare import Shakespeare
@@ -24,6 +25,7 @@ __all__ = [
     "IID",
     "LEAF",
     "MNIST",
+    "NPZ",
     "Clients",
     "DataInfo",
     "Digits",

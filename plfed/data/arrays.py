@@ -101,7 +101,7 @@ class ArrayDataModule(PartitionedDataModule):
         return part(slice(cut)), part(slice(cut, None)) if splits[1] else None
 
     def _inputs(self, blocks: list[Block]) -> np.ndarray:
-        inputs = _concatenate(blocks, "x", [block.x for block in blocks])
+        inputs = concatenate(blocks, "x", [block.x for block in blocks])
         if not inputs.size:
             raise blocks[0].error("the inputs are empty.")
         if self.input_shape and np.prod(self.input_shape) != inputs[0].size:
@@ -112,7 +112,7 @@ class ArrayDataModule(PartitionedDataModule):
         """Class indices ``[N]``, or float32 ``[N, targets]``."""
         if self.task != "regression" and all(_is_name(value) for block in blocks for value in block.y):
             return self._number([tidy_name(value) for block in blocks for value in block.y])
-        values = _concatenate(blocks, "y", [as_numbers(block, "y", np.float64) for block in blocks])
+        values = concatenate(blocks, "y", [as_numbers(block, "y", np.float64) for block in blocks])
         values = values.reshape(len(values), -1)
         if not values.size:
             raise blocks[0].error("the targets are empty.")
@@ -146,7 +146,8 @@ def _is_name(value: Any) -> bool:
     return False
 
 
-def _concatenate(blocks: list[Block], name: str, arrays: list[np.ndarray]) -> np.ndarray:
+def concatenate(blocks: list[Block], name: str, arrays: list[np.ndarray]) -> np.ndarray:
+    """The blocks' ``arrays`` in a row, if their samples have one shape."""
     for block, array in zip(blocks, arrays, strict=True):
         if array.shape[1:] != arrays[0].shape[1:]:
             raise block.error(

@@ -51,11 +51,11 @@ class EncodedDataModule(PartitionedDataModule):
 
     @staticmethod
     def numbered_part(
-        targets: np.ndarray, rows: slice, owners: list[str] | None, source_rows: np.ndarray | None = None
+        targets: np.ndarray, rows: slice, owners: list[str] | None, positions: np.ndarray | None = None
     ) -> Samples:
         """Some of the encoder's rows as samples. ``targets`` are those of all rows."""
         dataset = TensorDataset(torch.arange(len(targets))[rows], torch.from_numpy(targets[rows]))
-        return Samples(dataset, targets[rows] if targets.dtype.kind == "i" else None, owners, source_rows)
+        return Samples(dataset, targets[rows] if targets.dtype.kind == "i" else None, owners, positions)
 
     def rows_by_client(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """While the rule is fitted: the encoder's rows that each client trains on, and all that it holds."""

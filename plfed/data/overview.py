@@ -1,6 +1,8 @@
 """Shows who holds what, without training."""
 
 from collections import Counter
+from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,12 +11,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from plfed.data.datamodule import Clients, FederatedDataModule
-from plfed.data.fingerprint import input_digests
-from plfed.data.labels import TargetReader
+from plfed.data.datamodule import FederatedDataModule
+from plfed.data.leaks import describe_overlap
 from plfed.data.partitioned import PartitionedDataModule
+from plfed.data.sources.table import Table as TableSource
 
 _PRINTED_CLIENTS, _PRINTED_CLASSES = 200, 6
+_PRINTED_FILES, _PRINTED_COLUMNS = 200, 10_000
 _DRAWN_CLIENTS, _DRAWN_CLASSES = 200, 20
 _FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -27,7 +30,7 @@ class _Holding(NamedTuple):
 
 
 def show_partition(datamodule: FederatedDataModule, output: Path | None = None) -> None:
-    """Print who holds what, and warn of test samples that are in the training data too.
+    """Print who holds what and what a table's columns became, and warn of test samples that are trained on too.
 
     ``output`` is a folder for ``partition.png`` and, where the data is partitioned, ``partition.json``; or the name of
     a ``.png``, ``.svg`` or ``.pdf`` file for the figure alone.
@@ -35,7 +38,7 @@ def show_partition(datamodule: FederatedDataModule, output: Path | None = None) 
     datamodule.prepare_data()
     datamodule.setup("fit")
     groups = [datamodule.clients, *([datamodule.newcomers] if datamodule.newcomers else [])]
-    info, read = datamodule.info, TargetReader(datamodule.collate_fn)
+    info, read = datamodule.info, datamodule.target_reader()
     holdings = [
         _Holding(
             client + " (new)" * (group is not datamodule.clients),
@@ -48,8 +51,12 @@ def show_partition(datamodule: FederatedDataModule, output: Path | None = None) 
     ]
     names = dict(enumerate(info.class_names or ()))
     console = Console(markup=False, highlight=False, emoji=False)
+    if isinstance(datamodule, TableSource):
+        files, columns = datamodule.describe_columns()
+        console.print(_listing("file", "read as", files, _PRINTED_FILES), "")
+        console.print(_listing("column", "became", columns, _PRINTED_COLUMNS), "")
     console.print(_table(holdings, names))
-    for line in (*_summary(holdings), f"Fingerprint: {datamodule.fingerprint}", *_overlap(groups)):
+    for line in (*_summary(holdings), f"Fingerprint: {datamodule.fingerprint}", *describe_overlap(groups)):
         console.print(line, soft_wrap=True)
     if output is None:
         return
@@ -97,22 +104,15 @@ def _summary(holdings: list[_Holding]) -> list[str]:
     return lines
 
 
-def _overlap(groups: list[Clients]) -> list[str]:
-    """A warning, if the input of any test sample is also that of a training sample."""
-    trained = {client: set(input_digests(dataset)) for group in groups for client, dataset in group.train.items()}
-    anywhere = set().union(*trained.values())
-    shared: Counter[str] = Counter()
-    own = 0
-    for client, dataset in (pair for group in groups for pair in group.test.items()):
-        repeated = [digest for digest in input_digests(dataset) if digest in anywhere]
-        shared[client] = len(repeated)
-        own += sum(digest in trained[client] for digest in repeated)
-    if not shared.total():
-        return []
-    return [
-        f"Warning: {shared.total():,} test samples have the same input as a training sample, {own:,} of them at the "
-        f"same client. Client {shared.most_common(1)[0][0]!r} has the most. Test scores may be too high."
-    ]
+def _listing(heading: str, about: str, described: Mapping[str, str], limit: int) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column(heading, overflow="fold")
+    table.add_column(about, overflow="fold")
+    for pair in islice(described.items(), limit):
+        table.add_row(*(Text(_label(cell)) for cell in pair))
+    if len(described) > limit:
+        table.add_row(f"{len(described) - limit:,} more")
+    return table
 
 
 def _draw(holdings: list[_Holding], names: dict[int, str], file: Path) -> None:

@@ -24,6 +24,13 @@ def group_rows(keys: Sequence[str] | np.ndarray) -> Rows:
     return {str(name): order[start:end] for name, start, end in zip(names, [0, *ends], ends, strict=False)}
 
 
+def positions_of(rows: np.ndarray, size: int) -> np.ndarray:
+    """For each of ``size`` rows, where it stands in ``rows``, or -1."""
+    positions = np.full(size, -1)
+    positions[rows] = np.arange(len(rows))
+    return positions
+
+
 def apportion(total: int, weights: np.ndarray, owed: np.ndarray | None = None) -> np.ndarray:
     """Whole numbers that sum to ``total``, each its exact share rounded up or down.
 

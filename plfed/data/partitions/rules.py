@@ -27,13 +27,13 @@ class Samples:
         dataset: A map-style dataset of ``(input, target)``.
         labels: Each sample's class index, or ``None`` for regression.
         owners: The id of the client that each sample comes from, where the source tells.
-        source_rows: Each sample's row in the source, from 0, if the source left rows out or put them in another order.
+        positions: If the source left rows out or reordered them, the sample that each of its rows became, or -1.
     """
 
     dataset: Any
     labels: np.ndarray | None = None
     owners: Sequence[str] | np.ndarray | None = None
-    source_rows: np.ndarray | None = None
+    positions: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -44,7 +44,8 @@ class Samples:
             dataset = TensorDataset(*map(torch.cat, zip(self.dataset.tensors, other.dataset.tensors, strict=True)))
         labels = None if self.labels is None or other.labels is None else np.concatenate([self.labels, other.labels])
         owners = None if self.owners is None or other.owners is None else [*self.owners, *other.owners]
-        return Samples(dataset, labels, owners)
+        first, second = (np.arange(len(part)) if part.positions is None else part.positions for part in (self, other))
+        return Samples(dataset, labels, owners, np.concatenate([first, np.where(second < 0, -1, second + len(self))]))
 
 
 class Partition:
@@ -64,6 +65,11 @@ class Partition:
         held = {client: np.asarray(rows, dtype=np.int64) for client, rows in self.assign(train, rng).items()}
         if held and np.bincount(np.concatenate(list(held.values())), minlength=1).max() > 1:
             raise ValueError(f"{type(self).__name__}.assign deals a sample twice. Give each to one client at most.")
+        return self._with_test(train, held, test, hold_out, rng)
+
+    def _with_test(
+        self, train: Samples, held: Rows, test: Samples | None, hold_out: HoldOut, rng: RandomState
+    ) -> tuple[Rows, Rows]:
         if test is not None:
             return held, self.assign_test(train, held, test, rng)
         kept, aside = {}, {}

@@ -2,24 +2,29 @@
 
 import hashlib
 import json
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.random import RandomState
 
 from plfed.data.io.text import read_text
 from plfed.data.partitions.allocation import Rows
+from plfed.data.partitions.listed import listed_rows
 from plfed.data.partitions.rules import Natural, Partition, Samples
 from plfed.data.partitions.splits import HoldOut
+from plfed.seeding import numpy_generator
 
 FORMAT_VERSION = 1
 
 
 class Saved(Partition):
-    """The partition in a file that ``plfed partition --output`` or ``save_partition`` wrote.
+    """The partition in a file that ``plfed partition --output`` or ``save_partition`` wrote, or in a JSON of your own.
 
     Args:
-        path: The file. It is refused if it was changed, or was made for other samples.
+        path: The file. plfed's own is refused if it was changed, or was made for other samples. Yours gives each client
+            its row numbers from 0, as in ``{"a": [0, 5], "b": [1]}``, or has such a mapping for ``train`` and ``test``.
     """
 
     def __init__(self, path: str | Path = "partition.json") -> None:
@@ -28,7 +33,17 @@ class Saved(Partition):
     def split(self, train: Samples, test: Samples | None, hold_out: HoldOut, seed: int) -> tuple[Rows, Rows]:
         text = read_text(self.path)
         try:
-            stored = json.loads(text)
+            stored = json.loads(text, object_pairs_hook=_without_repeats)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"Cannot use {self.path}: {error}. Correct it, or write it again.") from None
+        if isinstance(stored, dict) and stored.keys() & {"format_version", "fingerprint"}:
+            return self._own_rows(stored, train, test)
+        held, aside = listed_rows(self.path, stored, train, test)
+        rng = numpy_generator(seed, "partition")
+        return self._with_test(train, held, test, hold_out, rng) if aside is None else (held, aside)
+
+    def _own_rows(self, stored: dict[str, Any], train: Samples, test: Samples | None) -> tuple[Rows, Rows]:
+        try:
             if (version := stored["format_version"]) != FORMAT_VERSION:
                 raise ValueError(f"it has format version {version!r}, and this plfed reads version {FORMAT_VERSION}")
             if stored["fingerprint"] != _digest([stored["samples"], stored["train"], stored["test"]]):
@@ -51,6 +66,12 @@ class Saved(Partition):
         owners = train.owners
         natural = owners is not None and all(owners[row] == client for client, rows in held.items() for row in rows)
         return (Natural() if natural else Partition()).assign_test(train, held, test, rng)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"it has {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice")
+    return found
 
 
 def write_partition(path: Path, samples: tuple[Samples, Samples | None], rows: tuple[Rows, Rows]) -> None:

@@ -26,6 +26,7 @@ from plfed.data.io.tables.sheet import Column, Sheet, column_key, listed
 from plfed.data.io.tables.targets import Targets, Task, read_owners, read_targets, report_unlabelled
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Samples
+from plfed.data.partitions.allocation import positions_of
 from plfed.data.sources.hub_files import load_rows, plain_tables
 from plfed.data.transforms import Normalize
 from plfed.data.words import Texts, WordDataModule
@@ -249,7 +250,7 @@ def _placed(parts: tuple[Samples, Samples | None], targets: Targets, first_test:
     """The samples, each knowing its row in its split, although rows without a label are left out."""
     for samples, present in zip(parts, np.split(targets.present, [first_test]), strict=True):
         if samples is not None:
-            samples.source_rows = np.flatnonzero(present)
+            samples.positions = positions_of(np.flatnonzero(present), len(present))
     return parts
 
 

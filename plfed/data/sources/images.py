@@ -14,6 +14,7 @@ from plfed.data.io.files import visible_files
 from plfed.data.io.images import read_cifar_batches, read_idx_pair, read_parquet
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Partition, Samples, Shards
+from plfed.data.partitions.allocation import positions_of
 from plfed.data.transforms import CropAndFlip, Normalize
 
 Source = tuple[list[Path], Callable[[list[Path]], Arrays]]
@@ -59,9 +60,11 @@ class ImageSet(PartitionedDataModule):
         numbers = np.full(len(self._names), -1)
         numbers[self.classes] = np.arange(len(self.classes))
         labels = numbers[labels]
+        positions = None
         if len(kept := np.flatnonzero(labels >= 0)) < len(labels):
+            positions = positions_of(kept, len(labels))
             images, labels, owners = images[kept], labels[kept], owners and [owners[row] for row in kept]
-        return Samples(TensorDataset(torch.from_numpy(images), torch.from_numpy(labels)), labels, owners)
+        return Samples(TensorDataset(torch.from_numpy(images), torch.from_numpy(labels)), labels, owners, positions)
 
 
 class Digits(ImageSet):

@@ -20,6 +20,7 @@ from plfed.data.io.tables.sheet import Column, Sheet, column_key, listed
 from plfed.data.io.tables.targets import Task, read_owners, read_targets
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Natural, Samples
+from plfed.data.partitions.allocation import positions_of
 from plfed.data.sources.table_encoder import TableEncoder
 from plfed.data.sources.table_inputs import read_table_input
 
@@ -134,11 +135,13 @@ class Table(EncodedDataModule):
         values = Values(self._read(), self.missing_values, self.exact_columns, self._rules)
         targets = read_targets(values, self._column(values, self.label_column), *self.known_task(self.task))
         self.class_names = targets.class_names
-        splits, numbers = self._splits(values)
+        by_file = np.array([_ORDER.index(file.split) for file in values.sheet.files])[values.sheet.sources]
+        splits = by_file.copy() if self.split_column is None else self._splits(values)
+        if self.merge_splits and (self.split_column or self.time_column):  # The rows keep their one order.
+            splits[splits == _ORDER.index("test")] = 0
         rows = np.flatnonzero(targets.present)
         if self.time_column is not None:
             rows = rows[np.argsort(self._times(values.take(rows)), kind="stable")]
-            splits[(splits == 1) & self.merge_splits] = 0
         rows = rows[np.argsort(splits[rows], kind="stable")]
         values, labels = values.take(rows), targets.values[rows]
 
@@ -148,13 +151,14 @@ class Table(EncodedDataModule):
         kinds |= dict.fromkeys(map(column_key, self.numeric_columns), "number")
         self.encoder = TableEncoder(values, features, kinds, self.max_categories, self.scaling)
 
-        ends = np.bincount(splits[rows], minlength=3).cumsum().tolist()
-        train, test, self._val = (
-            self.numbered_part(labels, part, self._owners(values.sheet, part), numbers[rows[part]])
-            if part.start < part.stop
-            else None
-            for part in map(slice, [0, *ends], ends)
-        )
+        def samples(split: int) -> Samples | None:
+            if not len(own := np.flatnonzero(splits[rows] == split)):
+                return None
+            part, same_files = slice(own[0], own[-1] + 1), np.isin(by_file, by_file[rows[own]])
+            positions = positions_of(rows[own], len(splits))[same_files]
+            return self.numbered_part(labels, part, self._owners(values.sheet, part), positions)
+
+        train, test, self._val = map(samples, range(len(_ORDER)))
         if train is None:
             raise ValueError(f"{self.path} has no training row with a label. Check `split_column` and `label_column`.")
         return train, test
@@ -202,18 +206,13 @@ class Table(EncodedDataModule):
                 self._ownerless.add(position)
         return Sheet.join(parts)
 
-    def _splits(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's split, as a position in ``_ORDER``; and its number among the rows of that split's files."""
-        sheet = values.sheet
-        splits = np.array([_ORDER.index(file.split) for file in sheet.files])[sheet.sources]
-        numbers = np.arange(len(sheet)) - np.searchsorted(splits, splits)
-        if self.split_column is None:
-            return splits, numbers
-        column = self._column(values, self.split_column)
+    def _splits(self, values: Values) -> np.ndarray:
+        """The split that each row names, as a position in ``_ORDER``."""
+        sheet, column = values.sheet, self._column(values, str(self.split_column))
         names = [SPLITS.get(text.lower()) for text in column.cells.to_pylist()]
         if None in names:
             raise ValueError(f"{sheet.quote(column, names.index(None))}, which is no split. Write train, val or test.")
-        return np.array(list(map(_ORDER.index, names)))[column.codes], numbers
+        return np.array(list(map(_ORDER.index, names)))[column.codes]
 
     def _times(self, values: Values) -> np.ndarray:
         column = self._column(values, str(self.time_column))

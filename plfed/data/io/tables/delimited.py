@@ -32,10 +32,12 @@ def read_delimited(file: TableFile, wanted: Wanted) -> Sheet:
         if quoting is None:
             quoting = separator != "\t" or wanted.rules == FIRST_RULES or not _unquoted(file, stream, wanted)
         encoding = stream.encoding.lower()
+        if not encoding.startswith("utf") and all(map(str.isascii, _lines(file, stream))):
+            encoding = "ascii"
         file.shown["separator"][""] = separator
         file.layout += [encoding, _SEPARATORS.get(separator, repr(separator)), *["no quoting"] * (not quoting)]
         sheet = collect(file, _rows(file, _lines(file, stream), separator, quoting), wanted)
-    if file.format.encoding is None and not encoding.startswith("utf"):
+    if file.format.encoding is None and not encoding.startswith(("utf", "ascii")):
         log.warning(
             "%s is not Unicode, and was read as %s. If its letters are wrong, set `encoding`.", file.path, encoding
         )
