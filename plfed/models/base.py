@@ -53,6 +53,7 @@ class SupervisedModel(ClientModule):
         self.momentum = check_range("momentum", momentum, 0, 1)
         self.weight_decay = check_range("weight_decay", weight_decay)
         self.metric_names = None if metrics is None else _checked_names(metrics)
+        self.task_info: DataInfo | None = None
         self.class_weights = check_class_weights(class_weights)
         self.regression, self.multilabel, self._multilabel_choice = False, bool(multilabel), multilabel
         if output_kind is not None:
@@ -77,10 +78,11 @@ class SupervisedModel(ClientModule):
         if info.num_classes is None:
             if self.class_weights:
                 raise ValueError("`class_weights` weighs classes, and the targets are numbers. Leave it out.")
-            return info
-        info = replace(info, num_classes=max(info.num_classes, 0 if self.multilabel else least_classes or 0))
+        else:
+            info = replace(info, num_classes=max(info.num_classes, 0 if self.multilabel else least_classes or 0))
         if self.class_weights:
             self._class_weight = weigh_classes(self.class_weights, info, self.multilabel).to(self.device)
+        self.task_info = replace(info, targets=None, word_vectors=None)
         return info
 
     @property

@@ -156,8 +156,8 @@ def test_what_steps_log_is_averaged_over_samples():
 
 def test_a_lightning_hook_that_would_never_run_is_reported():
     class Hooked(Net):
-        def on_train_epoch_end(self):
+        def on_save_checkpoint(self, checkpoint):
             raise AssertionError
 
-    with pytest.warns(UserWarning, match="on_train_epoch_end"):
+    with pytest.warns(UserWarning, match="on_save_checkpoint"):
         fit(Hooked(), federation(), FedAvg())
