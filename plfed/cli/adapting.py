@@ -16,7 +16,8 @@ from plfed.cli.configs import FILE_ARGUMENTS, run_of_checkpoint
 from plfed.cli.settings import Parts, Settings
 from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
-from plfed.export import export_models, write_predictions
+from plfed.export import export_adapters, export_models, write_predictions
+from plfed.export.adapters import has_adapters
 from plfed.runs.csv_files import columns_of, csv_text
 from plfed.trainer import FederatedTrainer
 
@@ -85,6 +86,8 @@ def adapt(
     if output is not None:
         trainer.ranks.on_first(lambda: _write(output, rows, client_rows, title))
         export_models(trainer, output / "models", new=True, overwrite=True)
+        if has_adapters(new):
+            export_adapters(trainer, output / "adapters", new=True, overwrite=True)
     if inputs is not None:
         write_predictions(trainer, None, inputs, output and output / "predictions.csv", new=True)
     if trainer.is_global_zero and output is not None:

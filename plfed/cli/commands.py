@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -181,6 +182,7 @@ class FederatedCLI(LightningCLI):
         programs: bool = False,
         overwrite: bool = False,
         study: Path | None = None,
+        format: Literal["safetensors", "peft"] = "safetensors",
     ) -> None:
         """Write each client's model, with all that is needed to predict from raw input.
 
@@ -193,12 +195,16 @@ class FederatedCLI(LightningCLI):
             overwrite: Replace another export in the folder.
             study: A study's folder, in place of --config. --algorithm names a row of its table, whose chosen setting
                 is exported at the first seed, or at --trainer.seed.
+            format: With peft, a LoRA adapter for each client, which PeftModel.from_pretrained loads without plfed.
         """
-        from plfed.export import export_models
+        from plfed.export import export_adapters, export_models
 
+        if format == "peft" and (compact or programs):
+            raise ValueError("`compact` and `programs` are for the safetensors format. Leave them out.")
         self.trainer.load(self.model, self.datamodule, self.algorithm, ckpt_path)
         chosen = None if clients is None else [str(client) for client in clients]
-        files = export_models(self.trainer, output, chosen, compact=compact, programs=programs, overwrite=overwrite)
+        write = export_adapters if format == "peft" else partial(export_models, compact=compact, programs=programs)
+        files = write(self.trainer, output, chosen, overwrite=overwrite)
         if self.trainer.is_global_zero:
             count = f"{len(files):,} client{'s' * (len(files) > 1)}"
             print(f"Wrote the models of {count} of {self.trainer.run_dir} to {output}")

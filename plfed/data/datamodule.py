@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -242,9 +242,12 @@ class FederatedDataModule(LightningDataModule):
                 raise TypeError(f"A target is {target!r:.40}. Give class indices, or floats for regression.")
             known = len(self.class_names) if self.class_names else self.num_classes
             targets = TrainingTargets(self.clients.train.values(), self.target_reader(), target.shape[1:])
+            info = DataInfo(shape, targets=targets)
+            if isinstance(self.transform, Normalize):
+                info = replace(info, pixel_mean=self.transform.mean, pixel_std=self.transform.std)
             if known is None and target.is_floating_point():
-                return DataInfo(shape, num_targets=target[0].numel(), targets=targets)
-            return DataInfo(shape, known or self._count_classes(), class_names=self.class_names, targets=targets)
+                return replace(info, num_targets=target[0].numel())
+            return replace(info, num_classes=known or self._count_classes(), class_names=self.class_names)
 
     def _first_sample(self) -> tuple[Any, Any]:
         return self._batch_rule(take(next(iter(self.clients.train.values())), [0], self.collate_fn))

@@ -49,6 +49,8 @@ def write_predictions(
 def _on_test_data(models: ClientModels, client: str | None) -> list[Row]:
     simulation = models.simulation
     datasets = {name: data for name, data in simulation.clients.test.items() if client in (None, name) and len(data)}
+    if getattr(simulation.model.module, "writes_text", False):
+        raise ValueError("A language model predicts by continuing prompts. Give a file of them as input, one a line.")
     if not datasets:
         raise ValueError("There is no test data to predict on. Give a file of input.")
     rows, read, info = [], simulation.data.target_reader(), simulation.data.info

@@ -47,13 +47,19 @@ def predicted_rows(
         )
     positions = {c: own.tolist() for c, own in group_rows(found.clients or [str(client)] * len(found.names)).items()}
     check_clients(list(positions), request.known)
+    describe = _written if getattr(module, "writes_text", False) else described
     rows: list[Any] = [None] * len(found.names)
     for owner, outputs in predict({owner: Subset(found.dataset, own) for owner, own in positions.items()}).items():
-        for position, row in zip(positions[owner], described(outputs, module, info), strict=True):
+        for position, row in zip(positions[owner], describe(outputs, module, info), strict=True):
             taken = {"client", "input", *row}
             kept = {f"input_{name}" if name in taken else name: cells[position] for name, cells in found.kept.items()}
             rows[position] = {"client": owner, "input": found.names[position], **kept, **row}
     return rows
+
+
+def _written(outputs: Any, module: Any, info: DataInfo) -> Iterator[Row]:
+    """The text that a language model wrote after each prompt."""
+    return ({"prediction": text} for text in module.decode(outputs))
 
 
 def described(outputs: Any, module: ClientModule, info: DataInfo) -> Iterator[Row]:

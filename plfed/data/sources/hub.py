@@ -156,8 +156,9 @@ class HuggingFace(WordDataModule):
         reader = super()._describe_reader()
         if reader is None or reader["kind"] == "arrays":
             return reader
+        pair = None if self.label_column is None else self.pair_column  # Otherwise it is the response to predict.
         return reader | {
-            "text_columns": [self._input, *filter(None, [self.pair_column])],
+            "text_columns": [self._input, *filter(None, [pair])],
             "label_column": self.label_column,
             "client_column": self.client_column,
             "format": asdict(self.format),
