@@ -33,7 +33,7 @@ class FederatedCLI(LightningCLI):
 
     Attributes:
         scores: What ``fit``, ``validate``, ``test`` or ``adapt`` scored.
-        failed: Whether ``compare`` had to leave a failed run out of its table.
+        failed: Whether ``compare`` had to leave a failed run out of its table, or ``check`` found a fault.
     """
 
     model: ClientModule
@@ -242,6 +242,25 @@ class FederatedCLI(LightningCLI):
             self.trainer.adapt(self.model, self.datamodule, verbose=False)
         write_predictions(self.trainer, client, input, output, keep=keep or (), input_format=input_format)
 
+    def check(
+        self,
+        accelerator: str = "auto",
+        devices: int | Literal["auto"] = "auto",
+        folder: Path = Path(),
+        timeout: float = 290.0,
+    ) -> None:
+        """Test this machine's devices against the CPU, and time them.
+
+        Args:
+            accelerator: cpu, gpu or auto.
+            devices: The devices on each node. The default is every GPU, or two processes on a CPU.
+            folder: Where your runs will be kept. A temporary folder is made in it, which every node must see.
+            timeout: The seconds after which the checks count as failed.
+        """
+        from plfed.testing.machine import check_machine
+
+        self.failed = not check_machine(accelerator, devices, folder, timeout)
+
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
         return {name: set() for name in COMMANDS}
@@ -250,7 +269,7 @@ class FederatedCLI(LightningCLI):
         self, add_subcommands: bool, main_kwargs: dict[str, Any], subparser_kwargs: dict[str, Any]
     ) -> None:
         about = {"prog": f"plfed {self._command}", "description": COMMANDS[self._command]}
-        self._has_run = self._command != "report"
+        self._has_run = self._command not in ("report", "check")
         self.parser = self.init_parser(**about, dump_header=None) if self._has_run else Parser(**about)
         self._own_options = self.parser.add_method_arguments(
             type(self), self._command, as_group=False, as_positional=True

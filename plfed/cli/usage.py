@@ -15,6 +15,7 @@ COMMANDS = {
     "adapt": "Personalise new clients: those that the run held out, or those of other files given as --data.path.",
     "export": "Write each client's model, with all that is needed to predict from raw input.",
     "predict": "Write predictions for new input as CSV, from a run or from an export.",
+    "check": "Test this machine's devices against the CPU, and time them.",
 }
 
 
