@@ -122,7 +122,7 @@ class FitLoop:
 
     def _score_round(self) -> dict[str, float]:
         trainer, simulation = self.trainer, self.simulation
-        scores: dict[str, float] = {}
+        scores = simulation.channel_figures()
         self._validation = None
         if type(simulation.data).diagnose is not FederatedDataModule.diagnose:
             scores |= simulation.data.diagnose(trainer.global_state_dict())

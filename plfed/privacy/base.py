@@ -2,14 +2,18 @@
 
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torchmetrics import Metric
 
 from plfed.checks import check_positive, check_range
 from plfed.engine.federation.channels import Channel, ChannelSetting
 from plfed.engine.federation.simulation import Simulation
+from plfed.engine.model.attributes import Attributes, KeepsState
 from plfed.privacy.accounting import Schedule, find_noise_multiplier, largest_epsilon
 
 
@@ -49,7 +53,7 @@ class PrivateChannel(Channel, ABC):
                     "Choose one that the manual's page on privacy lists. In a class of your own that meets the "
                     f"conditions there, set `privacy_levels = [{self.level!r}]`",
                 )
-        if isinstance(simulation.runtime.optimizers.scheduler, ReduceLROnPlateau):
+        if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in simulation.runtime.optimizers.schedulers):
             raise self.refusal(
                 "it sets the learning rate from scores that have no noise", "Use a fixed schedule", "ReduceLROnPlateau"
             )
@@ -116,6 +120,12 @@ class PrivateChannel(Channel, ABC):
                 f"it well below {1 / count:.2g}.",
                 stacklevel=1,
             )
+        if str(getattr(self.simulation.model.module, "class_weights", None)) == "balanced":
+            warnings.warn(
+                "`class_weights='balanced'` counts the clients' labels, and ε does not cover that. Give the weights as "
+                "numbers that are public.",
+                stacklevel=1,
+            )
         if data.state_dict().get("rule"):
             warnings.warn(
                 f"{type(data).__name__} fits its scaling, categories or vocabulary on the clients' data, and ε does "
@@ -123,10 +133,28 @@ class PrivateChannel(Channel, ABC):
                 stacklevel=1,
             )
 
+    @contextmanager
+    def around_training(self) -> Iterator[None]:
+        """All clients use one module, so what a step leaves in its attributes would reach others without noise."""
+        with ExitStack() as stack:
+            for layer in self.simulation.model.module.modules():
+                if not isinstance(layer, Metric) and (attributes := Attributes([layer])).has_own_code:
+                    stack.enter_context(self._unchanged(attributes, type(layer).__name__))
+            yield
+
+    @contextmanager
+    def _unchanged(self, attributes: Attributes, name: str) -> Iterator[None]:
+        try:
+            with attributes.unchanged():
+                yield
+        except KeepsState:
+            reason = "training changes its attributes, which could carry data past the noise"
+            raise self.refusal(reason, "Keep nothing on `self` during a step", name) from None
+
     def depends_on(self) -> dict[str, Any]:
         return {"sampling_rate": self.simulation.sampler.rate}
 
-    def finish_round(self) -> dict[str, float]:
+    def figures(self) -> dict[str, float]:
         """ε takes longer to compute as a run goes on, so rounds with more than two significant digits go without."""
         done = self.simulation.round
         due = len(str(done).rstrip("0")) <= 2 or done == self.state["rounds"]

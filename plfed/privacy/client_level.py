@@ -187,10 +187,8 @@ class NoisyMean(PrivateChannel):
             self.state["clip_norm"] = bound * math.exp(-privacy.clip_lr * (share - privacy.clip_quantile))
         return PrivateUploads(means, self)
 
-    def finish_round(self) -> dict[str, float]:
-        return super().finish_round() | (
-            {"clip_norm": self.state["clip_norm"]} if self.privacy.adaptive_clipping else {}
-        )
+    def figures(self) -> dict[str, float]:
+        return super().figures() | ({"clip_norm": self.state["clip_norm"]} if self.privacy.adaptive_clipping else {})
 
 
 def _weights_in(message: State) -> dict[str, Weights]:

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
+from plfed.client import loss_is_cross_entropy
 from plfed.engine.execution.dense import DenseExecutor
-from plfed.engine.execution.executors import Request, Result
+from plfed.engine.execution.executors import Request, Result, backward, leaves_of, logged_means
 from plfed.engine.execution.gradients import Gradient, Outer, as_tensor
 
 
@@ -19,19 +22,51 @@ class PerSampleDense(DenseExecutor):
     """
 
     def per_sample(self, request: Request) -> Result:
-        """Gradients and losses with a row for each sample of each client. Each layer must see one vector a sample."""
+        """Gradients and losses with a row for each sample of each client."""
         result, gradients = self.differentiate(request), dict[str, Gradient]()
         for weight, bias in (stage for stage in self.stages if isinstance(stage, tuple)):
             if isinstance(outer := result.gradients.get(weight), Outer):
                 delta, inputs = (
                     factor.reshape(len(request.batch) * request.batch.size, -1, factor.shape[2]) for factor in outer
                 )
-                gradients |= {weight: Outer(delta, inputs)} | ({} if bias is None else {bias: delta.sum(1)})
+                shift = delta[:, 0] if delta.shape[1] == 1 else delta.sum(1)
+                gradients |= {weight: Outer(delta, inputs)} | ({} if bias is None else {bias: shift})
         return Result({name: g for name, g in gradients.items() if name in request.part.names}, result.logged)
 
-    def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any]:
-        samples = replace(request.batch, rows=slice(0, len(output)), size=1)
-        return super()._loss(replace(request, batch=samples), output, target.flatten(0, 1).unsqueeze(1))
+    def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any, dict[str, Tensor]]:
+        model, shape = self.model, (len(request.batch), request.batch.size)
+        if loss_is_cross_entropy(model.module) and output.dim() == target.dim() == 2 and not target.is_floating_point():
+            samples = replace(request.batch, rows=slice(0, len(output)), size=1)
+            return super()._loss(replace(request, batch=samples), output, target.reshape(-1, 1))
+
+        def loss(output: Tensor, target: Tensor) -> dict[str, Tensor]:
+            model.context.logged = {}
+            return logged_means(model, 1, model.module.loss(output.unsqueeze(0), target.unsqueeze(0)))
+
+        def losses(tensors: dict[str, Tensor], outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+            model.bind(tensors)
+            return torch.vmap(loss)(outputs, targets)
+
+        leaves, leaf = leaves_of(request.tensors(), request.part), output.unflatten(0, shape).detach().requires_grad_()
+        model.train(request.part)
+        with torch.enable_grad():
+            logged = self._vmap(losses, request.tensors() | leaves | request.weights.buffers, leaf, target)
+        found = backward(request, logged, leaves | {"": leaf})
+        if found.keys() != {""}:
+            raise NotImplementedError("The loss depends on the weights other than through the output.")
+        return logged, found[""].reshape(output.shape), {}
+
+
+class WeightedMeans(TorchFunctionMode):
+    """Notices a loss that divides by its class weights' sum. For a single sample, that cancels the weight."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss) and kwargs.get("weight") is not None:
+            self.found |= kwargs.get("reduction") == "mean" and args[1].numel() == 1
+        return func(*args, **kwargs)
 
 
 def add_clipped(

@@ -1,6 +1,7 @@
 """DP-SGD: cohorts whose every gradient is the clipped, noisy mean over a fresh Poisson sample."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Any, NoReturn
@@ -19,10 +20,11 @@ from plfed.engine.execution.objective import Features, Objective
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.federation.cohort import Cohort
 from plfed.engine.model.weights import Weights
-from plfed.privacy.clipping import PerSampleDense, add_clipped
+from plfed.privacy.clipping import PerSampleDense, WeightedMeans, add_clipped
 from plfed.seeding import derive_seed
 
 GRADIENT_BYTES = 64 * 2**20  # For the gradients of the samples that are differentiated at once.
+MOST_TOSSED = 4096
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,16 @@ class PrivateDifferentiator(Differentiator):
     ) -> None:
         super().__init__(runtime, ids)
         self._scales = None  # Each sample's own pass scales its loss.
-        self._runtime, self._clients, self._datasets, self._seeds = runtime, ids, datasets, seeds
+        self._runtime, self._datasets, self._seeds = runtime, datasets, seeds
         self._mechanism, self.steps = mechanism, [0] * len(ids)
-        self._expected = [expected_batch(len(dataset), runtime.loader.data.batch_size) for dataset in datasets]
+        self._sizes = [len(dataset) for dataset in datasets]
+        self._expected = [expected_batch(size, runtime.loader.data.batch_size) for size in self._sizes]
         self._samplers = [np.random.default_rng(seed) for seed in seeds]
         self._noises = [torch.Generator().manual_seed(derive_seed(seed, "noise")) for seed in seeds]
+        self._buffer = torch.empty(0, dtype=runtime.layout.dtype)
         self._logged: dict[str, Tensor] = {}
-        self._seen = [0] * len(ids)
+        self._seen, self._weighted = [0] * len(ids), WeightedMeans()
+        self._may_be_dense = runtime.model.precision.name.endswith("true") and runtime.selector.requested != "loop"
 
     def groups(self, batch: Batch) -> Iterator[Batch]:
         yield batch
@@ -90,24 +95,45 @@ class PrivateDifferentiator(Differentiator):
             self.steps[row] += 1
         if self._mechanism.rehearsal:
             return Result({}, {})
-        drawn, totals = [self._draw(row) for row in rows], part.split(self._noise(rows, request.weights, part.size))
-        if any(map(len, drawn)) and not self._add_dense(request, turn.source, drawn, totals):
-            most = max(1, GRADIENT_BYTES // self._runtime.layout.initial.nbytes)
-            for position, own in enumerate(drawn):
-                total = {name: tensor[position : position + 1] for name, tensor in totals.items()}
-                for start in range(0, len(own), most):
-                    self._add_apart(request, turn.source, position, own[start : start + most], total)
+        drawn, totals = [self._draw(row) for row in rows], part.split(self._noise(rows, part.size))
+        if any(map(len, drawn)):
+            with nullcontext() if self._logged else self._weighted:  # Looking at the first step is enough.
+                self._add_gradients(request, turn.source, drawn, totals)
+        if self._weighted.found:
+            raise self._mechanism.refusal(
+                "each sample has a loss of its own, and the weighted mean of one sample cancels its weight",
+                "Leave the weights out, or use a loss of your own that multiplies by them with `reduction='sum'`",
+                "Cross-entropy with `class_weights`",
+            )
         return Result(dict(totals), {})
 
-    def _draw(self, row: int) -> np.ndarray:
-        """A Poisson sample: a binomial number of the client's samples, chosen uniformly."""
-        samples, sampler = len(self._datasets[row]), self._samplers[row]
-        count = sampler.binomial(samples, self._expected[row] / samples)
-        self._seen[row] += count
-        return sampler.choice(samples, count, replace=False, shuffle=False)
+    def _add_gradients(
+        self, request: Request, samples: Samples, drawn: list[np.ndarray], totals: dict[str, Tensor]
+    ) -> None:
+        if self._may_be_dense and self._add_dense(request, samples, drawn, totals):
+            return
+        most = max(1, GRADIENT_BYTES // self._runtime.layout.initial.nbytes)
+        for position, own in enumerate(drawn):
+            total = {name: tensor[position : position + 1] for name, tensor in totals.items()}
+            for start in range(0, len(own), most):
+                self._add_apart(request, samples, position, own[start : start + most], total)
 
-    def _noise(self, rows: range, like: Weights, size: int) -> Tensor:
-        noise = torch.empty(len(rows), size, dtype=like.params.dtype)
+    def _draw(self, row: int) -> np.ndarray:
+        """A Poisson sample. Among many, choosing a binomial number is quicker than tossing a coin for each."""
+        samples, sampler = self._sizes[row], self._samplers[row]
+        rate = self._expected[row] / samples
+        if samples <= MOST_TOSSED:
+            (drawn,) = (sampler.random(samples) < rate).nonzero()
+        else:
+            drawn = sampler.choice(samples, sampler.binomial(samples, rate), replace=False, shuffle=False)
+        self._seen[row] += len(drawn)
+        return drawn
+
+    def _noise(self, rows: range, size: int) -> Tensor:
+        """The start of each client's gradient. It lasts until the next is asked for, as fresh memory is slow."""
+        if len(self._buffer) < len(rows) * size:
+            self._buffer = torch.empty(len(rows) * size, dtype=self._buffer.dtype)
+        noise = self._buffer[: len(rows) * size].view(len(rows), size)
         deviation = self._mechanism.noise_multiplier * self._mechanism.clip_norm
         for row, own in zip(rows, noise, strict=True):
             own.normal_(0, deviation / self._expected[row], generator=self._noises[row])
@@ -119,7 +145,7 @@ class PrivateDifferentiator(Differentiator):
         """Add all clients' gradients in one pass, if the model is a stack of linear layers. Padding has no share."""
         runtime, rows = self._runtime, request.batch.rows
         plain = samples.holds_features or (runtime.loader.data.augment is None and self._reads_apart(samples))
-        if not plain or request.loss is not None or not runtime.model.precision.name.endswith("true"):
+        if not plain or request.loss is not None:
             return False
         positions = np.zeros((len(drawn), max(map(len, drawn))), dtype=np.int64)
         shares = np.zeros(positions.shape)
@@ -133,10 +159,15 @@ class PrivateDifferentiator(Differentiator):
             return False
         dense = Request(request.weights, batch, request.part)
         dense.memo = request.memo
-        result = PerSampleDense(runtime.model, executor.stages).per_sample(dense)
-        self._add(
-            result, totals, runtime.loader.upload(torch.from_numpy(shares).to(request.weights.params.dtype)), rows
-        )
+        try:
+            result = PerSampleDense(runtime.model, executor.stages).per_sample(dense)
+        except Exception:  # The loss cannot be batched. If it is at fault, it fails again on single samples.
+            self._may_be_dense = False
+            return False
+        weights = runtime.loader.upload(torch.from_numpy(shares).to(request.weights.params.dtype))
+        add_clipped(totals, result.gradients, weights, self._mechanism.clip_norm)
+        for name, values in result.logged.items():
+            self._sums(name)[rows] += torch.where(weights > 0, values.view_as(weights), 0).sum(1)
         return True
 
     def _add_apart(
@@ -154,13 +185,16 @@ class PrivateDifferentiator(Differentiator):
         own = request.weights[position]
         buffers = {name: buffer.expand(count, *buffer.shape).clone() for name, buffer in own.buffers.items()}
         weights = Weights(own.part, own.params.expand(count, -1), buffers)
-        differentiate = Differentiator(self._runtime, [self._clients[row]] * count)
+        differentiate = Differentiator(self._runtime, [self.ids[row]] * count)
         result = differentiate(Request(weights, batch, request.part, request.loss), clip=False)
         for name, buffer in own.buffers.items():
             if not torch.equal(buffers[name], buffer.expand_as(buffers[name])):
                 layer = type(own.part.slots[name].layer).__name__
                 raise self._mechanism.refusal(f"`{name}` follows the data without noise", "Replace the layer", layer)
-        self._add(result, totals, own.params.new_full((1, count), 1 / self._expected[row]), slice(row, row + 1))
+        shares = own.params.new_full((1, count), 1 / self._expected[row])
+        add_clipped(totals, result.gradients, shares, self._mechanism.clip_norm)
+        for name, (total, _) in differentiate.totals([True] * count).items():
+            self._sums(name)[row] += total
 
     def _fill_apart(self, batch: Batch, samples: Samples, row: int, positions: Tensor) -> None:
         batch.holds_features = samples.holds_features
@@ -179,12 +213,11 @@ class PrivateDifferentiator(Differentiator):
         transform = self._runtime.loader.data.transform
         return isinstance(samples, TensorSamples) and (transform is None or type(transform) is Normalize)
 
-    def _add(self, result: Result, totals: dict[str, Tensor], shares: Tensor, rows: slice) -> None:
-        add_clipped(totals, result.gradients, shares, self._mechanism.clip_norm)
-        for name, values in result.logged.items():
-            if name not in self._logged:
-                self._logged[name] = shares.new_zeros(len(self._clients))
-            self._logged[name][rows] += torch.where(shares > 0, values.view_as(shares), 0).sum(1)
+    def _sums(self, name: str) -> Tensor:
+        """What each client's samples have logged under ``name``."""
+        if name not in self._logged:
+            self._logged[name] = self._runtime.layout.initial.params.new_zeros(len(self.ids))
+        return self._logged[name]
 
 
 def _suits(stages: Sequence[Any], request: Request, totals: dict[str, Tensor]) -> bool:

@@ -79,6 +79,12 @@ class PrivateTraining(PrivateChannel):
                 raise self.refusal("its statistics mix the samples, and have no noise", hint, name)
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
                 raise self.refusal("`max_norm` changes the rows that the samples use", "Remove it", name)
+        if optimizers.hooks:
+            raise self.refusal(
+                f"it uses {', '.join(optimizers.hooks)}, which needs Lightning's own loop, and that has no noise",
+                "Remove that; a scheduler may step once a round",
+                type(getattr(model.module, "network", model.module)).__name__,
+            )
         if optimizers.needs_closure:
             name = type(optimizers.template).__name__
             raise self.refusal("it reads the loss, which has no noise", "Use SGD or Adam", name)

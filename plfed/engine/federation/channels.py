@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,10 @@ class Channel:
         """Those of ``clients`` that get the server's message and answer it."""
         return clients
 
+    def around_training(self) -> AbstractContextManager[None]:
+        """The context in which this rank's clients do their work."""
+        return nullcontext()
+
     def send(self, transfer: Transfer) -> None:
         """Act on a cohort's uploads, on its own rank."""
 
@@ -77,7 +82,7 @@ class Channel:
         """What the aggregator gets. Every rank calls this once an exchange, after the sum over ranks."""
         return uploads
 
-    def finish_round(self) -> dict[str, float]:
+    def figures(self) -> dict[str, float]:
         """The figures to add to the round's row of ``metrics.csv``."""
         return {}
 

@@ -1,6 +1,7 @@
 """One exchange: the server's message goes to some clients, they work on their ranks, and their uploads come back."""
 
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,10 +56,14 @@ class Exchange:
         mine = self._population.share_training(present)
         collector = Collector(clients, self._population.sizes, weighting, aggregator.stacked, aggregator.summed)
         rows = {client: row for row, client in enumerate(clients)}
-        reports = self._population.interruption.on_each(
-            lambda: self._work(mine, message, personal, rows, task, collector)
-        )
 
+        def work() -> dict[str, Any]:
+            with ExitStack() as stack:
+                for channel in self.channels:
+                    stack.enter_context(channel.around_training())
+                return self._work(mine, message, personal, rows, task, collector)
+
+        reports = self._population.interruption.on_each(work)
         diverged = sorted(client for report in reports for client in report["diverged"])
         if diverged and not self.skips_divergence:
             names = ", ".join(repr(self._ids[client]) for client in diverged[:5])

@@ -151,9 +151,11 @@ class Simulation:
             figures["dropped_clients"] = stats.dropped
         if self._exchange.skips_divergence:
             figures["skipped_clients"] = len(stats.diverged)
-        for channel in self.channels:
-            figures |= channel.finish_round()
         return figures | self.server.logged
+
+    def channel_figures(self) -> dict[str, float]:
+        """What the channels add to the last round's figures, such as ε. Like a score, it may take a while."""
+        return {name: value for channel in self.channels for name, value in channel.figures().items()}
 
     def state_dict(self) -> SimulationState:
         """The state after the last round. The server's is a copy; the clients' store is the one in use."""
