@@ -11,15 +11,13 @@ from tempfile import TemporaryDirectory
 import cloudpickle
 from safetensors.torch import load_file, save_file
 
+from plfed.cluster.environment import without_launcher
 from plfed.testing.outcome import Outcome
-
-# Under a scheduler, these would make the two processes take themselves for ranks of the caller's job.
-_INHERITED = ("SLURM_", "TORCHELASTIC_", "MASTER_", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "RANK", "WORLD_SIZE")
 
 
 def on_two_ranks(jobs: Sequence[Callable[..., Outcome]], timeout: float) -> list[Outcome]:
     """The results of calling each job with the trainer's arguments for two ranks, on this machine's loopback."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
+    environment = without_launcher()
     environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "MASTER_ADDR": "127.0.0.1"}
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
