@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plfed.engine.execution.forward import forward_pass
+from plfed.engine.execution.forward import predict
 from plfed.engine.federation.cohort import Cohort
 from plfed.engine.federation.simulation import Simulation
 from plfed.engine.model.rules import PredictionRule, predicting_by, rule_of
 from plfed.engine.model.weights import State, Weights
-from plfed.internals import tree_map
 from plfed.seeding import derive_seed
 
 
@@ -86,9 +85,7 @@ class ClientModels:
             raise ValueError("There is nothing to predict. Give at least one input.")
         with runtime.model.attached(), predicting_by(rule, runtime.model.module):
             self.begin_client(client, "test_step")
-            samples, step = runtime.loader.samples([dataset]), runtime.model.module.predict_step
-            outputs = [output for _, output in forward_pass(runtime, weights, samples, slice(0, 1), step)]
-        return tree_map(lambda *pieces: runtime.loader.cast(torch.cat(pieces)).cpu(), *outputs)
+            return predict(runtime, weights, dataset)
 
     def _gather(self, own: Iterator[tuple[str, Any]]) -> dict[str, Any]:
         return {client: value for share in self.simulation.ranks.on_each(lambda: list(own)) for client, value in share}
