@@ -12,7 +12,7 @@ data:
     val_fraction: 0.1
 algorithm:
   class_path: FedBN
-  init_args: {epochs: 1}
+  init_args: {epochs: 1, refresh_statistics: true}
 optimizer:
   class_path: torch.optim.SGD
   init_args: {lr: 0.5}

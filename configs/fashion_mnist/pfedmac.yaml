@@ -1,5 +1,4 @@
 # PFedMac on Fashion-MNIST, with 100 clients of 2 classes each.
-# The optimizer's step is the outer one alone, where it is multiplied by the small lam.
 model:
   class_path: MLP
 data:
@@ -12,10 +11,7 @@ data:
     val_fraction: 0.1
 algorithm:
   class_path: PFedMac
-  init_args: {lam: 0.01, inner_steps: 1, inner_lr: 0.1, steps: 10}
-optimizer:
-  class_path: torch.optim.SGD
-  init_args: {lr: 10.0}
+  init_args: {lam: 0.01, inner_steps: 1, inner_lr: 0.1, outer_rate: 0.1, steps: 10}
 trainer:
   max_rounds: 100
   participation: 0.1

@@ -1,5 +1,6 @@
 """The base of models that add layers of their own to any body."""
 
+import warnings
 from copy import deepcopy
 from typing import Any
 
@@ -9,8 +10,11 @@ from torch import Tensor, nn
 from plfed.checks import check_count
 from plfed.client import ClientModule, overrides
 from plfed.data.info import DataInfo
-from plfed.models.base import BuiltModel
+from plfed.models.base import BuiltModel, SupervisedModel
 from plfed.models.dense import MLP
+
+_SETTINGS = ("lr", "momentum", "weight_decay", "metric_names", "class_weights")
+_METHODS = ("loss", "training_step", "configure_metrics", "configure_optimizers")
 
 
 class AroundBody(BuiltModel):
@@ -29,6 +33,27 @@ class AroundBody(BuiltModel):
         self._source = [MLP() if body is None else body]  # In a list, so that it is no layer of this module.
         self.body_features = None if body_features is None else check_count("body_features", body_features)
         super().__init__(**kwargs)
+        if isinstance(body, SupervisedModel):
+            plain = SupervisedModel()
+            lost = [
+                name for name in _SETTINGS if getattr(body, name) not in (getattr(plain, name), getattr(self, name))
+            ]
+            if lost := lost + overrides(body, "training_step"):
+                self._warn_of(lost)
+        elif isinstance(body, ClientModule) and (lost := overrides(body, *_METHODS)):
+            self._warn_of(lost)
+
+    def _warn_of(self, lost: list[str]) -> None:
+        name = type(self).__name__
+        warnings.warn(
+            f"{name} takes only the layers of its `body`, so that one's {', '.join(lost)} will not apply. Give such "
+            f"settings to {name} itself, or subclass it.",
+            stacklevel=1,
+        )
+
+    def input_signature(self, info: DataInfo) -> Any:
+        source = self._source[0]
+        return source.input_signature(info) if isinstance(source, BuiltModel) else super().input_signature(info)
 
     def encoder(self, info: DataInfo, source: nn.Module | None = None) -> tuple[nn.Module, int]:
         """A new copy of the body, or of ``source``, that gives a vector for each sample; and that vector's length."""

@@ -26,7 +26,7 @@ class FedCPModel(AroundBody):
     body: GatedBody
 
     def input_signature(self, info: DataInfo) -> Any:
-        return tuple(info.input_shape), self.require_classes(info)
+        return super().input_signature(info), self.require_classes(info)
 
     def layers(self, info: DataInfo, outputs: int) -> tuple[nn.Module, nn.Sequential]:
         encoder, width = self.encoder(info)

@@ -31,7 +31,7 @@ class GPFLModel(AroundBody):
     body: ConditionedBody
 
     def input_signature(self, info: DataInfo) -> Any:
-        return tuple(info.input_shape), self.require_classes(info)
+        return super().input_signature(info), self.require_classes(info)
 
     def layers(self, info: DataInfo, outputs: int) -> tuple[nn.Module, nn.Sequential]:
         encoder, width = self.encoder(info)

@@ -31,7 +31,7 @@ GATED = (5 * 4 * (1000 + 840 + 80 + 105),) * 2
 
 
 def around(kind):
-    return lambda batch_norm: kind(Classifier(batch_norm), input_shape=[49], num_classes=5, momentum=0.5)
+    return lambda batch_norm: kind(Classifier(batch_norm).body, input_shape=[49], num_classes=5, momentum=0.5)
 
 
 CASES = {
@@ -57,6 +57,8 @@ CASES = {
     "PFedMe": (partial(a.PFedMe, **SHORT), WHOLE),
     "PFedMac": (partial(a.PFedMac, lam=0.5, l1=1e-3, edges=2, edge_rounds=2, **SHORT), (44_000, 44_000)),
     "Ditto": (partial(a.Ditto, reducer=a.Median()), WHOLE),
+    "MRMTL": (a.MRMTL, WHOLE),
+    "FedBN refreshed": (partial(a.FedBN, refresh_statistics=True), WHOLE),
     "APFL": (a.APFL, WHOLE),
     "APFL convex": (partial(a.APFL, 0.5, False, 1, 2, steps=2), (44_000, 22_000)),
     "FPFC": (partial(a.FPFC, steps=2), WHOLE),

@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 
 from plfed import algorithms, models
-from tests.algorithms.catalogue import ALGORITHMS
+from tests.algorithms.catalogue import ALGORITHMS, ON_ADAPTERS
 
-DOCS = Path(__file__).parents[2] / "docs/algorithms.md"
+PAGES = "".join(page.read_text() + "\n# End\n" for page in (Path(__file__).parents[2] / "docs/algorithms").glob("*.md"))
 
 
-@pytest.mark.parametrize("module", sorted({kind.__module__ for kind in ALGORITHMS} | {"plfed.algorithms.averaging"}))
+@pytest.mark.parametrize(
+    "module", sorted({kind.__module__ for kind in ALGORITHMS + ON_ADAPTERS} | {"plfed.algorithms.averaging"})
+)
 def test_whatever_an_algorithm_imports_is_public(module):
     nodes = ast.walk(ast.parse(inspect.getsource(sys.modules[module])))
     own = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("plfed")]
@@ -23,7 +25,7 @@ def test_whatever_an_algorithm_imports_is_public(module):
 
 @pytest.mark.parametrize("kind", ALGORITHMS)
 def test_every_argument_is_documented(kind):
-    section = re.search(rf"^### [^\n]*\b{kind.__name__}\b.*?(?=^##)", DOCS.read_text(), re.DOTALL | re.MULTILINE)[0]
+    section = re.search(rf"^## [^\n]*\b{kind.__name__}\b.*?(?=^#)", PAGES, re.DOTALL | re.MULTILINE)[0]
     for name in inspect.signature(kind.__init__).parameters.keys() - {"self"}:
         assert f"    {name}: " in kind.__doc__
         assert f"`{name}" in section or name in ("epochs", "steps", "reducer", "server_optimizer")

@@ -30,6 +30,8 @@ from tests.algorithms.plain import (
     run,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*only the layers")
+
 
 def around(kind):
     with torch.random.fork_rng(devices=[]):

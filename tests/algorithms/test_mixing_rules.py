@@ -285,7 +285,7 @@ def test_fedem():
 
 
 def test_fedgh():
-    """The clients hold eight classes between them, which make one batch."""
+    """The clients hold fewer than ten classes between them, which make one batch."""
     head, own = part(START, "head"), dict.fromkeys(DATA, START)
     for _ in range(ROUNDS):
         own = {client: trained(state | head, client) for client, state in own.items()}

@@ -7,12 +7,15 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
+from plfed.algorithms import FedProto
 from plfed.cli import main
 from plfed.testing import check_algorithm
+from tests.algorithms.plain import predictions, run
 from tests.algorithms.quadratics import assert_close, descend, fit, personal
 
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLE = DOCS / "examples/own_algorithm.py"
+SECOND = DOCS / "examples/own_fedproto.py"
 
 
 def test_it_follows_its_formula():
@@ -39,6 +42,14 @@ def test_it_runs_from_the_command_line(monkeypatch):
     assert cli.trainer.history[1]["train/loss"] < cli.trainer.history[0]["train/loss"]
 
 
-def test_the_guide_shows_the_example_as_it_is():
-    shown = re.search(r"```python\n(class .*?)```", (DOCS / "your-own-algorithm.md").read_text(), re.DOTALL)[1]
-    assert shown in EXAMPLE.read_text()
+def test_the_second_example_is_fedproto_and_conforms():
+    prototypes = runpy.run_path(SECOND)["Prototypes"]
+    own, built_in = (predictions(run(kind(0.7)), "a").detach() for kind in (prototypes, FedProto))
+    assert_close(own.numpy(), built_in.numpy())
+    check_algorithm(prototypes, ranks=False)
+
+
+def test_the_guide_shows_the_examples_as_they_are():
+    shown = re.findall(r"```python\n((?:class |@).*?)```", (DOCS / "your-own-algorithm.md").read_text(), re.DOTALL)
+    assert len(shown) == 4
+    assert all(code in EXAMPLE.read_text() + SECOND.read_text() for code in shown)

@@ -1,0 +1,21 @@
+# CFL on Fashion-MNIST, with 100 clients of 2 classes each. All must take part, so it gets a tenth of the rounds.
+model:
+  class_path: MLP
+data:
+  class_path: FashionMNIST
+  init_args:
+    partition:
+      class_path: Shards
+      init_args: {num_clients: 100, classes_per_client: 2}
+    batch_size: 50
+    val_fraction: 0.1
+algorithm:
+  class_path: CFL
+  init_args: {eps1: 0.4, eps2: 0.5, warmup_rounds: 2, epochs: 1}
+optimizer:
+  class_path: torch.optim.SGD
+  init_args: {lr: 0.05}
+trainer:
+  max_rounds: 10
+  participation: 1
+  check_val_every_n_rounds: 5

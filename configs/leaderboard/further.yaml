@@ -1,0 +1,25 @@
+# Stacked on shards.yaml: the same study for the algorithms that it does not list.
+algorithms:
+  - fashion_mnist/local.yaml
+  - fashion_mnist/pooled.yaml
+  - fashion_mnist/fedala.yaml
+  - fashion_mnist/fedproto.yaml
+  - fashion_mnist/fedrod.yaml
+  - fashion_mnist/fedamp.yaml
+  - fashion_mnist/fedpac.yaml
+  - fashion_mnist/fedfomo.yaml
+  - fashion_mnist/knn_per.yaml
+  - fashion_mnist/pfedhn.yaml
+  - fashion_mnist/ifca.yaml
+  - fashion_mnist/cfl.yaml
+  - fashion_mnist/fedem.yaml
+  - fashion_mnist/fedgh.yaml
+  - fashion_mnist/moon.yaml
+  - fashion_mnist/fednova.yaml
+  - fashion_mnist/qfedavg.yaml
+  - fashion_mnist/fedlc.yaml
+  - fashion_mnist/gpfl.yaml
+  - fashion_mnist/fedcp.yaml
+  - fashion_mnist/fenda.yaml
+  - fashion_mnist/fml.yaml
+  - fashion_mnist/mrmtl.yaml
