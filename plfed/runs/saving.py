@@ -95,9 +95,9 @@ class Saver:
         if self._held is not None:
             unsaved.update(self._held.changed)
         self._held, snapshot = None, self._snapshot(progress, callbacks)
-        mine, budget = snapshot.changed_on(simulation.ranks.rank), simulation.options.state_memory
+        mine, budget = snapshot.changed_on(simulation.ranks.rank), simulation.population.state_memory
         size = len(mine) * record_bytes(snapshot.read(mine[0]) or {}) if mine else 0
-        if max(simulation.ranks.gather(size)) > (HELD_BYTES if budget is None else min(budget, HELD_BYTES)):
+        if max(simulation.ranks.gather(size)) > min(budget, HELD_BYTES):
             self.save(progress, callbacks)
             return
         self._held = replace(snapshot, read={client: snapshot.read(client) for client in mine}.get)

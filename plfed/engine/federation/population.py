@@ -26,6 +26,7 @@ WORKING_COPIES = 6  # Of a client's weights: the model, its gradient, momentum, 
 CACHE_BYTES = 8 * 2**20  # A CPU is fastest while a cohort's weights stay in its last cache.
 HOST_COHORT_BYTES = 256 * 2**20
 LARGEST_COHORT = 1024
+LEAST_STATE_BYTES = 64 * 2**20
 
 
 @dataclass
@@ -68,6 +69,9 @@ class Population:
         budget = options.state_memory
         if budget is None:
             budget = total_memory(HOST) // (4 * getattr(ranks.fabric.strategy, "num_processes", 1))
+            if base := sum(tensor.nbytes for tensor in runtime.layout.base.values()):
+                budget = min(budget, max(base // 4, LEAST_STATE_BYTES))  # Beside its passes, the disk costs nothing.
+        self.state_memory = budget
         self.store = ClientStore(ranks, budget, folder)
 
     def reserve(self, nbytes: int) -> None:
@@ -156,6 +160,8 @@ def split_into_cohorts(
     batched = not selector.loops
     most = 1 if selector.requested == "loop" or selector.one_at_a_time else LARGEST_COHORT
     if budget is None:
+        if runtime.layout.adapted and not batched:
+            most = 1
         budget = total_memory(device) // 4 if has_own_memory(device) else HOST_COHORT_BYTES
         if batched and is_host(device):
             most = min(most, max(2, CACHE_BYTES // weights))
