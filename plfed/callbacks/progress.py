@@ -65,19 +65,26 @@ class ProgressBar(Callback):
 
 def print_scores(scores: Mapping[str, float], title: str) -> None:
     """Print a row for each score: pooled over samples, and its spread over clients."""
-    names = [
-        name for name in scores if not any(name.removesuffix(end) in scores for end in SPREAD if name.endswith(end))
-    ]
+    counted = any(name.endswith("_undefined") for name in scores)
+    names = list(dict.fromkeys(_score_of(name, scores) for name in scores))
     table = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column("score", no_wrap=True)
-    for heading in ("pooled", "client mean", "std", "worst 10%"):
+    for heading in ("pooled", "client mean", "std", "worst 10%", *["undefined for"] * counted):
         table.add_column(heading, justify="right", no_wrap=True)
     for name in names:
         values = (scores.get(name + end) for end in ("", *SPREAD))
         table.add_row(
             Text(name),
             *("" if v is None else f"{v:.4f}" if 1e-3 <= abs(v) < 1e5 or not v else f"{v:.2e}" for v in values),
+            *[str(scores.get(f"{name}_undefined", ""))] * counted,
         )
     console = Console(highlight=False)
-    console.width = max(console.width, max(map(len, names), default=0) + 52)
+    console.width = max(console.width, max(map(len, names), default=0) + 52 + 16 * counted)
     console.print(table)
+
+
+def _score_of(name: str, scores: Mapping[str, float]) -> str:
+    """The score whose row a figure stands in. One that has no pooled value is known by its spread."""
+    stem, _, end = name.rpartition("_")
+    is_spread = f"_{end}" in SPREAD and (stem in scores or f"{stem}_worst10" in scores)
+    return stem if is_spread or end == "undefined" else name

@@ -5,6 +5,7 @@ from typing import Any
 from plfed.client import ClientModule, overrides
 from plfed.cluster.ranks import Ranks
 from plfed.data import FederatedDataModule
+from plfed.data.batches import split_batch
 from plfed.engine.federation.algorithm import Algorithm
 from plfed.engine.model.hooks import warn_of_uncalled_hooks
 from plfed.engine.model.stand_in import TrainerStandIn
@@ -47,6 +48,7 @@ def prepare_data(data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
 
 
 def build_model(model: ClientModule, data: FederatedDataModule, seed: int) -> None:
+    data.split_with(model.split_batch if overrides(model, "split_batch") else split_batch)
     info = data.info if overrides(model, "build") else None
     with preserved_rng(), TrainerStandIn(model, data).lent():
         seed_globals(derive_seed(seed, "model"))
