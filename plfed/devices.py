@@ -177,21 +177,6 @@ def _switched_off(library: Any) -> Iterator[None]:
         library.enabled = before
 
 
-def cudnn_misreads(autocast_dtype: torch.dtype | None) -> bool:
-    """Whether recurrent layers must avoid cuDNN under this autocast, as it may run them in unscaled float16."""
-    return autocast_dtype == torch.bfloat16
-
-
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    """Switch cuDNN off, and touch no other flag: ``cudnn.flags`` resets them, and fails on ``fp32_precision``."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before
-
-
 def set_deterministic(mode: Determinism | None) -> None:
     """Set torch's flags for the whole process, as Lightning's ``deterministic`` does. ``None`` leaves them."""
     if mode is None:
