@@ -1,10 +1,13 @@
 """Every private name of torch, Lightning and torchmetrics that plfed relies on. Each has a test of its own."""
 
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from torch import Tensor, nn
+from torch._C import _functorch as functorch
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
@@ -65,7 +68,41 @@ def version_of(tensor: Tensor) -> int:
 
 def is_stacked(tensor: Tensor) -> bool:
     """Whether ``tensor`` is one that ``vmap`` made, which stands for a row of each client."""
-    return torch._C._functorch.is_batchedtensor(tensor)
+    return functorch.is_batchedtensor(tensor)
+
+
+def vmap_level() -> int:
+    """How many transforms of ``torch.func`` are at work."""
+    return functorch.maybe_current_level() or 0
+
+
+def vmap_size() -> int:
+    return functorch.CVmapInterpreterPtr(functorch.peek_interpreter_stack()).batchSize()
+
+
+def remove_client_dimension(tensor: Tensor, level: int, size: int) -> Tensor:
+    """The rows that a tensor of ``vmap`` stands for. Any other tensor is repeated."""
+    return functorch._remove_batch_dim(tensor, level, size, 0)
+
+
+def add_client_dimension(rows: Tensor, level: int) -> Tensor:
+    return functorch._add_batch_dim(rows, 0, level)
+
+
+class outside_vmap:
+    """Within ``vmap``, a block whose operations run as they would outside it."""
+
+    def __enter__(self) -> None:
+        self._layer = functorch.pop_dynamic_layer_stack()
+
+    def __exit__(self, *_: Any) -> None:
+        functorch.push_dynamic_layer_stack(self._layer)
+
+
+def seen_through(function: Any) -> Callable[..., Any]:
+    """A function of ``torch.nn.functional`` that does not hand itself to a mode, which then sees the calls inside."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
 
 
 def has_step_hooks(optimizer: Any) -> bool:

@@ -34,13 +34,15 @@ def pfl_round(network, clients, batch_size, device):
     module = Module(deepcopy(network.body), deepcopy(network.head)).to(device)
     model = PyTorchModel(
         module,
-        local_optimizer_create=lambda params, lr: torch.optim.SGD(params, **network.sgd),
+        local_optimizer_create=lambda params, lr: network.optimizer(params, **network.options),
         central_optimizer=torch.optim.SGD(module.parameters(), lr=1.0),
     )
     tensors = {client: [tensor.to(device) for tensor in dataset.tensors] for client, dataset in clients.items()}
     data = FederatedDataset.from_slices(tensors, get_user_sampler("minimize_reuse", list(tensors)))
     backend, algorithm = SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]), FederatedAveraging()
     rounds = NNAlgorithmParams(10**6, evaluation_frequency=10**6, train_cohort_size=len(clients), val_cohort_size=0)
-    local = NNTrainHyperParams(local_num_epochs=1, local_learning_rate=network.sgd["lr"], local_batch_size=batch_size)
+    local = NNTrainHyperParams(
+        local_num_epochs=1, local_learning_rate=network.options["lr"], local_batch_size=batch_size
+    )
     scoring = NNEvalHyperParams(local_batch_size=None)
     return lambda: algorithm.run(rounds, backend, model, local, scoring, [OneRound()], send_metrics_to_platform=False)

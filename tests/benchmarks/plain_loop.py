@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 class PlainLoop:
     def __init__(self, network, clients, batch_size, device):
         self.model = nn.Sequential(deepcopy(network.body), deepcopy(network.head)).to(device)
-        self.sgd, self.clients, self.batch_size, self.device = network.sgd, clients, batch_size, device
+        self.network, self.clients, self.batch_size, self.device = network, clients, batch_size, device
         self.heads = {}
 
     def batches(self, dataset):
@@ -22,7 +22,7 @@ class PlainLoop:
     def train(self, model, part, dataset, epochs):
         model.requires_grad_(False)
         part.requires_grad_(True)
-        optimizer = torch.optim.SGD(part.parameters(), **self.sgd)
+        optimizer = self.network.optimizer(part.parameters(), **self.network.options)
         for _ in range(epochs):
             for inputs, labels in self.batches(dataset):
                 optimizer.zero_grad()
@@ -68,6 +68,6 @@ class PlainLoop:
                         v.grad += lam * (v.data - w.data)
                     optimizer.step()
                 for w, v in pairs:
-                    w.data -= self.sgd["lr"] * lam * (w.data - v.data)
+                    w.data -= self.network.options["lr"] * lam * (w.data - v.data)
             states.append(local.state_dict())
         self.average(self.model, states)

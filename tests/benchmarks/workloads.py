@@ -15,12 +15,12 @@ from plfed.data import CIFAR10, FashionMNIST
 
 
 class Network(ClientModule):
-    def __init__(self, body, head, **sgd):
+    def __init__(self, body, head, optimizer=torch.optim.SGD, **options):
         super().__init__()
-        self.body, self.head, self.sgd = body, head, sgd
+        self.body, self.head, self.optimizer, self.options = body, head, optimizer, options
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), **self.sgd)
+        return self.optimizer(self.parameters(), **self.options)
 
 
 class Recurrent(nn.Module):
@@ -41,6 +41,52 @@ class Functional(nn.Module):
 
     def forward(self, images):
         return F.relu(self.hidden(images.view(images.size(0), -1)))
+
+
+class Tabular(nn.Module):
+    def __init__(self, width=64, depth=2, activation=F.relu):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width if i else 20, width) for i in range(depth))
+        self.dropout, self.activation = nn.Dropout(0.2), activation
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = self.dropout(self.activation(layer(x)))
+        return x
+
+
+class Signals(nn.Module):
+    def __init__(self, width=16, activation=F.relu):
+        super().__init__()
+        self.first, self.second = nn.Conv1d(6, width, 5, padding=2), nn.Conv1d(width, 2 * width, 5, padding=2)
+        self.first_norm, self.second_norm = nn.BatchNorm1d(width), nn.BatchNorm1d(2 * width)
+        self.pool, self.dropout, self.activation = nn.MaxPool1d(2), nn.Dropout(0.2), activation
+
+    def forward(self, x):
+        x = self.pool(self.activation(self.first_norm(self.first(x))))
+        return self.dropout(self.activation(self.second_norm(self.second(x))).mean(2))
+
+
+class Sentences(nn.Module):
+    def __init__(self, width=48, layers=1, kind=nn.LSTM):
+        super().__init__()
+        self.embedding = nn.Embedding(80, 16, padding_idx=0)
+        self.recurrent = kind(16, width, layers, batch_first=True)
+
+    def forward(self, tokens):
+        return self.recurrent(self.embedding(tokens))[0][:, -1]
+
+
+class Attends(nn.Module):
+    def __init__(self, width=32, depth=1, activation="relu"):
+        super().__init__()
+        self.embedding = nn.Embedding(80, width)
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(width, 4, 2 * width, 0.1, activation, batch_first=True) for _ in range(depth))
+        )
+
+    def forward(self, tokens):
+        return self.layers(self.embedding(tokens)).mean(1)
 
 
 def cnn():
@@ -94,6 +140,17 @@ class Workload:
         return {str(client): TensorDataset(x.clone(), y.clone()) for client, (x, y) in enumerate(pairs)}
 
 
+def as_users_write(title, body, features, shape, adaptive=False, tokens=False):
+    """FedAvg for an epoch on 80 clients of 30 to 90 samples, with a linear head."""
+    options = {"optimizer": torch.optim.AdamW, "lr": 0.001} if adaptive else {"lr": 0.05}
+    sizes = np.random.RandomState(0).randint(30, 91, 80).tolist()
+
+    def model():
+        return Network(body(), nn.Linear(features, 10), **options)
+
+    return Workload(title, model, FedAvg, "fedavg", shape, sizes, with_pfl=True, tokens=tokens)
+
+
 IMAGES, CLOTHES = (3, 32, 32), (1, 28, 28)
 WORKLOADS = {
     "A": Workload("FedRep, CNN", cnn, FedRep, "fedrep", IMAGES, [500] * 10, source=CIFAR10),
@@ -105,6 +162,14 @@ WORKLOADS = {
         lambda: PFedMe(lam=15, inner_steps=5, inner_lr=0.01, steps=20),
         *("pfedme", (60,), [400] * 100, 20),
     ),
+    "E": as_users_write("MLP, dropout, AdamW", Tabular, 64, (20,), adaptive=True),
+    "F": as_users_write("Conv1d, BatchNorm", Signals, 32, (6, 64)),
+    "G": as_users_write("LSTM", Sentences, 48, (20,), tokens=True),
+    "H": as_users_write("attention, AdamW", Attends, 32, (16,), adaptive=True, tokens=True),
+    "E-wide": as_users_write("E, 128 wide, 3 deep, GELU", lambda: Tabular(128, 3, F.gelu), 128, (20,), adaptive=True),
+    "F-wide": as_users_write("F, twice as wide, SiLU", lambda: Signals(32, F.silu), 64, (6, 64)),
+    "G-deep": as_users_write("G, two GRUs of 64", lambda: Sentences(64, 2, nn.GRU), 64, (20,), tokens=True),
+    "H-deep": as_users_write("H, 48 wide, 2 deep, GELU", lambda: Attends(48, 2, "gelu"), 48, (16,), True, True),
     "B-unequal": Workload(
         "B, Dirichlet(0.3) sizes", mlp, FedAvg, "fedavg", CLOTHES, dirichlet_sizes(), source=FashionMNIST
     ),

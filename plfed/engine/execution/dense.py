@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from plfed.client import loss_is_cross_entropy
-from plfed.engine.execution.executors import Request, Result, VmapExecutor, backward, leaves_of, logged_means
+from plfed.engine.execution.executors import Request, Result, VmapExecutor, backward, leaves_of, logged_means, stacked
 from plfed.engine.execution.gradients import Gradient, Outer, as_tensor
 from plfed.engine.model.binding import BoundModule
 from plfed.internals import has_hooks, parameter_table, relu_backward
@@ -103,10 +103,10 @@ class DenseExecutor(VmapExecutor):
 
     def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any, dict[str, Tensor]]:
         """What each client logged, and its loss's gradient for ``output`` and for any weights that it read."""
-        stacked, model = output.unflatten(0, (len(request.batch), -1)), self.model
+        rows, model = output.unflatten(0, (len(request.batch), -1)), self.model
         is_plain = loss_is_cross_entropy(model.module) and output.dim() == 2
         if is_plain and isinstance(target, Tensor) and target.dim() == 2 and not target.is_floating_point():
-            losses, delta = _cross_entropy(stacked.to(request.weights.params.dtype), target.long(), request.scale)
+            losses, delta = _cross_entropy(rows.to(request.weights.params.dtype), target.long(), request.scale)
             return {"loss": losses}, delta.to(output.dtype).reshape(output.shape), {}
 
         def loss(tensors: dict[str, Tensor], output: Tensor, target: Any) -> dict[str, Tensor]:
@@ -116,9 +116,9 @@ class DenseExecutor(VmapExecutor):
 
         leaves = leaves_of(request.tensors(), request.part)
         model.train(request.part)
-        with torch.enable_grad():
-            tensors = request.tensors() | leaves | request.weights.buffers
-            logged = self._vmap(loss, tensors, leaf := stacked.detach().requires_grad_(), target)
+        tensors, leaf = request.tensors() | leaves | request.weights.buffers, rows.detach().requires_grad_()
+        with torch.enable_grad(), stacked(model, request.batch):
+            logged = torch.vmap(loss)(tensors, leaf, target)
         direct = backward(request, logged, leaves | {"": leaf})
         return logged, direct.pop("").reshape(output.shape) if "" in direct else None, direct
 

@@ -42,15 +42,20 @@ class Differentiator:
         if uncalled := [hook for hook in self._hooks if hook not in TRANSFER_HOOKS]:
             self._do_without(uncalled, batch)
         result = self._run(request) if self._scales is None else self._run_scaled(request, self._scales[batch.rows])
-        if clip and self._clip_norm and result.gradients:
-            gradients = {name: as_tensor(gradient) for name, gradient in result.gradients.items()}
-            norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients.values()]).norm(dim=0)
-            factors = (self._clip_norm / (norms + 1e-6)).clamp(max=1)
-            result.gradients = {name: g * _by_row(factors, g) for name, g in gradients.items()}
+        if clip:
+            self.clip(result)
         for name, values in result.logged.items():
             self.record(name, values, batch)
         batch.outputs = result.outputs
         return result
+
+    def clip(self, result: Result) -> None:
+        """Limit the norm of each client's gradient to the trainer's ``gradient_clip_val``."""
+        if self._clip_norm and result.gradients:
+            gradients = {name: as_tensor(gradient) for name, gradient in result.gradients.items()}
+            norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients.values()]).norm(dim=0)
+            factors = (self._clip_norm / (norms + 1e-6)).clamp(max=1)
+            result.gradients = {name: g * _by_row(factors, g) for name, g in gradients.items()}
 
     def record(self, name: str, values: Tensor, batch: Batch) -> None:
         self.log.record(name, values, batch.rows, batch.size)
@@ -74,7 +79,7 @@ class Differentiator:
         executor = selector.executor(batch)
         if executor is selector.loop and len(batch) == 1:
             self.log.begin(batch.rows, batch.epoch)
-            result = executor.differentiate(request)
+            result = self._loop(request)
             self.log.hold(self._model.context, batch.size)
             return result
         if executor is not selector.loop:
@@ -91,7 +96,24 @@ class Differentiator:
                 self._run(replace(request, weights=request.weights[row : row + 1], batch=single, scale=scale))
             )
         fields = zip(*((result.gradients, result.logged, result.outputs) for result in results), strict=True)
-        return Result(*map(_join_rows, fields))
+        gradients, logged, outputs = map(_join_rows, fields)
+        return Result(gradients, logged, outputs, [set(result.gradients) for result in results])
+
+    def _loop(self, request: Request) -> Result:
+        """A step that fails with channels last, as a late call of ``view`` may, is repeated as it is written."""
+        loop = self._selector.loop
+        if not (loop.channels_last and self._model.attributes.has_own_code):
+            return loop.differentiate(request)
+        buffers = {name: buffer.clone() for name, buffer in request.weights.buffers.items()}
+        try:
+            return loop.differentiate(request)
+        except RuntimeError as error:
+            if "view size is not compatible" not in str(error):
+                raise
+        for name, buffer in buffers.items():
+            request.weights.buffers[name].copy_(buffer)
+        loop.channels_last = False
+        return loop.differentiate(request)
 
     def _run_scaled(self, request: Request, scales: Tensor) -> Result:
         """Where a client's float16 gradients overflow, lower its scale and repeat the step, so that none is skipped."""

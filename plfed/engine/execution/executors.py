@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from plfed.engine.execution.batches import Batch
-from plfed.engine.execution.gradients import SMALLEST_TAPPED, Gradient, LinearTaps
+from plfed.engine.execution.batching.rules import BatchingRules
+from plfed.engine.execution.batching.stack import Stack
+from plfed.engine.execution.gradients import SMALLEST_TAPPED, Gradient
 from plfed.engine.execution.loader import map_inputs
 from plfed.engine.execution.objective import Features, Objective
 from plfed.engine.execution.training_log import as_scalar, is_batch_mean
@@ -45,11 +47,15 @@ class Request:
 
 @dataclass
 class Result:
-    """Tensors with a row a client. A parameter that the loss did not use has no gradient."""
+    """Tensors with a row a client. A parameter that the loss did not use has no gradient.
+
+    Where the clients may have used different ones, ``used`` names each client's, and the others' rows are zero.
+    """
 
     gradients: dict[str, Gradient]
     logged: dict[str, Tensor]
     outputs: dict[str, Tensor] = field(default_factory=dict)
+    used: list[set[str]] | None = None
 
 
 class Executor(ABC):
@@ -188,38 +194,37 @@ class VmapExecutor(Executor):
         leaves = leaves_of(params, request.part)
         buffers = {name: buffer.clone() for name, buffer in weights.buffers.items()}  # A failed pass leaves no trace.
 
-        taps = LinearTaps()
         large = [name for name, leaf in leaves.items() if leaf.dim() == 3 and leaf.shape[1:].numel() >= SMALLEST_TAPPED]
 
         def step(params: dict[str, Tensor], buffers: dict[str, Tensor], data: Any, extras: dict[str, Tensor]) -> Any:
             model.bind(params | buffers)
-            taps.watch({name: params[name] for name in large})
-            with taps if large else nullcontext():
-                returned = self._step(request, data, extras)
+            stack.watched = {id(params[name]): name for name in large}
+            returned = self._step(request, data, extras)
             model.collect(buffers)
             return returned
 
         model.train(request.part)
-        with torch.enable_grad(), model.training_pass(batch.size):
-            logged, outputs = self._vmap(step, params | leaves, buffers, batch.data, batch.extras)
-        gradients = taps.complete(backward(request, logged, leaves | taps.outputs), weights.params.dtype)
+        with torch.enable_grad(), model.training_pass(batch.size), stacked(model, batch) as stack:
+            logged, outputs = torch.vmap(step)(params | leaves, buffers, batch.data, batch.extras)
+        gradients = stack.complete(backward(request, logged, leaves | stack.outputs), weights.params.dtype)
         for name, buffer in buffers.items():
             weights.buffers[name].copy_(buffer)
         return Result(gradients, logged, outputs)
 
-    def _vmap(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with stacked(self.model):
-            return torch.vmap(function)(*arguments)
-
 
 @contextmanager
-def stacked(model: BoundModule) -> Iterator[None]:
-    """Enter around ``vmap``. It raises if the module did anything that would differ from client to client by hand."""
-    watches = model.attributes.has_own_code
+def stacked(model: BoundModule, batch: Batch | None = None) -> Iterator[Stack]:
+    """Enter around ``vmap``, for the batching rules. With ``batch``, each of its clients may draw from torch.
+
+    It raises if the module did anything else that would differ from client to client in a loop.
+    """
+    seeds = None if batch is None else lambda: [batch.seed(row, "step") for row in range(len(batch))]
+    stack, watches = Stack(model.device, seeds), model.attributes.has_own_code
     before, model.context.stacked = watches and python_rng_state(), True
     try:
-        with model.attributes.unchanged() if watches else nullcontext(), model.precision.under_vmap():
-            yield
+        guard = model.attributes.unchanged() if watches else nullcontext()
+        with guard, model.precision.under_vmap(), BatchingRules(stack):
+            yield stack
     finally:
         model.context.stacked = False
     if watches and before != python_rng_state():

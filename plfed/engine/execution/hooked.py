@@ -14,11 +14,10 @@ from plfed.engine.execution.differentiation import Differentiator
 from plfed.engine.execution.executors import Loss, Request, logged_means
 from plfed.engine.execution.optimizer_state import OptimizerState
 from plfed.engine.execution.runtime import Runtime
+from plfed.engine.execution.steps import Correction, check_part
 from plfed.engine.execution.streams import BatchStream
 from plfed.engine.model.precision import INITIAL_LOSS_SCALE, SMALLEST_LOSS_SCALE
 from plfed.engine.model.weights import Part, Weights
-
-Correction = Callable[[Weights, Batch], Tensor]
 
 
 class HookedTraining:
@@ -98,6 +97,7 @@ class HookedTraining:
             self._call(batch.size, "on_train_epoch_start")
 
     def _take(self, batch: Batch) -> None:
+        check_part(batch, self._part)
         self._turn_to(batch)
         self._progress.is_last_batch = self._last.get(batch.epoch) == batch.index
         self._model.seed(batch.seed(0, "batch"))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import SGD, Optimizer, SparseAdam
 
 from plfed.client import LocalProgress
+from plfed.engine.execution.adaptive import AdaptiveStepper, is_adaptive
 from plfed.engine.execution.parameters import Parameters
 from plfed.engine.execution.schedulers import SchedulerConfig, parse_optimizers
 from plfed.engine.execution.steppers import SgdStepper, TorchStepper
@@ -33,6 +34,8 @@ class OptimizerFactory:
         self.history: list[Mapping[str, Any]] = []
         names = {id(param): name for name, param in params.items()}
         self._groups = {names[id(p)]: g for g in self.template.param_groups for p in g["params"] if id(p) in names}
+        held = (p for group in self.template.param_groups for p in group["params"])
+        self._positions = {names[id(p)]: position for position, p in enumerate(held) if id(p) in names}
         if not self._groups:
             raise ValueError("The optimizer holds none of the model's parameters. Create it in `configure_optimizers`.")
         closure = inspect.signature(type(self.template).step).parameters.get("closure")
@@ -104,8 +107,10 @@ class OptimizerFactory:
         unusual = ("nesterov", "dampening", "maximize")
         return type(self.template) is SGD and not any(g[key] for g in self.template.param_groups for key in unusual)
 
-    def stepper(self, weights: Weights, part: Part) -> SgdStepper | TorchStepper:
+    def stepper(self, weights: Weights, part: Part) -> SgdStepper | AdaptiveStepper | TorchStepper:
         """A fresh optimizer of ``part`` for each row of ``weights``."""
+        if not self.keeps_velocities and is_adaptive(self.template):
+            return AdaptiveStepper(weights, part, self.template, self._groups, self._positions)
         if not self.keeps_velocities:
             return TorchStepper([self._optimizer(weights[row]) for row in range(len(weights.params))], part)
         plain = self._plain_steps

@@ -19,13 +19,15 @@ from plfed.engine.execution.loader import BatchLoader
 from plfed.engine.model.binding import BoundModule
 from plfed.engine.model.hooks import BATCH_HOOKS
 from plfed.engine.model.precision import Precision
-from plfed.internals import Convolution, has_hooks, tree_leaves, tree_map
+from plfed.internals import has_hooks, tree_leaves, tree_map
 from plfed.seeding import torch_generator
 
 log = logging.getLogger("plfed")
 
 EXECUTORS = ("auto", "loop", "batched")
-LARGEST_VMAP_ON_CPU = 2_000_000  # Trainable values; past this a step is all arithmetic, and batching saves nothing.
+# Bytes in one client's step. Past either, a step is all arithmetic, and batching saves nothing.
+LARGEST_WEIGHTS_ON_CPU = 8_000_000
+LARGEST_ACTIVATIONS_ON_CPU = 2_000_000
 CONVOLUTION_BATCH_ON_CPU = 32
 LARGEST_TRIAL_BATCH = 256
 
@@ -52,7 +54,7 @@ class ExecutorSelector:
         self.loop = LoopExecutor(model)
         self.loop.channels_last = requested != "loop" and obstacle is None and self._takes_channels_last()
         self._choices = {False: self._choose(features=False)}
-        self._checked = model.attachments
+        self._checked, self.merges = model.attachments, True
 
     @property
     def choice(self) -> Choice:
@@ -69,15 +71,19 @@ class ExecutorSelector:
         return min(size, CONVOLUTION_BATCH_ON_CPU) if self.loop.channels_last and is_host(self._model.device) else size
 
     def executor(self, batch: Batch) -> Executor:
+        executor = self.executor_of_many(batch.holds_features)
+        return self.loop if batch.data is None or (len(batch) == 1 and type(executor) is VmapExecutor) else executor
+
+    def executor_of_many(self, features: bool) -> Executor:
+        """The executor for several clients' samples or, with ``features``, for their cached features."""
         if self._checked != self._model.attachments:  # A callback may have changed the layers since.
             self._checked = self._model.attachments
-            for features, choice in list(self._choices.items()):
-                if isinstance(choice.executor, DenseExecutor) and choice.executor.stages != self._stages(features):
-                    self._choices[features] = self._choose(features)
-        if batch.holds_features not in self._choices:
+            for kind, choice in list(self._choices.items()):
+                if isinstance(choice.executor, DenseExecutor) and choice.executor.stages != self._stages(kind):
+                    self._choices[kind] = self._choose(kind)
+        if features not in self._choices:
             self._choices[True] = self._choose(features=True)
-        executor = self._choices[batch.holds_features].executor
-        return self.loop if batch.data is None or (len(batch) == 1 and type(executor) is VmapExecutor) else executor
+        return self._choices[features].executor
 
     def give_up(self, batch: Batch, error: Exception) -> None:
         """Loop from now on, after a step that passed the trial failed when batched."""
@@ -97,7 +103,7 @@ class ExecutorSelector:
 
     @cached_property
     def sample_bytes(self) -> tuple[int, int]:
-        """The memory that one sample takes, and that its activations take in a batched step."""
+        """The memory that one sample takes, and that its activations take in a step."""
         if self.requested == "loop" or self.one_at_a_time:
             return 0, 0
         request, saved = self._trial(features=False), []
@@ -107,28 +113,27 @@ class ExecutorSelector:
             saved.append(tensor.nbytes)
             return tensor
 
-        if not self.loops:
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                self._outcome(self.loop, request, single)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            self._outcome(self.loop, request, single)
         sample = sum(leaf.nbytes for leaf in tree_leaves(single.piece(0)) if isinstance(leaf, Tensor))
         return sample // single.size, max(sum(saved) - self._model.layout.initial.nbytes, 0) // single.size
 
+    @property
+    def step_bytes(self) -> int:
+        """The size of one client's step: the bytes of its weights and its activations."""
+        return self._model.layout.initial.nbytes + self._trial_size * self.sample_bytes[1]
+
     def _choose(self, features: bool) -> Choice:
-        model, module = self._model, self._model.module
+        model = self._model
         if self.requested == "loop":
             return Choice(self.loop, "it was asked for")
-        part = model.layout.whole.resolve("head" if features else "all")
-        layers = list((module.head if features else module).modules())
-        if obstacle := self._obstacle or _known_obstacle(layers):
-            return self._loop_because(obstacle, features)
+        if self._obstacle:
+            return self._loop_because(self._obstacle, features)
         if model.attributes.generators:
             return self._loop_because("it has a random generator of its own", features)
         stages = self._stages(features)
-        if stages is None and self.requested == "auto" and is_host(model.device):
-            if any(isinstance(layer, Convolution) for layer in layers):
-                return Choice(self.loop, "convolutions gain nothing from batching on a CPU")
-            if part.size > LARGEST_VMAP_ON_CPU:
-                return Choice(self.loop, "a model this large gains nothing from batching on a CPU")
+        if stages is None and self.requested == "auto" and is_host(model.device) and self._is_large(features):
+            return Choice(self.loop, "a step this large gains nothing from batching on a CPU")
 
         request = self._trial(features)
         if request.batch.data is None:
@@ -143,6 +148,12 @@ class ExecutorSelector:
         if objection := self._objection(batched := VmapExecutor(model), request, expected):
             return self._loop_because(objection, features)
         return Choice(batched, "the step gives the loop's results under vmap")
+
+    def _is_large(self, features: bool) -> bool:
+        layout = self._model.layout
+        if (layout.initial.select("head") if features else layout.initial).nbytes > LARGEST_WEIGHTS_ON_CPU:
+            return True
+        return not features and self._trial_size * self.sample_bytes[1] > LARGEST_ACTIVATIONS_ON_CPU
 
     def _stages(self, features: bool) -> list[Stage] | None:
         module = self._model.module
@@ -205,24 +216,20 @@ class ExecutorSelector:
                 executor.differentiate(replace(request, weights=request.weights.clone()))
         except Exception as error:
             return _failure(error)
-        agrees = all(
-            own.keys() == found.keys() and all(_close(found[name][row], value[0]) for name, value in own.items())
-            for row, own in enumerate(expected)
-        )
+        agrees = all(_agree(found, row, own) for row, own in enumerate(expected))
         return None if agrees else "its step gives other results when batched"
 
     def _takes_channels_last(self) -> bool:
-        """False for a model without convolutions, or one whose own code calls ``view`` on their output."""
+        """False for a model without convolutions, or one whose own code depends on the layout, as ``view`` does."""
         if not any(isinstance(layer, nn.Conv2d) for layer in self._model.module.modules()):
             return False
-        request = self._trial(features=False)
-        trial = LoopExecutor(self._model)
-        trial.channels_last = True
+        request, trial = self._trial(features=False), LoopExecutor(self._model)
+        trial.channels_last, single = True, next(request.batch.singles())
         try:
-            self._outcome(trial, request, next(request.batch.singles()))
+            found = self._outcome(trial, request, single)
         except RuntimeError:
             return False
-        return True
+        return not self._model.attributes.has_own_code or _agree(found, 0, self._outcome(self.loop, request, single))
 
     @cached_property
     def _body_is_samplewise(self) -> bool:
@@ -238,21 +245,16 @@ class ExecutorSelector:
         )
 
 
-def _known_obstacle(layers: list[nn.Module]) -> str | None:
-    for layer in layers:
-        if isinstance(layer, nn.RNNBase):
-            return f"vmap cannot run {type(layer).__name__}"
-        if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
-            return "vmap gets the gradient of an Embedding with `padding_idx` wrong"
-    return None
-
-
 def _failure(error: Exception) -> str:
     if str(error).startswith(("it ", "its ")):
         return str(error)
     if "randomness" in str(error):
-        return "its step draws random numbers, as dropout does"
+        return "its step draws random numbers in a way that has no batching rule"
     return f"its step fails under vmap ({str(error).strip().partition(chr(10))[0][:120]})"
+
+
+def _agree(found: dict[str, Tensor], row: int, expected: dict[str, Tensor]) -> bool:
+    return found.keys() == expected.keys() and all(_close(found[n][row], value[0]) for n, value in expected.items())
 
 
 def _close(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:

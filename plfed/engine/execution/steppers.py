@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from plfed.engine.execution.gradients import Gradient, Outer, as_tensor
 from plfed.engine.model.weights import Part, Weights
 
-Gradients = Callable[[], tuple[dict[str, Gradient], Tensor | None, Tensor | None]]
+Gradients = Callable[[], tuple[Mapping[str, Gradient], Tensor | None, Tensor | None]]
 """Computes the gradients of the current weights, the correction to add to them, and the loss."""
 
 
@@ -23,8 +23,7 @@ class SgdStepper:
         self._views: dict[tuple[int, int], list[dict[str, Tensor]]] = {}
         self._velocity = {n: torch.zeros_like(self._params[n]) for n, (_, momentum, _) in settings.items() if momentum}
 
-    def step(self, rows: slice, compute: Gradients) -> None:
-        gradients, correction, _ = compute()
+    def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
         corrections = {} if correction is None else self._part.split(correction)
         if (span := (rows.start, rows.stop)) not in self._views:
             self._views[span] = [{n: t[rows] for n, t in own.items()} for own in (self._params, self._velocity)]
@@ -69,7 +68,11 @@ class TorchStepper:
     def __init__(self, optimizers: list[tuple[Optimizer, dict[str, nn.Parameter]]], part: Part) -> None:
         self._optimizers, self._part = optimizers, part
 
-    def step(self, rows: slice, compute: Gradients) -> None:
+    def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
+        self.step_with(rows, lambda: (gradients, correction, None))
+
+    def step_with(self, rows: slice, compute: Gradients) -> None:
+        """A step for which the optimizer asks for the gradients itself, as often as it likes."""
         optimizers = self._optimizers[rows]
 
         def closure() -> Any:

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
-
-from torch import Tensor
 
 from plfed.engine.execution.batches import Batch
 from plfed.engine.execution.differentiation import Differentiator
-from plfed.engine.execution.executors import Loss, Request
-from plfed.engine.execution.gradients import Gradient
-from plfed.engine.execution.hooked import Correction, HookedTraining
+from plfed.engine.execution.executors import Loss
+from plfed.engine.execution.hooked import HookedTraining
 from plfed.engine.execution.runtime import Runtime
+from plfed.engine.execution.short_batches import ShortBatches
+from plfed.engine.execution.steps import Correction, Steps
+from plfed.engine.execution.streams import BatchStream
 from plfed.engine.model.weights import Part, Weights
+
+__all__ = ["Correction", "LocalTraining"]
 
 
 class LocalTraining:
@@ -41,42 +42,34 @@ class LocalTraining:
         if self._runtime.optimizers.hooks:
             self._hooked(weights, part, correction, loss).run(batches, self._own_states, _slot(name, part))
             return
-        with self.stepping(weights, part, correction, loss, name) as step:
-            for batch in batches:
-                step(batch)
+        with self._steps(weights, part, correction, loss, name) as steps:
+            if isinstance(batches, BatchStream) and steps.can_merge:
+                ShortBatches(self._runtime, steps).run(batches)
+            else:
+                for batch in batches:
+                    steps.take(batch)
 
     @contextmanager
     def stepping(
         self, weights: Weights, part: Part, correction: Correction | None, loss: Loss | None, name: str
     ) -> Iterator[Callable[[Batch], None]]:
         """Gives ``step(batch)``, which takes one step of an optimizer that lasts as long as the block."""
-        slot = _slot(name, part)
         if self._runtime.optimizers.hooks:
-            with self._hooked(weights, part, correction, loss).stepping(self._own_states, slot) as hooked_step:
-                yield hooked_step
-            return
-        stepper = self._runtime.optimizers.stepper(weights, part)
+            with self._hooked(weights, part, correction, loss).stepping(self._own_states, _slot(name, part)) as step:
+                yield step
+        else:
+            with self._steps(weights, part, correction, loss, name) as steps:
+                yield steps.take
+
+    @contextmanager
+    def _steps(
+        self, weights: Weights, part: Part, correction: Correction | None, loss: Loss | None, name: str
+    ) -> Iterator[Steps]:
+        stepper, slot = self._runtime.optimizers.stepper(weights, part), _slot(name, part)
         for row, states in enumerate(self.optimizer_states or ()):
             if slot in states:
                 stepper.load_state_dict(row, states[slot])
-
-        requests: dict[tuple[int, int], Request] = {}
-
-        def compute(batch: Batch) -> tuple[dict[str, Gradient], Tensor | None, Tensor | None]:
-            if (span := (batch.rows.start, batch.rows.stop)) not in requests:
-                requests[span] = Request(weights[batch.rows], batch, part, loss)
-            request = requests[span]
-            request.batch = batch
-            result = self.differentiate(request)
-            term = correction(request.weights.select(part), batch).expand(len(batch), -1) if correction else None
-            return result.gradients, term, result.logged.get("loss")
-
-        def step(batch: Batch) -> None:
-            _check_part(batch, part)
-            for group in self.differentiate.groups(batch):
-                stepper.step(group.rows, partial(compute, group))
-
-        yield step
+        yield Steps(self.differentiate, stepper, weights, part, correction, loss)
         for row, states in enumerate(self.optimizer_states or ()):
             states[slot] = stepper.state_dict(row)
         self.differentiate.log.end_epoch()
@@ -92,8 +85,3 @@ class LocalTraining:
 def _slot(name: str, part: Part) -> str:
     """The key of an optimizer's state in a checkpoint."""
     return f"{name}:{part.params[:1]}:{part.size}"
-
-
-def _check_part(batch: Batch, part: Part) -> None:
-    if batch.holds_features and part is not part.resolve("head"):
-        raise ValueError('Feature batches can train the head alone. Pass `part="head"`, or use `cohort.batches`.')

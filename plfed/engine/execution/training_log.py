@@ -41,6 +41,13 @@ class TrainingLog:
         self._sums[name][rows].add_(values, alpha=size)
         self._counts[name].append((rows, size))
 
+    def record_scattered(self, name: str, values: Tensor, rows: Sequence[slice], index: Tensor, size: int) -> None:
+        """As :meth:`record`, for several runs of ``rows``, which ``index`` lists one by one."""
+        if name not in self._sums:
+            self._sums[name], self._counts[name] = self._zeros.clone(), []
+        self._sums[name].index_add_(0, index, values.to(self._zeros.dtype), alpha=size)
+        self._counts[name] += [(own, size) for own in rows]
+
     def begin(self, rows: slice, epoch: int) -> None:
         """Say whose step, of which epoch, is about to run."""
         if self._pending and self._epoch != (rows, epoch):
