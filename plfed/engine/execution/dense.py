@@ -1,5 +1,6 @@
 """A faster batched executor for stacks of linear layers, which never writes a weight gradient out."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from plfed.client import loss_is_cross_entropy
 from plfed.engine.execution.executors import Request, Result, VmapExecutor, backward, leaves_of, logged_means, stacked
 from plfed.engine.execution.gradients import Gradient, Outer, as_tensor
+from plfed.engine.execution.objective import Objective, StackedObjective
 from plfed.engine.model.binding import BoundModule
 from plfed.internals import has_hooks, parameter_table, relu_backward
 from plfed.metrics import IGNORED_LABEL
@@ -58,12 +60,14 @@ class DenseExecutor(VmapExecutor):
         super().__init__(model)
         self.stages = stages
 
-    def differentiate(self, request: Request) -> Result:
-        if request.loss is not None:
-            return super().differentiate(request)
-        batch, clients = request.batch, len(request.batch)
-        tensors = request.tensors()
-        x, target = batch.data if batch.holds_features else self.model.module.split_batch(batch.data)
+    @cached_property
+    def head_start(self) -> int:
+        """The number of stages before the head."""
+        return len(self.stages) - len(find_stages(self.model, self.model.module.parts()["head"]) or ())
+
+    def activations(self, tensors: dict[str, Tensor], x: Tensor) -> list[Tensor]:
+        """What enters each stage, and what leaves the last, with the clients' samples one after another."""
+        clients = len(x)
         activations = [x.flatten(0, 1)]
         with self.model.precision.autocast(self.model.device):
             for stage in self.stages:
@@ -78,7 +82,19 @@ class DenseExecutor(VmapExecutor):
                     activations.append(y.view(*x.shape[:-1], -1))
                 else:
                     activations.append(_forward(stage, x))
-            logged, delta, direct = self._loss(request, activations[-1], target)
+        return activations
+
+    def differentiate(self, request: Request) -> Result:
+        if request.loss is not None and not isinstance(request.loss, Objective):
+            return super().differentiate(request)
+        batch, clients, tensors = request.batch, len(request.batch), request.tensors()
+        x, target = batch.data if batch.holds_features else self.model.module.split_batch(batch.data)
+        activations, changes = self.activations(tensors, x), None
+        if request.loss is not None:
+            changes = StackedObjective(request.loss, batch, activations[self.head_start], activations[-1], target)
+        with self.model.precision.autocast(self.model.device):
+            logged, delta, direct = self._loss(request, changes.shifted() if changes else activations[-1], target)
+        delta, pull = changes.complete(delta, logged, request.scale) if changes else (delta, None)
 
         gradients: dict[str, Gradient] = {}
         trained = [
@@ -86,6 +102,8 @@ class DenseExecutor(VmapExecutor):
         ]
         for position in reversed(range(trained[0], len(self.stages)) if trained and delta is not None else ()):
             stage, x = self.stages[position], activations[position]
+            if pull is not None and position + 1 == self.head_start:
+                delta = delta + pull
             if not isinstance(stage, tuple):
                 delta = _back_through(stage, x, delta)
                 continue
@@ -99,7 +117,7 @@ class DenseExecutor(VmapExecutor):
                 delta = torch.bmm(rows, tensors[weight].to(rows.dtype)).view(x.shape)
         for name, own in direct.items():
             gradients[name] = as_tensor(gradients[name]) + own if name in gradients else own
-        return Result(gradients, logged)
+        return Result(gradients, logged, changes.outputs() if changes else {})
 
     def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any, dict[str, Tensor]]:
         """What each client logged, and its loss's gradient for ``output`` and for any weights that it read."""
