@@ -30,11 +30,7 @@ def test_batched_equals_loop(body, algorithm):
     make, shape = BODIES[body]
     model = Net(make(), optimizer=MOMENTUM)
     runs = [fit(model, federation(shape=shape), algorithm(), executor=name) for name in ("loop", "batched", "auto")]
-    assert [summary(run)["executor"] for run in runs] == [
-        "loop",
-        "batched",
-        "loop" if body == "convolution" else "batched",
-    ]
+    assert [summary(run)["executor"] for run in runs] == ["loop", "batched", "batched"]
     for run in runs[1:]:
         assert_close(models(run), models(runs[0]))
         assert run.history[-1]["train/loss"] == pytest.approx(runs[0].history[-1]["train/loss"], abs=1e-10)
@@ -118,7 +114,7 @@ class Counts(Net):
         (BranchesLater, "loop", "fails under vmap"),
         (KnowsItsClient, "loop", "client_id"),
         (Counts, "loop", "keeps state"),
-        (lambda: Net(nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.3))), "loop", "random numbers"),
+        (lambda: Net(nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.3))), "batched", "vmap"),
     ],
 )
 def test_auto_changes_nothing_but_rounding(make, executor, reason):
@@ -156,13 +152,16 @@ def test_large_linear_layers_inside_any_forward_get_exact_gradients(algorithm):
     torch.testing.assert_close(models(mixed), models(loop), rtol=0, atol=5e-3, check_dtype=False)
 
 
-def test_an_embedding_with_padding_is_looped_and_cannot_be_forced():
+def test_no_clients_padding_is_trained():
     model = Net(nn.Sequential(nn.Embedding(5, 2, padding_idx=0), nn.Flatten()))
     clients = {name: TensorDataset(torch.randint(5, (6, 3)), torch.randint(3, (6,))) for name in "abc"}
-    data = FederatedDataModule.from_clients(clients)
-    assert all(not state["body.0.weight"][0].any() for state in models(fit(model, data, Local())).values())
-    with pytest.raises(ValueError, match=r"cannot be batched exactly.*padding_idx"):
-        fit(model, data, Local(), executor="batched")
+    trained = models(fit(model, FederatedDataModule.from_clients(clients), Local(), executor="batched"))
+    assert all(not state["body.0.weight"][0].any() for state in trained.values())
+
+
+def test_a_step_that_cannot_be_batched_cannot_be_forced():
+    with pytest.raises(ValueError, match=r"cannot be batched exactly.*client_id"):
+        fit(KnowsItsClient(), federation(), Local(), executor="batched")
 
 
 def test_ignored_labels_are_left_out_of_each_clients_mean():

@@ -27,7 +27,7 @@ log = logging.getLogger("plfed")
 EXECUTORS = ("auto", "loop", "batched")
 # Bytes in one client's step. Past either, a step is all arithmetic, and batching saves nothing.
 LARGEST_WEIGHTS_ON_CPU = 8_000_000
-LARGEST_ACTIVATIONS_ON_CPU = 2_000_000
+LARGEST_ACTIVATIONS_ON_CPU = 3_000_000
 CONVOLUTION_BATCH_ON_CPU = 32
 LARGEST_TRIAL_BATCH = 256
 
@@ -106,17 +106,21 @@ class ExecutorSelector:
         """The memory that one sample takes, and that its activations take in a step."""
         if self.requested == "loop" or self.one_at_a_time:
             return 0, 0
-        request, saved = self._trial(features=False), []
+        request, saved = self._trial(features=False), list[Tensor]()
         single = next(request.batch.singles())
 
         def note(tensor: Tensor) -> Tensor:
-            saved.append(tensor.nbytes)
+            saved.append(tensor)
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             self._outcome(self.loop, request, single)
         sample = sum(leaf.nbytes for leaf in tree_leaves(single.piece(0)) if isinstance(leaf, Tensor))
-        return sample // single.size, max(sum(saved) - self._model.layout.initial.nbytes, 0) // single.size
+        layout = self._model.layout
+        held = {tensor.untyped_storage().data_ptr() for tensor in (layout.constants | layout.base).values()}
+        sizes = {own.data_ptr(): own.nbytes() for own in (t.untyped_storage() for t in saved if not t.is_sparse)}
+        activations = sum(size for address, size in sizes.items() if address not in held) - layout.initial.nbytes
+        return sample // single.size, max(activations, 0) // single.size
 
     @property
     def step_bytes(self) -> int:

@@ -22,6 +22,8 @@ def linear(stack: Stack, input: Tensor, weight: Tensor, bias: Tensor | None = No
         output = affine(rows, matrix.detach() if hidden else matrix, shift)
         if name is not None and hidden and output.requires_grad:
             stack.note(name, rows, output)
+        if shift is not None:  # Under autocast, `vmap` cannot mix 16-bit values with the next layer's weights.
+            output = output.to(shift.dtype)
         return stack.each(output.view(*inputs.shape[:-1], -1))
 
 
