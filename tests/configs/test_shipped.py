@@ -33,6 +33,7 @@ FITS = {
     "fedrep/cifar10.yaml": CIFAR,
     "fedrep/linear.yaml": "",
     "fpfc/clusters.yaml": SYNTHETIC,
+    "pfllib/fashion_mnist.yaml": f"{TWO_CLIENTS} --data.partition.min_size 4 --data.partition.alpha 9 --model.hidden [4]",
     paper("cifar10"): CIFAR,
     paper("cifar100"): CIFAR,
     paper("femnist"): f"{IMAGES} --data.partition.classes_per_client 5 --data.new_clients 1",
@@ -42,6 +43,7 @@ LEADERBOARD, DIRICHLET = "leaderboard/shards.yaml", "leaderboard/dirichlet.yaml"
 STUDIES = {
     "ditto/robustness.yaml": f"{TWO_CLASSES} --data.partition.num_clients 5",
     LEADERBOARD: f"{TWO_CLIENTS} --data.classes [0,1]",
+    f"{LEADERBOARD} leaderboard/further.yaml": f"{TWO_CLIENTS} --data.classes [0,1]",
     "pfedme/synthetic_linear.yaml": SYNTHETIC,
     "pfedme/synthetic_mlp.yaml": SYNTHETIC,
     **{paper("fashion_mnist", name): CLOTHES for name in ("table1", "table2", "figure5", "figure6")},
@@ -79,7 +81,8 @@ def entries_of(study):
 
 def test_no_config_is_left_out():
     shipped = {path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.yaml")}
-    assert shipped == {*" ".join([*FITS, *STUDIES]).split(), NEWCOMERS, DIRICHLET, *entries_of(LEADERBOARD)}
+    entries = [*entries_of(LEADERBOARD), *entries_of("leaderboard/further.yaml")]
+    assert shipped == {*" ".join([*FITS, *STUDIES]).split(), NEWCOMERS, DIRICHLET, *entries}
 
 
 @pytest.mark.parametrize("configs", FITS)
