@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric, MetricCollection
 
-from plfed.data.batches import split_batch
+from plfed.data.batches import as_class_target, split_batch
 from plfed.data.info import DataInfo
 from plfed.frozen_base import FrozenBase
 from plfed.metrics import Accuracy
@@ -131,7 +131,7 @@ class ClientModule(LightningModule):
 
     def loss(self, output: Any, target: Any) -> Tensor:
         """The mean loss of a batch. The default is cross-entropy."""
-        return F.cross_entropy(output, target)
+        return F.cross_entropy(output, as_class_target(target, output))
 
     def configure_metrics(self) -> Metrics:
         """The torchmetrics to score with, by name. Each is updated with ``(output, target)``."""

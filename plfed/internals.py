@@ -11,7 +11,8 @@ from torch._C import _functorch as functorch
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities import dim_zero_cat
 
 __all__ = ["BatchNorm", "Convolution", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
 
@@ -125,6 +126,24 @@ def mlflow_client(logger: MLFlowLogger) -> Any:
 def keep_on_rank(metric: Metric) -> None:
     """Stop ``compute`` from syncing over ranks, which are busy with other clients."""
     metric.sync_on_compute = metric._to_sync = False
+
+
+def ungroup(collection: MetricCollection) -> None:
+    """Make ``collection`` update each of its metrics, and share no state among them."""
+    collection._enable_compute_groups, collection._groups_checked, collection._groups = False, False, {}
+
+
+def merge_states(metric: Metric, states: list[dict[str, Any]]) -> None:
+    """Set ``metric`` to the combination of some ``metric_state``, as a sync over that many ranks would."""
+    for name, reduce in metric._reductions.items():
+        values = [state[name] for state in states]
+        if isinstance(values[0], list):
+            setattr(metric, name, [item for value in values for item in value])
+        elif len(values) == 1 or reduce is dim_zero_cat:
+            setattr(metric, name, values[0] if len(values) == 1 else dim_zero_cat(values))
+        else:
+            setattr(metric, name, reduce(torch.stack(values)) if callable(reduce) else torch.stack(values))
+    metric._update_count, metric._computed = len(states), None
 
 
 def relu_backward(gradient: Tensor, inputs: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch import LightningModule
 from torch import nn
 from torchmetrics import SumMetric
@@ -48,6 +49,25 @@ def test_a_metric_stays_on_its_rank():
     internals.keep_on_rank(metric)
     metric.update(3)
     assert metric.compute() == 3
+
+
+def test_an_ungrouped_collection_updates_every_metric():
+    collection = torchmetrics.MetricCollection({"a": torchmetrics.SumMetric(), "b": torchmetrics.SumMetric()})
+    collection.update(1.0)
+    internals.ungroup(collection)
+    collection.reset()
+    collection["a"].update(2.0)
+    collection.update(1.0)
+    assert collection.compute() == {"a": 3, "b": 1}
+
+
+def test_merged_states_hold_every_sample():
+    for kind, expected in ((torchmetrics.MeanMetric, 3.0), (torchmetrics.CatMetric, [1, 2, 6])):
+        first, second, merged = kind(), kind(), kind()
+        first.update(torch.tensor([1.0, 2.0]))
+        second.update(torch.tensor([6.0]))
+        internals.merge_states(merged, [first.metric_state, second.metric_state])
+        assert merged.update_called and merged.compute().tolist() == expected
 
 
 def test_relu_backward():

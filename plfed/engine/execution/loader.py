@@ -148,6 +148,11 @@ class TensorSamples:
         for positions in torch.arange(self._starts[rows.start], self._starts[rows.stop]).split(batch_size):
             yield len(positions), self.arrange(self._take(positions))
 
+    def stacked(self, rows: Sequence[int], start: int, size: int) -> Any:
+        """The un-augmented samples ``start`` to ``start + size`` of each of ``rows``, a row a client."""
+        positions = self._offsets[torch.tensor(rows)] + torch.arange(start, start + size)
+        return self.arrange([leaf.unflatten(0, positions.shape) for leaf in self._take(positions.flatten())])
+
     def _take(self, positions: Tensor, batch: Batch | None = None) -> list[Tensor]:
         index = positions if self.index is None else self.index[positions]
         leaves = [c.index_select(0, upload(index, c.device)) for c in self.columns]
