@@ -35,6 +35,12 @@ class Samples:
     owners: Sequence[str] | np.ndarray | None = None
     positions: np.ndarray | None = None
 
+    def __post_init__(self) -> None:
+        if self.labels is not None:  # Of any integer type or bool, in a column or one-hot.
+            labels = np.asarray(self.labels)
+            one_hot = labels.ndim == 2 and labels.shape[1] > 1
+            self.labels = labels.argmax(1) if one_hot else labels.reshape(-1).astype(np.int64, copy=False)
+
     def __len__(self) -> int:
         return len(self.dataset)
 
