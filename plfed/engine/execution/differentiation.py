@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from plfed.client import LocalProgress
+from plfed.data.loaders import TRANSFER_HOOKS
 from plfed.engine.execution.batches import Batch
 from plfed.engine.execution.executors import Request, Result
 from plfed.engine.execution.gradients import as_tensor
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.execution.training_log import TrainingLog
-from plfed.engine.model.hooks import TRANSFER_HOOKS
 from plfed.engine.model.precision import INITIAL_LOSS_SCALE, SMALLEST_LOSS_SCALE
 
 

@@ -12,14 +12,14 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from plfed.client import defines, overrides
+from plfed.client import overrides
 from plfed.data import FederatedDataModule
 from plfed.data.batches import INPUT_KEYS, TARGET_KEYS
+from plfed.data.loaders import TRANSFER_HOOKS, OwnSample, is_own
 from plfed.data.tensors import TensorRows, tensor_rows
 from plfed.devices import free_memory, has_float64, is_host, upload
 from plfed.engine.execution.batches import Batch
 from plfed.engine.model.binding import BoundModule
-from plfed.engine.model.hooks import TRANSFER_HOOKS
 from plfed.internals import tree_flatten, tree_leaves
 from plfed.seeding import derive_seed, seed_globals
 
@@ -58,7 +58,8 @@ class BatchLoader:
         self.data, self.device, self.dtype, self._model = data, model.device, model.layout.dtype, model
         self._resident = WeakTensorKeyDictionary()
         self._room = RESIDENT_SHARE * free_memory(self.device)
-        self.has_hooks = any(defines(data, hook) or overrides(model.module, hook) for hook in TRANSFER_HOOKS)
+        owners = [data, *getattr(data, "datamodules", {}).values()]
+        self.has_hooks = any(self._hook(owner, name) for owner in owners for name in TRANSFER_HOOKS)
 
     def samples(self, datasets: Sequence[Any]) -> "Samples":
         described = [None if self.data.collate_fn or self.has_hooks else tensor_rows(dataset) for dataset in datasets]
@@ -88,23 +89,25 @@ class BatchLoader:
         """Move a tensor to the device, without waiting for it."""
         return upload(tensor if has_float64(self.device) else self.cast(tensor), self.device)
 
-    def transfer(self, samples: Any, batch: Batch | None) -> Any:
+    def transfer(self, samples: Any, batch: Batch | None, datamodule: Any = None) -> Any:
         """Collated samples as the model takes them, by way of Lightning's three hooks where they are defined."""
         if not self.has_hooks:
             return _map_tensors(self.prepare(self._move(samples), batch), self.cast)
-        context, (before, move, after) = self._model.context, map(self._hook, TRANSFER_HOOKS)
+        context, owner = self._model.context, self.data if datamodule is None else datamodule
+        before, move, after = (self._hook(owner, name) for name in TRANSFER_HOOKS)
+        trainer, owner.trainer = owner.trainer, self._model.trainer
         stage, context.stage = context.stage, context.stage if batch is None else "train"
         samples = before(samples, 0) if before else samples
         samples = move(samples, self.device, 0) if move else self._move(samples)
         samples = _map_tensors(self.prepare(samples, batch), self.cast)
         samples = _map_tensors(after(samples, 0), self.cast) if after else samples
-        context.stage = stage
+        context.stage, owner.trainer = stage, trainer
         return samples
 
-    def _hook(self, name: str) -> Any:
+    def _hook(self, datamodule: Any, name: str) -> Any:
         """The data module's hook comes first, as in Lightning."""
-        if defines(self.data, name):
-            return getattr(self.data, name)
+        if is_own(datamodule, name):
+            return getattr(datamodule, name)
         return getattr(self._model.module, name) if overrides(self._model.module, name) else None
 
     def _move(self, samples: Any) -> Any:
@@ -197,10 +200,9 @@ class LazySamples:
         seed_globals(seed)
         dataset, loader = self.datasets[row], self.loader
         read_many = getattr(dataset, "__getitems__", None)
-        samples = (loader.data.collate_fn or default_collate)(
-            read_many(indices) if read_many else [dataset[i] for i in indices]
-        )
-        return loader.transfer(samples, batch)
+        samples = read_many(indices) if read_many else [dataset[i] for i in indices]
+        datamodule = samples[0].datamodule if isinstance(samples, list) and isinstance(samples[0], OwnSample) else None
+        return loader.transfer((loader.data.collate_fn or default_collate)(samples), batch, datamodule)
 
 
 def _are_stackable(batch: Any, leaves: list[Any]) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from types import CodeType
 
 from plfed.client import HOOKS, ClientModule, is_lightning_module, overrides
+from plfed.data.loaders import TRANSFER_HOOKS
 from plfed.internals import tensor_hooks
 
 START_HOOKS = ("on_fit_start", "on_train_start")
-TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", *TRANSFER_HOOKS)
 TRAINING_HOOKS = (
     *(*START_HOOKS, *BATCH_HOOKS, "on_train_epoch_start", "on_train_epoch_end"),

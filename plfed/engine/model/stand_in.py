@@ -60,7 +60,13 @@ class TrainerStandIn:
 
     @property
     def datamodule(self) -> Any:
-        return self._data
+        """The client's own data module, where each has one."""
+        own = getattr(self._data, "datamodules", {})
+        return own.get(self._context.client) or next(iter(own.values()), self._data)
+
+    @property
+    def train_dataloader(self) -> Any:
+        return self.datamodule.train_dataloader()
 
     @property
     def current_epoch(self) -> int:
