@@ -15,18 +15,15 @@ from torch.utils.data import TensorDataset
 from torchvision.models import resnet18, shufflenet_v2_x0_5
 
 from plfed import FederatedDataModule, FederatedTrainer, algorithms
-from plfed.algorithms import Algorithm, FedAvg, FedRep, Local
+from plfed.algorithms import FedAvg, FedRep, Local
 from plfed.cli import main
 from plfed.data import Sent140
 from plfed.models import LSTM, GaussianModel, SplitModel, TorchvisionModel
+from tests.algorithms.catalogue import ALGORITHMS, AROUND
 from tests.models.networks import Lit, Plain
 
-ALGORITHMS = [
-    kind
-    for kind in map(vars(algorithms).get, algorithms.__all__)
-    if isinstance(kind, type) and issubclass(kind, Algorithm) and kind not in (Algorithm, algorithms.LinearFedRep)
-]
 SHORT = {kind: {"steps": 2, "inner_steps": 2} for kind in (algorithms.PFedMe, algorithms.PFedMac)}
+SHORT |= {algorithms.PFedHN: {"steps": 2}, algorithms.FedALA: {"max_passes": 2}}
 
 
 def fit(model, data, algorithm, rounds=2):
@@ -47,7 +44,9 @@ def randn(*shape):
 
 
 @pytest.mark.filterwarnings("ignore:The model has no normalisation")
-@pytest.mark.parametrize("kind", ALGORITHMS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    "kind", [kind for kind in ALGORITHMS if kind is not algorithms.LinearFedRep], ids=lambda kind: kind.__name__
+)
 def test_every_algorithm_trains_an_lstm_and_ignores_extra_padding(kind):
     generator = torch.Generator().manual_seed(0)
     lengths = torch.randint(1, 6, (15, 1), generator=generator)
@@ -55,6 +54,8 @@ def test_every_algorithm_trains_an_lstm_and_ignores_extra_padding(kind):
     model = LSTM(3, 4, vocab_size=9, num_classes=3, lr=0.01)
     if kind is algorithms.FedCR:
         model = GaussianModel(model, width=2, body_features=4, num_classes=3)
+    elif kind in AROUND:
+        model = AROUND[kind](model, input_shape=[5], num_classes=3)
     states, scores = [], []
     for padding in (0, 4):
         trainer = fit(model, federation(F.pad(tokens, (0, padding)), [2, 4, 9]), kind(**SHORT.get(kind, {})))
