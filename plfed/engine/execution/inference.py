@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torch.nn import functional as F
 
-from plfed.client import ClientModule
+from plfed.client import ClientModule, loss_is_cross_entropy, overrides
 from plfed.engine.execution.batches import Batch
+from plfed.engine.execution.dense import DenseExecutor
+from plfed.engine.execution.executors import stacked
 from plfed.engine.execution.forward import forward_pass
-from plfed.engine.execution.loader import Samples
-from plfed.engine.execution.objective import Evaluation, evaluation
+from plfed.engine.execution.loader import Samples, TensorSamples
+from plfed.engine.execution.objective import Evaluation, evaluation, stacked_evaluation
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.model.heads import HeadWatcher
 from plfed.engine.model.weights import Weights
@@ -22,19 +25,18 @@ Reading = Callable[[Any, Any], Any]
 """``fn(module, data)``, for one client's batch. Returns tensors."""
 
 
-def read_head(module: ClientModule, data: Any) -> Evaluation:
-    """The default reading. It goes through the module's own ``training_step``, which knows how to feed the model."""
-    with HeadWatcher(module) as head:
-        module.training_step(data, 0)
-    head.require_one_call()
-    return evaluation(head, module.split_batch(data)[1])
+def head_reading(module: ClientModule) -> Reading:
+    """Gives a batch's :class:`Evaluation` through ``forward``, or through ``training_step`` if scoring avoids that."""
+    by_step = bool(overrides(module, "validation_step", "test_step")) and bool(overrides(module, "training_step"))
 
+    def read(module: ClientModule, data: Any) -> Evaluation:
+        inputs, target = module.split_batch(data)
+        with HeadWatcher(module) as head:
+            module.training_step(data, 0) if by_step else module(inputs)
+        head.require_one_call()
+        return evaluation(head, target)
 
-def _read_plainly(module: ClientModule, data: Any) -> Evaluation:
-    inputs, target = module.split_batch(data)
-    with HeadWatcher(module) as head:
-        module(inputs)
-    return evaluation(head, target)
+    return read
 
 
 class Inference:
@@ -43,7 +45,7 @@ class Inference:
     def __init__(self, runtime: Runtime, ids: Iterable[str]) -> None:
         self._runtime, self._model, self._ids = runtime, runtime.model, list(ids)
         self._samplewise = runtime.selector.splits("training_step")
-        self._read = _read_plainly if self._samplewise else read_head
+        self._read = head_reading(runtime.model.module)
 
     def on_batch(self, weights: Weights, batch: Batch, fn: Reading | None) -> Any:
         """``fn`` for each client of ``batch``, stacked."""
@@ -53,7 +55,12 @@ class Inference:
                 joined = self._runtime.selector.loop.arrange(tree_map(lambda leaf: leaf.flatten(0, 1), batch.data))
                 found = run(self._read, model.module, joined)
             return tree_map(lambda leaf: leaf.unflatten(0, (len(batch), -1)), found)
-        if len(batch) > 1 and batch.data is not None and not self._runtime.selector.loops:
+        executor = self._runtime.selector.executor(batch)
+        if fn is None and not shared and isinstance(executor, DenseExecutor):
+            inputs, target = model.module.split_batch(batch.data)
+            activations = executor.activations(weights.part.split(weights.params), inputs)
+            return stacked_evaluation(activations[executor.head_start], activations[-1], target, len(batch))
+        if len(batch) > 1 and executor is not self._runtime.selector.loop:
             with suppress(RuntimeError):  # What vmap cannot run, the loop does, or reports.
                 return self._stacked(weights, batch, fn or self._read)
         results = []
@@ -62,7 +69,7 @@ class Inference:
             with model.evaluating(weights if shared else weights[position]) as run:
                 data = self._runtime.selector.loop.arrange(batch.piece(position))
                 results.append(run(fn or self._read, model.module, data))
-            self._discard_logged()
+            self._model.reset_metrics()
         return tree_map(lambda *rows: torch.stack(rows), *results)
 
     def on_samples(self, weights: Weights, samples: Samples, seeds: list[int]) -> list[Evaluation]:
@@ -70,15 +77,16 @@ class Inference:
         if weights.params.dim() == 1 and self._samplewise:
             joined = _joined(chunk for _, chunk in self._pass(weights, samples, slice(0, len(seeds)), self._read))
             return [Evaluation(*own) for own in zip(*(leaf.split(samples.sizes) for leaf in joined), strict=True)]
+        if self._samplewise and isinstance(samples, TensorSamples) and not self._runtime.selector.loops:
+            return self._side_by_side(weights, samples, seeds)
         return [_joined(chunk for _, chunk in own) for own in self._each(weights, samples, seeds, self._read)]
 
     def losses(self, weights: Weights, samples: Samples, seeds: list[int]) -> Tensor:
         """Each client's mean ``training_step`` loss on all of its samples."""
-        if self._samplewise and not self._runtime.loader.data.collate_fn and weights.params.dim() == 1:
+        if self._samplewise:
             found = []
             for row, seen in enumerate(self.on_samples(weights, samples, seeds)):
-                self._begin(row, seeds[row])
-                found.append(self._model.module.loss(seen.logits, seen.target))
+                found.append(self._loss(weights if weights.params.dim() == 1 else weights[row], seen, row, seeds[row]))
         else:
             found = [_mean(own) for own in self._each(weights, samples, seeds, _training_loss)]
         return torch.stack(found).to(weights.params.dtype)
@@ -100,7 +108,28 @@ class Inference:
                     finally:
                         for layer, momentum in momenta.items():
                             layer.training, layer.momentum = False, momentum
-                self._discard_logged()
+                self._model.reset_metrics()
+
+    def _loss(self, weights: Weights, seen: Evaluation, row: int, seed: int) -> Tensor:
+        if loss_is_cross_entropy(self._model.module) and seen.target.shape == seen.logits.shape[:1]:
+            return F.cross_entropy(seen.logits, seen.labels)
+        self._begin(row, seed)
+        with self._model.evaluating(weights):  # The loss may read the weights.
+            return self._model.module.loss(seen.logits, seen.target)
+
+    def _side_by_side(self, weights: Weights, samples: TensorSamples, seeds: list[int]) -> list[Evaluation]:
+        """All clients at once. One that runs out within a batch repeats its last sample, which changes no other."""
+        sizes, step = torch.tensor(samples.sizes).unsqueeze(1), self._runtime.selector.inference_batch_size
+        starts, pieces = sizes.cumsum(0) - sizes, [[] for _ in seeds]  # type: ignore[var-annotated]
+        ((_, everything),) = samples.in_order(slice(0, len(seeds)), sum(samples.sizes))
+        for start in range(0, samples.sizes[0], step):
+            rows = slice(0, sum(size > start for size in samples.sizes))
+            index = starts[rows] + torch.arange(start, min(start + step, samples.sizes[0])).minimum(sizes[rows] - 1)
+            data = tree_map(itemgetter(self._runtime.loader.upload(index)), everything)
+            seen = self.on_batch(weights[rows], Batch(rows, index.shape[1], 0, start, seeds, data), None)
+            for own, size, *leaves in zip(pieces, samples.sizes, *seen, strict=False):
+                own.append(Evaluation(*(leaf[: size - start] for leaf in leaves)))
+        return [own[0] if len(own) == 1 else _joined(own) for own in pieces]
 
     def _stacked(self, weights: Weights, batch: Batch, fn: Reading) -> Any:
         model, shared = self._model, weights.params.dim() == 1
@@ -109,12 +138,8 @@ class Inference:
             model.bind(tensors)
             return run(fn, model.module, data)
 
-        with model.evaluating(weights if shared else weights[0]) as run, model.precision.under_vmap():
-            model.context.stacked = True
-            try:
-                return torch.vmap(step)({} if shared else weights.named(), batch.data)
-            finally:
-                model.context.stacked = False
+        with model.evaluating(weights if shared else weights[0]) as run, stacked(model, batch):
+            return torch.vmap(step)({} if shared else weights.named(), batch.data)
 
     def _each(
         self, weights: Weights, samples: Samples, seeds: list[int], fn: Reading
@@ -127,17 +152,12 @@ class Inference:
         runtime, module = self._runtime, self._model.module
         size = runtime.selector.inference_batch_size
         found = list(forward_pass(runtime, weights, samples, rows, lambda data, _: fn(module, data), size))
-        self._discard_logged()
+        self._model.reset_metrics()
         return found
 
     def _begin(self, row: int, seed: int) -> None:
         self._model.context.client = self._ids[row]
         self._model.seed(seed)
-
-    def _discard_logged(self) -> None:
-        for value in self._model.context.logged.values():
-            if isinstance(value, Metric):
-                value.reset()
 
 
 def _training_loss(module: ClientModule, data: Any) -> Tensor | None:

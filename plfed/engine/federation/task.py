@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plfed.engine.execution.forward import forward_pass
-from plfed.engine.execution.inference import read_head
+from plfed.engine.execution.inference import head_reading
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.model.heads import HeadWatcher, head_layers
 
@@ -46,7 +46,8 @@ def task_of(runtime: Runtime) -> Task:
 def _inspect(runtime: Runtime) -> Task:
     module, data = runtime.model.module, runtime.loader.data
     samples = runtime.loader.samples([next(iter(data.clients.train.values()))])
-    passes = forward_pass(runtime, runtime.layout.initial, samples, slice(0, 1), lambda b, _: read_head(module, b), 2)
+    read = head_reading(module)
+    passes = forward_pass(runtime, runtime.layout.initial, samples, slice(0, 1), lambda b, _: read(module, b), 2)
     with HeadWatcher(module) as head:
         features, logits, target = next(passes)[1]
     by_sample = isinstance(target, Tensor) and target.shape[:1] == logits.shape[:1] == features.shape[:1]
