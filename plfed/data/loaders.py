@@ -181,12 +181,21 @@ def _draw(batches: Any, seed: int) -> list[list[int]]:
         return [[int(row) for row in batch] for batch in batches]
 
 
-def loaders_of(datamodules: Mapping[str, Any], seed: int) -> list[dict[str, Any]]:
-    """Set up each client's ``LightningDataModule``, and ask it for the loaders that it defines, by split."""
+def check_datamodules(datamodules: Any) -> dict[str, Any]:
+    if not isinstance(datamodules, Mapping) or not datamodules:
+        raise ValueError("There are no clients. Give a dict from client id to LightningDataModule.")
+    for client, datamodule in datamodules.items():
+        if not hasattr(datamodule, "train_dataloader") or not is_own(datamodule, "train_dataloader"):
+            raise TypeError(f"Client {client!r} has a {type(datamodule).__name__}, which has no `train_dataloader`.")
+    return dict(datamodules)
+
+
+def unpack_datamodules(datamodules: Mapping[str, Any], seed: int) -> Unpacked:
+    """Set up each client's ``LightningDataModule``, and read the loaders that it defines."""
     splits: list[dict[str, Any]] = [{}, {}, {}]
     for client, datamodule in datamodules.items():
         for split, stage, method in zip(splits, ("fit", None, "test"), _METHODS, strict=True):
-            if method != "train_dataloader" and not is_own(datamodule, method):
+            if not is_own(datamodule, method):
                 continue
             with preserved_rng():  # The same seed for each stage, in case `setup` draws its splits anew every time.
                 seed_globals(derive_seed(seed, "datamodule", client))
@@ -201,7 +210,8 @@ def loaders_of(datamodules: Mapping[str, Any], seed: int) -> list[dict[str, Any]
                 raise TypeError(
                     f"`{method}` of client {client!r} gave a {type(loader).__name__}. Return one DataLoader."
                 )
-    return splits
+    hooked = {c: own for c, own in datamodules.items() if any(is_own(own, hook) for hook in TRANSFER_HOOKS)}
+    return unpack_loaders(splits, None, hooked)
 
 
 def is_own(datamodule: Any, method: str) -> bool:

@@ -47,10 +47,15 @@ def plan_batches(
     seeds: Sequence[int],
     works: Sequence[Work],
     together: bool,
+    whole: bool,
 ) -> Iterator[tuple[Batch, Tensor]]:
-    """A cohort's empty batches with their samples' positions: ``together``, or one client after another."""
-    if not any(client in data.batchings for client in ids):
-        yield from (schedule if together else one_by_one)(list(map(len, datasets)), seeds, data.batch_size, works)
+    """A cohort's empty batches with their samples' positions: ``together``, or one client after another.
+
+    With ``whole``, a batch is all of a client's data.
+    """
+    if whole or not any(client in data.batchings for client in ids):
+        order = schedule if together else one_by_one
+        yield from order(list(map(len, datasets)), seeds, None if whole else data.batch_size, works)
         return
     plans = [_own_plan(data, *own) for own in zip(ids, datasets, seeds, works, strict=True)]
     steps = [(key, row, positions) for row, plan in enumerate(plans) for key, positions in plan.items()]
