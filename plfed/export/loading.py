@@ -1,8 +1,8 @@
 """Opens an export for prediction, with no run folder and no training data."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,25 @@ from torch.utils.data import TensorDataset
 
 from plfed.client import ClientModule, context_of
 from plfed.data import FederatedDataModule
+from plfed.data.batches import take
 from plfed.data.inputs import Request
 from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input, transform_of
 from plfed.data.words import Tokenizer
-from plfed.engine.execution.loader import BatchLoader
+from plfed.engine.execution.loader import map_inputs
 from plfed.engine.model.rules import PREFIX, load_client_state
+from plfed.engine.model.stand_in import TrainerStandIn
 from plfed.export.manifest import read_export
 from plfed.export.modules import info_of, layers_digest, make_module
-from plfed.export.rows import Row, check_clients, check_output, predicted_rows, write_rows
+from plfed.export.rows import Row, check_clients, check_output, describer, predicted_rows, write_rows
 from plfed.frozen_base import check_same_base, copy_module, describe_base
-from plfed.internals import tree_map
+from plfed.internals import tree_map, tree_map_only
+from plfed.metrics.outputs import OutputFormat
 from plfed.seeding import preserved_rng
 
 log = logging.getLogger(__name__)
+
+_BATCH_SIZE = 128
 
 
 def load_export(folder: str | Path, model: ClientModule | None = None, tokenizer: Tokenizer | None = None) -> "Export":
@@ -93,22 +98,23 @@ class Export:
                 "An export of format 1 does not hold the run's `client_column`, `missing_values`, `decimal` or "
                 "`date_format`. Give any that it had in `input_format`, or export the run again."
             )
-        data = FederatedDataModule()
-        data.transform = transform_of(self.preprocessing)
+        transform, form = transform_of(self.preprocessing), self.manifest["output"]
         request = Request(inputs, client, self.clients, listed(keep), input_format or {})
         found = read_new_input(self.preprocessing, request, self._tokenizer)
 
         def predict(datasets: Mapping[str, Any]) -> dict[str, Any]:
-            return {owner: self._run(owner, dataset, data) for owner, dataset in datasets.items()}
+            return {owner: self._run(owner, dataset, transform) for owner, dataset in datasets.items()}
 
-        rows = predicted_rows(found, request, predict, self._module, self.info)
+        rows = predicted_rows(
+            found, request, predict, describer(self._module, self.info, form and OutputFormat(**form))
+        )
         if output is not None:
             write_rows(rows, output)
         return rows
 
     def outputs(self, client: str, inputs: Any) -> Any:
         """A client's outputs for a tensor or a map-style dataset of inputs that are ready for the model."""
-        return self._run(client, TensorDataset(inputs) if isinstance(inputs, Tensor) else inputs, FederatedDataModule())
+        return self._run(client, TensorDataset(inputs) if isinstance(inputs, Tensor) else inputs)
 
     def model(self, client: str) -> ClientModule:
         """A module of its own with the client's weights, in eval mode."""
@@ -163,16 +169,20 @@ class Export:
         context.client, context.rounds.completed = client, self.manifest["round"]
         return module.eval()
 
-    def _run(self, client: str, dataset: Any, data: FederatedDataModule) -> Any:
+    def _run(self, client: str, dataset: Any, transform: Callable[[Tensor], Tensor] | None = None) -> Any:
         if not len(dataset):
             raise ValueError("There is nothing to predict. Give at least one input.")
-        module = self._load(self._module, client)
-        wide = any(parameter.dtype == torch.float64 for parameter in module.parameters())
-        loader = BatchLoader(data, torch.device("cpu"), torch.float64 if wide else torch.float32)
-        with torch.no_grad(), preserved_rng():
-            batches = loader.samples([dataset]).in_order(slice(0, 1), data.eval_batch_size)
-            outputs = [module.predict_step(batch, index) for index, (_, batch) in enumerate(batches)]
-        return tree_map(lambda *pieces: loader.cast(torch.cat(pieces)), *outputs)
+        module, outputs = self._load(self._module, client), []
+        dtype = torch.float64 if any(own.dtype == torch.float64 for own in module.parameters()) else torch.float32
+        cast = partial(tree_map_only, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        with torch.no_grad(), preserved_rng(), TrainerStandIn(module, FederatedDataModule()).lent():
+            context_of(module).stage = "predict"
+            for index, start in enumerate(range(0, len(dataset), _BATCH_SIZE)):
+                batch = module.on_before_batch_transfer(take(dataset, range(len(dataset))[start:][:_BATCH_SIZE]), 0)
+                batch = module.transfer_batch_to_device(batch, torch.device("cpu"), 0)
+                batch = module.on_after_batch_transfer(cast(map_inputs(batch, transform) if transform else batch), 0)
+                outputs.append(module.predict_step(cast(batch), index))
+        return cast(tree_map(lambda *pieces: torch.cat(pieces), *outputs))
 
 
 def _in_float64(state: Mapping[str, Tensor]) -> bool:

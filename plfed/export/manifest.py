@@ -58,8 +58,8 @@ def _from_version_1(manifest: dict[str, Any], preprocessing: dict[str, Any]) -> 
     else:
         dtype = "uint8" if "normalize" in preprocessing else "int64" if info["vocab_size"] else "float32"
         reader = {"kind": "arrays", "shape": shape, "dtype": dtype}
-    made = {"info": info, "from_config": "init_args" in manifest["model"], "seed": 0, "base": None, "layers": None}
-    return manifest | made, preprocessing | {"reader": reader}
+    made = {"info": info, "from_config": "init_args" in manifest["model"], "seed": 0}
+    return manifest | made | dict.fromkeys(("output", "base", "layers")), preprocessing | {"reader": reader}
 
 
 def of_clients(preprocessing: dict[str, Any], clients: Any) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from plfed import __version__
 from plfed.atomic import replace_file
+from plfed.client import defines
+from plfed.engine.model.hooks import TRANSFER_HOOKS
 from plfed.export.manifest import FORMAT_VERSION, MANIFEST, PREPROCESSING, SHARED, of_clients
 from plfed.export.modules import describe_module
 from plfed.export.programs import Program
@@ -75,7 +77,9 @@ def export_models(
     def finish() -> None:
         if shared:
             _save(shared, folder / SHARED)
-        preprocessing = simulation.data.preprocessing() | {"reader": simulation.data.describe_reader()}
+        data = simulation.data
+        own_code = data.collate_fn is not None or any(defines(data, hook) for hook in TRANSFER_HOOKS)
+        preprocessing = data.preprocessing() | {"reader": None if own_code else data.describe_reader()}
         _write_json(folder / PREPROCESSING, of_clients(preprocessing, manifest["clients"]))
         _write_json(folder / MANIFEST, manifest)
 

@@ -4,7 +4,8 @@ import hashlib
 import inspect
 import pkgutil
 import re
-from dataclasses import fields, replace
+from contextlib import suppress
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ import yaml
 from torch import Tensor, nn
 
 from plfed.client import ClientModule, arguments_of, overrides
-from plfed.data import DataInfo
+from plfed.data import DataInfo, FederatedDataModule
 from plfed.data.labels import TargetReader, TrainingTargets
+from plfed.engine.evaluation.output_formats import prediction_format
 from plfed.engine.federation.simulation import Simulation
+from plfed.engine.model.stand_in import TrainerStandIn
+from plfed.metrics.outputs import OutputFormat
 from plfed.seeding import derive_seed, preserved_rng, seed_globals
 from plfed.trainer import FederatedTrainer
 
@@ -37,6 +41,7 @@ def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
         "from_config": trainer.config_text is not None,
         "seed": simulation.options.seed,
         "info": plain | {"targets": _StoredTargets.describe(info, module)},
+        "output": (form := output_format(simulation)) and asdict(form),
         "base": simulation.model.layout.base_description,
         "layers": layers_digest(module),
     }
@@ -48,6 +53,13 @@ def known_info(simulation: Simulation) -> DataInfo:
         return simulation.data.info
     except TypeError:
         return DataInfo(())
+
+
+def output_format(simulation: Simulation) -> OutputFormat | None:
+    """What the module's predictions mean. A module that writes text, or that cannot predict, has no such format."""
+    with suppress(RuntimeError):
+        return None if getattr(simulation.model.module, "writes_text", False) else prediction_format(simulation)
+    return None
 
 
 class _StoredTargets(TrainingTargets):
@@ -138,10 +150,11 @@ def make_module(manifest: dict[str, Any], given: ClientModule | None) -> ClientM
         seed_globals(derive_seed(manifest["seed"], "model"))
         module = _instantiate(manifest) if given is None else given
         seed_globals(derive_seed(manifest["seed"], "model"))
-        if overrides(module, "build"):
-            module.build(info_of(manifest))
-        module.setup("fit")
-        module.configure_model()
+        with TrainerStandIn(module, FederatedDataModule()).lent():
+            if overrides(module, "build"):
+                module.build(info_of(manifest))
+            module.setup("fit")
+            module.configure_model()
     return module
 
 

@@ -8,7 +8,8 @@ from plfed.data.inputs import NewInput, Request
 from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input
 from plfed.engine.evaluation.client_models import ClientModels
-from plfed.export.rows import Row, check_output, described, label, predicted_rows, write_rows
+from plfed.export.modules import known_info, output_format
+from plfed.export.rows import Row, check_output, describer, label, labels_on, predicted_rows, write_rows
 from plfed.trainer import FederatedTrainer
 
 
@@ -53,21 +54,25 @@ def _on_test_data(models: ClientModels, client: str | None) -> list[Row]:
         raise ValueError("A language model predicts by continuing prompts. Give a file of them as input, one a line.")
     if not datasets:
         raise ValueError("There is no test data to predict on. Give a file of input.")
-    rows, read, info = [], simulation.data.target_reader(), simulation.data.info
+    rows, read, info = [], simulation.data.target_reader(), known_info(simulation)
+    describe = describer(simulation.model.module, info, form := output_format(simulation))
     for name, outputs in models.predict(datasets).items():
         targets = read(datasets[name]).view(len(datasets[name]), -1).tolist()
-        predicted = described(outputs, simulation.model.module, info)
-        for position, (row, target) in enumerate(zip(predicted, targets, strict=True)):
-            truth = " ".join(f"{v:.9g}" if isinstance(v, float) else label(v, info.class_names) for v in target)
+        for position, (row, target) in enumerate(zip(describe(outputs), targets, strict=True)):
+            if len(target) > 1 and form and form.task != "regression" and any(key.startswith("p_") for key in row):
+                truth = labels_on(target, info.class_names)  # Several labels, or a one-hot row.
+            else:
+                truth = " ".join(f"{v:.9g}" if isinstance(v, float) else label(v, info.class_names) for v in target)
             rows.append({"client": name, "input": position, "target": truth, **row})
     return rows
 
 
 def _on_inputs(models: ClientModels, request: Request) -> list[Row]:
-    data = models.simulation.data
+    simulation, data = models.simulation, models.simulation.data
     if (reader := data.describe_reader()) is None:
         request.refuse_columns()
         found = NewInput(*data.read_inputs(request.path))
     else:
         found = read_new_input(data.preprocessing() | {"reader": reader}, request, getattr(data, "tokenizer", None))
-    return predicted_rows(found, request, models.predict, models.simulation.model.module, data.info)
+    describe = describer(simulation.model.module, known_info(simulation), output_format(simulation))
+    return predicted_rows(found, request, models.predict, describe)

@@ -3,6 +3,8 @@
 import difflib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,14 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from plfed.atomic import replace_file
-from plfed.client import ClientModule
 from plfed.data import DataInfo
 from plfed.data.inputs import NewInput, Request
 from plfed.data.partitions.allocation import group_rows
+from plfed.metrics.outputs import OutputFormat
 from plfed.runs.csv_files import columns_of, csv_text
 
 Row = dict[str, Any]
+Describer = Callable[[Any], Iterator[Row]]
 _MAX_PROBABILITIES = 100
 
 
@@ -35,8 +38,7 @@ def predicted_rows(
     found: NewInput,
     request: Request,
     predict: Callable[[Mapping[str, Any]], Mapping[str, Any]],
-    module: ClientModule,
-    info: DataInfo,
+    describe: Describer,
 ) -> list[Row]:
     """A row for each input, in order. ``predict`` takes each client's dataset to its outputs."""
     client = request.known[0] if request.client is None and len(request.known) == 1 else request.client
@@ -47,42 +49,66 @@ def predicted_rows(
         )
     positions = {c: own.tolist() for c, own in group_rows(found.clients or [str(client)] * len(found.names)).items()}
     check_clients(list(positions), request.known)
-    describe = _written if getattr(module, "writes_text", False) else described
     rows: list[Any] = [None] * len(found.names)
     for owner, outputs in predict({owner: Subset(found.dataset, own) for owner, own in positions.items()}).items():
-        for position, row in zip(positions[owner], describe(outputs, module, info), strict=True):
+        for position, row in zip(positions[owner], describe(outputs), strict=True):
             taken = {"client", "input", *row}
             kept = {f"input_{name}" if name in taken else name: cells[position] for name, cells in found.kept.items()}
             rows[position] = {"client": owner, "input": found.names[position], **kept, **row}
     return rows
 
 
-def _written(outputs: Any, module: Any, info: DataInfo) -> Iterator[Row]:
-    """The text that a language model wrote after each prompt."""
-    return ({"prediction": text} for text in module.decode(outputs))
+def describer(module: Any, info: DataInfo, form: OutputFormat | None) -> Describer:
+    """How to turn the module's outputs into the columns that a person reads."""
+    if getattr(module, "writes_text", False):
+        return lambda outputs: ({"prediction": text} for text in module.decode(outputs))
+    return partial(_described, info, form)
 
 
-def described(outputs: Any, module: ClientModule, info: DataInfo) -> Iterator[Row]:
-    """Each of the module's outputs as the columns that a person reads."""
-    if not isinstance(outputs, Tensor) or not outputs.ndim:
+def _described(info: DataInfo, form: OutputFormat | None, outputs: Any) -> Iterator[Row]:
+    values, names = outputs if form is None else form.pick(outputs), info.class_names
+    if not isinstance(values, Tensor) or not values.ndim:
         raise TypeError("`predict_step` must return one tensor with a row an input, to be written as CSV.")
-    names = info.class_names
-    if info.num_classes is None:
-        for values in outputs.reshape(len(outputs), -1).tolist():
-            yield {f"prediction{f'_{i}' * (len(values) > 1)}": _rounded(v) for i, v in enumerate(values)}
-    elif not outputs.is_floating_point() or outputs.ndim > 2:
-        classes = outputs.argmax(1) if outputs.is_floating_point() else outputs.long()
-        for values in classes.reshape(len(outputs), -1).tolist():
-            yield {"prediction": " ".join(label(value, names) for value in values)}
-    else:
-        logits = outputs.reshape(len(outputs), -1)
-        if logits.shape[1] == 1:
-            logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        labels = [label(index, names) for index in range(logits.shape[1])]
-        shown = [f"p_{name}" for name in labels] if len(labels) <= _MAX_PROBABILITIES else []
-        for best, chances in zip(logits.argmax(1).tolist(), logits.double().softmax(1).tolist(), strict=True):
-            columns = dict(zip(shown, map(_rounded, chances), strict=False))
-            yield {"prediction": labels[best], "probability": _rounded(chances[best]), **columns}
+    flat = values.reshape(len(values), -1)
+    if form is None:
+        form = OutputFormat(
+            "regression" if info.num_classes is None else "binary" if flat.shape[1] == 1 else "multiclass"
+        )
+    form = replace(form, position=0)
+    if form.task == "regression":
+        for numbers in flat.tolist():
+            yield {f"prediction{f'_{i}' * (len(numbers) > 1)}": _rounded(v) for i, v in enumerate(numbers)}
+        return
+    chances = form.to_probabilities(values)
+    if not values.is_floating_point():
+        classes = values.long()
+    elif flat.shape[1] == 1 or (form.task == "multiclass" and values.ndim == 2):
+        chances = chances.reshape(flat.shape)
+        yield from _one_class(torch.cat([1 - chances, chances], 1) if flat.shape[1] == 1 else chances, names)
+        return
+    elif values.ndim == 2:
+        for row in chances.tolist():
+            yield {"prediction": labels_on(row, names), **_probabilities(row, names)}
+        return
+    else:  # A class for each pixel or token.
+        classes = chances.argmax(form.class_axis) if form.task == "multiclass" else (chances > 0.5).long()
+    for row in classes.reshape(len(values), -1).tolist():
+        yield {"prediction": " ".join(label(index, names) for index in row)}
+
+
+def _one_class(chances: Tensor, names: Sequence[str] | None) -> Iterator[Row]:
+    for best, row in zip(chances.argmax(1).tolist(), chances.tolist(), strict=True):
+        yield {"prediction": label(best, names), "probability": _rounded(row[best]), **_probabilities(row, names)}
+
+
+def _probabilities(row: list[float], names: Sequence[str] | None) -> Row:
+    shown = row if len(row) <= _MAX_PROBABILITIES else []
+    return {f"p_{label(index, names)}": _rounded(chance) for index, chance in enumerate(shown)}
+
+
+def labels_on(row: list[float], names: Sequence[str] | None) -> str:
+    """The labels that apply, where several may."""
+    return "; ".join(label(index, names) for index, chance in enumerate(row) if chance > 0.5)
 
 
 def label(index: int, names: Sequence[str] | None) -> str:

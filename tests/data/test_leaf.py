@@ -44,7 +44,7 @@ def test_files_are_merged_and_joined_by_user(train, test):
 def test_a_split_by_user_needs_pooling_to_be_asked_for():
     write_leaf(Path("set/train/0.json"), {"zoë": USERS["zoë"]})
     write_leaf(Path("set/test/0.json"), {"007": USERS["007"]})
-    with pytest.raises(ValueError, match="merge_splits"):
+    with pytest.raises(ValueError, match="No client of the test data"):
         ready(LEAF("set"))
     assert list(ready(LEAF("set", merge_splits=True)).clients.test) == ["007", "zoë"]
 

@@ -141,7 +141,8 @@ class TableEncoder:
 def _in_words(item: dict[str, Any]) -> str:
     if item["kind"] == "category":
         names = ["(empty)" if name is None else name[:20] for name in item["categories"]]
-        return f"{len(names):,} categories: {', '.join(names[:6])}{', ...' * (len(names) > 6)}"
+        count = f"{len(names):,} categories" if len(names) > 1 else "1 category"
+        return f"{count}: {', '.join(names[:6])}{', ...' * (len(names) > 6)}"
     span = " from {} to {}".format(*(show(item, item[end]) for end in ("min", "max"))) if "min" in item else ""
     scaled = "" if "mean" in item else ", scaled by each client"
     return f"a {item['kind']}{span}{scaled}{', with a flag for gaps' * item['flag_missing']}"

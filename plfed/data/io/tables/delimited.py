@@ -32,7 +32,7 @@ def read_delimited(file: TableFile, wanted: Wanted) -> Sheet:
         if quoting is None:
             quoting = separator != "\t" or wanted.rules == FIRST_RULES or not _unquoted(file, stream, wanted)
         encoding = stream.encoding.lower()
-        if not encoding.startswith("utf") and all(map(str.isascii, _lines(file, stream))):
+        if not encoding.startswith(("utf-16", "utf-32")) and all(map(str.isascii, _lines(file, stream))):
             encoding = "ascii"
         file.shown["separator"][""] = separator
         file.layout += [encoding, _SEPARATORS.get(separator, repr(separator)), *["no quoting"] * (not quoting)]

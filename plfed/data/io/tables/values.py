@@ -37,7 +37,7 @@ def category_key(text: str) -> str:
 def examples(column: Column, chosen: np.ndarray) -> str:
     """The first few different texts among the chosen cells."""
     texts = pc.unique(column.cells.filter(chosen))
-    return ", ".join(repr(text[:30]) for text in texts[:4].to_pylist()) + ", ..." * (len(texts) > 4)
+    return ", ".join(repr(text[:30]) for text in texts[:4].to_pylist()) + " and others" * (len(texts) > 4)
 
 
 class Values:
