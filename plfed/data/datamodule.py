@@ -20,6 +20,7 @@ from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
 from plfed.data.labels import TargetReader, TrainingTargets
+from plfed.data.loaders import Batching, Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
 from plfed.data.partitions.splits import HoldOut
 from plfed.data.raw_text import is_text_to_write
 from plfed.data.transforms import Normalize
@@ -105,6 +106,8 @@ class FederatedDataModule(LightningDataModule):
         self._batch_rule: Split = split_batch
         self._seed_in_use: int | None = None
         self._given: Clients | None = None
+        self.batchings: Mapping[str, Batching] = {}
+        self.datamodules: Mapping[str, Any] = {}
 
     @staticmethod
     def from_clients(
@@ -119,18 +122,40 @@ class FederatedDataModule(LightningDataModule):
         num_classes: int | None = None,
         **options: Any,
     ) -> "FederatedDataModule":
-        """Wrap map-style datasets by client id. ``options`` are the arguments of the class.
+        """Wrap map-style datasets or ``DataLoader`` objects by client id. ``options`` are the class's arguments.
 
         ``num_classes`` spares a model that builds itself from the data a pass over lazy datasets' labels.
         """
         data = FederatedDataModule(batch_size, **options)
-        data._given = _checked(Clients(train, {} if val is None else val, {} if test is None else test))
-        data.augment, data.transform, data.collate_fn = augment, transform, collate_fn
+        splits = [train, {} if val is None else val, {} if test is None else test]
+        data._given = data._adopt(unpack_loaders(splits, collate_fn, {}))
+        data.augment, data.transform = augment, transform
+        data.eval_batch_size = options.get("eval_batch_size", data.eval_batch_size)
         data.num_classes = None if num_classes is None else check_count("num_classes", num_classes)
         return data
 
+    @staticmethod
+    def from_datamodules(datamodules: Mapping[str, Any], **options: Any) -> "FederatedDataModule":
+        """Wrap a ``LightningDataModule`` for each client id. ``options`` are the arguments of the class."""
+        data = FederatedDataModule(**options)
+        data.datamodules = check_datamodules(datamodules)
+        return data
+
+    def _adopt(self, found: Unpacked) -> Clients:
+        self.collate_fn, self.batchings = found.collate_fn, found.batchings
+        self.batch_size = found.batch_size or self.batch_size
+        self.eval_batch_size = found.eval_batch_size or self.eval_batch_size
+        return _checked(Clients(*found.splits))
+
+    def prepare_data(self) -> None:
+        """Download or write what the clients' data is read from. Runs on one rank of each node."""
+        for datamodule in self.datamodules.values():
+            datamodule.prepare_data()
+
     def load_clients(self) -> Clients:
         """Read or make the clients' datasets. Runs on every rank, after ``prepare_data`` has run on one."""
+        if self.datamodules:
+            self._given = self._adopt(unpack_datamodules(self.datamodules, self.seed))
         if self._given is None:
             raise NotImplementedError(
                 f"{type(self).__name__} has no data. Use `FederatedDataModule.from_clients`, or implement "
@@ -181,7 +206,7 @@ class FederatedDataModule(LightningDataModule):
         self._forget_setup()
         loaded = self.load_clients()
         if loaded is not self._given:
-            _checked(loaded)
+            loaded = self._adopt(unpack_loaders([loaded.train, loaded.val, loaded.test], self.collate_fn, {}))
         ids = sorted(loaded.train, key=natural_key)
         held = set(self.choose_newcomers(ids))
         if len(held) == len(ids):
