@@ -8,6 +8,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+
 
 def require(library: str, extra: str) -> Any:
     """The module ``library``, which the ``extra`` installs."""
@@ -29,6 +31,19 @@ def resolve_name(name: str | Path) -> str:
     if not str(name).strip() or path.exists() or path.is_absolute() or str(name).startswith("."):
         raise FileNotFoundError(f"`name` is {str(name)!r}. Give a model's folder, or its name on the Hugging Face Hub.")
     return str(name)
+
+
+def check_available(name: str, revision: str | None = None) -> None:
+    """Ask the Hub once for a model that has not been downloaded. Its own client would retry for half a minute."""
+    import huggingface_hub as hub
+
+    with explained(name):
+        if Path(name).is_dir() or any(hub.try_to_load_from_cache(name, file, revision=revision) for file in _FILES):
+            return
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision))
+        except Exception as error:  # Those of the client's HTTP library have no standard base class.
+            raise OSError(str(error) or type(error).__name__) from error
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from plfed.checks import check_count
 from plfed.data.info import DataInfo
 from plfed.models.pretrained.base import PretrainedModel
-from plfed.models.pretrained.loading import explained, require
+from plfed.models.pretrained.loading import check_available, explained, require
 from plfed.models.pretrained.pixels import Pixels
 from plfed.models.surgery import without
 
@@ -118,10 +118,15 @@ def _source(timm: Any, name: str) -> str:
     if Path(name).is_dir():
         return f"local-dir:{name}"
     if ":" in name or "/" in name:
+        if not name.startswith("local-dir:"):
+            repository, _, revision = name.rpartition(":")[2].partition("@")
+            check_available(repository, revision or None)
         return name if ":" in name else f"hf-hub:{name}"
     known = timm.list_pretrained()
     if name not in known and name not in timm.list_models(pretrained=True, include_tags=False):
         close = get_close_matches(name, known, n=5)
         hint = f"Try one of: {', '.join(close)}" if close else "`timm.list_pretrained()` lists those that it has"
         raise ValueError(f"timm has no pretrained model called {name!r}. {hint}.")
+    if (repository := timm.models.get_pretrained_cfg(name).hf_hub_id) and "@" not in repository:
+        check_available(repository)
     return name

@@ -17,7 +17,7 @@ from plfed.models.interop.language import next_token_loss, score_tokens, token_m
 from plfed.models.interop.lora import is_within
 from plfed.models.interop.own import logits_of
 from plfed.models.pretrained.base import PretrainedModel
-from plfed.models.pretrained.loading import explained, require
+from plfed.models.pretrained.loading import check_available, explained, require
 from plfed.models.pretrained.pixels import Pixels
 from plfed.models.pretrained.tokens import Tokens, is_texts
 
@@ -57,6 +57,8 @@ class TransformersModel(PretrainedModel):
         self.max_length = None if max_length is None else check_count("max_length", max_length, 4)
         self.max_new_tokens = check_count("max_new_tokens", max_new_tokens)
         self._origin = {"revision": revision, "trust_remote_code": trust_remote_code}
+        require("transformers", self.extra)
+        check_available(self.name, revision)
         self._config = self._fetch("AutoConfig")
         self.reads_text = type(self._config) not in self._library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
         self.pixels = None
