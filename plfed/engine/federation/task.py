@@ -14,6 +14,7 @@ from plfed.engine.execution.forward import forward_pass
 from plfed.engine.execution.inference import head_reading
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.model.heads import HeadWatcher, head_layers
+from plfed.engine.model.lora import lora_layers
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ def _inspect(runtime: Runtime) -> Task:
         classifies = False
     linear = len(layers) == 1 and type(layers[0]) is nn.Linear
     shape = tuple(head.features.shape[1:]) if by_sample and features.numel() else (0,)
+    in_head = runtime.layout.whole.resolve("head").names
+    if (module.reads_text and len(shape) > 1) or any(lora.b in in_head for lora in lora_layers(runtime.layout.whole)):
+        shape = (0,)  # What enters is a sequence of any length, or an adapter's own activations.
     return Task(logits.shape[1] if classifies else 0, math.prod(shape), shape, linear)
 
 
