@@ -15,6 +15,7 @@ from plfed.study.folder import saved_config
 from plfed.study.records import stacked
 from plfed.study.results import Results
 from plfed.study.selection import Entry
+from plfed.study.units import capitalised, metric_title
 
 _FEWEST_POINTS = 9
 _RISE, _FALL = 0.01, 0.05
@@ -25,7 +26,7 @@ _UNEQUAL_PASSES = 3
 
 def caveats(results: Results) -> list[str]:
     checks = (_missing_runs, _other_data, _sampled_local, _no_intervals, _exploded, _rising, _edges, _unequal_passes)
-    return [note for check in (*checks, _unvalidated, _tuned_in_private) for note in check(results)]
+    return [note for check in (*checks, _undefined, _unvalidated, _tuned_in_private) for note in check(results)]
 
 
 def passes_of(entry: Entry) -> float:
@@ -167,6 +168,17 @@ def _unequal_passes(results: Results) -> Iterator[str]:
                 f"The amounts of training differ: {most} made {passes[most]:,.1f} passes over the data, and {least} "
                 f"made {passes[least]:,.1f}."
             )
+
+
+def _undefined(results: Results) -> Iterator[str]:
+    for run in (entry.runs[0] for entry in results.scored[:1]):
+        for metric in results.metrics:
+            scored = run.by_client(f"{results.split}/personal/{metric}")
+            if scored and (lacking := [client for client in run.samples if client not in scored]):
+                yield (
+                    f"{capitalised(metric_title(metric))} is undefined for {len(lacking):,} of the clients, such as "
+                    f"{lacking[0]!r}. Its client mean and its verdicts leave them out."
+                )
 
 
 def _unvalidated(results: Results) -> Iterator[str]:

@@ -74,10 +74,11 @@ class Plotter:
         legend_rows = math.ceil(len(entries) / 6) * (len(entries) > 1)
         figure = Figure(figsize=(WIDTH, 3.3 + 0.28 * legend_rows))
         rounds, seconds, traffic = figure.subplots(1, 3, sharey=True)
+        sent = ["bytes_up"] if self.results.compresses else ["bytes_up", "bytes_down"]
         costs: dict[Any, Callable[[Record], np.ndarray]] = {
             rounds: lambda run: run.by_round("round"),
             seconds: lambda run: run.by_round("seconds").cumsum(),
-            traffic: lambda run: (run.by_round("bytes_up") + run.by_round("bytes_down")).cumsum(),
+            traffic: lambda run: np.sum([run.by_round(column) for column in sent], 0).cumsum(),
         }
         drawn: set[bytes] = set()
         for entry in entries:
@@ -99,8 +100,8 @@ class Plotter:
         rounds.set(title="By round", xlabel="Round", ylabel=unit.label(f"{words[split]} {metric_title(metric)}"))
         rounds.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         seconds.set(title="By time", xlabel="Seconds of training")
-        traffic.set(title="By traffic", xlabel="Bytes sent, up and down")
-        _label_bytes(traffic)
+        traffic.set(title="By traffic", xlabel="Bytes uploaded" if len(sent) == 1 else "Bytes sent, up and down")
+        _label_bytes(traffic, 10 if len(sent) == 1 else 100)
         if legend_rows:
             lines = [Line2D([], [], color=self.colours[entry.name], lw=3) for entry in entries]
             figure.legend(lines, list(map(short_name, entries)), loc="outside upper center", ncols=min(len(entries), 6))
@@ -205,12 +206,12 @@ def _in_order(values: np.ndarray, sign: int) -> tuple[np.ndarray, np.ndarray]:
     return np.linspace(0, 1, len(ordered) + 1), ordered
 
 
-def _label_bytes(axes: Any) -> None:
+def _label_bytes(axes: Any, widest_linear: float) -> None:
     low, high = axes.dataLim.intervalx
     if not math.isfinite(high) or high <= 1:
         axes.set(xticks=[], xlabel="Nothing is sent")
         return
-    if low > 0 and high / low > 100:
+    if low > 0 and high / low > widest_linear:
         axes.set_xscale("log")
         axes.xaxis.get_major_locator().set_params(numticks=5)
     else:

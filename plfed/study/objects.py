@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy, deepcopy
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,7 @@ class Objects:
 
     def _new_model(self, changes: Mapping[str, Any], seed: int) -> ClientModule:
         if isinstance(self._model, ClientModule):
+            SupervisedModel(**changes)  # Checks the numbers.
             model = deepcopy(self._model)
             vars(model).update(changes)
             return model
@@ -127,8 +129,10 @@ def _named(algorithms: Sequence[Algorithm] | Mapping[str, Algorithm]) -> dict[st
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in values.items() if isinstance(value, bool | int | float | str | tuple | None)}
-    return {key: describe(value) for key, value in kept.items() if not key.startswith("_") and key != "training"}
+    """The public values that are plain data, described."""
+    public = {key: vars(own) if is_dataclass(own) else own for key, own in values.items() if not key.startswith("_")}
+    plain = {key: own for key, own in public.items() if isinstance(own, int | float | str | tuple | list | dict | None)}
+    return {key: describe(own) for key, own in plain.items() if key != "training"}
 
 
 def _spec(value: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

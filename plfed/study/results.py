@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 from pathlib import Path
 
+from plfed.study.configs import value_of
 from plfed.study.criteria import (
     check_metrics,
     criterion,
@@ -13,7 +14,7 @@ from plfed.study.criteria import (
     plain_name,
     scored_metrics,
 )
-from plfed.study.folder import MANIFEST, Design, read_study
+from plfed.study.folder import MANIFEST, Design, read_study, saved_config
 from plfed.study.gains import Gains
 from plfed.study.records import RunRecord
 from plfed.study.selection import Entry, choose, read_candidates
@@ -104,6 +105,12 @@ class Results:
     def is_tuned(self) -> bool:
         """Whether any algorithm had several settings to choose from."""
         return len({(entry.name, entry.place) for entry in self.candidates}) < len(self.candidates)
+
+    @cached_property
+    def compresses(self) -> bool:
+        """Whether any algorithm's uploads are compressed. Downloads never are, and would hide the saving."""
+        configs = (saved_config(entry.runs[0].folder) for entry in self.entries if entry.runs)
+        return any(value_of(config or {}, "trainer.compression") for config in configs)
 
     def is_chosen(self, candidate: Entry) -> bool:
         return any(candidate is entry or candidate in entry.chosen for entry in self.entries)

@@ -100,6 +100,9 @@ class Table:
         passes = [Estimate(count, None) if math.isfinite(count) else None for count in map(passes_of, self.entries)]
         yield Column("epsilon", "ε", list(map(_epsilon, self.entries)), lambda value: _rounded_up(value.mean))
         yield Column("passes", "Passes", passes, lambda value: f"{value.mean:,.{int(value.mean < 10)}f}")
+        if self.results.compresses:
+            uploads = [entry.estimate("bytes_up") for entry in self.entries]
+            yield Column("bytes_up", "Uploaded", uploads, lambda value: byte_size(value.mean))
         yield Column("bytes", "Traffic", list(map(_traffic, self.entries)), lambda value: byte_size(value.mean))
         yield Column("seconds", "Time", [e.estimate("seconds") for e in self.entries], lambda v: duration(v.mean))
 
