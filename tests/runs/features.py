@@ -14,6 +14,8 @@ import torch
 from plfed import Corruption
 from plfed import algorithms as a
 from plfed.callbacks import Callback, ModelCheckpoint
+from plfed.compression import QSGD, TopK
+from plfed.privacy import ClientPrivacy, SamplePrivacy
 from plfed.testing.outcome import outcome_of, quietly, require_same
 from tests.runs.federation import Net, federation, trainer
 
@@ -43,6 +45,12 @@ FEATURES = {
         "labels": {"corruption": Corruption(0.34)},
         "noise": {"corruption": Corruption(0.17, "noise")},
     },
+    "privacy": {
+        "no": {},
+        "client": {"privacy": ClientPrivacy(0.2, noise_multiplier=0.5, adaptive_clipping=True, count_noise=1)},
+        "sample": {"privacy": SamplePrivacy(1.0, noise_multiplier=1.0)},
+    },
+    "compression": {"no": {}, "top-k": {"compression": TopK(0.4)}, "QSGD": {"compression": QSGD(1000)}},
     "best": {
         "no": {"check_val_every_n_rounds": None},
         "early": {"callbacks": [ModelCheckpoint("val/personal/loss", "max")]},
@@ -54,7 +62,19 @@ FEATURES = {
 }
 INVISIBLE = ("executor", "spilling", "ranks", "resume")
 # Two levels that plfed refuses together, with words of its message.
-REFUSED = {(("algorithm", "several exchanges"), ("drop-outs", "yes")): "valid only if every client"}
+REFUSED = {
+    (("algorithm", "several exchanges"), ("drop-outs", "yes")): "valid only if every client",
+    (("algorithm", "several exchanges"), ("privacy", "sample")): "ProxSkip cannot be used with SamplePrivacy",
+    **{
+        (("algorithm", name), ("privacy", "client")): "cannot be used with ClientPrivacy"
+        for name in ("robust, with personal models", "control variates", "several exchanges", "pairs of clients")
+    },
+    **{
+        (("algorithm", name), ("compression", level)): "is not a change to weights that the server sent"
+        for name in ("several exchanges", "pairs of clients")
+        for level in ("top-k", "QSGD")
+    },
+}
 # How far rounding may move a weight or a loss. Weights move by 0.1 to 1 in a run.
 ROUNDING = {"64-true": 1e-9, "32-true": 1e-4, "bf16-mixed": 5e-2, "16-mixed": 5e-3}
 
@@ -124,9 +144,12 @@ def train(case, run_dir, devices=1, callbacks=(), **more):
     options = copy.deepcopy({k: v for feature, level in case.items() for k, v in FEATURES[feature][level].items()})
     algorithm = options.pop("algorithm")()
     options |= {"callbacks": [*options.get("callbacks", ()), *callbacks], "devices": devices} | more
+    model = Net(dropout=0)
+    if case["privacy"] != "no":  # It refuses BatchNorm.
+        model.body[1] = torch.nn.LayerNorm(6) if case["optimizer state"] == "kept" else torch.nn.Identity()
     with quietly():
         fitted = trainer(ROUNDS, run_dir, participation=1 if algorithm.aggregator.needs_everyone else 0.7, **options)
-        fitted.fit(Net(dropout=0).float(), federation(sizes=SIZES), algorithm, "last")
+        fitted.fit(model.float(), federation(sizes=SIZES), algorithm, "last")
     return fitted
 
 
