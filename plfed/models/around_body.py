@@ -27,7 +27,9 @@ class AroundBody(BuiltModel):
             not one tensor.
     """
 
-    def __init__(self, body: nn.Module | None = None, body_features: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, body: ClientModule | nn.Module | None = None, body_features: int | None = None, **kwargs: Any
+    ) -> None:
         if body is not None and not isinstance(body, nn.Module):
             raise TypeError(f"`body` is {body!r}. Give an instance of `torch.nn.Module`, such as `MLP()`.")
         self._source = [MLP() if body is None else body]  # In a list, so that it is no layer of this module.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plfed.client import ClientModule
 from plfed.data.info import DataInfo
 from plfed.models.around_body import AroundBody
 
@@ -41,7 +42,12 @@ class FENDAModel(AroundBody):
         private_body: The source of φ_k, as ``body`` is of φ. The default is a copy of φ with its weights drawn anew.
     """
 
-    def __init__(self, body: nn.Module | None = None, private_body: nn.Module | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        body: ClientModule | nn.Module | None = None,
+        private_body: ClientModule | nn.Module | None = None,
+        **kwargs: Any,
+    ) -> None:
         self._private = [private_body]
         super().__init__(body, **kwargs)
 
