@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 
 from plfed.cli import main
@@ -42,6 +43,14 @@ def scores(folder):
 def rows(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def assert_as_written(predicted, path):
+    """The rows that an export gives in Python are those of a file of predictions."""
+    for row, written in zip(predicted, rows(path), strict=True):
+        assert list(row) == list(written)
+        for key, value in row.items():
+            assert value == (written[key] if isinstance(value, str) else pytest.approx(float(written[key]), rel=1e-5))
 
 
 def snapshot(folder):
