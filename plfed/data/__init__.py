@@ -1,6 +1,7 @@
 """Data sources and partitions."""
 
-from plfed.data.datamodule import Clients, FederatedDataModule
+from plfed.data.clients import Clients
+from plfed.data.datamodule import FederatedDataModule
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs
 from plfed.data.partitioned import PartitionedDataModule

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from torch.utils.data import Subset
 
 from plfed.checks import check_count, check_range
 from plfed.data.batches import Collate, Split, first_tensor, split_batch, take
+from plfed.data.clients import Clients, Datasets, check_clients, only
 from plfed.data.fingerprint import fingerprint
 from plfed.data.folds import check_fold, split_fold
 from plfed.data.info import DataInfo
@@ -26,17 +27,7 @@ from plfed.data.raw_text import is_text_to_write
 from plfed.data.transforms import Normalize
 from plfed.seeding import numpy_generator, preserved_rng
 
-Datasets = Mapping[str, Any]
 Augment = Callable[[Tensor, torch.Generator], Tensor]
-
-
-@dataclass
-class Clients:
-    """Map-style datasets by client id. A client may lack validation or test data."""
-
-    train: Datasets
-    val: Datasets = field(default_factory=dict)
-    test: Datasets = field(default_factory=dict)
 
 
 class FederatedDataModule(LightningDataModule):
@@ -145,7 +136,7 @@ class FederatedDataModule(LightningDataModule):
         self.collate_fn, self.batchings = found.collate_fn, found.batchings
         self.batch_size = found.batch_size or self.batch_size
         self.eval_batch_size = found.eval_batch_size or self.eval_batch_size
-        return _checked(Clients(*found.splits))
+        return check_clients(Clients(*found.splits))
 
     def prepare_data(self) -> None:
         """Download or write what the clients' data is read from. Runs on one rank of each node."""
@@ -211,9 +202,9 @@ class FederatedDataModule(LightningDataModule):
         held = set(self.choose_newcomers(ids))
         if len(held) == len(ids):
             raise ValueError(f"`new_clients` holds out all {len(ids)} clients. Leave at least one to train.")
-        self.clients = _only(loaded, [client for client in ids if client not in held])
+        self.clients = only(loaded, [client for client in ids if client not in held])
         if held:
-            self.newcomers = _only(loaded, [client for client in ids if client in held])
+            self.newcomers = only(loaded, [client for client in ids if client in held])
         if self.folds:
             self._choose_fold(self.folds)
         if self.val_fraction and not self.clients.val:
@@ -333,26 +324,3 @@ class FederatedDataModule(LightningDataModule):
     def diagnose(self, global_state: Mapping[str, Tensor]) -> dict[str, float]:
         """Figures to log each round that compare the server's tensors with a truth that the data knows."""
         return {}
-
-
-def _only(clients: Clients, ids: list[str]) -> Clients:
-    splits = (clients.train, clients.val, clients.test)
-    return Clients(*({client: split[client] for client in ids if client in split} for split in splits))
-
-
-def _checked(clients: Clients) -> Clients:
-    if not isinstance(clients.train, Mapping) or not clients.train:
-        raise ValueError("There are no clients. Give `train` as a dict from client id to dataset.")
-    for client, dataset in clients.train.items():
-        if not isinstance(client, str):
-            raise TypeError(f"The client id {client!r} is not a string. Use `str({client!r})`.")
-        if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
-            raise TypeError(f"Client {client!r} has a {type(dataset).__name__}. Give a map-style dataset.")
-        if len(dataset) == 0:
-            raise ValueError(f"Client {client!r} has no training samples. Leave it out.")
-    for split in ("val", "test"):
-        if not isinstance(datasets := getattr(clients, split), Mapping):
-            raise TypeError(f"`{split}` is a {type(datasets).__name__}. Give a dict from client id to dataset.")
-        if unknown := [client for client in datasets if client not in clients.train]:
-            raise ValueError(f"`{split}` has clients that `train` lacks: {unknown[:5]}. Use the same ids in both.")
-    return clients

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from plfed.data.batches import split_batch, take
-from plfed.data.datamodule import Clients
+from plfed.data.clients import Clients
 from plfed.data.fingerprint import input_digests
 from plfed.data.tensors import tensor_rows
 from plfed.seeding import numpy_generator

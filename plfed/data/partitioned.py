@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from plfed.checks import check_count, check_range
-from plfed.data.datamodule import Clients, FederatedDataModule
+from plfed.data.clients import Clients
+from plfed.data.datamodule import FederatedDataModule
 from plfed.data.io.files import natural_key
 from plfed.data.partitions import Natural, Partition, Samples
 from plfed.data.partitions.allocation import Rows

@@ -1,0 +1,41 @@
+"""The datasets of a federation, by split and client."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Datasets = Mapping[str, Any]
+
+
+@dataclass
+class Clients:
+    """Map-style datasets by client id. A client may lack validation or test data."""
+
+    train: Datasets
+    val: Datasets = field(default_factory=dict)
+    test: Datasets = field(default_factory=dict)
+
+
+def only(clients: Clients, ids: list[str]) -> Clients:
+    """The datasets of these clients, in this order."""
+    splits = (clients.train, clients.val, clients.test)
+    return Clients(*({client: split[client] for client in ids if client in split} for split in splits))
+
+
+def check_clients(clients: Clients) -> Clients:
+    """Return ``clients`` if each has a text as its id and some training samples."""
+    if not isinstance(clients.train, Mapping) or not clients.train:
+        raise ValueError("There are no clients. Give `train` as a dict from client id to dataset.")
+    for client, dataset in clients.train.items():
+        if not isinstance(client, str):
+            raise TypeError(f"The client id {client!r} is not a string. Use `str({client!r})`.")
+        if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
+            raise TypeError(f"Client {client!r} has a {type(dataset).__name__}. Give a map-style dataset.")
+        if len(dataset) == 0:
+            raise ValueError(f"Client {client!r} has no training samples. Leave it out.")
+    for split in ("val", "test"):
+        if not isinstance(datasets := getattr(clients, split), Mapping):
+            raise TypeError(f"`{split}` is a {type(datasets).__name__}. Give a dict from client id to dataset.")
+        if unknown := [client for client in datasets if client not in clients.train]:
+            raise ValueError(f"`{split}` has clients that `train` lacks: {unknown[:5]}. Use the same ids in both.")
+    return clients
