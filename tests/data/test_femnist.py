@@ -82,3 +82,14 @@ def test_faults_name_their_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match=r"\[hdf5\]"):
         ready(FEMNIST("femnist"))
+
+
+def test_inverted_pixels_have_a_ground_of_zero_and_belong_to_their_run():
+    as_hdf5("train", {"f0000_14": [0]})
+    data = ready(FEMNIST("femnist", invert=True))
+    x, _ = columns(data.clients.train["f0000_14"])
+    np.testing.assert_allclose(data.transform(x)[:, 0], 1 - PIXELS[:1] / 255, atol=1e-6)
+    with pytest.raises(ValueError, match="trained with `invert` false"):
+        data.read_as_stored({})
+    with pytest.raises(ValueError, match="trained with `invert` true"):
+        FEMNISTLetters("femnist").read_as_stored(data.state_dict())

@@ -43,3 +43,18 @@ def test_many_clients_without_classes(capsys):
     show_partition(SyntheticLinear(num_clients=250, new_clients=10), Path("sizes.svg"))
     assert "240 clients and 10 newcomers hold 5,000 training" in capsys.readouterr().out
     assert "200 of 250" in Path("sizes.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("levels", "copied", "leaks"), [(4, None, False), (8, None, False), (8, "to test", True), (1000, "before", True)]
+)
+def test_repeats_by_chance_are_told_from_a_leak(capsys, levels, copied, leaks):
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randint(levels, (1000, 3), generator=generator).float()
+    if copied == "before":
+        rows = rows[:500].repeat(2, 1)[torch.randperm(1000, generator=generator)]
+    train, test = rows[:800], rows[:200] if copied == "to test" else rows[800:]
+    train, test = ({"a": TensorDataset(own, torch.zeros(len(own)).long())} for own in (train, test))
+    show_partition(FederatedDataModule.from_clients(train, test=test))
+    printed = capsys.readouterr().out
+    assert ("Warning" in printed, "chance explains it" in printed) == (leaks, not leaks)
