@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import Subset
 
 from plfed.checks import check_range
-from plfed.engine.execution.batches import Batch, Work, one_by_one, schedule
+from plfed.engine.execution.batches import Batch, Work
 from plfed.engine.execution.differentiation import Differentiator
 from plfed.engine.execution.executors import Loss, Request
 from plfed.engine.execution.forward import extract_features
@@ -24,7 +24,7 @@ from plfed.engine.execution.inference import Inference, Reading
 from plfed.engine.execution.loader import Samples
 from plfed.engine.execution.objective import Evaluation, Features
 from plfed.engine.execution.runtime import Runtime
-from plfed.engine.execution.streams import BatchStream
+from plfed.engine.execution.streams import BatchStream, count_steps, plan_batches
 from plfed.engine.execution.training import Correction, LocalTraining
 from plfed.engine.federation.task import Task, count_classes, task_of
 from plfed.engine.model.weights import PartLike, State, Weights
@@ -83,8 +83,8 @@ class Cohort:
 
     def count_steps(self, work: Work) -> Tensor:
         """The number of updates that ``work`` comes to for each client, ``[C, 1]``."""
-        pairs = zip(self.resolve(work), self._datasets, strict=True)
-        return self._column([own.count(len(dataset), self._runtime.loader.data.batch_size) for own, dataset in pairs])
+        clients = zip(self.ids, self._datasets, self.resolve(work), strict=True)
+        return self._column([count_steps(self._runtime.loader.data, *own) for own in clients])
 
     def split(self, fraction: float, purpose: str, redraw: bool = False) -> tuple[Cohort, Cohort]:
         """The same clients twice: without a random ``fraction`` of their training data, and with only that.
@@ -297,9 +297,9 @@ class Cohort:
         return twin
 
     def _batches(self, samples: Samples, work: Work, purpose: str, whole: bool = False) -> Iterator[Batch]:
-        batch_size = None if whole else self._runtime.loader.data.batch_size
-        order = one_by_one if not samples.holds_features and self._runtime.selector.loops else schedule
-        plan = order(samples.sizes, self._seeds(purpose), batch_size, self.resolve(work))
+        data, seeds, works = self._runtime.loader.data, self._seeds(purpose), self.resolve(work)
+        together = samples.holds_features or not self._runtime.selector.loops
+        plan = plan_batches(data, self.ids, self._datasets, seeds, works, together, whole)
         return BatchStream(samples, plan, self._check_interrupt)
 
     def _seeds(self, purpose: str) -> list[int]:
