@@ -85,3 +85,54 @@ def test_trees():
     assert leaves == internals.tree_leaves(tree) == [1, 2.5] and structure.unflatten(leaves) == tree
     assert internals.tree_map(max, tree, {"a": (2, [0])}) == {"a": (2, [2.5])}
     assert internals.tree_map_only(int, str, tree) == {"a": ("1", [2.5])}
+
+
+def test_a_modules_trainer_is_read_without_raising():
+    module = LightningModule()
+    assert internals.attached_trainer(module) is None
+    module.trainer = stand_in = object()
+    assert internals.attached_trainer(module) is stand_in
+
+
+def test_hooks_on_tensors_and_optimizers_are_found():
+    parameter = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([parameter])
+    assert internals.tensor_hooks(parameter) == ([], []) and not internals.has_step_hooks(optimizer)
+    parameter.register_hook(torch.neg)
+    parameter.register_post_accumulate_grad_hook(print)
+    optimizer.register_step_pre_hook(print)
+    assert internals.tensor_hooks(parameter) == ([torch.neg], [print]) and internals.has_step_hooks(optimizer)
+
+
+def test_a_change_in_place_raises_the_version():
+    before = internals.version_of(tensor := torch.ones(1))
+    assert internals.version_of(tensor.add_(1)) > before
+
+
+def test_a_rule_can_step_outside_vmap_and_back():
+    def reverse_the_clients(own):
+        assert internals.is_stacked(own) and (internals.vmap_level(), internals.vmap_size()) == (1, 3)
+        rows = internals.remove_client_dimension(own, 1, 3)
+        with internals.outside_vmap():
+            rows = rows.flip(0) + 0 * torch.rand(3)
+        return internals.add_client_dimension(rows, 1)
+
+    assert internals.vmap_level() == 0 and not internals.is_stacked(torch.ones(1))
+    assert torch.vmap(reverse_the_clients)(torch.arange(3.0)).tolist() == [2, 1, 0]
+
+
+def test_a_mode_sees_the_calls_inside_attention():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            if func is not nn.functional.multi_head_attention_forward:
+                return func(*args, **(kwargs or {}))
+            with self:
+                return internals.seen_through(func)(*args, **kwargs)
+
+    layer, x = nn.MultiheadAttention(2, 1), torch.ones(3, 1, 2)
+    with Watching():
+        layer(x, x, x, need_weights=False)
+    assert nn.functional.scaled_dot_product_attention in seen

@@ -127,7 +127,7 @@ def unpack_loaders(splits: Sequence[Any], collate_fn: Collate | None, hooked: Ma
     found.batch_size = max((own.size for own in training.values()), default=None)
     found.eval_batch_size = min((own.size for (split, _), own in batchings.items() if split), default=None)
     usual = all(
-        b.shuffles and not b.drop_last and not b.sampler and b.size == found.batch_size for b in training.values()
+        b.shuffles and not b.drop_last and b.sampler is None and b.size == found.batch_size for b in training.values()
     )
     found.batchings = {} if usual else training
     return found

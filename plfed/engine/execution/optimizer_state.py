@@ -34,7 +34,8 @@ class OptimizerState:
         for group, changes in zip(optimizer.param_groups, saved["changes"], strict=False):
             group.update(changes)
         for config, changes in zip(schedules, saved["changes"][groups:], strict=False):
-            config.scheduler.load_state_dict(config.scheduler.state_dict() | changes)
+            fresh = config.scheduler.state_dict()
+            config.scheduler.load_state_dict(_like(fresh, fresh | changes))
         for index in range(saved["rounds"], len(self._factory.history)):
             for config in schedules:
                 if config.interval == "epoch":
@@ -62,6 +63,15 @@ class OptimizerState:
         groups = [{k: v for k, v in group.items() if k != "params"} for group in self._progress.optimizer.param_groups]
         own = groups + [config.scheduler.state_dict() for config in self._progress.schedules]
         return [{key: value for key, value in settings.items() if _is_plain(value)} for settings in own]
+
+
+def _like(fresh: Any, stored: Any) -> Any:
+    """``stored`` in the containers of ``fresh``, as a ``Counter`` of milestones comes back as a plain dict."""
+    if isinstance(fresh, dict) and isinstance(stored, dict):
+        return type(fresh)({key: _like(fresh.get(key), value) for key, value in stored.items()})
+    if isinstance(fresh, list) and isinstance(stored, list) and len(fresh) == len(stored):
+        return list(map(_like, fresh, stored))
+    return stored
 
 
 def _is_plain(value: Any) -> bool:

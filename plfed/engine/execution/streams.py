@@ -87,5 +87,8 @@ def _own_plan(
     passes = (batching.epoch(dataset, derive_seed(seed, epoch)) for epoch in count())
     if work.steps is None:
         return {(e, i): batch for e, own in enumerate(islice(passes, work.epochs)) for i, batch in enumerate(own)}
-    full = (own if batching.sampler else [b for b in own if len(b) == len(own[0])] for own in takewhile(bool, passes))
+    full = (
+        own if batching.sampler is not None else [b for b in own if len(b) == len(own[0])]
+        for own in takewhile(bool, passes)
+    )
     return {(0, index): batch for index, batch in enumerate(islice(chain.from_iterable(full), work.steps))}

@@ -62,7 +62,8 @@ class Modes:
         self._current = None
 
     def _outside(self, part: Part) -> set[nn.Module]:
-        if self._layout.adapted:  # A base keeps its dropout whichever adapter is trained.
+        # A body with no weights is not frozen, and a base keeps its dropout whichever adapter is trained.
+        if part is self._layout.whole or self._layout.adapted:
             return set()
         body, head = ({inner for root in self._module.parts()[side] for inner in root.modules()} for side in _SIDES)
         if part is part.resolve("head"):
