@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from plfed.metrics.base import CohortMetric, CollectedMetric, SummedMetric
-from plfed.metrics.classification import count_by_class
+from plfed.metrics.classification import count_by_class, rank_by_class
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat, Predictions
 from plfed.metrics.regression import MAE, R2, RMSE
 from plfed.metrics.stock import area_score, is_exact_area, is_ratio, ratio_score, stock_kind
@@ -100,12 +99,7 @@ class _Area(CollectedMetric):
         self.stock, self._multiclass = stock, stock_kind(stock)[0] == "multiclass"
 
     def measure(self, batch: Predictions) -> Tensor:
-        if self._multiclass:
-            chances = batch.probabilities[:, :, 0]
-            positive = batch.labels == torch.arange(chances.shape[2], device=chances.device)
-        else:
-            chances, positive = batch.probabilities[..., 1], batch.labels == 1
-        return torch.stack([chances, batch.weights * positive, batch.weights * ~positive], 2)
+        return rank_by_class(batch, self._multiclass)
 
     def score(self, samples: Tensor, owners: Tensor, clients: int) -> Tensor:
         scores, positive, negative = samples.unbind(1)

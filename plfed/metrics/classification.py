@@ -85,22 +85,29 @@ class CalibrationError(SummedMetric):
         return totals[:, :-1].abs().sum(1) / totals[:, -1]
 
 
+def rank_by_class(batch: Predictions, every_class: bool = False) -> Tensor:
+    """``[clients, M, 3, columns]``: the scores, positives and negatives that ``curve_areas`` takes.
+
+    Two classes give one column for each label, unless ``every_class`` is wanted.
+    """
+    scores, from_logits = batch.scores, not batch.form.probabilities
+    if scores.shape[3] == 2 and not every_class:  # Logits keep an order that probabilities near 1 would lose.
+        scores, positive = scores[..., 1] - from_logits * scores[..., 0], batch.labels == 1
+    else:
+        positive = batch.labels == torch.arange(scores.shape[3], device=scores.device)
+        scores = (scores.log_softmax(3) if from_logits else scores)[:, :, 0]
+    return torch.stack([scores, batch.weights * positive, batch.weights * ~positive], 2)
+
+
 class _CurveArea(CollectedMetric):
     higher_is_better = True
 
     def measure(self, batch: Predictions) -> Tensor:
-        """``[clients, M, 2, columns]``: a score, and 1 for a positive, -1 for a negative or 0 for neither."""
-        scores, from_logits = batch.scores, not batch.form.probabilities
-        if scores.shape[3] == 2:  # Logits keep an order that probabilities near 1 would lose.
-            scores, positive = scores[..., 1] - from_logits * scores[..., 0], batch.labels == 1
-        else:
-            positive = batch.labels == torch.arange(scores.shape[3], device=scores.device)
-            scores = (scores.log_softmax(3) if from_logits else scores)[:, :, 0]
-        return torch.stack([scores, batch.weights * (2 * positive - 1)], 2)
+        return rank_by_class(batch)
 
     def _areas(self, samples: Tensor, owners: Tensor, clients: int) -> tuple[Tensor, Tensor]:
-        scores, signs = samples.unbind(1)
-        return curve_areas(scores, signs.clamp(min=0), (-signs).clamp(min=0), owners, clients)
+        scores, positive, negative = samples.unbind(1)
+        return curve_areas(scores, positive, negative, owners, clients)
 
 
 class AUROC(_CurveArea):

@@ -62,9 +62,8 @@ def exact_value(metric: Any) -> Any:
         return ratio_score(metric, _counts(metric, task))
     if name in AREAS and task:
         return _area(metric, task, name)
-    if name == "MatthewsCorrCoef":
-        classes = metric.confmat.reshape(-1, *metric.confmat.shape[-2:]).sum((0, 2)).count_nonzero()
-        return type(metric).compute(metric).where(classes > 1, torch.nan)
+    if name in ("MatthewsCorrCoef", "CohenKappa"):
+        return _agreement(metric, name)
     if name == "R2Score":
         return _r2(metric)
     if name in ("MeanAveragePrecision", "MeanIoU"):  # They mark what they cannot compute with -1.
@@ -155,6 +154,19 @@ def _area(metric: Any, task: str, name: str) -> Tensor:
             metric.average = average
     defined = (positives > 0) & ((negatives > 0) | (name != "AUROC"))
     return _averaged(metric, each.where(defined, torch.nan).reshape(-1), positives.reshape(-1))
+
+
+def _agreement(metric: Any, name: str) -> Tensor:
+    matrix = metric.confmat.reshape(-1, *metric.confmat.shape[-2:]).sum(0).to(widest_float(metric.confmat.device))
+    targets, predictions, total = matrix.sum(1), matrix.sum(0), matrix.sum()
+    if name == "CohenKappa":
+        classes = torch.arange(len(matrix), device=matrix.device)
+        apart = (classes - classes.unsqueeze(1)).abs()
+        cost = {"linear": apart, "quadratic": apart.square()}.get(metric.weights, apart > 0)
+        return 1 - total * (cost * matrix).sum() / (cost * targets.outer(predictions)).sum()
+    in_targets, in_predictions = (total.square() - counts.square().sum() for counts in (targets, predictions))
+    value = (total * matrix.trace() - (targets * predictions).sum()) / (in_targets * in_predictions).sqrt()
+    return value.where(in_predictions > 0, 0).where(in_targets > 0, torch.nan)  # A constant guess tells nothing.
 
 
 def _r2(metric: Any) -> Tensor:

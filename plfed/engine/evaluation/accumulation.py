@@ -2,21 +2,24 @@
 
 import math
 import re
-import statistics
-import warnings
-from collections import Counter
-from collections.abc import Mapping
-from copy import deepcopy
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from plfed.client import Metrics
 from plfed.cluster.ranks import Ranks
-from plfed.internals import keep_on_rank
+from plfed.devices import download
 
+COMPUTED = "computed"  # The reduction of a score that was worked out once from all of a client's samples.
+REDUCTIONS = {"mean": np.add, "sum": np.add, "max": np.maximum, "min": np.minimum}
+UNDEFINED = "_undefined"
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ece\b|perplexity|distance", re.IGNORECASE)
 
 
@@ -38,107 +41,130 @@ def higher_is_better(name: str, metrics: Mapping[str, Metric]) -> bool:
     return not _LOWER_IS_BETTER.search(name) if declared is None else declared
 
 
-class ScoreAccumulator:
-    """The scores of one kind of model on one split."""
-
-    def __init__(self, metrics: Mapping[str, Metric], device: torch.device, dtype: torch.dtype) -> None:
-        self._pooled, self._own = ({n: _fresh(m, device, dtype) for n, m in metrics.items()} for _ in range(2))
-        self._sums: dict[str, Any] = {}
-        self._counts: Counter[str] = Counter()
-        self._logged: dict[str, Metric] = {}
-        self._updated = False
-        self.clients: dict[int, dict[str, float]] = {}
-        self._samples: dict[int, Mapping[str, int]] = {}
-
-    def add(self, size: int, values: Mapping[str, Any], prediction: tuple[Any, Any] | None) -> None:
-        """One batch of the current client: its mean ``values``, and its output and target if they are known."""
-        for name, value in values.items():
-            self._counts[name] += size
-            if isinstance(value, Metric):
-                self._logged[name] = value
-            else:
-                self._sums[name] = self._sums.get(name, 0) + size * value
-        if prediction is not None:
-            self._updated = True
-            for metric in (*self._own.values(), *self._pooled.values()):
-                metric.update(*prediction)
-
-    def close(self, client: int) -> None:
-        """Finish the current client."""
-        scores = {name: float(total) / self._counts[name] for name, total in self._sums.items()}
-        self.clients[client] = _compute({**(self._own if self._updated else {}), **self._logged}) | scores
-        self._samples[client] = self._counts
-        for metric in self._own.values():
-            metric.reset()
-        self._sums, self._counts, self._logged, self._updated = {}, Counter(), {}, False
-
-    def summarize(self, ranks: Ranks) -> dict[str, float]:
-        """Pooled scores and their spread over clients. Afterwards :attr:`clients` covers every rank's."""
-        shares = ranks.gather((self.clients, self._samples, any(m.update_called for m in self._pooled.values())))
-        self.clients = dict(sorted(item for clients, _, _ in shares for item in clients.items()))
-        samples = {client: counts for _, own, _ in shares for client, counts in own.items()}
-        pooled = {}
-        if any(updated for _, _, updated in shares):
-            for metric in self._pooled.values():
-                _merge(metric, ranks)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*was called before the ``update``")  # On a rank that scored nobody.
-                pooled = _compute(self._pooled)
-
-        summary = {}
-        for name in dict.fromkeys([*pooled, *(name for scores in self.clients.values() for name in scores)]):
-            values = {client: scores[name] for client, scores in self.clients.items() if name in scores}
-            if name in pooled:
-                summary[name] = pooled[name]
-            elif total := sum(samples[client].get(name, 0) for client in values):
-                summary[name] = sum(value * samples[client].get(name, 0) for client, value in values.items()) / total
-            if values:
-                summary |= spread(name, list(values.values()), higher_is_better(name, self._pooled))
-        return summary
-
-
-def spread(name: str, values: list[float], higher: bool) -> dict[str, float]:
+def spread(name: str, values: Sequence[float] | np.ndarray, higher: bool) -> dict[str, float]:
     """The mean over clients, its standard deviation (of the population), and the mean of the worst tenth."""
-    mean = sum(values) / len(values)
-    worst = sorted(values, reverse=not higher)[: math.ceil(len(values) / 10)]
-    deviation = math.sqrt(statistics.fmean((value - mean) * (value - mean) for value in values))
-    return {f"{name}_mean": mean, f"{name}_std": deviation, f"{name}_worst10": sum(worst) / len(worst)}
+    ordered, tenth = np.sort(values), math.ceil(len(values) / 10)
+    with np.errstate(invalid="ignore", over="ignore"):
+        figures = ordered.mean(), ordered.std(), (ordered[:tenth] if higher else ordered[-tenth:]).mean()
+    return {f"{name}_{end}": float(value) for end, value in zip(("mean", "std", "worst10"), figures, strict=True)}
 
 
-def _fresh(metric: Metric, device: torch.device, dtype: torch.dtype) -> Metric:
-    metric = deepcopy(metric).to(device)
-    if dtype == torch.float64:
-        metric.set_dtype(dtype)
-    for inner in metric.modules():
-        if isinstance(inner, Metric):
-            keep_on_rank(inner)
-    metric.reset()
-    return metric
+def scalars_of(name: str, result: Any) -> Iterator[tuple[str, Tensor | None]]:
+    """A metric's result as named numbers: one for each class or key. What is no number, as a curve, gives ``None``."""
+    if isinstance(result, Mapping):
+        for key, value in result.items():
+            yield from scalars_of(f"{name}_{key}", value)
+    elif isinstance(result, Real):
+        yield name, torch.tensor([float(result)], dtype=torch.float64)
+    elif not isinstance(result, Tensor):
+        yield name, None
+    elif result.numel() == 1:
+        yield name, result.reshape(1)
+    else:
+        yield from ((f"{name}_{index}", value) for index, value in enumerate(result.reshape(-1, 1)))
 
 
-def _merge(metric: Metric, ranks: Ranks) -> None:
-    """Combine a metric's state over ranks, some of which may have scored nothing."""
+@dataclass
+class Column:
+    """One score: for the ``clients`` that have it, over all their samples, and how many clients it is undefined for."""
 
-    def gather(state: Tensor, group: Any = None) -> list[Tensor]:
-        states = ranks.gather(state.cpu())
-        return [own.to(state.device) for own in ([own for own in states if own.numel()] or states)]
+    clients: np.ndarray
+    values: np.ndarray
+    higher: bool
+    pooled: float | None
+    undefined: int
 
-    if ranks.size > 1:
-        for inner in metric.modules():
-            if isinstance(inner, Metric):
-                inner.sync(dist_sync_fn=gather, distributed_available=lambda: True)
+    def summary(self, name: str) -> dict[str, float]:
+        figures = {} if self.pooled is None else {name: self.pooled}
+        figures |= spread(name, self.values, self.higher) if len(self.values) else {}
+        return figures | ({name + UNDEFINED: self.undefined} if self.undefined else {})
 
 
-def _compute(metrics: Mapping[str, Metric]) -> dict[str, float]:
-    """Each metric as numbers. One that is undefined, as R² is on a single sample, is absent."""
-    scores: dict[str, float] = {}
-    for name, metric in metrics.items():
-        try:
-            result = metric.compute()
-        except ValueError:
-            continue
-        if isinstance(result, Tensor) and result.numel() > 1:
-            result = dict(enumerate(result.flatten()))
-        found = {f"{name}_{key}": v for key, v in result.items()} if isinstance(result, Mapping) else {name: result}
-        scores |= {key: float(value) for key, value in found.items() if not math.isnan(value)}
-    return scores
+@dataclass
+class ScoreTable:
+    """The scores of one kind of model on one split. Values stay on their device until :meth:`flush`.
+
+    Attributes:
+        pooled: The computed scores over all clients' samples.
+        skipped: The names whose values were not numbers.
+        averaged: The names of metrics that were logged a batch at a time, which makes them inexact.
+    """
+
+    pooled: dict[str, float] = field(default_factory=dict)
+    skipped: set[str] = field(default_factory=set)
+    averaged: set[str] = field(default_factory=set)
+    _higher: dict[str, bool] = field(default_factory=dict)
+    _waiting: dict[tuple[str, str], list[tuple[Sequence[int], Tensor, float]]] = field(default_factory=dict)
+    _entries: dict[tuple[str, str], list[np.ndarray]] = field(default_factory=dict)
+
+    def add(self, name: str, clients: Sequence[int], values: Tensor, reduction: str, weight: float = 1) -> None:
+        """A value for each of ``clients``, which must not be changed afterwards. ``weight`` is its share in a mean."""
+        self._waiting.setdefault((name, reduction), []).append((clients, values, weight))
+
+    def add_result(self, name: str, client: int | None, result: Any, higher: bool | None = None) -> None:
+        """What was computed from all samples of a ``client``, or of all clients. NaN is undefined."""
+        for key, value in scalars_of(name, result):
+            if value is None:
+                self.skipped.add(key)
+            elif client is None:
+                self.pooled[key] = float(value)
+            else:
+                self.add_results(key, [client], value.detach().clone(), higher)
+
+    def add_results(self, name: str, clients: Sequence[int], values: Tensor, higher: bool | None) -> None:
+        """A computed value, or a row of them, for each of ``clients``."""
+        columns = values.reshape(len(clients), -1).unbind(1)
+        for index, column in enumerate(columns):
+            self.add(key := name if len(columns) == 1 else f"{name}_{index}", clients, column, COMPUTED)
+            if higher is not None:
+                self._higher[key] = higher
+
+    def flush(self) -> None:
+        """Bring what has been added to the host, for one wait."""
+        waiting, self._waiting = self._waiting, {}
+        copies = iter(download([values for entries in waiting.values() for _, values, _ in entries]))
+        for key, entries in waiting.items():
+            values = torch.cat([next(copies).double() for _ in entries]).numpy()
+            clients = np.concatenate([clients for clients, _, _ in entries])
+            weights = np.repeat([weight for _, _, weight in entries], [len(clients) for clients, _, _ in entries])
+            self._entries.setdefault(key, []).append(np.stack([clients, values, weights]))
+
+    def columns(self, ranks: Ranks, alone: bool) -> dict[str, Column]:
+        """Every score of every rank's clients. A client that is ``alone`` is the pool too.
+
+        Of two scores with one name, a computed one is kept.
+        """
+        self.flush()
+        entries, higher = defaultdict(list), {}
+        for own, directions, skipped in ranks.gather((self._entries, self._higher, self.skipped)):
+            higher |= directions
+            self.skipped |= skipped
+            for key, pieces in own.items():
+                entries[key] += pieces
+        found: dict[str, Column] = {}
+        for (name, reduction), pieces in sorted(entries.items(), key=lambda item: item[0][1] != COMPUTED):
+            if name not in found:
+                direction = higher.get(name, higher_is_better(name, {}))
+                found[name] = self._column(name, reduction, np.concatenate(pieces, axis=1), direction)
+        for column in found.values() if alone else ():
+            column.pooled = float(column.values[0]) if len(column.values) else None
+        for name, value in self.pooled.items():
+            if name not in found and not math.isnan(value):
+                found[name] = Column(np.empty(0, int), np.empty(0), True, value, 0)
+        return found
+
+    def _column(self, name: str, reduction: str, entries: np.ndarray, higher: bool) -> Column:
+        owners, values, weights = entries[:, entries[0].argsort(kind="stable")]
+        clients, starts = np.unique(owners.astype(int), return_index=True)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            if reduction not in ("mean", COMPUTED):
+                own = REDUCTIONS[reduction].reduceat(values, starts)
+                return Column(clients, own, higher, float(REDUCTIONS[reduction].reduce(own)), 0)
+            sums, counts = np.add.reduceat(values * weights, starts), np.add.reduceat(weights, starts)
+            own, pooled = sums / counts, float(sums.sum() / counts.sum())
+        if reduction == "mean":  # NaN stays in sight: it comes from a model that has diverged.
+            return Column(clients, own, higher, pooled, 0)
+        defined, pooled = ~np.isnan(own), self.pooled.get(name, math.nan)
+        return Column(
+            clients[defined], own[defined], higher, None if math.isnan(pooled) else pooled, int((~defined).sum())
+        )

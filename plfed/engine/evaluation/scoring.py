@@ -1,18 +1,37 @@
-"""Scores every client's personal model, and the global one, without changing any state."""
+"""Scores every client's personal model, and the global one, without changing any weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
-from torchmetrics import Metric
 
-from plfed.engine.evaluation.accumulation import ScoreAccumulator, named_metrics
+from plfed.devices import HOST
+from plfed.engine.evaluation.accumulation import Column, ScoreTable, named_metrics
 from plfed.engine.evaluation.client_models import ClientModels
-from plfed.engine.execution.forward import extract_features, forward_pass
+from plfed.engine.evaluation.configured_metrics import ConfiguredMetrics
+from plfed.engine.evaluation.epochs import Epochs, Step
+from plfed.engine.evaluation.output_formats import Probe, probe_step
+from plfed.engine.evaluation.pooled_state import Memory
+from plfed.engine.evaluation.stacked_steps import FEWEST_WORTH_STACKING, clients_at_once, joined, stacked_steps
+from plfed.engine.execution.forward import extract_features
+from plfed.engine.execution.loader import Samples, TensorSamples
+from plfed.engine.execution.runtime import Runtime
+from plfed.engine.model.attributes import Attributes
+from plfed.engine.model.rules import RuledWeights, predicting_by, rule_of
 from plfed.engine.model.weights import Weights, rows_equal
-from plfed.internals import tree_map_only
+from plfed.internals import tree_map, tree_map_only
+from plfed.metrics.outputs import OutputFormat
+from plfed.seeding import derive_seed
+
+log = logging.getLogger("plfed")
 
 
 @dataclass
@@ -23,79 +42,221 @@ class Scores:
     clients: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
+@dataclass
+class _History:
+    """What earlier scorings of a run have found out, and have told the user."""
+
+    memory: Memory = field(default_factory=Memory)
+    stacks: bool = True
+    said: set[Any] = field(default_factory=set)
+
+
+_HISTORIES: WeakKeyDictionary[Runtime, _History] = WeakKeyDictionary()
+
+
 def score(models: ClientModels, split: str, label: str | None = None) -> Scores:
     """Score the benign clients that have ``split`` data, under names that start with ``label``."""
     simulation = models.simulation
-    datasets, ids, model = getattr(simulation.clients, split), simulation.ids, simulation.model
+    datasets, ids = getattr(simulation.clients, split), simulation.ids
     corrupt = simulation.attackers.clients if simulation.attackers else ()
     clients = [c for c, name in enumerate(ids) if c not in corrupt and name in datasets and len(datasets[name])]
     shared = simulation.global_model
     if shared is not None and ~shared.part:
         shared = None
-    metrics = named_metrics(model.module.configure_metrics())
-    kinds = ("personal",) if shared is None else ("personal", "global")
-    accumulators = {kind: ScoreAccumulator(metrics, model.device, model.layout.dtype) for kind in kinds}
-    step = "validation_step" if split == "val" else "test_step"
 
-    def work() -> None:
-        for members, weights in models.cohorts(clients):
-            own = {client: (ids[client], datasets[ids[client]]) for client in members}
-            same = shared is not None and rows_equal(weights, shared)
-            _score_cohort(models, step, own, weights, [accumulators[kind] for kind in (kinds if same else kinds[:1])])
-            if shared is not None and not same:
-                copies = shared.clone().map(lambda tensor: tensor.expand(len(own), *tensor.shape))  # noqa: B023
-                _score_cohort(models, step, own, copies, [accumulators["global"]])
+    with simulation.model.attached():
+        personal = _Pass(models, split, "personal", len(clients), shared)
+        columns = {"personal": personal.run(models.cohorts(clients))}
+        if shared is not None and personal.is_shared:
+            columns["global"] = columns["personal"]
+        elif shared is not None:
+            cohorts = ((members, shared) for members in personal.cohorts)
+            columns["global"] = _Pass(models, split, "global", len(clients), shared).run(cohorts)
 
-    with model.attached():
-        simulation.interruption.on_each(work)
-    scores = Scores()
-    for kind, accumulator in accumulators.items():
-        prefix = f"{label or split}/{kind}/"
-        scores.overall |= {prefix + name: value for name, value in accumulator.summarize(simulation.ranks).items()}
-        for client, own in accumulator.clients.items():
-            scores.clients.setdefault(ids[client], {}).update({prefix + name: value for name, value in own.items()})
+    scores, rows = Scores(), defaultdict(dict)
+    for kind, found in columns.items():
+        for name, column in found.items():
+            scores.overall |= column.summary(full_name := f"{label or split}/{kind}/{name}")
+            for client, value in zip(column.clients.tolist(), column.values.tolist(), strict=True):
+                rows[client][full_name] = value
+    scores.clients = {ids[client]: rows[client] for client in clients}
     return scores
 
 
-def _score_cohort(
-    models: ClientModels,
-    step: str,
-    clients: Mapping[int, tuple[str, Any]],
-    weights: Weights,
-    accumulators: Sequence[ScoreAccumulator],
-) -> None:
-    runtime = models.simulation.runtime
-    module, samples = runtime.model.module, runtime.loader.samples([dataset for _, dataset in clients.values()])
-    features = extract_features(runtime, weights, samples) if runtime.selector.splits(step) else None
+class _Pass:
+    """One kind of model on one split of ``count`` clients' data.
 
-    def head_step(data: Any, index: int) -> dict[str, Any]:
-        output = module.head(data[0])
-        return {"loss": module.loss(output, data[1]), "output": output, "target": data[1]}
+    Attributes:
+        cohorts: The clients that this rank has scored.
+        is_shared: Whether every client's model was the ``shared`` one.
+    """
 
-    run = getattr(module, step) if features is None else head_step
-    for row, (client, (name, _)) in enumerate(clients.items()):
-        models.begin_client(name, step)
-        logged_metrics: list[Metric] = []
-        for size, returned in forward_pass(runtime, weights[row], features or samples, slice(row, row + 1), run):
-            values, prediction = _read_step(returned, runtime.model.context.logged, runtime.loader.cast)
-            logged_metrics += [value for value in values.values() if isinstance(value, Metric)]
-            for accumulator in accumulators:
-                accumulator.add(size, values, prediction)
-        for accumulator in accumulators:
-            accumulator.close(client)
-        for metric in logged_metrics:
-            metric.reset()
+    def __init__(self, models: ClientModels, split: str, kind: str, count: int, shared: Weights | None) -> None:
+        self._models, self._simulation, self._runtime = models, models.simulation, models.simulation.runtime
+        self._split, self._count, self._shared = split, count, shared
+        self._step = "validation_step" if split == "val" else "test_step"
+        self._history, model = _HISTORIES.setdefault(self._runtime, _History()), self._runtime.model
+        self._table, self._exits = ScoreTable(), ExitStack()
+        self._epochs = Epochs(model, self._step, kind, self._table, self._history.memory, alone=count == 1)
+        self._metrics = ConfiguredMetrics(named_metrics(model.module.configure_metrics()), self._table, model.device)
+        self._probe: Probe | None = None
+        self._example: tuple[Any, Any] | None = None  # Where the step cannot run on training samples.
+        self.cohorts: list[list[int]] = []
+        self.is_shared = shared is not None
+
+    def run(self, cohorts: Iterable[tuple[list[int], Weights]]) -> dict[str, Column]:
+        """Score this rank's ``cohorts``, whose weights are a row a client or one model. Returns everyone's scores."""
+        ranks, model = self._simulation.ranks, self._runtime.model
+
+        def work() -> None:
+            if not self._epochs.is_custom:
+                self._start_reading(None)
+            for members, weights in cohorts:
+                self._simulation.interruption.check()
+                self._score_cohort(members, weights)
+
+        with self._exits:
+            self._exits.enter_context(self._epochs.running())
+            self._simulation.interruption.on_each(work)
+            shares = ranks.gather((self.is_shared, self._metrics.is_reading, self._example))
+            shared, reading, examples = zip(*shares, strict=True)
+            self.is_shared = all(shared)
+            if any(reading):  # A rank that had no client must join in.
+                self._start_reading(next(filter(None, examples), None))
+                self._metrics.pool(ranks)
+            model.context.stage = self._split
+            model.seed(derive_seed(self._simulation.options.seed, model.rounds.current, self._step))
+            self._epochs.pool(ranks, self._shared if self.is_shared else None)
+        columns = self._table.columns(ranks, self._count == 1)
+        if ranks.rank == 0:
+            self._report(columns)
+        return columns
+
+    def _start_reading(self, example: tuple[Any, Any] | None) -> None:
+        """Find out what the outputs mean. A step of the user's own is tried only once it has returned one."""
+        if self._metrics.is_reading:
+            return
+        with self._epochs.paused():
+            self._probe = probe_step(self._runtime, self._step)
+        if self._probe is not None:
+            self._exits.enter_context(self._metrics.reading(self._probe.form, self._probe.example))
+        elif example is not None:
+            self._example = move_data_to_device(example, HOST)
+            self._exits.enter_context(self._metrics.reading(OutputFormat.by_shapes(*example), example))
+
+    def _score_cohort(self, members: list[int], weights: Weights) -> None:
+        runtime, ids, ruled = self._runtime, self._models.ids, isinstance(weights, RuledWeights)
+        datasets = getattr(self._simulation.clients, self._split)
+        self.cohorts.append(members)
+        if weights.params.dim() > 1 and self._shared is not None:
+            is_shared = not ruled and rows_equal(weights[:1], self._shared) and rows_equal(weights, self._shared)
+            weights, self.is_shared = weights[0] if is_shared else weights, self.is_shared and is_shared
+        runtime.model.context.stage = self._split
+        samples = runtime.loader.samples([datasets[ids[client]] for client in members])
+        step, plain = getattr(runtime.model.module, self._step), not (ruled or self._epochs.is_custom)
+        sample_bytes = self._probe.sample_bytes if plain and self._probe else None
+        is_light = sample_bytes is not None and self._is_worth_stacking(samples, sample_bytes)
+        has_frozen_body = not (body := weights.part.resolve("body")) and bool(body.names)
+        if plain and (has_frozen_body or not is_light) and self._shares_batches():
+            rows = weights if weights.params.dim() > 1 else weights.map(lambda t: t.expand(len(members), *t.shape))
+            if (features := extract_features(runtime, rows, samples)) is not None:
+                samples, step = features, self._head_step
+                sample_bytes = 4 * sum(column[0].nbytes for column in features.columns)
+                is_light = self._is_worth_stacking(samples, sample_bytes)
+        if not (is_light and sample_bytes and self._score_stacked(members, weights, samples, step, sample_bytes)):
+            for row, client in enumerate(members):
+                with predicting_by(rule_of(weights, row), runtime.model.module):
+                    self._score_client(
+                        client, weights[row] if weights.params.dim() > 1 else weights, samples, row, step
+                    )
+        self._metrics.end_cohort()
+        self._table.flush()
+        runtime.model.context.on_log = None  # The next cohort's models may be fine-tuned, which logs as training does.
+
+    def _shares_batches(self) -> bool:
+        """Whether the body may take several clients' samples in one batch. The user's own code might mix them."""
+        module = self._runtime.model.module
+        if not self._runtime.selector.splits(self._step):
+            return False
+        return module.frozen_base is not None or not Attributes(list(module.body.modules())).has_own_code
+
+    def _head_step(self, batch: Any, index: int) -> dict[str, Any]:
+        module = self._runtime.model.module
+        output = module.head(batch[0])
+        return {"loss": module.loss(output, batch[1]), "output": output, "target": batch[1]}
+
+    def _is_worth_stacking(self, samples: Samples, sample_bytes: int) -> bool:
+        """Stacking saves the cost of calls, which counts only beside batches that are little work."""
+        runtime, count = self._runtime, len(samples.sizes)
+        if not (self._history.stacks and isinstance(samples, TensorSamples) and count > 1):
+            return False
+        size = min(sum(samples.sizes) // count, runtime.loader.data.eval_batch_size)
+        return clients_at_once(runtime, size, sample_bytes) >= FEWEST_WORTH_STACKING
+
+    def _score_stacked(self, members: list[int], weights: Weights, samples: Any, step: Step, sample_bytes: int) -> bool:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                batches = stacked_steps(self._runtime, weights, samples, step, sample_bytes)
+        except Exception as error:  # One at a time, the step either works or reports its own fault.
+            log.debug("Clients are scored one at a time, as the step fails when stacked: %s", error)
+            self._history.stacks = False
+            return False
+        by_client = defaultdict(list)
+        for batch in batches:
+            clients, output = [members[row] for row in batch.rows], self._cast(batch.output)
+            for name, reduction, weight, values in batch.logged:
+                self._table.add(name, clients, values, reduction, weight)
+            self._metrics.add(clients, joined(output), joined(batch.target))
+            for row, client in enumerate(clients if self._metrics.others else ()):
+                by_client[client].append(tree_map(lambda leaf: leaf[row], (output, batch.target)))  # noqa: B023
+        for client, predictions in by_client.items():
+            for prediction in predictions:
+                self._metrics.update_others(*prediction)
+            self._metrics.end_client(client)
+        return True
+
+    def _score_client(self, client: int, weights: Weights, samples: Samples, row: int, step: Step) -> None:
+        self._models.begin_client(self._models.ids[client], self._step)
+        for output, target in self._epochs.run(client, weights, partial(self._batches, samples, row), step):
+            self._start_reading((output, target))
+            self._metrics.add([client], output := self._cast(output), target)
+            self._metrics.update_others(output, target)
+        self._metrics.end_client(client)
+
+    def _batches(self, samples: Samples, row: int) -> Iterator[tuple[int, Any]]:
+        arrange = self._runtime.selector.loop.arrange
+        for size, data in samples.in_order(slice(row, row + 1), self._runtime.loader.data.eval_batch_size):
+            yield size, data if samples.holds_features else arrange(data)
+
+    def _cast(self, output: Any) -> Any:
+        cast = self._runtime.loader.cast
+        return cast(output) if isinstance(output, Tensor) else tree_map_only(Tensor, cast, output)
+
+    def _report(self, columns: dict[str, Column]) -> None:
+        """Say, once a run, what has been left out."""
+        undefined = [f"{name} for {column.undefined}" for name, column in columns.items() if column.undefined]
+        notes = {
+            ("undefined", self._split): undefined
+            and f"Some {self._split} scores are undefined, as when a client lacks a class: {_listed(undefined)} of "
+            f"{self._count} clients. They are left out of the mean and the worst tenth, and counted in "
+            "`<score>_undefined`.",
+            "skipped": self._table.skipped
+            and f"The result of {_listed(sorted(self._table.skipped))} is not a number, as with a curve, so it is not "
+            "reported. Compute it from `trainer.predict`, or in an epoch-end hook.",
+            "averaged": self._table.averaged
+            and f"{_listed(sorted(self._table.averaged))} is logged as a value for each batch, so it is averaged over "
+            "batches, as in Lightning. Log the metric object itself to have it computed once over all samples.",
+            "unreadable": self._metrics.unreadable
+            and f"There is no {_listed(self._metrics.unreadable)}, since the output and the target are not scores for "
+            "classes and their labels. Set the module's `output_kind`, return `output` and `target` from `test_step`, "
+            "or choose other metrics in `configure_metrics`.",
+        }
+        for key, note in notes.items():
+            if note and key not in self._history.said:
+                self._history.said.add(key)
+                warnings.warn(str(note), stacklevel=1)
 
 
-def _read_step(
-    returned: Any, logged: Mapping[str, Any], cast: Callable[[Tensor], Tensor]
-) -> tuple[dict[str, Any], tuple[Any, Any] | None]:
-    """A step's scalars by name, and its output and target if it returned them."""
-    returned = returned if isinstance(returned, Mapping) else {"loss": returned}
-    values = {name.removeprefix("val/").removeprefix("test/"): value for name, value in logged.items()}
-    if isinstance(loss := returned.get("loss"), Tensor) and loss.numel() == 1:
-        values.setdefault("loss", loss)
-    values = tree_map_only(torch.Tensor, cast, values)
-    if "output" in returned and "target" in returned:
-        return values, (tree_map_only(torch.Tensor, cast, returned["output"]), returned["target"])
-    return values, None
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
