@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from plfed.client import loss_is_cross_entropy
 from plfed.engine.execution.dense import DenseExecutor
-from plfed.engine.execution.executors import Request, Result, backward, leaves_of, logged_means
+from plfed.engine.execution.executors import Request, Result, backward, leaves_of, logged_means, stacked
 from plfed.engine.execution.gradients import Gradient, Outer, as_tensor
 
 
@@ -49,8 +49,8 @@ class PerSampleDense(DenseExecutor):
 
         leaves, leaf = leaves_of(request.tensors(), request.part), output.unflatten(0, shape).detach().requires_grad_()
         model.train(request.part)
-        with torch.enable_grad():
-            logged = self._vmap(losses, request.tensors() | leaves | request.weights.buffers, leaf, target)
+        with torch.enable_grad(), stacked(model):
+            logged = torch.vmap(losses)(request.tensors() | leaves | request.weights.buffers, leaf, target)
         found = backward(request, logged, leaves | {"": leaf})
         if found.keys() != {""}:
             raise NotImplementedError("The loss depends on the weights other than through the output.")

@@ -1,5 +1,6 @@
 """DP-SGD: cohorts whose every gradient is the clipped, noisy mean over a fresh Poisson sample."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from plfed.data import FederatedDataModule
 from plfed.data.transforms import Normalize
 from plfed.engine.execution.batches import Batch, Work
 from plfed.engine.execution.dense import DenseExecutor, find_stages
@@ -44,8 +46,10 @@ class Turn(Batch):
     source: Any = None
 
 
-def expected_batch(samples: int, batch_size: int | None) -> int:
-    return min(batch_size or samples, samples)
+def expected_batch(data: FederatedDataModule, client: str, samples: int) -> int:
+    """The size b that a client's batches have on average: that of its own loader, if it has one."""
+    size = data.batchings[client].size if client in data.batchings else data.batch_size
+    return min(size or samples, samples)
 
 
 class PrivateDifferentiator(Differentiator):
@@ -54,6 +58,7 @@ class PrivateDifferentiator(Differentiator):
     A client's samples and noise come from streams of its own, so no two gradients share either.
 
     Attributes:
+        expected: Each client's b.
         steps: The gradients that each client has taken.
     """
 
@@ -65,7 +70,7 @@ class PrivateDifferentiator(Differentiator):
         self._runtime, self._datasets, self._seeds = runtime, datasets, seeds
         self._mechanism, self.steps = mechanism, [0] * len(ids)
         self._sizes = [len(dataset) for dataset in datasets]
-        self._expected = [expected_batch(size, runtime.loader.data.batch_size) for size in self._sizes]
+        self.expected = [expected_batch(runtime.loader.data, *own) for own in zip(ids, self._sizes, strict=True)]
         self._samplers = [np.random.default_rng(seed) for seed in seeds]
         self._noises = [torch.Generator().manual_seed(derive_seed(seed, "noise")) for seed in seeds]
         self._buffer = torch.empty(0, dtype=runtime.layout.dtype)
@@ -121,7 +126,7 @@ class PrivateDifferentiator(Differentiator):
     def _draw(self, row: int) -> np.ndarray:
         """A Poisson sample. Among many, choosing a binomial number is quicker than tossing a coin for each."""
         samples, sampler = self._sizes[row], self._samplers[row]
-        rate = self._expected[row] / samples
+        rate = self.expected[row] / samples
         if samples <= MOST_TOSSED:
             (drawn,) = (sampler.random(samples) < rate).nonzero()
         else:
@@ -136,7 +141,7 @@ class PrivateDifferentiator(Differentiator):
         noise = self._buffer[: len(rows) * size].view(len(rows), size)
         deviation = self._mechanism.noise_multiplier * self._mechanism.clip_norm
         for row, own in zip(rows, noise, strict=True):
-            own.normal_(0, deviation / self._expected[row], generator=self._noises[row])
+            own.normal_(0, deviation / self.expected[row], generator=self._noises[row])
         return self._runtime.loader.upload(noise)
 
     def _add_dense(
@@ -144,14 +149,14 @@ class PrivateDifferentiator(Differentiator):
     ) -> bool:
         """Add all clients' gradients in one pass, if the model is a stack of linear layers. Padding has no share."""
         runtime, rows = self._runtime, request.batch.rows
-        plain = samples.holds_features or (runtime.loader.data.augment is None and self._reads_apart(samples))
+        plain = samples.holds_features or (runtime.loader.data.augment is None and self.reads_apart(samples))
         if not plain or request.loss is not None:
             return False
         positions = np.zeros((len(drawn), max(map(len, drawn))), dtype=np.int64)
         shares = np.zeros(positions.shape)
         for position, own in enumerate(drawn):
             positions[position, : len(own)] = own
-            shares[position, : len(own)] = 1 / self._expected[rows.start + position]
+            shares[position, : len(own)] = 1 / self.expected[rows.start + position]
         batch = Batch(rows, positions.shape[1], 0, 0, self._seeds, holds_features=samples.holds_features)
         samples.fill(batch, torch.from_numpy(positions))
         executor = runtime.selector.executor(batch)
@@ -191,14 +196,14 @@ class PrivateDifferentiator(Differentiator):
             if not torch.equal(buffers[name], buffer.expand_as(buffers[name])):
                 layer = type(own.part.slots[name].layer).__name__
                 raise self._mechanism.refusal(f"`{name}` follows the data without noise", "Replace the layer", layer)
-        shares = own.params.new_full((1, count), 1 / self._expected[row])
+        shares = own.params.new_full((1, count), 1 / self.expected[row])
         add_clipped(totals, result.gradients, shares, self._mechanism.clip_norm)
         for name, (total, _) in differentiate.totals([True] * count).items():
             self._sums(name)[row] += total
 
     def _fill_apart(self, batch: Batch, samples: Samples, row: int, positions: Tensor) -> None:
         batch.holds_features = samples.holds_features
-        if isinstance(samples, TensorSamples) and self._reads_apart(samples):
+        if isinstance(samples, TensorSamples) and self.reads_apart(samples):
             index = positions + [0, *accumulate(samples.sizes)][row]
             index = index if samples.index is None else samples.index[index]
             apart = TensorSamples(samples.columns, index, [1] * len(index), samples.arrange, samples.loader)
@@ -208,7 +213,7 @@ class PrivateDifferentiator(Differentiator):
                 batch, positions.unsqueeze(1)
             )
 
-    def _reads_apart(self, samples: Samples) -> bool:
+    def reads_apart(self, samples: Samples) -> bool:
         """Whether a sample is known to be read the same whatever is beside it. A user's transform may mix them."""
         transform = self._runtime.loader.data.transform
         return isinstance(samples, TensorSamples) and (transform is None or type(transform) is Normalize)
@@ -243,21 +248,20 @@ class PrivateCohort(Cohort):
             work = Work(epochs=amount[-1]) if work.steps is None else Work(steps=amount[-1])
         return super().resolve(work)
 
+    def count_steps(self, work: Work) -> Tensor:
+        return self._column([epochs * steps for epochs, steps in self._plans(work)])
+
     def feature_batches(self, weights: Weights, work: Work, purpose: str = "train") -> Iterator[Batch]:
         """Features are cached only where the body's structure shows that it treats each sample by itself."""
         model, samples = self._runtime.model, self._training_samples
         cached = self._runtime.selector.splits("training_step") and find_stages(model, [model.module.body]) is not None
-        if cached and self.private._reads_apart(samples) and not self.mechanism.rehearsal:
+        if cached and self.private.reads_apart(samples) and not self.mechanism.rehearsal:
             return super().feature_batches(weights, work, purpose)
         return self.batches(work, purpose)
 
     def _batches(self, samples: Samples, work: Work, purpose: str, whole: bool = False) -> Iterator[Batch]:
         """As many turns as ``work`` has steps without privacy."""
-        batch_size, seeds = self._runtime.loader.data.batch_size, self._seeds(purpose)
-        plans = [  # Each client's epochs, and the steps in each.
-            (1, own.steps) if own.epochs is None else (own.epochs, Work(epochs=1).count(size, batch_size))
-            for own, size in zip(self.resolve(work), samples.sizes, strict=True)
-        ]
+        plans, seeds = self._plans(work), self._seeds(purpose)
         for epoch in range(max(epochs for epochs, _ in plans)):
             for index in range(max(steps for _, steps in plans)):
                 start = 0
@@ -265,8 +269,14 @@ class PrivateCohort(Cohort):
                     rows = slice(start, start := start + len(list(run)))
                     if active:
                         self._check_interrupt()
-                        size = expected_batch(samples.sizes[rows.start], batch_size)
-                        yield Turn(rows, size, epoch, index, seeds, source=samples)
+                        yield Turn(rows, self.private.expected[rows.start], epoch, index, seeds, source=samples)
+
+    def _plans(self, work: Work) -> list[tuple[int, int]]:
+        """Each client's epochs, and the steps in each."""
+        return [
+            (1, own.steps) if own.epochs is None else (own.epochs, math.ceil(len(dataset) / size))
+            for own, dataset, size in zip(self.resolve(work), self._datasets, self.private.expected, strict=True)
+        ]
 
 
 def _refused(name: str) -> property:

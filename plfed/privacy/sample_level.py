@@ -60,7 +60,13 @@ class PrivateTraining(PrivateChannel):
     def __init__(self, privacy: SamplePrivacy, simulation: Simulation) -> None:
         super().__init__(privacy, simulation)
         self._check_module()
-        self._rates = [expected_batch(size, simulation.data.batch_size) / size for size in simulation.sizes]
+        sizes = dict(zip(simulation.ids, simulation.sizes, strict=True))
+        self._batch_sizes = [expected_batch(simulation.data, client, size) for client, size in sizes.items()]
+        self._rates = [batch / size for batch, size in zip(self._batch_sizes, simulation.sizes, strict=True)]
+        for client, batching in simulation.data.batchings.items():
+            if batching.sampler is not None:
+                culprit = f"The sampler of client {client!r}"
+                raise self.refusal("ε holds for Poisson batches alone", "Give its loader `shuffle=True`", culprit)
         self.state |= {name: self._by_client({}) for name in ("steps", "finishing", "planned")}
         self._rehearsing, self._taken = False, dict[int, int]()
         simulation.population.make_cohort = self._make_cohort
@@ -144,7 +150,8 @@ class PrivateTraining(PrivateChannel):
         return "ε covers what the uploads and the models tell of any one training sample."
 
     def depends_on(self) -> dict[str, Any]:
-        return super().depends_on() | {"batch_size": self.simulation.data.batch_size}
+        data = self.simulation.data
+        return super().depends_on() | {"batch_size": self._batch_sizes if data.batchings else data.batch_size}
 
     def deliver(self, clients: list[int], message: State, personal: State, task: str) -> list[int]:
         self.check_rounds(self.simulation.server.round)

@@ -4,13 +4,14 @@ import math
 
 import pytest
 import torch
+from torch import nn
 
-from plfed import Corruption
+from plfed import Corruption, FederatedDataModule
 from plfed import algorithms as a
 from plfed.compression import QSGD, RandK
 from plfed.privacy import ClientPrivacy
-from tests.engine.support import Net, assert_close, federation, fit, models
-from tests.privacy.support import Point, clients, opacus_epsilon, point, push
+from tests.engine.support import Net, assert_close, datasets, federation, fit, models
+from tests.privacy.support import Point, Pushing, clients, opacus_epsilon, point, push
 
 pytest.importorskip("opacus")
 
@@ -110,6 +111,19 @@ def test_corrupt_clients_are_clipped_like_any_other():
     trainer = fit(model, federation(), a.FedAvg(), 1, privacy=privacy, corruption=Corruption(0.6, "replacement"))
     moved = [(tensor - model.state_dict()[key]).flatten() for key, tensor in trainer.global_state_dict().items()]
     assert 0 < torch.cat(moved).norm() <= 0.01
+
+
+def test_corrupt_clients_do_not_learn_how_many_were_sampled():
+    """They scale their updates by qK = 2, or the sum would depend on who else took part."""
+    client = Pushing(torch.ones(8, 1))
+    data = FederatedDataModule.from_clients({str(k): own for k, own in enumerate(datasets([4] * 8).values())})
+    options = {"privacy": ClientPrivacy(100, noise_multiplier=0), "corruption": Corruption(0.5, "replacement")}
+    model = Net(nn.Linear(4, 1), nn.Linear(1, 3, bias=False))
+    trainer = fit(model, data, a.Algorithm(client, a.Averaging("head")), 6, participation=0.25, **options)
+    corrupt = trainer._simulation.attackers.clients
+    assert any(len(rows) != 2 and corrupt & set(rows) for rows in client.seen.values())
+    total = sum(2 if row in corrupt else 1 for rows in client.seen.values() for row in rows)
+    assert (point(trainer) - model.head.weight.flatten()).tolist() == pytest.approx([total / 2] * 3)
 
 
 def test_personal_parts_get_neither_clipping_nor_noise():

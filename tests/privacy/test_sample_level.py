@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import Dataset, TensorDataset
+from torch.nn.utils import parameters_to_vector
+from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
 from plfed import FederatedDataModule
 from plfed import algorithms as a
@@ -105,6 +106,44 @@ def test_steps_equal_those_of_opacus(network, executor, drawn):
             assert_close(found[client], expected, 1e-6)  # Opacus adds 1e-6 to each norm.
             shares.append(share)
     assert max(shares[:3]) == 0 < sum(shares[3:]) < 3
+
+
+@pytest.mark.parametrize("kind", [Net, Regression])
+def test_a_stack_of_linear_layers_takes_no_gradient_sample_by_sample(kind, monkeypatch):
+    monkeypatch.delattr(dpsgd.PrivateDifferentiator, "_add_apart")
+    assert fit(kind(), federation(), a.FedRep(head_epochs=1), 1, privacy=NO_NOISE).current_round == 1
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.lstm = nn.Embedding(7, 3, padding_idx=0), nn.LSTM(3, 6, batch_first=True)
+
+    def forward(self, tokens):
+        return self.lstm(self.embedding(tokens))[0][:, -1]
+
+
+def test_a_recurrent_model_follows_the_definition():
+    torch.manual_seed(0)
+    model, tokens, labels = Net(Reader()), torch.randint(7, (6, 4)), torch.randint(3, (6,))
+    data = FederatedDataModule.from_clients({"c": TensorDataset(tokens, labels)}, batch_size=None)
+    trainer = fit(model, data, a.Local(steps=1), 1, privacy=SamplePrivacy(0.5, noise_multiplier=0))
+    losses = (model.loss(model(x), y) for x, y in zip(tokens.split(1), labels.split(1), strict=True))
+    rows = torch.stack([parameters_to_vector(torch.autograd.grad(loss, model.parameters())) for loss in losses])
+    expected = -0.1 * (rows * (0.5 / rows.norm(dim=1, keepdim=True)).clamp(max=1)).mean(0)
+    assert_close(moved(trainer.client_state_dict("c"), model), expected)
+
+
+def test_a_loader_lends_its_batch_size_and_its_sampler_is_refused(drawn):
+    small, large = datasets((40, 40)).values()
+    data = FederatedDataModule.from_clients({"a": DataLoader(small, 4), "b": DataLoader(large, 15, drop_last=True)})
+    trainer = fit(Net(), data, a.FedAvg(), 1, privacy=SamplePrivacy(noise_multiplier=8))
+    assert [len(drawn[client]) for client in "ab"] == [10, 3]
+    found = [float(row["epsilon"]) for row in rows(trainer.run_dir / "clients.csv")]
+    assert found == pytest.approx([opacus_epsilon(4 / 40, 8, 10), opacus_epsilon(15 / 40, 8, 3)], abs=1e-3)
+    data = FederatedDataModule.from_clients({"a": DataLoader(small, 4, sampler=WeightedRandomSampler([1] * 40, 40))})
+    with pytest.raises(ValueError, match=r"^The sampler of client 'a' cannot be used with SamplePrivacy"):
+        fit(Net(), data, a.FedAvg(), privacy=NO_NOISE)
 
 
 def test_a_head_is_clipped_by_its_own_norm_whether_features_are_cached_or_not(drawn):

@@ -21,7 +21,7 @@ class Transfer:
 
     Attributes:
         members: The clients' indices.
-        asked: The number of clients in the whole exchange.
+        asked: The number of clients in the whole exchange; under Poisson sampling, which hides that, its mean.
         exchange: The exchange's position in its round, from 0.
         sent: What the server sent them.
         upload: What the server will get, with a row a client.

@@ -10,6 +10,7 @@ from torch import Tensor
 from plfed.engine.federation.algorithm import Algorithm
 from plfed.engine.federation.channels import Channel, Transfer
 from plfed.engine.federation.population import Population
+from plfed.engine.federation.sampling import PoissonSampler, Sampler
 from plfed.engine.federation.uploads import Collector, Uploads, count_upload
 from plfed.engine.model.weights import State, Weights, count_bytes, finite_rows, flatten_state, map_state
 
@@ -38,7 +39,8 @@ class Exchange:
     An upload passes through each of :attr:`channels` in turn.
     """
 
-    def __init__(self, algorithm: Algorithm, population: Population) -> None:
+    def __init__(self, algorithm: Algorithm, population: Population, sampler: Sampler) -> None:
+        self._nominal = sampler.count if isinstance(sampler, PoissonSampler) else None
         self._algorithm, self._population, self._ids = algorithm, population, population.ids
         self._model, self._options = population.runtime.model, population.options
         self.stats = RoundStats()
@@ -100,8 +102,8 @@ class Exchange:
             members, cohort = visit.members, visit.cohort
             sent = message | _take_rows(personal, [rows[client] for client in members])
             upload = _checked_upload(getattr(self._algorithm.callback, task)(cohort, sent), len(members))
-            nbytes = count_upload(upload, self._algorithm.aggregator.sparse)
-            transfer = Transfer(cohort, members, len(rows), self.stats.exchanges, sent, upload, nbytes, visit.memory)
+            asked, nbytes = self._nominal or len(rows), count_upload(upload, self._algorithm.aggregator.sparse)
+            transfer = Transfer(cohort, members, asked, self.stats.exchanges, sent, upload, nbytes, visit.memory)
             for channel in self.channels:
                 channel.send(transfer)
             upload = transfer.upload

@@ -85,7 +85,7 @@ class Simulation:
                 clients.train, template, self.runtime, ranks, self.interruption, options, self.attackers, folder
             )
             self.ids, self.sizes = self.population.ids, self.population.sizes
-            self._exchange = Exchange(algorithm, self.population)
+            self._exchange = Exchange(algorithm, self.population, self.sampler)
             self.server = Server(self.population, self._exchange)
             self.server.state = algorithm.aggregator.initial_state(self.server)
             self.channels = self._exchange.channels = self._open_channels()
