@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from plfed.devices import HOST, forked_rng, seed_device
+from plfed.devices import HOST, forked_rng, is_host, seed_device
 
 _GENERATORS = threading.RLock()
 
@@ -42,6 +42,15 @@ def python_rng_state() -> tuple[object, ...]:
     """Something that changes whenever NumPy's global generator, or Python's, is drawn from."""
     _, key, *rest = np.random.get_state()
     return key.tobytes(), *rest, random.getstate()  # type: ignore[attr-defined]
+
+
+def rng_state(device: torch.device) -> tuple[object, ...]:
+    """As :func:`python_rng_state`, and for torch's generators too."""
+    states = [
+        torch.get_rng_state(),
+        *([] if is_host(device) else [torch.get_device_module(device).get_rng_state(device)]),
+    ]
+    return *(state.numpy().tobytes() for state in states), python_rng_state()
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from plfed.engine.execution.loader import map_inputs
 from plfed.engine.execution.objective import Features, Objective
 from plfed.engine.execution.training_log import as_scalar, is_batch_mean
 from plfed.engine.model.binding import BoundModule
+from plfed.engine.model.heads import run_head
 from plfed.engine.model.weights import Part, Weights
 from plfed.seeding import python_rng_state
 
@@ -81,7 +82,7 @@ class Executor(ABC):
         elif request.loss is not None:
             returned = request.loss(module, data, **extras)
         elif request.batch.holds_features:
-            returned = module.loss(module.head(data[0]), data[1])
+            returned = module.loss(run_head(module, data[0]), data[1])
         else:
             returned = module.training_step(data, request.batch.index)
         return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}

@@ -67,7 +67,9 @@ class BatchLoader:
         forms = {(rows.keys, *((c.shape[1:], c.dtype) for c in rows.columns)) for rows in tensors}
         if len(tensors) < len(datasets) or len(forms) > 1:
             return LazySamples(datasets, self)
-        return self._tensor_samples(tensors, [len(dataset) for dataset in datasets])
+        samples = self._tensor_samples(tensors, [len(dataset) for dataset in datasets])
+        samples.datasets = datasets
+        return samples
 
     def _tensor_samples(self, tensors: list[TensorRows], sizes: list[int]) -> "TensorSamples":
         first = tensors[0]
@@ -138,6 +140,7 @@ class TensorSamples:
     ) -> None:
         self.columns, self.index, self.sizes, self.arrange, self.loader = columns, index, sizes, arrange, loader
         self.holds_features = loader is None
+        self.datasets: Sequence[Any] = ()
         self._starts = [0, *accumulate(sizes)]
         self._offsets = torch.tensor(self._starts).unsqueeze(1)
 

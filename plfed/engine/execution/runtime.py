@@ -3,6 +3,7 @@
 from typing import Any
 
 from plfed.data import FederatedDataModule
+from plfed.engine.execution.frozen_features import FrozenFeatures
 from plfed.engine.execution.loader import BatchLoader
 from plfed.engine.execution.optimizers import OptimizerFactory
 from plfed.engine.execution.selection import ExecutorSelector
@@ -32,3 +33,4 @@ class Runtime:
         elif executor == "auto" and (self.layout.adapted or model.module.reads_text):
             obstacle = "a pretrained model gains nothing from batching"
         self.selector = ExecutorSelector(model, self.loader, example, executor, obstacle)
+        self.frozen_features = FrozenFeatures(model, self.loader, self.selector)

@@ -17,6 +17,7 @@ from plfed.engine.execution.executors import Executor, LoopExecutor, Request, Re
 from plfed.engine.execution.gradients import as_tensor
 from plfed.engine.execution.loader import BatchLoader
 from plfed.engine.model.binding import BoundModule
+from plfed.engine.model.heads import HeadWatcher
 from plfed.engine.model.hooks import BATCH_HOOKS
 from plfed.engine.model.precision import Precision
 from plfed.internals import has_hooks, tree_leaves, tree_map
@@ -191,8 +192,15 @@ class ExecutorSelector:
     def _features(self, data: Any) -> tuple[Any, Any]:
         inputs, target = self._model.module.split_batch(data)
         with self._model.rehearsal(), self._model.evaluating(self._model.layout.initial.clone()):
-            features = self._model.module.body(inputs)
+            features = self._run_body(inputs)
         return features, target
+
+    def _run_body(self, inputs: Any) -> Any:
+        if self._is_head_on_body("forward"):
+            return self._model.module.body(inputs)
+        with HeadWatcher(self._model.module) as head:
+            self._model.module(inputs)
+        return head.features
 
     def _outcome(self, executor: Executor, request: Request, batch: Batch) -> dict[str, Tensor]:
         """Everything that a step produces, computed without autocast so that results can be compared closely."""

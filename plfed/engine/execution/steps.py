@@ -72,5 +72,5 @@ class Steps:
 
 
 def check_part(batch: Batch, part: Part) -> None:
-    if batch.holds_features and part is not part.resolve("head"):
+    if batch.holds_features and part.params != part.resolve("head").params:
         raise ValueError('Feature batches can train the head alone. Pass `part="head"`, or use `cohort.batches`.')

@@ -24,14 +24,14 @@ class BatchStream(Iterator[Batch]):
     def __init__(
         self, samples: Samples, plan: Iterable[tuple[Batch, Tensor]], check_interrupt: Callable[[], None]
     ) -> None:
-        self._samples, self._plan, self._check_interrupt = samples, iter(plan), check_interrupt
+        self.samples, self._plan, self._check_interrupt = samples, iter(plan), check_interrupt
         self._ahead: deque[tuple[Batch, Tensor]] = deque()
 
     def __next__(self) -> Batch:
         batch, positions = self._ahead.popleft() if self._ahead else next(self._plan)
         self._check_interrupt()
-        self._samples.fill(batch, positions)
-        batch.holds_features, batch.positions = self._samples.holds_features, positions
+        self.samples.fill(batch, positions)
+        batch.holds_features, batch.positions = self.samples.holds_features, positions
         return batch
 
     def remaining(self) -> list[Batch]:

@@ -42,6 +42,8 @@ class LocalTraining:
         if self._runtime.optimizers.hooks:
             self._hooked(weights, part, correction, loss).run(batches, self._own_states, _slot(name, part))
             return
+        if isinstance(batches, BatchStream) and loss is None:
+            self._skip_frozen_body(batches)
         with self._steps(weights, part, correction, loss, name) as steps:
             if isinstance(batches, BatchStream) and steps.can_merge:
                 ShortBatches(self._runtime, steps).run(batches)
@@ -73,6 +75,14 @@ class LocalTraining:
         for row, states in enumerate(self.optimizer_states or ()):
             states[slot] = stepper.state_dict(row)
         self.differentiate.log.end_epoch()
+
+    def _skip_frozen_body(self, batches: BatchStream) -> None:
+        """Serve features in place of samples, unless the whole run reads fewer samples than the clients have."""
+        frozen, trainer = self._runtime.frozen_features, self._runtime.model.trainer
+        if frozen.applies and self._runtime.loader.data.augment is None:
+            read = sum(len(batch) * batch.size for batch in batches.remaining())
+            if trainer.steps_in(trainer.max_rounds or 1, read) >= sum(batches.samples.sizes):
+                batches.samples = frozen(batches.samples, "training_step") or batches.samples
 
     def _hooked(self, weights: Weights, part: Part, correction: Correction | None, loss: Loss | None) -> HookedTraining:
         return HookedTraining(self._runtime, self.differentiate, weights, part, correction, loss)
