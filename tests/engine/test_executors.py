@@ -278,3 +278,24 @@ def test_a_gpu_gives_the_cpus_results(body, executor):
     model, data = Net(make(), optimizer=MOMENTUM), federation((10, 15, 22), shape)
     gpu = fit(model, data, FedRep(head_epochs=2), executor=executor, accelerator="gpu", devices=1)
     assert_close(models(gpu), models(fit(model, data, FedRep(head_epochs=2))), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("variable", "width", "expected"), [(None, 6, 1), ("OMP_NUM_THREADS", 6, 2), (None, 50_000, 2)]
+)
+def test_small_work_takes_one_thread_unless_the_user_chose(variable, width, expected, monkeypatch):
+    class NotesThreads(Net):
+        def loss(self, output, target):
+            seen.append(torch.get_num_threads())
+            return super().loss(output, target)
+
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.setenv(name, "2") if name == variable else monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    seen, before = [], torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        fit(NotesThreads(nn.Linear(4, width), nn.Linear(width, 3)), federation((5, 5)), FedAvg(), 1)
+        assert (seen[-1], torch.get_num_threads()) == (expected, 2)
+    finally:
+        torch.set_num_threads(before)

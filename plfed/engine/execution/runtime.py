@@ -3,11 +3,13 @@
 from typing import Any
 
 from plfed.data import FederatedDataModule
+from plfed.devices import is_host
 from plfed.engine.execution.frozen_features import FrozenFeatures
 from plfed.engine.execution.loader import BatchLoader
 from plfed.engine.execution.optimizers import OptimizerFactory
 from plfed.engine.execution.selection import ExecutorSelector
 from plfed.engine.model.binding import BoundModule
+from plfed.engine.model.threads import is_too_small_for_threads, keep_freed_memory
 
 
 class Runtime:
@@ -34,3 +36,10 @@ class Runtime:
             obstacle = "a pretrained model gains nothing from batching"
         self.selector = ExecutorSelector(model, self.loader, example, executor, obstacle)
         self.frozen_features = FrozenFeatures(model, self.loader, self.selector)
+        if is_host(model.device):
+            keep_freed_memory()
+            if self.selector.sample_bytes[0]:
+                clients = (
+                    1 if self.selector.loops else max(1, round(model.trainer.participation * len(data.clients.train)))
+                )
+                model.single_threaded = is_too_small_for_threads(clients * self.selector.step_bytes)

@@ -19,6 +19,7 @@ from plfed.engine.model.modes import Modes
 from plfed.engine.model.pooling import pooling_first
 from plfed.engine.model.precision import Precision
 from plfed.engine.model.stand_in import TrainerStandIn
+from plfed.engine.model.threads import one_thread
 from plfed.engine.model.weights import Part, Weights
 from plfed.internals import BatchNorm, keep_on_rank, refresh_flat_weights, report_placement
 from plfed.seeding import preserved_rng, seed_globals
@@ -46,7 +47,7 @@ class BoundModule:
         self.modes, self.attachments = Modes(module, self.layout), 0
         self.originals: dict[str, Tensor] = {}
         self.frozen: set[str] = set()
-        self.started = False
+        self.started = self.single_threaded = False
         self._layers = list(module.modules())
         self._norms = [layer for layer in self._layers if isinstance(layer, BatchNorm)]
         self._recurrent = [layer for layer in self._layers if isinstance(layer, nn.RNNBase)]
@@ -60,6 +61,7 @@ class BoundModule:
         """Borrow the module, and the global random generators, for the length of the block."""
         with preserved_rng(self.device), torch.no_grad(), ExitStack() as restore:
             self._check_unchanged()
+            restore.enter_context(one_thread() if self.single_threaded else nullcontext())
             originals = [(table, key, table[key]) for slot in self.layout.slots.values() for table, key in slot.places]
             restore.callback(self._hand_back, originals)
             self.originals = self.bound(self.layout.slots)

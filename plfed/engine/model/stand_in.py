@@ -37,7 +37,7 @@ class TrainerStandIn:
         clip_norm: float | None = None,
     ) -> None:
         self.lightning_module, self._context, self._data = module, context_of(module), data
-        self.max_rounds, self._participation, self.gradient_clip_val = max_rounds, participation, clip_norm
+        self.max_rounds, self.participation, self.gradient_clip_val = max_rounds, participation, clip_norm
         self.logger = DummyLogger()
         self.loggers = [self.logger]
         self.counts_steps = False
@@ -106,7 +106,7 @@ class TrainerStandIn:
         return self.steps_in(self.max_epochs, steps)
 
     def steps_in(self, rounds: int, steps_a_visit: int) -> int:
-        return math.ceil(rounds * self._participation - 1e-9) * steps_a_visit
+        return math.ceil(rounds * self.participation - 1e-9) * steps_a_visit
 
     @property
     def optimizers(self) -> list[Any]:
