@@ -31,6 +31,8 @@ FAMILIES = {
     "several exchanges": partial(a.ProxSkip, p=0.5),
     "pairs of clients": partial(a.FPFC, steps=2),
     "fine-tuning": partial(a.FedAvgFT, finetune_epochs=1),
+    "prototypes": a.FedProto,
+    "clusters": partial(a.IFCA, 2),
     "nothing sent": a.Local,
 }
 # Each feature's levels, the plain one first, with the trainer's options for each. `algorithm` is given to `fit`.
@@ -70,8 +72,13 @@ REFUSED = {
         for name in ("robust, with personal models", "control variates", "several exchanges", "pairs of clients")
     },
     **{
+        (("algorithm", name), ("privacy", level)): "does not declare that it qualifies"
+        for name in ("prototypes", "clusters")
+        for level in ("client", "sample")
+    },
+    **{
         (("algorithm", name), ("compression", level)): "is not a change to weights that the server sent"
-        for name in ("several exchanges", "pairs of clients")
+        for name in ("several exchanges", "pairs of clients", "clusters")
         for level in ("top-k", "QSGD")
     },
 }
