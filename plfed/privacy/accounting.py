@@ -1,9 +1,11 @@
 """The ε of the Poisson-sampled Gaussian mechanism, by Opacus's accountants. Every value is an upper bound."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import Any
 
 Schedule = tuple[float, int]
@@ -18,12 +20,20 @@ LARGEST_LOSS = 500  # Past this, e^ε nears the end of float64.
 NOISE_RANGE = (0.01, 1e6)
 
 
+@cache
+def _opacus(analysis: str) -> Any:
+    """One of Opacus's modules. Importing it sets up the program's logging, unless that has a handler already."""
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        return import_module(f"opacus.accountants.analysis.{analysis}")
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
 @lru_cache(maxsize=2**16)
 def epsilon(rate: float, noise_multiplier: float, steps: int, delta: float) -> float:
     """The ε of ``steps`` steps, by the PRV accountant; by Rényi's where that is lower, or the other cannot be used."""
-    from opacus.accountants.analysis import prv
-
-    bound = renyi_epsilon(rate, noise_multiplier, steps, delta)
+    prv, bound = _opacus("prv"), renyi_epsilon(rate, noise_multiplier, steps, delta)
     if not 0 < bound < LARGEST_LOSS:
         return bound
     try:
@@ -40,20 +50,16 @@ def epsilon(rate: float, noise_multiplier: float, steps: int, delta: float) -> f
 
 def renyi_epsilon(rate: float, noise_multiplier: float, steps: int, delta: float) -> float:
     """A bound that takes no time, and is usually 5% to 30% above :func:`epsilon`."""
-    from opacus.accountants.analysis import rdp
-
     if not steps or not noise_multiplier:
         return math.inf if steps else 0.0
     divergences = steps * _renyi_divergences(rate, noise_multiplier)
     with warnings.catch_warnings(action="ignore"):  # That other orders would give a lower bound.
-        return max(float(rdp.get_privacy_spent(orders=list(ORDERS), rdp=divergences, delta=delta)[0]), 0.0)
+        return max(float(_opacus("rdp").get_privacy_spent(orders=list(ORDERS), rdp=divergences, delta=delta)[0]), 0.0)
 
 
 @lru_cache(maxsize=2**12)
 def _renyi_divergences(rate: float, noise_multiplier: float) -> Any:
-    from opacus.accountants.analysis import rdp
-
-    return rdp.compute_rdp(q=rate, noise_multiplier=noise_multiplier, steps=1, orders=list(ORDERS))
+    return _opacus("rdp").compute_rdp(q=rate, noise_multiplier=noise_multiplier, steps=1, orders=list(ORDERS))
 
 
 @lru_cache(maxsize=8)
@@ -62,10 +68,9 @@ def _privacy_loss(rate: float, noise_multiplier: float, steps: int, delta: float
 
     ``PRVAccountant`` chooses its grid by the same rule, but anew for each question, which takes most of a second.
     """
-    from opacus.accountants.analysis import prv
     from scipy.fft import next_fast_len
 
-    error = DELTA_ERROR * delta
+    prv, error = _opacus("prv"), DELTA_ERROR * delta
     reach = 3 + max(
         renyi_epsilon(rate, noise_multiplier, steps, error / 4),
         renyi_epsilon(rate, noise_multiplier, 1, error / (8 * steps)),

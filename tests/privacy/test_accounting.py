@@ -1,4 +1,7 @@
+import logging
 import math
+import sys
+from importlib.util import find_spec
 
 import pytest
 from scipy.optimize import brentq
@@ -6,8 +9,9 @@ from scipy.stats import norm
 
 from plfed.privacy import ClientPrivacy, SamplePrivacy
 from plfed.privacy.accounting import epsilon, find_noise_multiplier, largest_epsilon, renyi_epsilon
+from tests.cluster.forks import Job
 
-pytest.importorskip("opacus")
+pytestmark = pytest.mark.skipif(find_spec("opacus") is None, reason="needs Opacus")
 
 
 @pytest.mark.parametrize(
@@ -48,6 +52,17 @@ def exact(noise, steps, delta):
 def test_epsilon_is_never_too_low_at_the_extremes(noise, steps, delta):
     true = exact(noise, steps, delta)
     assert true <= epsilon(1.0, noise, steps, delta) <= 1.25 * true + 0.02
+
+
+def root_logger_after_accounting():
+    logging.root.handlers.clear()
+    epsilon(1.0, 1.0, 1, 1e-5)
+    return len(logging.root.handlers), logging.root.level
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has not imported Opacus")
+def test_the_programs_logging_is_left_alone():
+    assert Job(root_logger_after_accounting).results() == [(0, logging.WARNING)]
 
 
 def test_no_steps_cost_nothing_and_no_noise_protects_nothing():
