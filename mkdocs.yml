@@ -17,6 +17,7 @@ nav:
       - choosing.md
       - comparing.md
       - using-models.md
+      - lightning-project.md
       - your-own-model.md
       - your-own-algorithm.md
       - cluster.md
