@@ -5,12 +5,20 @@ import io
 import sys
 from datetime import date
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pyarrow import parquet
 
 from plfed.data import Table
+from plfed.data.io.tables import delimited
+from plfed.data.io.tables.files import read_sheet
+from plfed.data.io.tables.formats import TableFile
+from plfed.data.io.tables.header import Wanted
+from tests.data.test_table import PROPERTY
 
 HEADER = ["site", "body weight", "ward", "seen", "outcome"]
 ROWS = [
@@ -110,3 +118,43 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(ImportError, match=r"\[excel\]"):
         read(b"PK\3\4")
+
+
+ODD_CELLS = [
+    "1",
+    "2",
+    "a",
+    " a",
+    "",
+    " ",
+    '"a,b"',
+    '"a""b"',
+    '"a\nb"',
+    ' "a,b"',
+    '"',
+    'a"b',
+    "é",
+    "Total",
+    "x",
+    "#",
+    "\0",
+]
+ODD_LINES = st.lists(st.sampled_from(ODD_CELLS), min_size=3, max_size=3).map(",".join) | st.sampled_from(
+    ["", "x,y,z", "note", "1,2,3,", "1,2,3,4", "Total,1,2", "1,2,3", "1,2,3"]
+)
+
+
+@settings(PROPERTY, max_examples=200)
+@given(st.lists(ODD_LINES, max_size=5), st.sampled_from([1, 12, 1000]), st.booleans())
+def test_blocks_of_lines_are_read_as_single_lines_are(lines, block, to_predict):
+    Path("t.csv").write_text("\n".join(["x,y,z", *["1,2,3"] * 100, *lines]), encoding="utf-8")
+
+    def cells(**changes):
+        try:
+            with mock.patch.multiple(delimited, **changes):
+                sheet = read_sheet(TableFile(Path("t.csv")), Wanted(["y"], to_predict=to_predict))
+        except ValueError as error:
+            return str(error)
+        return sheet.lines.tolist(), [column.texts() for column in sheet.columns.values()]
+
+    assert cells(_BLOCK=block) == cells(_regular_block=lambda *_: None)

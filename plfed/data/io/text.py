@@ -38,9 +38,9 @@ def opened_text(
     return decoded(start or file.open("rb"), file, size + 1, errors="replace" if start else "strict", encoding=encoding)
 
 
-def without_zero_bytes(lines: Iterable[str], file: Path) -> Iterator[str]:
-    """The lines of a file, which is refused at the first sign that it is not text."""
-    for number, line in enumerate(lines, 1):
+def without_zero_bytes(lines: Iterable[str], file: Path, first: int = 1) -> Iterator[str]:
+    """A file's lines from line ``first``. The file is refused at the first sign that it is not text."""
+    for number, line in enumerate(lines, first):
         if "\0" in line:
             raise _not_text(file, number)
         yield line

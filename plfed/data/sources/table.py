@@ -18,7 +18,7 @@ from plfed.data.io.tables.formats import FileFormat, TableFile, expectation, sum
 from plfed.data.io.tables.header import Wanted
 from plfed.data.io.tables.sheet import Column, Sheet, column_key, listed
 from plfed.data.io.tables.targets import Task, read_owners, read_targets
-from plfed.data.io.tables.values import Values
+from plfed.data.io.tables.values import Values, category_key
 from plfed.data.partitions import Natural, Samples
 from plfed.data.partitions.allocation import positions_of
 from plfed.data.sources.table_encoder import TableEncoder
@@ -209,7 +209,7 @@ class Table(EncodedDataModule):
     def _splits(self, values: Values) -> np.ndarray:
         """The split that each row names, as a position in ``_ORDER``."""
         sheet, column = values.sheet, self._column(values, str(self.split_column))
-        names = [SPLITS.get(text.lower()) for text in column.cells.to_pylist()]
+        names = [SPLITS.get(category_key(text)) for text in column.cells.to_pylist()]
         if None in names:
             raise ValueError(f"{sheet.quote(column, names.index(None))}, which is no split. Write train, val or test.")
         return np.array(list(map(_ORDER.index, names)))[column.codes]

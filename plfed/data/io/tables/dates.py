@@ -21,6 +21,7 @@ DATE_FORMATS = (
 _TIMES = ("%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p")
 _DAY_AND_TIME = r"(?s)^(?P<day>.*?)(?:\s+(?P<time>\d{1,2}:\d{1,2}(?::\d{1,2})?(?:\s+[AaPp][Mm])?))?$"
 _DATE_LIKE = re.compile(r"\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}\b|[A-Za-z]{3,9} \d{1,2}, \d{4}|\d{4}-\d\d-\d\dT")
+_USUAL_ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?$"
 _CHUNK = 50_000
 
 
@@ -32,13 +33,14 @@ class Dates:
 
     def __init__(self, cells: pa.Array) -> None:
         self._seconds = np.full(len(cells), np.nan)
-        likely = matches(cells, r"^\d{4}[-\dW]")
+        usual = matches(cells, _USUAL_ISO)
+        with suppress(pa.ArrowInvalid):  # Such as 30 February. Python then reads each text by itself.
+            self._seconds[usual] = cells.filter(usual).cast(pa.timestamp("s")).cast(pa.int64())
+        likely = np.isnan(self._seconds) & matches(cells, r"^\d{4}[-\dW]")
         self._seconds[likely] = _each(cells.filter(likely), _iso_seconds)
         self._others = np.flatnonzero(np.isnan(self._seconds))
         self._cells = cells.take(self._others)
-        self._days, times = (
-            part.dictionary_encode() for part in pc.extract_regex(self._cells, _DAY_AND_TIME).flatten()
-        )
+        self._days, times = (part.dictionary_encode() for part in _days_and_times(self._cells))
         self._times = _each(times.dictionary, _time_of_day)[times.indices.to_numpy()]
 
     @property
@@ -62,6 +64,13 @@ def is_date(text: str, given: Sequence[str], formats: Sequence[str]) -> bool:
     candidates = formats if _DATE_LIKE.match(text) else () if re.match(PLAIN, text) else given
     dates = Dates(pa.array([text])) if candidates else None
     return dates is not None and any(not np.isnan(dates.days(candidate)[0]) for candidate in candidates)
+
+
+def _days_and_times(cells: pa.Array) -> list[pa.Array]:
+    if len(cells) and matches(cells, r"^\S+ \d+:[\d:]+$").all():  # Splitting is many times faster than extracting.
+        parts = pc.split_pattern(cells, " ")
+        return [pc.list_element(parts, 0), pc.list_element(parts, 1)]
+    return pc.extract_regex(cells, _DAY_AND_TIME).flatten()
 
 
 def _each(cells: pa.Array, read: Callable[[str], float]) -> np.ndarray:
@@ -93,8 +102,10 @@ def _iso_seconds(text: str) -> float:
 
 
 def _time_of_day(text: str) -> float:
-    for time_format in _TIMES if text else ():
-        with suppress(ValueError):
-            moment = datetime.strptime(text, time_format)
-            return 3600 * moment.hour + 60 * moment.minute + moment.second
-    return math.nan if text else 0
+    """The seconds since midnight, which an empty text stands for."""
+    if not (match := re.fullmatch(r"(\d\d?):([0-5]?\d)(?::([0-5]?\d))?(?:\s+([AP])M)?", text.upper())):
+        return math.nan if text else 0
+    hour, half = int(match[1]), match[4]
+    if hour not in (range(1, 13) if half else range(24)):
+        return math.nan
+    return 3600 * (hour % 12 + 12 * (half == "P") if half else hour) + 60 * int(match[2]) + int(match[3] or 0)

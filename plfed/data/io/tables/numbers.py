@@ -14,7 +14,7 @@ EITHER, POINT, COMMA, UNCLEAR = range(4)
 PLAIN = r"^[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))$"
 CURRENCY = r"R\$|[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b"
 _SPACE = r"[\s\p{Z}]"
-_NEVER_IN_A_NUMBER = r"[:/a-df-zAI-OQTV-Z]"
+_MAY_BE_A_NUMBER = r"^[^:/a-df-zAI-OQTV-Z]+$"
 _WIDE_OR_FOREIGN = r"[\x{FF01}-\x{FF5E}]|[^\P{Nd}0-9]"
 
 
@@ -37,14 +37,17 @@ def read_numbers(cells: pa.Array, stored: np.ndarray | None = None) -> Readings:
     point = np.full(len(cells), np.nan) if stored is None else stored.copy()
     comma, written = point.copy(), np.flatnonzero(np.isnan(point))
     cells = cells.take(written) if len(written) < len(cells) else cells
-    plain = matches(cells, PLAIN)
-    texts = cells.filter(plain)
-    point[written[plain]] = values = _floats(texts)
-    comma[written[plain]] = np.where(_contains(texts, "."), np.nan, values)
-    others = ~plain
-    others[others] = _may_be_numbers(cells.filter(others))
-    others[plain] = matches(texts, r"\.\d{3}$")
-    if others.any():
+    # Nearly all cells are digits around one mark, and each further step takes only the cells that are left.
+    for mark, own, other in ((".", point, comma), (",", comma, point)):
+        simple = matches(cells, rf"^-?\d+[{mark}]\d+$")
+        texts, rows = cells.filter(simple), written[simple]
+        own[rows] = _floats(pc.replace_substring(texts, ",", ".") if mark == "," else texts)
+        grouped = matches(texts, r"^-?[1-9]\d{0,2}[.,]\d{3}$")
+        other[rows[grouped]] = _floats(pc.replace_substring(texts.filter(grouped), mark, ""))
+        cells, written = cells.filter(~simple), written[~simple]
+    whole = matches(cells, r"^-?\d+$|^[+-]?(?i:inf|infinity)$")
+    point[written[whole]] = comma[written[whole]] = _floats(cells.filter(whole))
+    if (others := ~whole & matches(cells, _MAY_BE_A_NUMBER)).any():
         texts, scale = _bare(cells.filter(others))
         point[written[others]], comma[written[others]] = (_with_mark(texts, mark) / scale for mark in ".,")
     has_point, has_comma = ~np.isnan(point), ~np.isnan(comma)
@@ -59,10 +62,6 @@ def _contains(texts: pa.Array, piece: str) -> np.ndarray:
 
 def _floats(plain: pa.Array) -> np.ndarray:
     return pc.ascii_ltrim(plain, "+").cast(pa.float64()).to_numpy(zero_copy_only=False)
-
-
-def _may_be_numbers(texts: pa.Array) -> np.ndarray:
-    return ~matches(texts, _NEVER_IN_A_NUMBER) & matches(texts, r"\p{Nd}")
 
 
 def _narrow(text: str) -> str:

@@ -75,6 +75,7 @@ class Column:
         encoded = texts.cast(pa.large_string()).combine_chunks().dictionary_encode()
         cells = pc.ascii_trim_whitespace(encoded.dictionary)
         unusual = ~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)
+        pa.default_memory_pool().release_unused()
         return Column(name, change(cells, unusual, tidy), encoded.indices.to_numpy())
 
     @staticmethod

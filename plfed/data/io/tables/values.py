@@ -161,6 +161,7 @@ class Values:
     def _read(self, column: Column) -> Readings:
         if column.name not in self._readings:
             self._readings[column.name] = read_numbers(column.cells, column.numbers)
+            pa.default_memory_pool().release_unused()
         return self._readings[column.name]
 
     def _coded(self, column: Column) -> np.ndarray:
