@@ -8,7 +8,7 @@ import pandas as pd
 
 from plfed.study.intervals import Estimate, paired_interval, paired_sums, verdicts
 from plfed.study.records import Record, RunRecord
-from plfed.study.terms import COUNTED, SHARES
+from plfed.study.terms import COUNTED, SHARES, paired_differences
 
 _SUMS = ["weight", "first", "second"]
 _ENDS = ["gain_low", "gain_high"]
@@ -87,7 +87,9 @@ class Gains:
         if first is None or second is None:
             return clients.assign(**dict.fromkeys(_SUMS, np.nan))
         ids, terms, counts = _shared(list(run.samples), first, list(other.samples), second)
-        sums = paired_sums(self._sign * (terms[0][:, 0] - terms[1][:, 0]), terms[0][:, 1], counts)
+        sums = paired_sums(
+            self._sign * paired_differences(self._metric, terms[0], terms[1], counts), terms[0][:, 1], counts
+        )
         return clients.join(pd.DataFrame(sums, ids, _SUMS))
 
     def _with_ends(self, clients: pd.DataFrame) -> pd.DataFrame:

@@ -54,8 +54,14 @@ class Record:
 
     def by_client(self, name: str) -> dict[str, float]:
         """A column of ``clients.csv``, for the clients that have a finite value."""
-        values = {client: float(row[name]) for client, row in self.clients.items() if name in row}
-        return {client: value for client, value in values.items() if math.isfinite(value)}
+        if name not in self._columns:
+            values = {client: float(row[name]) for client, row in self.clients.items() if name in row}
+            self._columns[name] = {client: value for client, value in values.items() if math.isfinite(value)}
+        return self._columns[name]
+
+    @cached_property
+    def _columns(self) -> dict[str, dict[str, float]]:
+        return {}
 
 
 class RunRecord(Record):

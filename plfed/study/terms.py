@@ -37,6 +37,19 @@ def jackknife_terms(score: Callable[[np.ndarray], float], samples: int, reported
     return _if_reported((whole, whole + (groups - 1) * (without.mean() - without), _even(groups)), reported)
 
 
+def paired_differences(metric: str, ours: np.ndarray, theirs: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The difference that each term makes. ``counts`` says how many terms each client has, in turn.
+
+    Two RMSEs a and b differ by (a² − b²) / (a + b). That scale is the same for both models, which their tangents' are
+    not, and so it gives equal models fewer verdicts.
+    """
+    if metric != "rmse":
+        return ours[:, 0] - theirs[:, 0]
+    owners = np.repeat(np.arange(len(counts)), counts)
+    a, b = (np.bincount(owners, terms.prod(1), len(counts))[owners] for terms in (ours, theirs))
+    return (a * (2 * ours[:, 0] - a) - b * (2 * theirs[:, 0] - b)) / np.where(a + b > 0, a + b, 1)
+
+
 def _if_reported(terms: Terms | None, reported: float) -> np.ndarray | None:
     if terms is None or not math.isclose(terms[0], reported, rel_tol=1e-3, abs_tol=1e-5):
         return None

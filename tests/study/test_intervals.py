@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn import metrics
 
 from plfed.study.intervals import paired_interval, paired_sums, verdicts
-from plfed.study.terms import COUNTED, exact_terms, jackknife_terms
+from plfed.study.terms import COUNTED, exact_terms, jackknife_terms, paired_differences
 
 REFERENCE = {
     "accuracy": lambda out, y: np.mean((out > 0) == y),
@@ -27,7 +27,8 @@ def terms_of(metric, output, target):
 
 def interval(metric, ours, theirs, target):
     (a, first), (b, second) = terms_of(metric, ours, target), terms_of(metric, theirs, target)
-    sums = paired_sums(first[:, 0] - second[:, 0], first[:, 1], np.array([len(first)]))
+    counts = np.array([len(first)])
+    sums = paired_sums(paired_differences(metric, first, second, counts), first[:, 1], counts)
     return paired_interval(np.array([a - b]), sums, np.array([len(target)]), metric in COUNTED)[0]
 
 
