@@ -3,7 +3,9 @@
 import atexit
 import os
 import sys
+from copy import copy
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -49,10 +51,18 @@ def make_fabric(accelerator: str, devices: Devices, num_nodes: int | str, timeou
 
 
 def _fabric(accelerator: str, devices: Devices, nodes: int = 1) -> Fabric:
+    if accelerator == "cpu" and devices in (1, "1", "auto") and nodes == 1:
+        return copy(_one_cpu())
     try:
         return Fabric(accelerator=accelerator, devices=devices, num_nodes=nodes, plugins=LightningEnvironment())
     except (MisconfigurationException, RuntimeError, TypeError) as error:
         raise ValueError(f"Cannot use `accelerator={accelerator!r}` with `devices={devices!r}`: {error}") from error
+
+
+@cache
+def _one_cpu() -> Fabric:
+    """Made once, as each new Fabric reads the metadata of every installed package, which a small run would feel."""
+    return Fabric(accelerator="cpu", devices=1, plugins=LightningEnvironment())
 
 
 def _under(launcher: Launcher, accelerator: str, devices: Devices, nodes: int, timeout: float) -> Fabric:
