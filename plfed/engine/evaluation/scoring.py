@@ -25,6 +25,7 @@ from plfed.engine.execution.forward import extract_features
 from plfed.engine.execution.loader import Samples, TensorSamples
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.model.attributes import Attributes
+from plfed.engine.model.heads import run_head
 from plfed.engine.model.rules import RuledWeights, predicting_by, rule_of
 from plfed.engine.model.weights import Weights, rows_equal
 from plfed.internals import tree_map, tree_map_only
@@ -157,12 +158,14 @@ class _Pass:
         sample_bytes = self._probe.sample_bytes if plain and self._probe else None
         is_light = sample_bytes is not None and self._is_worth_stacking(samples, sample_bytes)
         has_frozen_body = not (body := weights.part.resolve("body")) and bool(body.names)
-        if plain and (has_frozen_body or not is_light) and self._shares_batches():
+        features = runtime.frozen_features(samples, self._step) if plain else None
+        if plain and features is None and (has_frozen_body or not is_light) and self._shares_batches():
             rows = weights if weights.params.dim() > 1 else weights.map(lambda t: t.expand(len(members), *t.shape))
-            if (features := extract_features(runtime, rows, samples)) is not None:
-                samples, step = features, self._head_step
-                sample_bytes = 4 * sum(column[0].nbytes for column in features.columns)
-                is_light = self._is_worth_stacking(samples, sample_bytes)
+            features = extract_features(runtime, rows, samples)
+        if features is not None:
+            samples, step = features, self._head_step
+            sample_bytes = 4 * sum(column[0].nbytes for column in features.columns)
+            is_light = self._is_worth_stacking(samples, sample_bytes)
         if not (is_light and sample_bytes and self._score_stacked(members, weights, samples, step, sample_bytes)):
             for row, client in enumerate(members):
                 with predicting_by(rule_of(weights, row), runtime.model.module):
@@ -182,7 +185,7 @@ class _Pass:
 
     def _head_step(self, batch: Any, index: int) -> dict[str, Any]:
         module = self._runtime.model.module
-        output = module.head(batch[0])
+        output = run_head(module, batch[0])
         return {"loss": module.loss(output, batch[1]), "output": output, "target": batch[1]}
 
     def _is_worth_stacking(self, samples: Samples, sample_bytes: int) -> bool:

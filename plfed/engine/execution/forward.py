@@ -10,6 +10,7 @@ from plfed.client import overrides
 from plfed.data.batches import first_tensor, with_blank_target
 from plfed.engine.execution.loader import Samples, TensorSamples
 from plfed.engine.execution.runtime import Runtime
+from plfed.engine.model.attributes import Attributes
 from plfed.engine.model.weights import Weights, rows_equal
 from plfed.internals import tree_flatten, tree_map_only
 from plfed.seeding import preserved_rng
@@ -69,8 +70,10 @@ def _joined(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
 def extract_features(runtime: Runtime, weights: Weights, samples: Samples) -> TensorSamples | None:
     """Each of ``samples`` as ``(features, target)``, or ``None`` if their shapes differ.
 
-    Clients that have the same body are run together, in batches that span them.
+    Clients that have the same body are run together, unless it has code of the user's own, which might mix them.
     """
+    if (kept := runtime.frozen_features(samples, "forward")) is not None:
+        return kept
     module, count, body = runtime.model.module, len(samples.sizes), weights.select("body")
 
     def step(data: Any, index: int) -> Any:
@@ -78,7 +81,8 @@ def extract_features(runtime: Runtime, weights: Weights, samples: Samples) -> Te
         return tree_flatten((module.body(inputs), target))
 
     chunks, size = [], runtime.selector.inference_batch_size
-    for rows in [slice(0, count)] if rows_equal(body, body[0]) else [slice(row, row + 1) for row in range(count)]:
+    together = not Attributes(list(module.body.modules())).has_own_code and rows_equal(body, body[0])
+    for rows in [slice(0, count)] if together else [slice(row, row + 1) for row in range(count)]:
         chunks += [chunk for _, chunk in forward_pass(runtime, weights[rows.start], samples, rows, step, size)]
     if len({tuple(leaf.shape[1:] for leaf in leaves) for leaves, _ in chunks}) > 1:
         return None
