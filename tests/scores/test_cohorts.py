@@ -87,13 +87,13 @@ def test_a_cohort_is_scored_as_its_clients_are_one_by_one(name, algorithm):
     assert found[0][0][0]["batches"] == 15
 
 
-def test_equal_clients_take_one_call_between_them():
+def test_clients_whose_batches_are_of_one_size_take_one_call_between_them():
     calls = []
-    trainer = untrained(Net(Function(lambda x: calls.append(len(x)) or x)), datasets([4] * 50), Local)
+    trainer = untrained(Net(Function(lambda x: calls.append(len(x)) or x)), datasets([7, 4, 4, 3] * 9), Local)
     trainer.test(verbose=False)
     calls.clear()
     trainer.test(verbose=False)
-    assert calls == [4]
+    assert calls == [4, 3, 3]
 
 
 def on_ranks(devices):

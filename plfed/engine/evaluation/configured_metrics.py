@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from plfed.engine.evaluation.borrowed_metrics import BorrowedMetrics, was_update
 from plfed.metrics.adapters import arguments_for, as_cohort_metric, format_for
 from plfed.metrics.base import CohortMetric, CollectedMetric, SummedMetric
 from plfed.metrics.outputs import OutputFormat, Predictions, widened
+
+MEASURED_AT_ONCE = 2**21  # Bytes of outputs.
 
 
 class ConfiguredMetrics:
@@ -35,6 +39,8 @@ class ConfiguredMetrics:
         self.unreadable: list[str] = []
         self._borrowed = BorrowedMetrics((), device)
         self._form: OutputFormat | None = None
+        self._waiting: dict[Any, list[tuple[Sequence[int], Tensor, Tensor]]] = defaultdict(list)
+        self._waiting_bytes = 0
         self._measured: dict[str, list[tuple[Sequence[int], Tensor]]] = defaultdict(list)
         self._pooled: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -59,11 +65,26 @@ class ConfiguredMetrics:
 
     def add(self, clients: Sequence[int], output: Any, target: Any) -> None:
         """A batch of one size for each of ``clients``, joined along the first dimension."""
-        read: dict[OutputFormat, Predictions] = {}
-        for name, (metric, form) in self._cohort.items():
-            if form not in read:
-                read[form] = Predictions(output, target, form, len(clients))
-            self._measured[name].append((clients, metric.measure(read[form])))
+        if not self._cohort:
+            return
+        values = next(iter(self._cohort.values()))[1].pick(output)
+        shapes = len(values) // len(clients), values.shape[1:], target.shape[1:], values.dtype, target.dtype
+        self._waiting[shapes].append((clients, values, target))
+        self._waiting_bytes += values.nbytes
+        if self._waiting_bytes > MEASURED_AT_ONCE:
+            self._measure()
+
+    def _measure(self) -> None:
+        """Batches of one shape are measured together, as each call costs more than a small batch's arithmetic."""
+        for batches in self._waiting.values():
+            owners, outputs, targets = zip(*batches, strict=True)
+            clients, output, target = list(chain(*owners)), torch.cat(outputs), torch.cat(targets)
+            forms = {form for _, form in self._cohort.values()}
+            read = {form: Predictions(output, target, replace(form, position=0), len(clients)) for form in forms}
+            for name, (metric, form) in self._cohort.items():
+                self._measured[name].append((clients, metric.measure(read[form])))
+        self._waiting.clear()
+        self._waiting_bytes = 0
 
     def update_others(self, output: Any, target: Any) -> None:
         """One batch of the current client."""
@@ -76,6 +97,7 @@ class ConfiguredMetrics:
 
     def end_cohort(self) -> None:
         """Score the clients that were added, on the host, for one wait."""
+        self._measure()
         measured, self._measured = self._measured, defaultdict(list)
         copies = iter(download([values for entries in measured.values() for _, values in entries]))
         for name, entries in measured.items():

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -76,7 +76,7 @@ class Epochs:
         log = EpochLog(self._table, client, self.borrowed)
         own = weights.clone() if self.is_custom else weights
         versions = [(name, buffer, version_of(buffer)) for name, buffer in own.buffers.items() if self.is_custom]
-        with self._model.evaluating(own):
+        with self._model.evaluating(own) if self.hooks else nullcontext():
             self._begin(log)
         self.borrowed.pooling = not self._alone
         yield from self._steps(log, own, batches, step)

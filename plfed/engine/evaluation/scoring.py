@@ -3,10 +3,11 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,8 @@ from plfed.engine.evaluation.stacked_steps import FEWEST_WORTH_STACKING, clients
 from plfed.engine.execution.forward import extract_features
 from plfed.engine.execution.loader import Samples, TensorSamples
 from plfed.engine.execution.runtime import Runtime
+from plfed.engine.federation.population import LARGEST_COHORT, split_into_cohorts
+from plfed.engine.federation.simulation import Simulation
 from plfed.engine.model.attributes import Attributes
 from plfed.engine.model.heads import run_head
 from plfed.engine.model.rules import RuledWeights, predicting_by, rule_of
@@ -60,19 +63,19 @@ def score(models: ClientModels, split: str, label: str | None = None) -> Scores:
     simulation = models.simulation
     datasets, ids = getattr(simulation.clients, split), simulation.ids
     corrupt = simulation.attackers.clients if simulation.attackers else ()
-    clients = [c for c, name in enumerate(ids) if c not in corrupt and name in datasets and len(datasets[name])]
+    sizes = {c: n for c, name in enumerate(ids) if c not in corrupt and name in datasets and (n := len(datasets[name]))}
     shared = simulation.global_model
     if shared is not None and ~shared.part:
         shared = None
 
     with simulation.model.attached():
-        personal = _Pass(models, split, "personal", len(clients), shared)
-        columns = {"personal": personal.run(models.cohorts(clients))}
+        personal = _Pass(models, split, "personal", len(sizes), shared)
+        columns = {"personal": personal.run(chain.from_iterable(map(models.cohorts, _blocks(simulation, sizes))))}
         if shared is not None and personal.is_shared:
             columns["global"] = columns["personal"]
         elif shared is not None:
             cohorts = ((members, shared) for members in personal.cohorts)
-            columns["global"] = _Pass(models, split, "global", len(clients), shared).run(cohorts)
+            columns["global"] = _Pass(models, split, "global", len(sizes), shared).run(cohorts)
 
     scores, rows = Scores(), defaultdict(dict)
     for kind, found in columns.items():
@@ -80,8 +83,18 @@ def score(models: ClientModels, split: str, label: str | None = None) -> Scores:
             scores.overall |= column.summary(full_name := f"{label or split}/{kind}/{name}")
             for client, value in zip(column.clients.tolist(), column.values.tolist(), strict=True):
                 rows[client][full_name] = value
-    scores.clients = {ids[client]: rows[client] for client in clients}
+    scores.clients = {ids[client]: rows[client] for client in sizes}
     return scores
+
+
+def _blocks(simulation: Simulation, sizes: Mapping[int, int]) -> list[list[int]]:
+    """The clients in blocks of a cohort for each rank, with like ``sizes`` together, since only those share a call."""
+    clients, budget = sorted(sizes, key=sizes.__getitem__), simulation.options.cohort_memory
+    first = next(split_into_cohorts(clients[-LARGEST_COHORT:], simulation.sizes, simulation.runtime, budget), [])
+    if len(first) < FEWEST_WORTH_STACKING:
+        return [clients]
+    length = len(first) * simulation.ranks.size
+    return [clients[start : start + length] for start in range(0, len(clients), length)]
 
 
 class _Pass:

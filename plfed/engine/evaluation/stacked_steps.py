@@ -67,13 +67,14 @@ def stacked_steps(
 
     results = []
     model.context.on_log = note
-    with model.evaluating(one) as run, stacked(model):
+    with model.evaluating(one) as run:
         for index, start, size, rows in _groups(runtime, samples.sizes, sample_bytes):
             together = rows[-1] - rows[0] == len(rows) - 1
             chosen = slice(rows[0], rows[-1] + 1) if together else upload(torch.tensor(rows), model.device)
             tensors = {name: tensor[chosen] for name, tensor in own.items()}
             data = samples.stacked(rows, start, size)
-            output, target, numbers = torch.vmap(run_client)(tensors, data, index=index)
+            with stacked(model):
+                output, target, numbers = torch.vmap(run_client)(tensors, data, index=index)
             values = [
                 (name, how, size if n is None else n, v) for (name, how, n, _), v in zip(logged, numbers, strict=True)
             ]
