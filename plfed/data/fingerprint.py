@@ -50,6 +50,8 @@ def _dataset_bytes(dataset: Any) -> Iterator[Any]:
         for column in rows.columns:
             if rows.index is None:
                 yield raw_bytes(column)
+            elif rows.index.numel() <= _CHUNK_ROWS and column.is_cpu:  # Much quicker, for many small clients.
+                yield raw_bytes(column.index_select(0, rows.index))
             else:
                 yield from (raw_bytes(column[index]) for index in rows.index.split(_CHUNK_ROWS))
     elif isinstance(dataset, list | tuple):

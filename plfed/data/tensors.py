@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import StackDataset, Subset, TensorDataset
@@ -29,6 +30,7 @@ def tensor_rows(dataset: Any) -> TensorRows | None:
         columns = tuple(dataset.datasets.values() if keys else dataset.datasets)
         return TensorRows(columns, None, keys) if all(isinstance(column, Tensor) for column in columns) else None
     if getitem is Subset.__getitem__ and (whole := tensor_rows(dataset.dataset)) is not None:
-        index = torch.as_tensor(dataset.indices, dtype=torch.long) % max(len(dataset.dataset), 1)
+        given = dataset.indices.cpu() if isinstance(dataset.indices, Tensor) else dataset.indices
+        index = torch.from_numpy(np.asarray(given, dtype=np.int64) % max(len(dataset.dataset), 1))
         return whole._replace(index=index if whole.index is None else whole.index[index])
     return None
