@@ -43,12 +43,13 @@ class FedALAClient(ClientCallback):
         some = cohort if self.sample_fraction == 1 else cohort.split(self.sample_fraction, "blend", redraw=True)[1]
         lengths, active = some.count_steps(Work(epochs=1)).flatten().tolist(), [count > 0 for count in passes]
         losses: list[list[Tensor]] = [[] for _ in passes]
+        moving = gap.clone()  # Zero for a client that is done.
         for batch in some.feature_batches(u, Work(epochs=dict(zip(cohort.ids, passes, strict=True))), "blend"):
             if not any(active[rows := batch.rows]):
                 continue
             blended = u[rows].load(w - (1 - blend[rows]) * gap[rows])
-            step = self.ala_lr * cohort.grad(blended, batch, "head", log=False) * gap[rows]
-            blend[rows] = (blend[rows] - step * step.new_tensor(active[rows]).unsqueeze(1)).clamp(0, 1)
+            step = self.ala_lr * cohort.grad(blended, batch, "head", log=False) * moving[rows]
+            blend[rows] = (blend[rows] - step).clamp(0, 1)
             for row, loss in enumerate(batch.outputs["loss"], rows.start):
                 if active[row] and batch.index + 1 == lengths[row]:
                     losses[row].append(loss)
@@ -56,6 +57,7 @@ class FedALAClient(ClientCallback):
                         len(losses[row]) > WINDOW and torch.stack(losses[row][-WINDOW:]).std(correction=0) < SETTLED
                     )
                     active[row] = len(losses[row]) < passes[row] and not settled
+                    moving[row] *= active[row]
             if not any(active):
                 return
 

@@ -18,10 +18,10 @@ def head_shares(variances: Tensor, moments: Tensor) -> Tensor:
     """Row k is the a ≥ 0 with Σa = 1 that minimises aᵀQa, where Q_ij = δ_ij V_i + ⟨H_k − H_i, H_k − H_j⟩."""
     from scipy.optimize import nnls
 
-    moments = moments.flatten(1).cpu().double()
+    moments, diagonal = moments.flatten(1).cpu().double(), np.diag(variances.cpu().double().numpy())
     products, rows = (moments @ moments.T).numpy(), []
     for k, own in enumerate(products):
-        q = np.diag(variances.cpu().double().numpy()) + own[k] - own - own[:, None] + products
+        q = diagonal + own[k] - own - own[:, None] + products
         values, vectors = np.linalg.eigh(q / (q.diagonal().mean() or 1))
         root = np.sqrt(values.clip(min=1e-12))[:, None] * vectors.T
         # The b ≥ 0 that minimises bᵀQb + (Σb − 1)² is a multiple of a.

@@ -110,8 +110,9 @@ class FPFCServer(Aggregator):
         state, active = server.state, sorted(uploads.clients)
         v, dual = state["models"], state["dual"]
         v[uploads.clients] = uploads.stack("fused").params
+        indices = torch.tensor(active, device=v.device)
         for position, i in enumerate(active[:-1]):
-            j = torch.tensor(active[position + 1 :], device=v.device)
+            j = indices[position + 1 :]
             rows, gap = pair_rows(i, j, server.num_clients), v[i] - v[j]
             state["theta"][rows] = theta = scad_prox(gap + dual[rows] / self.rho, self.lam, self.a, self.xi, self.rho)
             dual[rows] += self.rho * (gap - theta)

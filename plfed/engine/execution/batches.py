@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from plfed.checks import check_count
+from plfed.devices import upload
 from plfed.internals import tree_map
 from plfed.seeding import derive_seed
 
@@ -128,7 +129,8 @@ class Batch:
 
     def take(self, values: Tensor) -> Tensor:
         """Of ``[C, samples, ...]`` values for the cohort's training samples, those of this batch."""
-        return values[torch.arange(self.rows.start, self.rows.stop).unsqueeze(1), self.positions]
+        rows = torch.arange(self.rows.start, self.rows.stop, device=values.device).unsqueeze(1)
+        return values[rows, upload(self.positions, values.device)]
 
     def singles(self) -> Iterator[Batch]:
         """The same batch, one client at a time."""
