@@ -326,6 +326,14 @@ class DictsInAndOut(Plain):
         return len(batch["kind"])
 
 
+class ChangesItsBatch(DictsInAndOut):
+    def samples(self, count):
+        return [{key: value for key, value in own.items() if key != "name"} for own in super().samples(count)]
+
+    def on_train_batch_start(self, batch, batch_idx):
+        batch["left"] = -batch["left"]
+
+
 class MultiLabel(Plain):
     def samples(self, count):
         return [(x, (x[:3] > 0).double()) for x, _ in super().samples(count)]

@@ -101,6 +101,7 @@ class HookedTraining:
         self._turn_to(batch)
         self._progress.is_last_batch = self._last.get(batch.epoch) == batch.index
         self._model.seed(batch.seed(0, "batch"))
+        batch.pieces = [batch.piece(0)]  # One object for all the hooks, which may change it.
         if self._skipping or self._call(batch.size, "on_train_batch_start", batch.piece(0), batch.index) == -1:
             self._skipping = True
             return
@@ -157,10 +158,8 @@ class HookedTraining:
 
     def _backward(self, batch: Batch, returned: dict[str, Any]) -> Tensor | None:
         model, optimizer = self._model, self._progress.optimizer
-        request, extras = (
-            Request(self._weights, batch, self._part, self._loss),
-            {n: v[0] for n, v in batch.extras.items()},
-        )
+        request = Request(self._weights, batch, self._part, self._loss)
+        extras = {name: rows[0] for name, rows in batch.extras.items()}
         model.seed(batch.seed(0, "step"))
         self._take_logged(batch.size)
         with model.training_pass(batch.size):
