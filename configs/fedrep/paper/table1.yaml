@@ -5,6 +5,7 @@ algorithms:
   - FedAvg: {epochs: 10}
   - FedMTL
   - {algorithm: LGFedAvg, model: {init_args: {head_layers: 2}}}
-  - Local
+  # Alone, a client trains in every round. At the common learning rate of 0.1 it diverges on CIFAR-10.
+  - {algorithm: {class_path: Local, init_args: {everyone: true}}, optimizer: {init_args: {lr: 0.03}}}
   - FedAvg: {epochs: 1}
   - FedAvgFT
