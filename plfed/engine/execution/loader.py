@@ -76,6 +76,9 @@ class BatchLoader:
         if all(a is b for rows in tensors for a, b in zip(rows.columns, first.columns, strict=True)):
             index = [torch.arange(n) if r.index is None else r.index for r, n in zip(tensors, sizes, strict=True)]
             return TensorSamples([self._keep(c) for c in first.columns], torch.cat(index), sizes, first.sample, self)
+        if is_host(self.device) and all(r.index is None and r.columns[0].is_cpu for r in tensors):
+            columns = [torch.cat(pieces) for pieces in zip(*(rows.columns for rows in tensors), strict=True)]
+            return TensorSamples(columns, None, sizes, first.sample, self)
         owned = [[self._keep(c) if r.index is None else c[r.index] for c in r.columns] for r in tensors]
         columns = [torch.cat([self.upload(piece) for piece in pieces]) for pieces in zip(*owned, strict=True)]
         return TensorSamples(columns, None, sizes, first.sample, self)
