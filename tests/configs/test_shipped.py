@@ -49,6 +49,7 @@ STUDIES = {
     **{paper("fashion_mnist", name): CLOTHES for name in ("table1", "table2", "figure5", "figure6")},
 }
 NEWCOMERS = "fedrep/paper/mnist.yaml"
+HOSPITALS = "hospitals/heart.yaml"  # Planned in tests/study/test_hospitals.py.
 
 
 def write_images(folder, shape, labels, *columns, **others):
@@ -82,7 +83,7 @@ def entries_of(study):
 def test_no_config_is_left_out():
     shipped = {path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.yaml")}
     entries = [*entries_of(LEADERBOARD), *entries_of("leaderboard/further.yaml")]
-    assert shipped == {*" ".join([*FITS, *STUDIES]).split(), NEWCOMERS, DIRICHLET, *entries}
+    assert shipped == {*" ".join([*FITS, *STUDIES]).split(), NEWCOMERS, DIRICHLET, HOSPITALS, *entries}
 
 
 @pytest.mark.parametrize("configs", FITS)
