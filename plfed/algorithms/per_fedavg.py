@@ -23,11 +23,11 @@ class PerFedAvgClient(ClientCallback):
         purposes = ("train", "outer", "hessian") if self.hessian_free else ("train", "outer")
         for inner, outer, *probes in zip(*(cohort.batches(self.work, purpose) for purpose in purposes), strict=True):
             w = local[inner.rows]
-            u = cohort.grad(w - self.inner_lr * cohort.grad(w, inner), outer)
+            u = cohort.grad(w.with_params(cohort.grad(w, inner).mul_(-self.inner_lr).add_(w.params)), outer)
             for probe in probes:
                 ahead, behind = (cohort.grad(w + step * u, probe, clip=False) for step in (self.delta, -self.delta))
                 u = u - self.inner_lr * (ahead - behind) / (2 * self.delta)
-            w -= cohort.lr * u
+            w -= u.mul_(cohort.lr)
         return {"model": local}
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:

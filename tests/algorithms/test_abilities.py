@@ -144,6 +144,7 @@ def test_work_from_the_command_line_resumes(text, amount):
     assert (cli.algorithm.callback.work.steps, len(cli.trainer.history)) == (amount, 2)
 
 
-def test_a_method_that_resembles_a_later_hook_is_only_warned_of():
-    with pytest.warns(UserWarning, match="Did you mean `newcomer_message`"):
-        type("Older", (a.Averaging,), {"newcomers_message": lambda self: None})
+@pytest.mark.parametrize(("name", "hook"), [("newcomers_message", "newcomer_message"), ("init_state", "initial_state")])
+def test_a_method_that_resembles_a_hook_is_warned_of(name, hook):
+    with pytest.warns(UserWarning, match=f"Did you mean `{hook}`"):
+        type("Older", (a.Averaging,), {name: lambda self: None})

@@ -20,16 +20,20 @@ _LATER_HOOKS = ("needs", "summed", "sparse", "newcomer_message", "privacy_levels
 
 
 def refuse_misspelt_hooks(cls: type, base: type) -> None:
-    """Raise if ``cls`` defines a method whose name is almost that of one in ``base``, as it would never be called."""
+    """Raise if ``cls`` defines a method whose name is almost that of one in ``base``, as it would never be called.
+
+    A name that only resembles that of a hook, which ``cls`` does not define, gets a warning.
+    """
     hooks = [name for name in dir(base) if not name.startswith("_")]
     for name, value in vars(cls).items():
         if callable(value) and not name.startswith("_") and name not in hooks:
-            close = difflib.get_close_matches(name, hooks, n=1, cutoff=0 if name.startswith("on_") else 0.9)
-            if close:
-                complaint = f"{cls.__name__}.{name} is not a hook of {base.__name__}. Did you mean `{close[0]}`?"
-                if close[0] not in _LATER_HOOKS or name.startswith("on_"):
+            for hook in difflib.get_close_matches(name, hooks, n=1, cutoff=0 if name.startswith("on_") else 0.8):
+                complaint = f"{cls.__name__}.{name} is not a hook of {base.__name__}. Did you mean `{hook}`?"
+                nearly_equal = difflib.get_close_matches(name, [hook], cutoff=0.9) and hook not in _LATER_HOOKS
+                if nearly_equal or name.startswith("on_"):
                     raise TypeError(complaint)
-                warnings.warn(complaint, stacklevel=1)
+                if hook not in vars(cls):
+                    warnings.warn(complaint, stacklevel=1)
 
 
 class ClientCallback(Configured, ABC):
