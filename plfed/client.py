@@ -46,7 +46,12 @@ class RoundCounter:
 
 @dataclass
 class LocalProgress:
-    """Where one client's optimizer stands. ``only_visit`` means that it will not be used again, as in fine-tuning."""
+    """Where one client's optimizer stands.
+
+    Attributes:
+        only_visit: Whether it will not be used again, as in fine-tuning.
+        latest: The last value that was logged under each name.
+    """
 
     steps_a_visit: int
     only_visit: bool = False
@@ -54,6 +59,7 @@ class LocalProgress:
     is_last_batch: bool = False
     optimizer: Any = None
     schedules: list[Any] = field(default_factory=list)
+    latest: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -72,10 +72,17 @@ BLOCKS = {
     ),
     "encoder": lambda: Function(attend, nn.TransformerEncoderLayer(2, 2, 4, 0.2, batch_first=True, norm_first=True)),
     "causal attention": lambda: Function(attend_causally, nn.Linear(WIDTH, WIDTH)),
+    "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),
+    "cell": lambda: Function(lambda x, cell: cell(x, (x, x))[0], nn.LSTMCell(WIDTH, WIDTH)),
+    "bag": lambda: Function(lambda x, layer: layer(tokens(x)), nn.EmbeddingBag(3, WIDTH, padding_idx=0)),
+    "images": lambda: nn.Sequential(
+        nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 2, (2, 1)), nn.GroupNorm(1, 2), nn.Dropout(0.2), nn.Flatten()
+    ),
     "noise": lambda: Function(lambda x: x + 0.1 * torch.randn_like(x) * torch.rand(())),
     "max norm": lambda: Function(constrained, nn.Linear(WIDTH, WIDTH)),
 }
-LOOPED = ["max norm"]
+LOOPED = ["max norm", "spectral norm", "cell"]
 
 # What a loss adds from the second round on, which no trial before the first can see.
 LATE_TERMS = [

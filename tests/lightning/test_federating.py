@@ -194,3 +194,16 @@ def test_a_fit_in_another_thread_waits_its_turn_and_says_so():
                 torch.rand(1)
         thread.join()
     assert_close(found, [alone], 0)
+
+
+def test_a_hook_reads_what_was_logged_and_cannot_stop_the_run():
+    class Reports(corpus.Plain):
+        def on_train_epoch_end(self):
+            seen.append(self.trainer.callback_metrics)
+            self.trainer.should_stop = True
+
+    seen = []
+    with pytest.warns(UserWarning, match="should_stop"):
+        trainer = fit(SplitModel(Reports()), federation((5,), (5,), val_fraction=0.4), Local())
+    assert seen[1]["val_loss"] == pytest.approx(trainer.history[0]["val/personal/val_loss"])
+    assert seen[1]["train_loss"] == pytest.approx(trainer.history[1]["train/train_loss"])

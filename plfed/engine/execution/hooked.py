@@ -36,7 +36,6 @@ class HookedTraining:
         self._log, self._weights, self._part = differentiate.log, weights, part
         self._correction, self._loss = correction, loss
         self._scale = INITIAL_LOSS_SCALE if runtime.model.precision.scales_loss else 1.0
-        self._latest: dict[str, Any] = {}
         self._epoch: int | None = None
         self._samples, self._skipping = 0, False
         self._model.context.client = differentiate.ids[0]
@@ -122,7 +121,7 @@ class HookedTraining:
         if not trainer.counts_steps or progress.step <= trainer.estimated_stepping_batches:
             for config in progress.schedules:
                 if config.interval == "step":
-                    config.step(module, batch.index, self._latest)
+                    config.step(module, batch.index, progress.latest)
         self._call(batch.size, "on_train_batch_end", returned, batch.piece(0), batch.index)
 
     def _gradients(self, batch: Batch, returned: dict[str, Any]) -> Tensor | None:
@@ -201,4 +200,4 @@ class HookedTraining:
     def _record(self, values: Mapping[str, Tensor], size: int) -> None:
         for name, value in values.items():
             self._log.record(name, value.detach(), slice(0, 1), size)
-            self._latest[f"train/{name}"] = value
+            self._progress.latest[f"train/{name}"] = value

@@ -82,6 +82,7 @@ class OptimizerFactory:
             if config.interval == "epoch" or self._plain_steps:
                 config.step(self.model.module, len(self.history), metrics)
         self.history.append(metrics)
+        self.model.trainer.last_round = metrics
         self._refresh()
 
     @property

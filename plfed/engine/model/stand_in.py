@@ -1,12 +1,14 @@
 """What a module finds as ``self.trainer``."""
 
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
@@ -41,6 +43,7 @@ class TrainerStandIn:
         self.logger = DummyLogger()
         self.loggers = [self.logger]
         self.counts_steps = False
+        self.last_round: Mapping[str, Any] = {}
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -119,6 +122,27 @@ class TrainerStandIn:
     @property
     def is_last_batch(self) -> bool:
         return self._progress("trainer.is_last_batch").is_last_batch
+
+    @property
+    def callback_metrics(self) -> dict[str, Any]:
+        """The last round's training and validation figures, and this client's latest, by the names that were logged."""
+        latest = {} if self._context.progress is None else self._context.progress.latest
+        return {
+            name.removeprefix(prefix): torch.as_tensor(value)
+            for name, value in {**self.last_round, **latest}.items()
+            for prefix in ("train/", "val/personal/")
+            if name.startswith(prefix)
+        }
+
+    logged_metrics = callback_metrics
+
+    @property
+    def should_stop(self) -> bool:
+        return False
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        warnings.warn("A client cannot set `should_stop` for a run. Use `plfed.callbacks.EarlyStopping`.", stacklevel=2)
 
     training = property(lambda self: self._context.stage == "train")
     validating = property(lambda self: self._context.stage == "val")
