@@ -1,6 +1,7 @@
 """plfed's own metrics. They need not be told the number of classes, and score a whole cohort of clients at once."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from plfed.checks import check_choice
 from plfed.metrics.base import CohortMetric
@@ -30,14 +31,15 @@ FOR_CLASSES: dict[str, Callable[[], CohortMetric]] = {
     "average_precision": AveragePrecision,
     "ece": CalibrationError,
 }
+OF_ONE_CLASS = {"f1": F1, "average_precision": AveragePrecision}
 FOR_NUMBERS: dict[str, Callable[[], CohortMetric]] = {"rmse": RMSE, "mae": MAE, "r2": R2}
 
 
-def metrics_by_name(names: Sequence[str]) -> dict[str, CohortMetric]:
-    """New metrics, as ``configure_metrics`` returns them.
+def metrics_by_name(names: Sequence[str], positive: int = 1) -> dict[str, CohortMetric]:
+    """New metrics for ``configure_metrics``. Of two classes, F1 and average precision score ``positive``.
 
     >>> metrics_by_name(["accuracy", "auroc"])
     {'accuracy': Accuracy(), 'auroc': AUROC()}
     """
-    known = FOR_CLASSES | FOR_NUMBERS
+    known = FOR_CLASSES | FOR_NUMBERS | {name: partial(kind, positive) for name, kind in OF_ONE_CLASS.items()}
     return {name: known[check_choice("metrics", name, tuple(known))]() for name in names}

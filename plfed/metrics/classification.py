@@ -1,12 +1,13 @@
 """The scores of a classifier.
 
 Outputs are ``[N, classes, ...]``, one value a target for two classes, or ``[N, labels]`` for several labels at once.
-A mean over classes or labels covers those that occur in the targets. Of two classes, class 1 is the positive one.
+A mean over classes or labels covers those that occur in the targets.
 """
 
 import torch
 from torch import Tensor
 
+from plfed.checks import check_choice
 from plfed.metrics.base import CollectedMetric, SummedMetric
 from plfed.metrics.outputs import Predictions
 from plfed.metrics.ranking import curve_areas
@@ -51,16 +52,20 @@ class BalancedAccuracy(SummedMetric):
 
 
 class F1(SummedMetric):
-    """2·hits / (targets + predictions): of class 1 where there are two, and otherwise the mean over classes."""
+    """2·hits / (targets + predictions): of the ``positive`` one of two classes, and otherwise the mean over them."""
 
     higher_is_better = True
+
+    def __init__(self, positive: int = 1) -> None:
+        super().__init__()
+        self.positive = check_choice("positive", positive, (0, 1))
 
     def measure(self, batch: Predictions) -> Tensor:
         return count_by_class(batch)
 
     def score(self, totals: Tensor) -> Tensor:
         two_classes = totals.shape[3] == 3
-        hits, targets, predictions = (totals[..., 1] if two_classes else totals[:, :, 0]).unbind(1)
+        hits, targets, predictions = (totals[..., self.positive] if two_classes else totals[:, :, 0]).unbind(1)
         each = 2 * hits / (targets + predictions)
         return each[:, 0] if each.shape[1] == 1 else mean_where(each, targets != 0)
 
@@ -118,7 +123,21 @@ class AUROC(_CurveArea):
 
 
 class AveragePrecision(_CurveArea):
-    """The area under the steps of the precision-recall curve, of each class against the rest. It needs a positive."""
+    """The area under the steps of the precision-recall curve, of each class against the rest.
+
+    Of two classes it is that of the ``positive`` one, which needs a sample.
+    """
+
+    def __init__(self, positive: int = 1) -> None:
+        super().__init__()
+        self.positive = check_choice("positive", positive, (0, 1))
+
+    def measure(self, batch: Predictions) -> Tensor:
+        ranked = rank_by_class(batch)
+        if self.positive or batch.scores.shape[3] != 2:
+            return ranked
+        scores, ones, zeros = ranked.unbind(2)
+        return torch.stack([-scores, zeros, ones], 2)
 
     def score(self, samples: Tensor, owners: Tensor, clients: int) -> Tensor:
         return self._areas(samples, owners, clients)[1].nanmean(1)

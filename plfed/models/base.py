@@ -15,7 +15,7 @@ from plfed.data.batches import as_class_target
 from plfed.data.info import DataInfo
 from plfed.metrics import FOR_CLASSES, FOR_NUMBERS, metrics_by_name
 from plfed.metrics.outputs import OUTPUT_KINDS
-from plfed.models.classes import check_class_weights, read_labels, weigh_classes
+from plfed.models.classes import check_class_weights, find_positive, read_labels, weigh_classes
 from plfed.models.regression import Rescale, regression_metrics
 from plfed.models.surgery import load_weights
 
@@ -34,6 +34,7 @@ class SupervisedModel(ClientModule):
         multilabel: Whether a target is a row of 0s and 1s, with a label in each column. By default the data decides.
         output_kind: What the output holds, where plfed should not find that out itself: ``logits``, ``probabilities``,
             ``multilabel_logits``, ``multilabel_probabilities`` or ``numbers``.
+        positive_class: The one of two classes that ``f1`` and ``average_precision`` describe. By default, the second.
     """
 
     _class_weight: Tensor | None
@@ -47,6 +48,7 @@ class SupervisedModel(ClientModule):
         class_weights: Literal["balanced"] | list[float] | dict[str | int, float] | None = None,
         multilabel: bool | None = None,
         output_kind: str | None = None,
+        positive_class: str | int | None = None,
     ) -> None:
         super().__init__()
         self.lr = check_range("lr", lr)
@@ -60,7 +62,9 @@ class SupervisedModel(ClientModule):
             self.output_kind = check_choice("output_kind", output_kind, OUTPUT_KINDS)
         listed = self.class_weights if isinstance(self.class_weights, list) else None
         self.register_buffer("_class_weight", listed and torch.tensor(listed, dtype=torch.float64), persistent=False)
-        if self.class_weights and not listed and not overrides(self, "build"):
+        self.positive_class, self._positive = positive_class, 1
+        needs_data = positive_class is not None or (self.class_weights and not listed)
+        if needs_data and not overrides(self, "build"):
             vars(self)["build"] = self._take_task  # Only a model with a `build` makes the trainer look at the data.
 
     def _take_task(self, info: DataInfo, least_classes: int | None = None, numbers: bool = False) -> DataInfo:
@@ -82,6 +86,8 @@ class SupervisedModel(ClientModule):
             info = replace(info, num_classes=max(info.num_classes, 0 if self.multilabel else least_classes or 0))
         if self.class_weights:
             self._class_weight = weigh_classes(self.class_weights, info, self.multilabel).to(self.device)
+        if self.positive_class is not None or not self.multilabel:
+            self._positive = find_positive(self.positive_class, info, self.metric_names or ())
         self.task_info = replace(info, targets=None, word_vectors=None)
         return info
 
@@ -121,7 +127,7 @@ class SupervisedModel(ClientModule):
             raise ValueError(
                 f"`metrics` has {wrong[0]}, and this model's targets are {targets}. Choose among: {', '.join(fitting)}."
             )
-        return metrics_by_name(self.metric_names)
+        return metrics_by_name(self.metric_names, self._positive)
 
     def configure_optimizers(self) -> Any:
         return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=self.momentum, weight_decay=self.weight_decay)

@@ -1,15 +1,16 @@
 """What a ready model makes of its targets: one class or several labels, and each one's weight in the loss."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plfed.checks import check_positive
+from plfed.checks import check_choice, check_positive
 from plfed.data.info import DataInfo
+from plfed.metrics import OF_ONE_CLASS
 
 log = logging.getLogger("plfed")
 
@@ -84,3 +85,16 @@ def weigh_classes(weights: ClassWeights, info: DataInfo, multilabel: bool) -> Te
         return (negatives / positives).where(negatives * positives > 0, 1)
     counts = info.targets.class_counts(classes).double()
     return (counts.sum() / (counts.count_nonzero() * counts)).where(counts > 0, 1)
+
+
+def find_positive(name: str | int | None, info: DataInfo, metrics: Collection[str]) -> int:
+    """The index of the class that F1 and average precision describe, where there are two."""
+    names = info.class_names or ("0", "1")
+    if name is None:
+        if info.num_classes == 2 and names != ("0", "1") and (concerned := [m for m in metrics if m in OF_ONE_CLASS]):
+            message = "The positive class of %s is %r. The model's `positive_class` changes that."
+            log.info(message, " and ".join(concerned), names[-1])
+        return 1
+    if info.num_classes != 2:
+        raise ValueError("`positive_class` chooses one of two classes, and the data does not have two. Leave it out.")
+    return names.index(check_choice("positive_class", str(name), names))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from sklearn.metrics import average_precision_score, f1_score
 from sklearn.utils.class_weight import compute_class_weight
 from torch import nn
 from torch.nn import functional as F
@@ -88,6 +89,18 @@ def test_class_weights_by_name_and_as_a_list():
         assert model.state_dict().keys() == {"head.0.weight", "head.0.bias"}
 
 
+@pytest.mark.parametrize(("given", "positive"), [(None, 1), ("sick", 0)])
+def test_f1_and_average_precision_describe_the_positive_class(given, positive, caplog):
+    labels = (X[:, 0] < 0.5).long()
+    (data := clients(labels)).class_names = ("sick", "well")
+    trainer = fit(Linear(metrics=["f1", "average_precision"], positive_class=given), data, FedAvg(), 1)
+    scores, chances = trainer.test(verbose=False), trainer.predict("a", TensorDataset(X)).softmax(1)
+    assert scores["test/personal/f1"] == pytest.approx(f1_score(labels, chances.argmax(1), pos_label=positive))
+    expected = average_precision_score(labels, chances[:, positive], pos_label=positive)
+    assert scores["test/personal/average_precision"] == pytest.approx(expected)
+    assert ("is 'well'" in caplog.text) == (given is None)
+
+
 @pytest.mark.parametrize("compact", [False, True])
 def test_a_model_starts_from_an_export(compact):
     trainer = fit(MLP([5]), clients(Y), FedPer())
@@ -112,6 +125,8 @@ def test_a_model_starts_from_an_export(compact):
         ({"class_weights": [1, 0, 2]}, Y, r"class_weights\[1\]"),
         ({"class_weights": {"cat": 2}}, Y, "'cat', which is no class"),
         ({"multilabel": True}, Y, "other than 0 and 1"),
+        ({"positive_class": 2}, Y, "one of two classes"),
+        ({"positive_class": "yes"}, Y > 0, "Choose one of: 0, 1"),
         ({"weights": "."}, Y, "no export"),
     ],
 )
