@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def unescape_cell(text: str) -> str:
 
 
 def columns_of(rows: Iterable[Mapping[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
+    return list(dict.fromkeys(chain.from_iterable(rows)))
 
 
 def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], header: bool = True) -> str:
@@ -30,11 +31,21 @@ def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], header: 
     writer = csv.writer(text := io.StringIO())
     if header:
         writer.writerow(map(escape_cell, columns))
-    writer.writerows([escape_cell(row.get(column, "")) for column in columns] for row in rows)
+    cells = (map(row.get, columns) for row in rows)  # The writer leaves None empty.
+    writer.writerows([escape_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in cells)
     return text.getvalue()
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
     """The rows of a file from :func:`csv_text`, without their empty cells."""
     with path.open(newline="", encoding="utf-8") as file:
-        return [{unescape_cell(k): unescape_cell(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+        rows = filter(None, csv.reader(file))
+        names = [unescape_cell(name) for name in next(rows, ())]
+        return [
+            {
+                name: unescape_cell(cell) if cell[0] == "'" else cell
+                for name, cell in zip(names, row, strict=False)
+                if cell
+            }
+            for row in rows
+        ]
