@@ -18,7 +18,7 @@ from plfed.study.selection import Entry
 from plfed.study.units import capitalised, metric_title
 
 _FEWEST_POINTS = 9
-_RISE, _FALL = 0.01, 0.05
+_RISE, _LAST_STEP, _FALL = 0.01, 0.05, 0.05
 _EDGE = 0.1
 _EXPLODED = 10
 _UNEQUAL_PASSES = 3
@@ -113,6 +113,8 @@ def _rising(results: Results) -> Iterator[str]:
         score, loss = (_curve(entry, name) for name in (results.criterion, "train/loss"))
         if len(score) >= _FEWEST_POINTS:
             rising += [entry.name] * bool(scored > 2 / 3 and _late_rise(sign * score) > _RISE * abs(score[-1]))
+        elif len(score) > 1 and scored > 2 / 3 and sign * (score[-1] - score[-2]) > _LAST_STEP * abs(score[-1]):
+            rising.append(entry.name)
         elif len(loss) >= _FEWEST_POINTS:
             falling += [entry.name] * bool(_late_rise(-loss) > _FALL * abs(loss[0]))
     for names, what in ((rising, "validation score was still improving"), (falling, "training loss was still falling")):

@@ -9,6 +9,8 @@ from plfed.study.results import Results
 from plfed.study.selection import Entry
 from plfed.study.units import Unit, byte_size, duration, metric_title
 
+_BY_CHANCE = 0.025
+
 
 class Finding(NamedTuple):
     title: str
@@ -49,16 +51,18 @@ def findings(results: Results, unit: Unit) -> Iterator[Finding]:
 
 
 def _most_helped(results: Results, entries: list[Entry], baseline: str, unit: Unit) -> Finding:
-    """The federated algorithm that helps the most clients, less those it harms. One that helps nobody is not named."""
+    """The federated algorithm that helps the most clients, less those it harms. Chance alone wins no title."""
     shares = {entry: tuple(map(results.gains(entry).share, ("helped", "harmed"))) for entry in entries}
-    if not (helpful := [entry for entry in entries if shares[entry][0]]):
+    if not (helpful := [entry for entry in entries if shares[entry][0] > max(shares[entry][1], _BY_CHANCE)]):
         detail = f"The test samples show no client that gains from federation, against {baseline}."
-        return Finding("Clients helped", "None", None, detail)
+        if any(helped for helped, _ in shares.values()):
+            detail = f"Against {baseline}, no federated method helps more clients than it harms and than chance would."
+        return Finding("Clients helped", "None shown", None, detail)
     best = max(helpful, key=lambda e: (shares[e][0] - shares[e][1], (results.gains(e).mean or (0,))[0]))
     helped, harmed = shares[best]
     detail = f"Against {baseline}, {harmed:.1%} are harmed and {max(1 - helped - harmed, 0):.1%} undecided."
-    if helped <= 0.025:
-        detail += " As many may seem helped by chance."
+    if len(entries) > 1:
+        detail += f" The best of {len(entries)} methods owes something to luck."
     return Finding("Most clients helped" if len(entries) > 1 else "Clients helped", f"{helped:.1%}", best.name, detail)
 
 

@@ -156,7 +156,8 @@ def _client_table(results: Results, unit: Unit) -> dict[str, Any] | None:
     if not results.scored:
         return None
     table = ClientTable(results, unit)
-    others = [entry for entry in results.scored if entry is not results.baseline] or results.scored
+    others = [entry for entry in results.scored if entry is not results.baseline]
+    others = [entry for entry in others if entry.runs[0].algorithm != "Pooled"] or others or results.scored
     best = max(others, key=lambda entry: results.sign * statistics.fmean(table.scores[entry].values() or [0]))
     listed = table.clients if len(table.clients) <= _LISTED_CLIENTS else table.from_the_worst(best)[:_LISTED_CLIENTS]
     return {"table": table, "listed": listed, "by": best.name, "gains": bool(results.gains(best))}

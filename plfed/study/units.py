@@ -42,7 +42,7 @@ class Unit:
         return f"{mean} ± {self.number(value.margin)}"
 
     def span(self, low: float, high: float, signed: bool = True) -> str:
-        if not math.isfinite(low):
+        if not math.isfinite(low) or (low, high) == (-1, 1):
             return "too few samples"
         return f"{self.number(low, signed)} to {self.number(high, signed)}"
 

@@ -1,17 +1,15 @@
 """The figures of the page on comparing: ``python -m tests.benchmarks.studies coverage``, or ``report``."""
 
-import json
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from plfed.study import write_report
 from plfed.study.intervals import verdicts
-from tests.study.studies import write_study
+from tests.study.studies import write_study, write_terms
 from tests.study.test_intervals import REFERENCE, TRUE_GAINS, simulate
 
 SIZES, REPEATS = (16, 50, 200), 2000
@@ -38,14 +36,10 @@ def report():
         folder = write_study(listed, folder=Path(scratch))
         trivial = {
             "pooled": {"test/personal/accuracy": 0.5},
-            "clients": dict.fromkeys(ids, {"test/personal/accuracy": 0.5}),
+            "clients": {client: {"test/personal/accuracy": 0.5} for client in ids},
         }
         for number, own in enumerate(right):
-            terms = np.stack([own.ravel(), np.full(own.size, 1 / SAMPLES)], 1)
-            arrays = {"accuracy/terms": terms, "accuracy/counts": np.full(CLIENTS, SAMPLES)}
-            safetensors.numpy.save_file(arrays, folder / f"run-{number}/terms.safetensors")
-            found = {"round": 2, "samples": dict.fromkeys(ids, SAMPLES), "classes": 2, "trivial": trivial}
-            (folder / f"run-{number}/assessment.json").write_text(json.dumps(found))
+            write_terms(folder / f"run-{number}", ids, own, classes=2, trivial=trivial)
         start, used = time.perf_counter(), time.process_time()
         size = write_report(folder).stat().st_size
         print(f"{time.perf_counter() - start:.1f} s, {time.process_time() - used:.1f} s of CPU, {size / 1e6:.1f} MB")

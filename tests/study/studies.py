@@ -1,10 +1,14 @@
 """Studies with chosen scores, written without training."""
 
+import json
 import math
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
+
 from plfed.runs.folder import RunFolder
-from plfed.study.folder import Design, Trial, lay_out, record_outcome
+from plfed.study.folder import ASSESSMENT, TERMS, Design, Trial, lay_out, record_outcome
 
 
 def write_study(runs, metric="accuracy", higher=True, folder=Path("s")):
@@ -27,3 +31,11 @@ def write_study(runs, metric="accuracy", higher=True, folder=Path("s")):
         home.write_metrics([{"round": i, f"val/personal/{metric}": validation * i / 2, **costs} for i in (1, 2)])
         record_outcome(home.path)
     return folder
+
+
+def write_terms(home, clients, right, **more):
+    """Give a run its results sample by sample. ``right`` has a row a client."""
+    terms = np.stack([right.ravel(), np.full(right.size, 1 / right.shape[1])], 1)
+    arrays = {"accuracy/terms": terms, "accuracy/counts": np.full(*right.shape)}
+    safetensors.numpy.save_file(arrays, home / TERMS)
+    (home / ASSESSMENT).write_text(json.dumps({"round": 2, "samples": dict.fromkeys(clients, right.shape[1]), **more}))

@@ -5,10 +5,12 @@ import pytest
 
 from plfed.runs.folder import RunFolder
 from plfed.study import load_study
+from plfed.study.findings import findings
 from plfed.study.intervals import Estimate
+from plfed.study.results import Results
 from plfed.study.units import PERCENT
 from tests.cli.helpers import rows, summary
-from tests.study.studies import write_study
+from tests.study.studies import write_study, write_terms
 
 ROUNDS = np.arange(1, 31)
 NOISE = np.random.default_rng(0).normal(0, 0.01, 30)
@@ -16,7 +18,12 @@ NOISE = np.random.default_rng(0).normal(0, 0.01, 30)
 
 @pytest.mark.parametrize(
     ("curve", "flagged"),
-    [(0.5 + 0.01 * ROUNDS + NOISE, True), (0.8 - 0.5**ROUNDS + NOISE, False), (0.8 - 0.01 * ROUNDS, False)],
+    [
+        (0.5 + 0.01 * ROUNDS + NOISE, True),
+        (0.8 - 0.5**ROUNDS + NOISE, False),
+        (0.8 - 0.01 * ROUNDS, False),
+        (np.where(ROUNDS % 10, np.nan, 0.02 * ROUNDS), True),
+    ],
 )
 def test_a_curve_that_is_still_rising(curve, flagged):
     home = RunFolder(write_study([("FedAvg", {}, 0, 0.5, {"a": 0.5})]) / "run-0")
@@ -30,7 +37,8 @@ def test_a_value_at_the_edge_of_the_grid(values, best, end):
     study = load_study(
         write_study([("Ditto", {"algorithm.mu": mu}, 0, float(mu == best), {"a": 0.5}) for mu in values])
     )
-    assert [note.rpartition(": ")[2] for note in study.notes] == [f"Ditto's mu at the {end} end."] * bool(end)
+    edges = [note.rpartition(": ")[2] for note in study.notes if "edge" in note]
+    assert edges == [f"Ditto's mu at the {end} end."] * bool(end)
 
 
 def test_a_loss_that_has_exploded_while_staying_finite():
@@ -53,3 +61,20 @@ def test_auroc_leads_and_chooses_by_the_client_mean():
 def test_a_percentage_stays_between_0_and_100():
     shown = [PERCENT.estimate(Estimate(*pair)) for pair in ((0.5, 0.1), (0.98, 0.05), (0.05, 0.2))]
     assert shown == ["50.0 ± 10.0", "98.0 (93.0 to 100.0)", "5.0 (0.0 to 25.0)"]
+
+
+@pytest.mark.parametrize(("helped", "harmed", "named"), [(0, 0, False), (2, 0, False), (10, 20, False), (20, 10, True)])
+def test_only_a_method_that_helps_beyond_chance_is_named(helped, harmed, named):
+    """Of 100 clients with ten samples each, some go from none right to all right, and some the other way."""
+    local = np.r_[np.ones(harmed), np.zeros(100 - harmed)]
+    right = {"Local": local, "FedAvg": np.r_[np.zeros(100 - helped), np.ones(helped)]}
+    ids = list(map(str, range(100)))
+    folder = write_study([(name, {}, 0, 0.5, dict(zip(ids, own, strict=True))) for name, own in right.items()])
+    for number, own in enumerate(right.values()):
+        write_terms(folder / f"run-{number}", ids, own[:, None].repeat(10, 1))
+    results = Results(folder)
+    assert [results.gains(results.entries[1]).share(own) for own in ("helped", "harmed")] == [
+        helped / 100,
+        harmed / 100,
+    ]
+    assert (list(findings(results, PERCENT))[-1].subject == "FedAvg") == named
