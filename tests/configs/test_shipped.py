@@ -82,6 +82,7 @@ def entries_of(study):
 
 def test_no_config_is_left_out():
     shipped = {path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.yaml")}
+    shipped -= {f"lora/{path.name}" for path in CONFIGS.glob("lora/*.yaml")}  # tests/pretrained runs each of them.
     entries = [*entries_of(LEADERBOARD), *entries_of("leaderboard/further.yaml")]
     assert shipped == {*" ".join([*FITS, *STUDIES]).split(), NEWCOMERS, DIRICHLET, HOSPITALS, *entries}
 
