@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -20,6 +21,7 @@ from plfed.devices import download
 COMPUTED = "computed"  # The reduction of a score that was worked out once from all of a client's samples.
 REDUCTIONS = {"mean": np.add, "sum": np.add, "max": np.maximum, "min": np.minimum}
 UNDEFINED = "_undefined"
+_ROWS_AT_ONCE = 4096
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ece\b|perplexity|distance", re.IGNORECASE)
 
 
@@ -78,6 +80,38 @@ class Column:
         figures = {} if self.pooled is None else {name: self.pooled}
         figures |= spread(name, self.values, self.higher) if len(self.values) else {}
         return figures | ({name + UNDEFINED: self.undefined} if self.undefined else {})
+
+
+class Scores:
+    """Scores by full name: ``overall``, and for each of the ``clients`` by id."""
+
+    def __init__(self, overall: dict[str, float] | None = None) -> None:
+        self.overall = overall or {}
+        self._columns: Mapping[str, Column] = {}
+        self._ids: Sequence[str] = ()
+        self._scored: Sequence[int] | np.ndarray = ()
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Column], ids: Sequence[str], scored: np.ndarray) -> "Scores":
+        """The scores of the clients at the indices ``scored``."""
+        scores = cls({key: value for name, column in columns.items() for key, value in column.summary(name).items()})
+        scores._columns, scores._ids, scores._scored = columns, ids, scored
+        return scores
+
+    @cached_property
+    def clients(self) -> dict[str, dict[str, float]]:
+        rows = list(self.rows(len(self._ids)))
+        return {self._ids[client]: rows[client] for client in self._scored}
+
+    def rows(self, count: int) -> Iterator[dict[str, float]]:
+        """The scores of each of the first ``count`` clients, made a few at a time, as there may be millions."""
+        for start in range(0, count, _ROWS_AT_ONCE):
+            rows: list[dict[str, float]] = [{} for _ in range(min(_ROWS_AT_ONCE, count - start))]
+            for name, column in self._columns.items():
+                own = slice(*column.clients.searchsorted([start, start + len(rows)]))
+                for row, value in zip((column.clients[own] - start).tolist(), column.values[own].tolist(), strict=True):
+                    rows[row][name] = value
+            yield from rows
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +11,12 @@ from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
 from plfed.devices import HOST
-from plfed.engine.evaluation.accumulation import Column, ScoreTable, named_metrics
+from plfed.engine.evaluation.accumulation import Column, Scores, ScoreTable, named_metrics
 from plfed.engine.evaluation.client_models import ClientModels
 from plfed.engine.evaluation.configured_metrics import ConfiguredMetrics
 from plfed.engine.evaluation.epochs import Epochs, Step
@@ -35,15 +36,9 @@ from plfed.internals import tree_map, tree_map_only
 from plfed.metrics.outputs import OutputFormat
 from plfed.seeding import derive_seed
 
+__all__ = ["Scores", "score"]
+
 log = logging.getLogger("plfed")
-
-
-@dataclass
-class Scores:
-    """Scores by full name: over everyone, and for each client id."""
-
-    overall: dict[str, float] = field(default_factory=dict)
-    clients: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -63,33 +58,29 @@ def score(models: ClientModels, split: str, label: str | None = None) -> Scores:
     simulation = models.simulation
     datasets, ids = getattr(simulation.clients, split), simulation.ids
     corrupt = simulation.attackers.clients if simulation.attackers else ()
-    sizes = {c: n for c, name in enumerate(ids) if c not in corrupt and name in datasets and (n := len(datasets[name]))}
+    sizes = np.array([0 if c in corrupt else len(datasets.get(name, ())) for c, name in enumerate(ids)])
+    count = int(np.count_nonzero(sizes))
     shared = simulation.global_model
     if shared is not None and ~shared.part:
         shared = None
 
     with simulation.model.attached():
-        personal = _Pass(models, split, "personal", len(sizes), shared)
+        personal = _Pass(models, split, "personal", count, shared)
         columns = {"personal": personal.run(chain.from_iterable(map(models.cohorts, _blocks(simulation, sizes))))}
         if shared is not None and personal.is_shared:
             columns["global"] = columns["personal"]
         elif shared is not None:
             cohorts = ((members, shared) for members in personal.cohorts)
-            columns["global"] = _Pass(models, split, "global", len(sizes), shared).run(cohorts)
+            columns["global"] = _Pass(models, split, "global", count, shared).run(cohorts)
 
-    scores, rows = Scores(), defaultdict(dict)
-    for kind, found in columns.items():
-        for name, column in found.items():
-            scores.overall |= column.summary(full_name := f"{label or split}/{kind}/{name}")
-            for client, value in zip(column.clients.tolist(), column.values.tolist(), strict=True):
-                rows[client][full_name] = value
-    scores.clients = {ids[client]: rows[client] for client in sizes}
-    return scores
+    named = {f"{label or split}/{kind}/{name}": own for kind, found in columns.items() for name, own in found.items()}
+    return Scores.of(named, ids, np.flatnonzero(sizes))
 
 
-def _blocks(simulation: Simulation, sizes: Mapping[int, int]) -> list[list[int]]:
+def _blocks(simulation: Simulation, sizes: np.ndarray) -> list[list[int]]:
     """The clients in blocks of a cohort for each rank, with like ``sizes`` together, since only those share a call."""
-    clients, budget = sorted(sizes, key=sizes.__getitem__), simulation.options.cohort_memory
+    order, budget = sizes.argsort(kind="stable"), simulation.options.cohort_memory
+    clients = order[sizes[order] > 0].tolist()
     first = next(split_into_cohorts(clients[-LARGEST_COHORT:], simulation.sizes, simulation.runtime, budget), [])
     if len(first) < FEWEST_WORTH_STACKING:
         return [clients]
