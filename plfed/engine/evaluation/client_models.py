@@ -4,7 +4,6 @@ import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from plfed.engine.execution.forward import predict
