@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -38,14 +38,12 @@ def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], header: 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
     """The rows of a file from :func:`csv_text`, without their empty cells."""
-    with path.open(newline="", encoding="utf-8") as file:
-        rows = filter(None, csv.reader(file))
-        names = [unescape_cell(name) for name in next(rows, ())]
-        return [
-            {
-                name: unescape_cell(cell) if cell[0] == "'" else cell
-                for name, cell in zip(names, row, strict=False)
-                if cell
-            }
-            for row in rows
-        ]
+    return list(parse_csv(path.read_bytes())[1])
+
+
+def parse_csv(contents: bytes) -> tuple[list[str], Iterator[dict[str, str]]]:
+    """The columns, and the rows of :func:`read_csv` one at a time."""
+    lines = filter(None, csv.reader(io.TextIOWrapper(io.BytesIO(contents), "utf-8", newline="")))
+    names = [unescape_cell(name) for name in next(lines, ())]
+    cells = (zip(names, line, strict=False) for line in lines)
+    return names, ({name: unescape_cell(c) if c[0] == "'" else c for name, c in row if c} for row in cells)

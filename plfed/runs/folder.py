@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from plfed.atomic import naming, replace_file
-from plfed.runs.csv_files import columns_of, csv_text, read_csv
+from plfed.runs.csv_files import columns_of, csv_text, parse_csv
 
 FORMAT_VERSION = 1
 RUN_FILES = ("config.yaml", "metrics.csv", "clients.csv", "summary.json", "checkpoints")
 RUNS = Path("runs")
 PYTHON_NOTE = "# This run was started from Python. These are its settings; run that program to repeat it.\n"
+
+Rows = Iterable[Mapping[str, Any]]
 
 
 def is_run_folder(path: Path) -> bool:
@@ -112,22 +114,23 @@ class RunFolder:
                 )
             self._metrics_behind = True
 
-    def write_results(self, summary: Mapping[str, Any], clients: Sequence[Mapping[str, Any]]) -> None:
+    def write_results(self, summary: Mapping[str, Any], clients: Rows, columns: Sequence[str] = ()) -> None:
         finite = {k: v for k, v in summary.items() if not isinstance(v, float) or math.isfinite(v)}
         self.path.mkdir(parents=True, exist_ok=True)
-        replace_file(self.path / "clients.csv", csv_text(clients, columns_of(clients)))
+        replace_file(self.path / "clients.csv", csv_text(clients, columns or columns_of(clients)))
         replace_file(self.path / "summary.json", json.dumps(finite, indent=2, default=float) + "\n")
 
-    def update_results(self, summary: Mapping[str, Any], clients: Sequence[Mapping[str, Any]]) -> None:
+    def update_results(self, summary: Mapping[str, Any], clients: Rows) -> None:
         """Write the results, keeping the scores that the same round has already."""
+        columns = columns_of(clients)
         if (saved := self._summary()).get("round") == summary["round"]:
             summary = saved | {name: value for name, value in summary.items() if "/" in name}
             path = self.path / "clients.csv"
-            rows = {row.get("client", ""): row for row in (read_csv(path) if path.exists() else ())}
-            clients = [_numbers(rows.get(row["client"], {})) | dict(row) for row in clients]
-        self.write_results(summary, clients)
+            earlier_columns, earlier = parse_csv(path.read_bytes() if path.exists() else b"")
+            columns, clients = list(dict.fromkeys([*earlier_columns, *columns])), _on_top_of(earlier, clients)
+        self.write_results(summary, clients, columns)
 
-    def add_results(self, summary: Mapping[str, Any], clients: Sequence[Mapping[str, Any]]) -> None:
+    def add_results(self, summary: Mapping[str, Any], clients: Rows) -> None:
         """Add scores to the final results. Those of another round go to ``scores/round-N/``."""
         final = self._summary().get("round") == summary["round"]
         (self if final else self._of_round(summary["round"])).update_results(summary, clients)
@@ -142,6 +145,15 @@ class RunFolder:
             if isinstance(summary, dict) and isinstance(summary.get("round"), int):
                 return summary
         return {}
+
+
+def _on_top_of(earlier: Iterator[dict[str, str]], clients: Rows) -> Iterator[dict[str, Any]]:
+    """Each row with what the same client's ``earlier`` row had besides. Few are held at a time."""
+    passed: dict[str, dict[str, str]] = {}
+    for row in clients:
+        while row["client"] not in passed and (old := next(earlier, None)) is not None:
+            passed[old.get("client", "")] = old
+        yield _numbers(passed.pop(row["client"], {})) | dict(row)
 
 
 def _numbers(row: Mapping[str, str]) -> dict[str, Any]:

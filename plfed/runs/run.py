@@ -1,7 +1,7 @@
 """A run that is open: its simulation, its folder and how far it has come."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -124,7 +124,7 @@ class Run:
         self.simulation.ranks.on_first(record)
         return scores.overall
 
-    def results(self, scores: Scores) -> tuple[dict[str, Any], Sequence[dict[str, Any]]]:
+    def results(self, scores: Scores) -> tuple[dict[str, Any], Iterable[dict[str, Any]]]:
         """The summary, and the clients' rows."""
         return summarize(self.simulation, self.progress, scores), client_rows(self.simulation, self.progress, scores)
 
