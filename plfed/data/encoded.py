@@ -1,6 +1,6 @@
 """The base of data whose raw inputs, such as cells or words, become tensors by a rule learned from training samples."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -134,10 +134,10 @@ def _joined(rows: dict[TensorDataset, Tensor]) -> list[Tensor]:
 
 def _rows_by_root(datasets: Iterable[Any]) -> dict[TensorDataset, Tensor]:
     """The rows, in rising order, that nested subsets take from each underlying dataset."""
-    found: dict[TensorDataset, list[int]] = {}
+    found: dict[TensorDataset, list[np.ndarray]] = {}
     for dataset in datasets:
-        rows: Sequence[int] = range(len(dataset))
+        rows = np.arange(len(dataset))
         while isinstance(dataset, Subset):
-            rows, dataset = [dataset.indices[row] for row in rows], dataset.dataset
-        found.setdefault(dataset, []).extend(rows)
-    return {root: torch.from_numpy(np.sort(rows)) for root, rows in found.items()}
+            rows, dataset = np.asarray(dataset.indices, dtype=np.int64)[rows], dataset.dataset
+        found.setdefault(dataset, []).append(rows)
+    return {root: torch.from_numpy(np.sort(np.concatenate(rows))) for root, rows in found.items()}

@@ -92,4 +92,4 @@ def test_inverted_pixels_have_a_ground_of_zero_and_belong_to_their_run():
     with pytest.raises(ValueError, match="trained with `invert` false"):
         data.read_as_stored({})
     with pytest.raises(ValueError, match="trained with `invert` true"):
-        FEMNISTLetters("femnist").read_as_stored(data.state_dict())
+        FEMNISTLetters().read_as_stored(data.state_dict())

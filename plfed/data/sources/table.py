@@ -135,7 +135,7 @@ class Table(EncodedDataModule):
         values = Values(self._read(), self.missing_values, self.exact_columns, self._rules)
         targets = read_targets(values, self._column(values, self.label_column), *self.known_task(self.task))
         self.class_names = targets.class_names
-        by_file = np.array([_ORDER.index(file.split) for file in values.sheet.files])[values.sheet.sources]
+        by_file = np.array([_ORDER.index(file.split) for file in values.sheet.files], np.int8)[values.sheet.sources]
         splits = by_file.copy() if self.split_column is None else self._splits(values)
         if self.merge_splits and (self.split_column or self.time_column):  # The rows keep their one order.
             splits[splits == _ORDER.index("test")] = 0

@@ -60,6 +60,8 @@ class TableEncoder:
             read = self.values.required_numbers if kind == "number" else self.values.numbers
             numbers = None if kind == "category" else read(column)
             described = self._categories(column, rows) if numbers is None else self._numbers(column, numbers[rows])
+            if numbers is not None and self.features.count(key) == 1:
+                self.values.settle(column, numbers)
             if isinstance(described, str):
                 self.values.remark(column, f"it {described}")
                 advice = " To use it, list it in `categorical_columns`." * (numbers is None)
@@ -116,6 +118,9 @@ class TableEncoder:
             self.values.remark(column, "it is learned from, although it seems to name each row's split", advice)
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
+        for item in rule["columns"]:
+            if item["kind"] != "category" and (column := self.values.sheet.columns.get(column_key(item["name"]))):
+                self.values.settle(column, self.values.required_numbers(column))
         if rule.get("scaling") != "client":
             return encode_rows(self.values, rule, pooled_scale)
         clients = self.rows_by_client()

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from plfed.data.io.tables.numbers import PLAIN
-from plfed.data.io.tables.sheet import matches
+from plfed.data.io.tables.sheet import in_pieces, matches
 
 DATE_FORMATS = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"),
@@ -22,7 +22,6 @@ _TIMES = ("%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p")
 _DAY_AND_TIME = r"(?s)^(?P<day>.*?)(?:\s+(?P<time>\d{1,2}:\d{1,2}(?::\d{1,2})?(?:\s+[AaPp][Mm])?))?$"
 _DATE_LIKE = re.compile(r"\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}\b|[A-Za-z]{3,9} \d{1,2}, \d{4}|\d{4}-\d\d-\d\dT")
 _USUAL_ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?$"
-_CHUNK = 50_000
 
 
 class Dates:
@@ -39,8 +38,12 @@ class Dates:
         likely = np.isnan(self._seconds) & matches(cells, r"^\d{4}[-\dW]")
         self._seconds[likely] = _each(cells.filter(likely), _iso_seconds)
         self._others = np.flatnonzero(np.isnan(self._seconds))
-        self._cells = cells.take(self._others)
-        self._days, times = (part.dictionary_encode() for part in _days_and_times(self._cells))
+        self._cells = cells.take(self._others) if len(self._others) < len(cells) else cells
+        pieces = (_days_and_times(self._cells[own]) for own in in_pieces(len(self._cells)))
+        self._days, times = (
+            pa.chunked_array(part).unify_dictionaries().combine_chunks()
+            for part in zip(*([own.dictionary_encode() for own in piece] for piece in pieces), strict=True)
+        )
         self._times = _each(times.dictionary, _time_of_day)[times.indices.to_numpy()]
 
     @property
@@ -54,9 +57,8 @@ class Dates:
             found = _until_failure(self._cells, date_format)
         else:
             found = _until_failure(self._days.dictionary, day_format)[self._days.indices.to_numpy()] + self._times
-        seconds = self._seconds.copy()
-        seconds[self._others] = found
-        return seconds / 86_400
+        self._seconds[self._others] = found
+        return self._seconds / 86_400
 
 
 def is_date(text: str, given: Sequence[str], formats: Sequence[str]) -> bool:
@@ -74,7 +76,7 @@ def _days_and_times(cells: pa.Array) -> list[pa.Array]:
 
 
 def _each(cells: pa.Array, read: Callable[[str], float]) -> np.ndarray:
-    texts = (text for start in range(0, len(cells), _CHUNK) for text in cells[start : start + _CHUNK].to_pylist())
+    texts = (text for own in in_pieces(len(cells)) for text in cells[own].to_pylist())
     return np.fromiter(map(read, texts), float, len(cells))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from plfed.data.io.tables.sheet import change, matches
+from plfed.data.io.tables.sheet import change, in_pieces, matches
 
 # What a cell shows of the decimal mark: 12 is the same with EITHER, 1.5 needs a POINT, and 1.234 is UNCLEAR.
 EITHER, POINT, COMMA, UNCLEAR = range(4)
@@ -34,6 +34,13 @@ class Readings(NamedTuple):
 
 def read_numbers(cells: pa.Array, stored: np.ndarray | None = None) -> Readings:
     """Read the ``cells`` that have no number in ``stored``. They may have grouping, a currency or a percent."""
+    pieces = [_read_piece(cells[own], None if stored is None else stored[own]) for own in in_pieces(len(cells))]
+    if all(np.isnan(piece.values).all() for piece in pieces):  # A column of text then takes no further memory.
+        return Readings(np.broadcast_to(np.nan, len(cells)), np.zeros(len(cells), np.int8), np.empty(0))
+    return Readings(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def _read_piece(cells: pa.Array, stored: np.ndarray | None) -> Readings:
     point = np.full(len(cells), np.nan) if stored is None else stored.copy()
     comma, written = point.copy(), np.flatnonzero(np.isnan(point))
     cells = cells.take(written) if len(written) < len(cells) else cells

@@ -62,13 +62,22 @@ class Values:
         self.remarks: dict[str, dict[str, None]] = {}
         self._readings: dict[str, Readings] = {}
         self._dated: dict[str, bool] = {}
-        self._days: dict[str, np.ndarray] = {}
+        self._settled: dict[str, np.ndarray] = {}
 
     def take(self, rows: np.ndarray) -> "Values":
         """The values of these rows only. Other rows' cells have no say in them."""
-        values = copy(self)
-        values.sheet, values._dated, values._days = self.sheet.take(rows), {}, {}
+        values, all_rows = copy(self), np.array_equal(rows, np.arange(len(self.sheet)))
+        values.sheet, values._dated, values._settled = self.sheet if all_rows else self.sheet.take(rows), {}, {}
         return values
+
+    def settle(self, column: Column, numbers: np.ndarray) -> None:
+        """Keep a column's :meth:`required_numbers` and :meth:`holds_dates`, and free the memory of its cells."""
+        self.holds_dates(column)
+        self._marks  # noqa: B018  It needs the cells of every column.
+        self._settled[column.name] = numbers
+        column.cells, column.codes = column.cells.take(np.arange(0)), np.arange(0)
+        self._readings.pop(column.name, None)
+        pa.default_memory_pool().release_unused()
 
     def remark(self, column: Column, remark: str, advice: str | None = None) -> None:
         """Note something about a column. With ``advice`` on how to override it, it is also a warning, given once."""
@@ -122,6 +131,8 @@ class Values:
 
     def required_numbers(self, column: Column) -> np.ndarray:
         """Each row's number, with NaN for an empty cell. A date counts days since 1970."""
+        if column.name in self._settled:
+            return self._settled[column.name]
         empty, readings = self.number_gaps(column), self._read(column)
         if (other := ~empty & np.isnan(readings.values)).any():
             if self.holds_dates(column):
@@ -240,17 +251,16 @@ class Values:
         return found
 
     def _dates(self, column: Column, empty: np.ndarray) -> np.ndarray:
-        if column.name not in self._days:
-            days = np.full(len(empty), np.nan)
-            for file, cells in self._by_file(column):
-                if len(filled := cells.start + np.flatnonzero(~empty[cells])):
-                    days[filled] = self._dates_of_file(file, column, filled)
-            self._days[column.name] = days
-        return self._days[column.name]
+        days = np.full(len(empty), np.nan)
+        for file, cells in self._by_file(column):
+            if len(filled := cells.start + np.flatnonzero(~empty[cells])):
+                days[filled] = self._dates_of_file(file, column, filled)
+        return days
 
     def _dates_of_file(self, file: TableFile, column: Column, cells: np.ndarray) -> np.ndarray:
         """Read the dates in every format that fits them all, and insist that those formats agree."""
-        dates, key, furthest = Dates(column.cells.take(cells)), column_key(column.name), 0
+        texts = column.cells if len(cells) == len(column.cells) else column.cells.take(cells)
+        dates, key, furthest = Dates(texts), column_key(column.name), 0
         if dates.all_iso:
             return dates.days(DATE_FORMATS[0])
         fitting: dict[str, np.ndarray] = {}
