@@ -1,5 +1,6 @@
 """Runs the pages' blocks in order, with few rounds. Those marked ``sh`` need a cluster, time or other files."""
 
+import os
 import shlex
 from pathlib import Path
 
@@ -19,6 +20,12 @@ def follow(page, faster=lambda command: []):
         elif language == "bash":
             for line in text.replace("\\\n", "").splitlines():
                 program, *args = shlex.split(line)
+                if program == "cd":  # As on another machine, the files that were written so far are not there.
+                    Path("away").mkdir()
+                    for path in {*Path().iterdir()} - {Path("away"), Path(args[0])}:
+                        path.rename("away" / path)
+                    os.chdir(args[0])
+                    continue
                 assert program == "plfed"
                 assert not main([*args, *faster(args[0])]).failed
 
@@ -29,12 +36,16 @@ def one_round(command):
 
 def test_the_tutorial():
     follow("tutorial.md", one_round)
-    table = {row["algorithm"]: row for row in rows("study/table.csv")}
+    table = {row["algorithm"]: row for row in rows("../away/study/table.csv")}
     assert [(name, row["status"]) for name, row in table.items() if row["gain"]] == [
         (name, "finished") for name in ("FedAvg", "FedAvgFT", "FedRep")
     ]
-    assert Path("study/report.html").exists() and Path("models/site-3.safetensors").exists()
-    assert {row["prediction"] for row in rows("predictions.csv")} == {"admitted", "home"}
+    assert Path("../away/study/report.html").exists() and Path("models/site-3.safetensors").exists()
+    assert sorted(os.listdir()) == ["models", "new.csv", "predictions.csv"]
+    assert [(row["patient_id"], row["client"]) for row in rows("predictions.csv")] == [
+        (f"00{number}", f"site-{number}") for number in (1, 2, 3)
+    ]
+    assert {row["prediction"] for row in rows("predictions.csv")} <= {"admitted", "home"}
 
 
 def test_the_command_line_page():
