@@ -12,6 +12,7 @@ from scipy import stats
 from plfed.study.configs import arguments_of
 from plfed.study.criteria import plain_name
 from plfed.study.folder import saved_config
+from plfed.study.gains import Gains
 from plfed.study.records import stacked
 from plfed.study.results import Results
 from plfed.study.selection import Entry
@@ -181,6 +182,12 @@ def _undefined(results: Results) -> Iterator[str]:
                     f"{capitalised(metric_title(metric))} is undefined for {len(lacking):,} of the clients, such as "
                     f"{lacking[0]!r}. Its client mean and its verdicts leave them out."
                 )
+        itself = Gains([run] * ("auroc" in results.metrics), [run], f"{results.split}/personal/auroc", 1)
+        if itself and (shaky := list(itself.clients.query("gain_low == -1").index)):
+            yield (
+                f"AUROC rests on too few samples of a class for an interval at {len(shaky):,} of the clients, such as "
+                f"{shaky[0]!r}. Its client mean counts them in full, so it may swing by chance."
+            )
 
 
 def _unvalidated(results: Results) -> Iterator[str]:

@@ -104,7 +104,12 @@ class Plotter:
         _label_bytes(traffic, 10 if len(sent) == 1 else 100)
         if legend_rows:
             lines = [Line2D([], [], color=self.colours[entry.name], lw=3) for entry in entries]
-            figure.legend(lines, list(map(short_name, entries)), loc="outside upper center", ncols=min(len(entries), 6))
+            figure.legend(
+                lines,
+                list(map(short_name, entries)),
+                loc="outside upper center",
+                ncols=math.ceil(len(entries) / legend_rows),
+            )
         return figure
 
     def spread(self) -> Figure | None:

@@ -45,7 +45,7 @@ def test_the_page_in_chromium(tmp_path):
         assert seen["images"] == [2000] * 6
         assert seen["scripts"] == seen["overflow"] == seen["broken"] == 0
         assert sorted(seen["clients"]) == sorted([*HOSTILE, ATTACK[:28]])
-        assert " ".join(seen["sections"]) == "results curves spread clients partition clusters settings config"
+        assert " ".join(seen["sections"]) == "notes results curves spread clients partition clusters settings config"
 
 
 def test_a_single_run_against_a_baseline():

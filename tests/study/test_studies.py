@@ -60,6 +60,7 @@ def test_verdicts_baselines_and_costs():
         share = (data.clients.test[client][:][1] == commonest).double().mean()
         assert clients.loc[("Local", client), "trivial"] == pytest.approx(float(share))
 
+    assert any("AUROC" in note and "such as 'a'" in note for note in study.notes)
     pd.testing.assert_frame_equal(load_study("s").table, study.table)
     assert list(pd.read_csv("s/client_scores.csv")) == list(study.clients)
     assert r"odd & 50 & " in (latex := Path("s/clients.tex").read_text()) and latex.count(r"\downarrow") >= 2
