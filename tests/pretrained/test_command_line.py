@@ -71,7 +71,7 @@ def test_a_language_model_learns_responses_and_writes_them(saved):
         run(f"fit {model} --model.max_new_tokens 3 --algorithm FedAvg {data} --trainer.max_rounds 30 {QUIET}")
         run("export --config run --output models")
         run("predict --export models --client site0 --input new.txt --output out.csv")
-        with pytest.raises(SystemExit):
+        with pytest.raises(ValueError, match="continuing prompts"):
             run("predict --config run")
     assert [row["prediction"] for row in rows("out.csv")] == ["great", "awful"]
 

@@ -59,7 +59,7 @@ class TimmModel(PretrainedModel):
     def _register(self, network: nn.Module) -> None:
         timm, inner = require("timm", self.extra), getattr(network, "get_base_model", lambda: network)()
         settings = timm.data.resolve_data_config({"img_size": self.image_size}, model=inner)
-        resize = timm.data.create_transform(**settings, normalize=False)
+        resize = _as_with_pillow(timm.data.create_transform(**settings, normalize=False))
         pixels = Pixels(_Preprocess(resize, settings["mean"], settings["std"]) if self.preprocess else None)
         pixels.channels = settings["input_size"][0]
         vars(self)["network"] = network  # Its layers are registered below, through the body and the head.
@@ -88,6 +88,15 @@ class TimmModel(PretrainedModel):
             hook.remove()
             network.train(self.training)
         return len(self.head_names) == 1 and self._lora is None and isinstance(head, nn.Linear) and seen[0] is output
+
+
+def _as_with_pillow(pipeline: Any) -> Any:
+    """timm's steps, resizing with torchvision's 8-bit kernel, which rounds as Pillow does."""
+    from torchvision.transforms import Resize, v2
+
+    steps = pipeline.transforms
+    pipeline.transforms = [v2.Resize(s.size, s.interpolation) if isinstance(s, Resize) else s for s in steps]
+    return pipeline
 
 
 @dataclass
