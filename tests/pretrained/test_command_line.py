@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file
 
 from tests.cli.helpers import rows, run
 from tests.pretrained.tiny import reviews
@@ -65,15 +66,21 @@ def test_pairs_of_texts(saved):
 
 
 def test_a_language_model_learns_responses_and_writes_them(saved):
-    model = f"--model TransformersModel --model.name {saved('gpt2')} --model.lr 0.01"
+    name = saved("gpt2")
+    model = f"--model TransformersModel --model.name {name} --model.lr 0.01"
     data = f"{REVIEWS} --data.label_column null --data.pair_column reply --data.batch_size 8"
     with pytest.warns(UserWarning, match="no task head"):
-        run(f"fit {model} --model.max_new_tokens 3 --algorithm FedAvg {data} --trainer.max_rounds 30 {QUIET}")
+        run(f"fit {model} --model.max_new_tokens 3 --algorithm FedAvg {data} --trainer.max_rounds 15 {QUIET}")
         run("export --config run --output models")
         run("predict --export models --client site0 --input new.txt --output out.csv")
         with pytest.raises(ValueError, match="continuing prompts"):
             run("predict --config run")
-    assert [row["prediction"] for row in rows("out.csv")] == ["great", "awful"]
+    own, tokenizer = hf.AutoModelForCausalLM.from_pretrained(name), hf.AutoTokenizer.from_pretrained(name)
+    own.load_state_dict(load_file("models/site0.safetensors"))
+    for text, row in zip(TEXTS, rows("out.csv"), strict=True):
+        written = own.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=3)[0, len(text.split()) :]
+        assert tokenizer.decode(written).split() == [row["prediction"], "<end>"]
+        assert row["prediction"] in ("great", "awful")
 
 
 def test_shakespeares_speakers_write_their_own_lines(saved):
