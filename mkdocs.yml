@@ -16,6 +16,7 @@ nav:
       - command-line.md
       - choosing.md
       - comparing.md
+      - hospitals.md
       - using-models.md
       - lightning-project.md
       - your-own-model.md
