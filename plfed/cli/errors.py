@@ -28,6 +28,7 @@ _REWORDINGS = (
     (r"\. Got value: Namespace.*", ""),
     (r"<class '([\w.]+)'>", r"\1"),
     (r"Expected a collections\.abc\.Sequence", "Expected a list, as in [1, 2]"),
+    (r"Expected a str\. Got value: (\S+)$", r"Expected text, and \1 is read as something else. Put it in quotes"),
     (r"Expected a int", "Expected a whole number"),
     (r"Expected a typing\.Literal\[(.*?)\]", r"Expected one of \1"),
 )

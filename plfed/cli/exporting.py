@@ -39,8 +39,7 @@ def run_in_study(args: Sequence[str]) -> list[str]:
             f"{name} has no finished run{'' if seed is None else f' with seed {seed}'} in {folder}. {seeds}"
         )
     rest = [piece for pair in options_of(args) if pair[0] not in (given, "--algorithm") for piece in pair]
-    checkpoint = getattr(chosen[0], "checkpoint", "last")
-    return ["--config", str(chosen[0].folder / "config.yaml"), "--ckpt_path", checkpoint, *rest]
+    return ["--config", str(chosen[0].folder / "config.yaml"), "--ckpt_path", chosen[0].checkpoint, *rest]
 
 
 def predict_from_export(

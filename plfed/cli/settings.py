@@ -85,6 +85,9 @@ class Settings:
         """The contents of ``config.yaml``."""
         with quietly():
             dumped = yaml.safe_load(self._parser.dump(self.options, format="yaml", skip_unset=False))
+        for name, value in vars(self.options.data.get("init_args") or Namespace()).items():
+            if isinstance(value, str) or (isinstance(value, list) and all(type(item) in (str, int) for item in value)):
+                dumped["data"]["init_args"][name] = value  # The dump turns a text such as the id 1e3 into a number.
         return portable({group: dumped[group] for group in GROUPS})
 
     def arguments(self, group: str) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import re
 
 import yaml
 
-_NAMES = re.compile(r"\w+_columns?|column_names|keep|sheet|client")
-_IDS = re.compile(r"new_clients|clients|classes")
+_NAME = re.compile(r"(label|client|split|time|input|pair)_column|sheet|client")
+_NAMES = re.compile(r"(feature|ignore|categorical|numeric|exact)_columns|column_names|keep|(new_)?clients|classes")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -14,10 +14,9 @@ def keep_as_text(option: str, node: yaml.Node) -> bool:
     name = option.rpartition(".")[2].removeprefix("--").removesuffix("+")
     listed = isinstance(node, yaml.SequenceNode)
     items = [item for item in (node.value if listed else [node]) if isinstance(item, yaml.ScalarNode)]
-    if _NAMES.fullmatch(name):
-        misread = [item for item in items if listed or item.tag != f"{_TAG}null"]
-    elif _IDS.fullmatch(name) and listed:
-        misread = [item for item in items if not re.fullmatch(r"0|[1-9]\d*", item.value)]
+    # A plain whole number stays one: it loses nothing, and a user's own class may take an index under such a name.
+    if _NAMES.fullmatch(name) if listed else _NAME.fullmatch(name) and node.tag != f"{_TAG}null":
+        misread = [item for item in items if not re.fullmatch(r"0|-?[1-9]\d*", item.value)]
     elif name == "missing_values" and listed:
         misread = [item for item in items if item.tag not in (f"{_TAG}int", f"{_TAG}float")]
     else:

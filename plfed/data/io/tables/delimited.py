@@ -3,6 +3,7 @@
 import csv
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from io import BytesIO, StringIO
 from itertools import chain, islice
@@ -14,7 +15,7 @@ from pyarrow import csv as arrow_csv
 from plfed.data.io.files import FIRST_RULES
 from plfed.data.io.tables import rows as limits
 from plfed.data.io.tables.formats import TableFile
-from plfed.data.io.tables.header import TITLE_ROWS, Wanted, filled
+from plfed.data.io.tables.header import TITLE_ROWS, NoSuchTable, Wanted, filled
 from plfed.data.io.tables.rows import Rows, check_cells, collect
 from plfed.data.io.tables.sheet import Sheet, matches
 from plfed.data.io.text import opened_text, without_zero_bytes
@@ -28,7 +29,8 @@ _BLOCK = 2**22
 def read_delimited(file: TableFile, wanted: Wanted) -> Sheet:
     """Read a CSV or TSV file."""
     if file.path.stat().st_size > limits.MAX_CELLS:
-        _check_length(file, wanted)
+        with suppress(NoSuchTable):  # The start of a file may not show its encoding, so the whole has the last word.
+            _check_length(file, wanted)
     with opened_text(file.path, file.format.encoding) as stream:
         separator = _separator(list(islice(_lines(file, stream), TITLE_ROWS)), file, wanted)
         quoting = file.format.quoting

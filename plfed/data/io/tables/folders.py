@@ -91,7 +91,7 @@ def _split_by_name(files: list[TableFile]) -> None:
     if trained and any(base in trained or not base for _, base, _ in others):
         for file, _, split in others:
             file.split = split or "test"
-        message = "%s: %s are not trained on, as their names say. To train on them, set `splits_by_name` to false."
+        message = "%s: %s are held out, as their names say. If they are clients, set `splits_by_name` to false."
         log.info(message, files[0].path.parent, ", ".join(file.path.name for file, _, _ in others[:5]))
     elif others and len(files) > 1:
         log.warning("%s is trained on. If it holds test rows, give it as `test_path`.", others[0][0].path)
