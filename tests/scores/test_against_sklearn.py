@@ -228,8 +228,7 @@ def test_metrics_that_the_module_updates_and_logs_itself(task, where):
             self.metrics.reset()
 
     sites = skewed(width, relabel)
-    names = lambda name: name.startswith("tm_") and not (where == "hook" and name == "tm_mape")  # noqa: E731
-    assert_as_sklearn(untrained(Logs(), sites), sites, reference, names)
+    assert_as_sklearn(untrained(Logs(), sites), sites, reference, lambda name: name.startswith("tm_"))
 
 
 @pytest.mark.parametrize("task", ["multiclass", "binary", "multilabel"])

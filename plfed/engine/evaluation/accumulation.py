@@ -22,7 +22,7 @@ COMPUTED = "computed"  # The reduction of a score that was worked out once from 
 REDUCTIONS = {"mean": np.add, "sum": np.add, "max": np.maximum, "min": np.minimum}
 UNDEFINED = "_undefined"
 _ROWS_AT_ONCE = 4096
-_LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ece\b|perplexity|distance", re.IGNORECASE)
+_LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|mape|nll|bce|brier|ece\b|perplexity|distance", re.IGNORECASE)
 
 
 def named_metrics(configured: Metrics) -> dict[str, Metric]:
@@ -122,11 +122,13 @@ class ScoreTable:
         pooled: The computed scores over all clients' samples.
         skipped: The names whose values were not numbers.
         averaged: The names of metrics that were logged a batch at a time, which makes them inexact.
+        warnings: What the hooks have warned of, which is passed on for the first client only.
     """
 
     pooled: dict[str, float] = field(default_factory=dict)
     skipped: set[str] = field(default_factory=set)
     averaged: set[str] = field(default_factory=set)
+    warnings: set[str] = field(default_factory=set)
     _higher: dict[str, bool] = field(default_factory=dict)
     _waiting: dict[tuple[str, str], list[tuple[Sequence[int], Tensor, float]]] = field(default_factory=dict)
     _entries: dict[tuple[str, str], list[np.ndarray]] = field(default_factory=dict)

@@ -118,7 +118,7 @@ class _Intercepted:
         if self._in_forward:
             return self._compute()
         try:
-            exact = exact_value(self._metric) if self._metric.update_called else None
+            exact = exact_value(self._metric)
             return self._compute() if exact is None else exact
         except ValueError:  # How torchmetrics says that there are too few samples.
             return torch.tensor(torch.nan, device=self._metric.device)

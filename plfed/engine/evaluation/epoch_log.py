@@ -99,7 +99,8 @@ class EpochLog:
         for warning in caught:
             if _LACKS_A_CLASS.match(str(warning.message)):
                 lacks_class = True
-            else:
+            elif (text := str(warning.message)) not in self._table.warnings:
+                self._table.warnings.add(text)
                 warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
         for name, entries in self._at_end.items():
             result = torch.nan if lacks_class and _CURVE_SCORE.search(name) else _reduced(entries)
