@@ -108,9 +108,11 @@ def unpack_loaders(splits: Sequence[Any], collate_fn: Collate | None, hooked: Ma
         return Unpacked(list(splits), collate_fn=collate_fn)
 
     found, uses = Unpacked([dict(split) for split in splits]), Counter(id(own.dataset) for *_, own in loaders)
-    collates = {(s, c): own.collate_fn if isinstance(own, DataLoader) else collate_fn for s, c, own in given}
-    collates = {
-        key: collate_fn or default_collate if own in (None, default_collate) else own for key, own in collates.items()
+    collates: dict[tuple[int, str], Collate] = {
+        (split, client): own.collate_fn
+        if isinstance(own, DataLoader) and own.collate_fn is not default_collate
+        else collate_fn or default_collate
+        for split, client, own in given
     }
     last = list(collates.values())[-1]
     differ = bool(hooked) or any(own != last for own in collates.values())
@@ -169,7 +171,7 @@ def _batching(client: str, loader: DataLoader[Any], is_shared: bool) -> Batching
 
 def _draw(batches: Any, seed: int) -> list[list[int]]:
     """One pass of a batch sampler, which follows ``seed`` rather than any generator of its own."""
-    samplers = [batches, getattr(batches, "sampler", None)]
+    samplers: list[Any] = [batches, getattr(batches, "sampler", None)]
     generators = [own.generator for own in samplers if isinstance(getattr(own, "generator", None), torch.Generator)]
     for generator in generators:
         generator.manual_seed(seed)

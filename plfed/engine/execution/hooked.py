@@ -108,7 +108,7 @@ class HookedTraining:
         self._samples += batch.size
 
     def _step(self, batch: Batch) -> None:
-        module, progress, returned = self._module, self._progress, {}
+        module, progress, returned = self._module, self._progress, dict[str, Any]()
 
         def closure() -> Tensor | None:
             with torch.enable_grad():
@@ -130,7 +130,7 @@ class HookedTraining:
         buffers = deepcopy(self._weights.buffers) if self._scale != 1 else {}
         while True:
             loss = self._backward(batch, returned)
-            gradients = [tensors[name].grad for name in self._part.params if tensors[name].grad is not None]
+            gradients = [own for name in self._part.params if (own := tensors[name].grad) is not None]
             if not self._overflowed(gradients):
                 break
             self._scale /= 4
@@ -145,9 +145,9 @@ class HookedTraining:
         if self._correction is not None:
             with torch.no_grad():
                 term = self._correction(self._weights.select(self._part), batch).expand(1, -1)[0]
-            for name, own in self._part.split(term).items():
+            for name, share in self._part.split(term).items():
                 if (parameter := tensors[name]).requires_grad:
-                    parameter.grad = own.clone() if parameter.grad is None else own + parameter.grad
+                    parameter.grad = share.clone() if parameter.grad is None else share + parameter.grad
             self._parameters.rebind(self._part)
         return loss
 

@@ -73,7 +73,9 @@ class Attributes:
             for own, before in saved:
                 if isinstance(before, dict) and "_modules" in before:
                     before["training"] = own["training"]  # The engine's own doing.
-            changed = [_restore(own, before) for own, before in saved if _differs(own, before)]
+            changed = [(own, before) for own, before in saved if _differs(own, before)]
+            for own, before in changed:
+                _restore(own, before)
         if changed or versions != list(map(version_of, self._tensors)):
             raise KeepsState("its step keeps state outside its buffers")
 

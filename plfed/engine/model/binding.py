@@ -48,7 +48,7 @@ class BoundModule:
         self.originals: dict[str, Tensor] = {}
         self.frozen: set[str] = set()
         self.started = self.single_threaded = False
-        self._layers = list(module.modules())
+        self._layers: list[Any] = list(module.modules())
         self._norms = [layer for layer in self._layers if isinstance(layer, BatchNorm)]
         self._recurrent = [layer for layer in self._layers if isinstance(layer, nn.RNNBase)]
         self._metrics = [layer for layer in self._layers if isinstance(layer, Metric)]
