@@ -13,7 +13,7 @@ from plfed.protocol import Aggregator, Algorithm, Amount, Batch, Cohort, Server,
 
 
 class FedMTLClient(LocalClient):
-    privacy_levels = ("sample",)
+    privacy_levels = ("sample",)  # type: ignore[assignment]
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         def correction(v: Weights, batch: Batch) -> Tensor:

@@ -129,6 +129,7 @@ class Batch:
 
     def take(self, values: Tensor) -> Tensor:
         """Of ``[C, samples, ...]`` values for the cohort's training samples, those of this batch."""
+        assert self.positions is not None
         rows = torch.arange(self.rows.start, self.rows.stop, device=values.device).unsqueeze(1)
         return values[rows, upload(self.positions, values.device)]
 

@@ -95,7 +95,7 @@ class StackedObjective:
         if penalty is not None:
             leaves = [tensor.detach().requires_grad_() for tensor in self._seen[:2]]
             with torch.enable_grad():
-                seen = Evaluation(*leaves, self._seen.target)
+                seen = Evaluation(leaves[0], leaves[1], self._seen.target)
                 values = torch.vmap(lambda own, extras: penalty(own, **extras))(seen, self._extras)
             logged["penalty"] = values.detach()
             if values.requires_grad:

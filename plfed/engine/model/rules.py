@@ -139,7 +139,7 @@ class _RuleHooks:
         head = head_layers(module)[-1]
         self._root: nn.Module = next((b for b in module.parts()["body"] if head in b.modules()), module)
         paths = {id(t): path for path, t in (*self._root.named_parameters(), *self._root.named_buffers())}
-        self._paths = {key: paths.get(id(tensor)) for key, tensor in module.state_dict(keep_vars=True).items()}
+        self._paths = {key: paths[id(t)] for key, t in module.state_dict(keep_vars=True).items() if id(t) in paths}
         self._stack = ExitStack()
         self.watcher = self._stack.enter_context(HeadWatcher(module, self._apply))
         self._stack.enter_context(self._root.register_forward_pre_hook(self._note, with_kwargs=True))
