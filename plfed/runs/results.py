@@ -2,7 +2,8 @@
 
 import platform
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import lightning
@@ -50,7 +51,7 @@ def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dic
     }
 
 
-def client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> list[dict[str, Any]]:
+def client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> "ClientRows":
     columns: dict[str, Sequence[Any]] = {"client": simulation.ids, "train_samples": simulation.sizes}
     columns |= simulation.algorithm.aggregator.describe_clients(simulation.server)
     for channel in simulation.channels:
@@ -59,5 +60,16 @@ def client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> l
         columns["corrupt"] = [int(client in simulation.attackers.clients) for client in range(len(simulation.ids))]
     if progress.skipped:
         columns["skipped_rounds"] = [" ".join(map(str, progress.skipped.get(client, ()))) for client in simulation.ids]
-    rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
-    return [row | scores.clients.get(row["client"], {}) for row in rows]
+    return ClientRows(columns, scores)
+
+
+@dataclass
+class ClientRows:
+    """The rows of ``clients.csv``. They are made anew whenever they are read, as there may be millions."""
+
+    columns: Mapping[str, Sequence[Any]]
+    scores: Scores
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        rows = (dict(zip(self.columns, values, strict=True)) for values in zip(*self.columns.values(), strict=True))
+        return map(dict.__or__, rows, self.scores.rows(len(self.columns["client"])))
