@@ -1,5 +1,6 @@
 """Privacy for each sample: every client trains with DP-SGD, and keeps its own account."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -164,8 +165,8 @@ class PrivateTraining(PrivateChannel):
     def receive(self, uploads: Uploads, message: State) -> Uploads:
         """Count the steps of all ranks. A round that would break the budget is refused before the server sees it."""
         taken = {client: count for own in self.simulation.ranks.gather(self._taken) for client, count in own.items()}
-        steps, budget = self.state["steps"] + self._by_client(taken), self.privacy.epsilon
-        unplanned = budget is not None and bool((steps > self.state["planned"]).any())
+        steps, budget = self.state["steps"] + self._by_client(taken), self.privacy.epsilon or math.inf
+        unplanned = budget < math.inf and bool((steps > self.state["planned"]).any())
         if unplanned and largest_epsilon(self._schedules(steps), self.noise_multiplier, self.privacy.delta) > budget:
             raise self.refusal(
                 f"its clients take more steps than could be foreseen, and round {self.simulation.server.round} would "
