@@ -66,12 +66,16 @@ def export_adapters(
         "clients": dict(names),
     }
     simulation.ranks.on_first(lambda: _make_room(folder, manifest, overwrite))
-    simulation.ranks.on_each(lambda: [writer.write(own, folder / names[c]) for c, own in models.state_dicts(chosen)])
+
+    def write_own() -> None:
+        for client, state in models.state_dicts(chosen):
+            writer.write(state, folder / names[client])
 
     def finish() -> None:
         writer.write_base_config(folder, simulation.data.class_names)
         replace_file(folder / MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False) + "\n")
 
+    simulation.ranks.on_each(write_own)
     simulation.ranks.on_first(finish)
     return {client: folder / name for client, name in names.items()}
 
@@ -105,7 +109,7 @@ class AdapterWriter:
 
     def __init__(self, simulation: Simulation) -> None:
         module, self._layout = simulation.model.module, simulation.model.layout
-        self._network: Any = getattr(module, "network", None)
+        self._network: Any = getattr(module, "network", module)
         if not hasattr(self._network, "get_base_model"):
             raise ValueError(
                 "The peft format holds adapters, and this model has none. Train a TransformersModel or a TimmModel "

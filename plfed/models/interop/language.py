@@ -1,5 +1,6 @@
 """The loss and the scores of a causal language model. Labels are the input's ids, with -100 where nothing is learnt."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def score_tokens(module: ClientModule, batch: Any, batch_idx: int = 0) -> dict[s
     pieces, step = [], max(1, SCORED_AT_ONCE // labels.shape[1])
     for start in range(0, len(labels), step):
         rows = slice(start, start + step)
-        own = tree_map_only(Tensor, lambda x, rows=rows: x[rows], inputs)
+        own = tree_map_only(Tensor, itemgetter(rows), inputs)
         pieces.append(token_losses(module(own), labels[rows]))
     losses, counted = map(torch.cat, zip(*pieces, strict=True))
     return {"output": losses, "target": counted}

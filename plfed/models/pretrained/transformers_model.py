@@ -199,8 +199,8 @@ class TransformersModel(PretrainedModel):
     def _unpadded(self, ids: Tensor) -> Tensor:
         if ids.is_floating_point():
             raise ValueError(f"{self.name} reads text, and the inputs are numbers. Give it strings or token ids.")
-        padding = None if self.writes_text else self.network.config.pad_token_id  # type: ignore[union-attr]
-        return torch.ones_like(ids) if padding is None else (ids != padding).long()
+        padding: Any = None if self.writes_text else self.network.config.pad_token_id  # type: ignore[union-attr]
+        return torch.ones_like(ids) if padding is None else ids.ne(padding).long()
 
     def loss(self, output: Any, target: Any) -> Tensor:
         return next_token_loss(output, target) if self.writes_text else super().loss(output, target)
