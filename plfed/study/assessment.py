@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,11 @@ from plfed.data.fingerprint import fingerprint
 from plfed.data.labels import TargetReader
 from plfed.engine.evaluation.accumulation import named_metrics
 from plfed.engine.evaluation.effort import personalization_cost
+from plfed.engine.evaluation.output_formats import prediction_format
 from plfed.engine.federation.simulation import Simulation
 from plfed.internals import keep_on_rank
+from plfed.metrics.base import CohortMetric
+from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat
 from plfed.study.criteria import plain_name, scored_metrics
 from plfed.study.folder import ASSESSMENT, TERMS, first_line
 from plfed.study.records import RunRecord
@@ -29,7 +33,7 @@ from plfed.study.terms import exact_terms, jackknife_terms
 from plfed.trainer import FederatedTrainer
 
 _CLIENTS_AT_ONCE = 256
-_ON_THE_TARGETS_SCALE = ("mae", "mse", "rmse", "r2", "loss")
+_TINY = 1e-15
 
 
 def assess(trainer: FederatedTrainer, folder: Path, asked: Sequence[str], checkpoint: str = "last") -> None:
@@ -47,9 +51,11 @@ def assess(trainer: FederatedTrainer, folder: Path, asked: Sequence[str], checkp
     assessor = _Assessor(simulation, record, asked)
     clients = list(assessor.datasets)
     try:
+        if (form := prediction_format(simulation)) is None:
+            raise TypeError("`predict_step` gives nothing that fits the targets.")
         for start in range(0, len(clients), _CLIENTS_AT_ONCE):
             outputs = models.predict({c: assessor.datasets[c] for c in clients[start : start + _CLIENTS_AT_ONCE]})
-            ranks.on_first(partial(assessor.add, outputs))
+            ranks.on_first(partial(assessor.add, form, outputs))
         found |= ranks.on_first(assessor.trivial_scores)
     except Exception as error:  # The run's scores stand, whatever its `predict_step` or its targets are like.
         assessor.terms.clear()
@@ -76,52 +82,76 @@ class _Assessor:
         self.terms: dict[str, dict[str, np.ndarray]] = {name: {} for name in self.names}
         self._wanted = [plain_name(name) for name in asked] or self.names[:1]
         self._training, self._read = simulation.clients.train, TargetReader(simulation.data.collate_fn)
-        self._module = simulation.model.module
+        self._module, self._dtype = simulation.model.module, simulation.model.layout.dtype
         configured = named_metrics(self._module.configure_metrics()).items()
         self._own, self._pooled = ({n: _alone(m) for n, m in configured if n in self.names} for _ in range(2))
         self._trivial: dict[str, dict[str, float]] = {}
         self._classes: int | None = None
 
-    def add(self, outputs: Mapping[str, Any]) -> None:
-        for client, output in outputs.items():
-            if not isinstance(output, Tensor):
-                raise TypeError(f"`predict_step` gives a {type(output).__name__}, not a tensor.")
+    def add(self, form: OutputFormat, outputs: Mapping[str, Any]) -> None:
+        self._form = form
+        for client, raw in outputs.items():
+            output = self._as_logits(raw)
             target = _shaped(self._read(self.datasets[client]), output)
-            on_scale = False
+            arrays = output.double().numpy(), self._as_labels(target).numpy()
             for name, reported in self.reported.items():
                 if client not in reported:
                     continue
-                terms = exact_terms(name, output.double().numpy(), target.numpy(), reported[client])
-                on_scale |= terms is not None and name in _ON_THE_TARGETS_SCALE
+                terms = exact_terms(name, *arrays, reported[client])
                 if terms is None and name in self._wanted and (name in self._own or name == "loss"):
                     terms = jackknife_terms(partial(self._score, name, output, target), len(output), reported[client])
                 if terms is not None:
                     self.terms[name][client] = terms
-            if on_scale or not target.is_floating_point():
-                self._add_trivial(client, output, target)
+            self._add_trivial(client, output, target)
+
+    def _as_logits(self, output: Any) -> Tensor:
+        """A prediction as logits or numbers, with any classes along the second dimension."""
+        values, form = self._form.pick(output), self._form
+        if form.task != "multiclass":
+            return values.double().logit(_TINY) if form.probabilities else values
+        return (values.double().clamp(_TINY).log() if form.probabilities else values).movedim(form.class_axis, 1)
+
+    def _as_labels(self, target: Tensor) -> Tensor:
+        if self._form.task == "regression":
+            return target.double()
+        if target.is_floating_point() and (self._form.task == "multiclass" or target.frac().any()):
+            return target
+        return target.long().masked_fill(target == self._form.ignored, IGNORED_LABEL)
+
+    def _for_metric(self, name: str, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """plfed's metrics take logits and labels. A user's own, and the loss, take what the model and the data give."""
+        form = self._form
+        if isinstance(self._own.get(name), CohortMetric):
+            return logits, self._as_labels(target)
+        output = logits.movedim(1, form.class_axis) if form.task == "multiclass" else logits
+        if form.probabilities:
+            output = replace(form, probabilities=False, position=0).to_probabilities(output)
+        return output.to(self._dtype), target
 
     def _add_trivial(self, client: str, like: Tensor, target: Tensor) -> None:
         """Score outputs that ignore the input: the client's class frequencies, or its mean target."""
-        seen = self._read(self._training[client])
-        if target.is_floating_point():
-            guess = seen.view(-1, *like.shape[1:]).mean(0)
-        elif like.numel() == target.numel():
-            guess, self._classes = seen.view(-1, *like.shape[1:]).double().mean(0).logit(1e-6), 2
+        seen, task = self._read(self._training[client]), self._form.task
+        if task == "multiclass" and like.numel() != target.numel():
+            seen = self._as_labels(seen)
+            counts = seen[seen >= 0].bincount(minlength=like.shape[1]).double()
+            guess = (counts / counts.sum()).view(-1, *[1] * (like.dim() - 2))
         else:
-            counts, self._classes = seen[seen >= 0].bincount(minlength=like.shape[1]).double(), like.shape[1]
-            guess = (counts / counts.sum()).clamp(1e-6).log().view(-1, *[1] * (like.dim() - 2))
+            guess = seen.view(-1, *like.shape[1:]).double().mean(0)
+        if task != "regression":
+            self._classes = like.shape[1] if task == "multiclass" else 2
+            guess = guess.clamp(1e-6).log() if task == "multiclass" else guess.logit(1e-6)
         output = guess.to(like).expand_as(like).contiguous()
         for name, pooled in self._pooled.items():
-            pooled.update(output, target)
+            pooled.update(*self._for_metric(name, output, target))
             if client in self.reported[name] and math.isfinite(value := self._score(name, output, target)):
                 self._trivial.setdefault(client, {})[self.prefix + name] = value
 
-    def _score(self, name: str, output: Tensor, target: Tensor, rows: Any = slice(None)) -> float:
+    def _score(self, name: str, logits: Tensor, target: Tensor, rows: Any = slice(None)) -> float:
+        output, target = self._for_metric(name, logits[rows], target[rows])
         if name not in self._own:
-            device = self._module.device
-            return float(self._module.loss(output[rows].to(device), target[rows].to(device)))
+            return float(self._module.loss(output.to(self._module.device), target.to(self._module.device)))
         self._own[name].reset()
-        self._own[name].update(output[rows], target[rows])
+        self._own[name].update(output, target)
         return _computed(self._own[name])
 
     def trivial_scores(self) -> dict[str, Any]:

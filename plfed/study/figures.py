@@ -155,7 +155,7 @@ class Plotter:
     def privacy(self) -> Figure | None:
         """The score against ε, with a line for each algorithm. A dashed level is an entry without noise."""
         lines: dict[str, list[tuple[float, Estimate]]] = {}
-        levels, colours = [], {}
+        levels, colours = [], dict[str, str]()
         for entry in self.entries:
             if (value := entry.estimate(self.results.headline)) is None:
                 continue

@@ -67,7 +67,7 @@ def _most_helped(results: Results, entries: list[Entry], baseline: str, unit: Un
 
 
 def _largest_gain(results: Results, entries: list[Entry], baseline: str, unit: Unit) -> Finding:
-    means = [(mean.mean, entry) for entry in entries if (mean := results.gains(entry).mean)]
+    means = [(gain.mean, entry) for entry in entries if (gain := results.gains(entry).mean)]
     mean, best = max(means, key=lambda pair: pair[0])
     detail = f"{results.gains(best).share_below:.1%} of the clients do worse at all, some perhaps by chance."
     return Finding(f"Mean gain over {baseline}", unit.number(mean, True) + _points(unit), best.name, detail)

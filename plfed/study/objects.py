@@ -70,8 +70,10 @@ class Objects:
 
     def instantiate(self, entry: str, config: Config, run_dir: Path | None) -> Parts:
         base = self.entries[self._entry(entry)]
-        options = _changed(self._trainer, base["trainer"], config["trainer"]) | {"run_dir": run_dir}
-        trainer = FederatedTrainer(**options | {"callbacks": deepcopy(options["callbacks"])})
+        options = _changed(self._trainer, base["trainer"], config["trainer"])
+        options["run_dir"] = run_dir
+        options["callbacks"] = deepcopy(options["callbacks"])
+        trainer = FederatedTrainer(**options)
         trainer.config_text = config_text(config)
         ours, theirs = arguments_of(config, "model"), arguments_of(base, "model")
         model = self._new_model({k: v for k, v in ours.items() if k not in theirs or v != theirs[k]}, trainer.seed)

@@ -102,7 +102,7 @@ def plan(entries: Mapping[str, Config], configure: Configure, scope: Scope, firs
     if scope.chooses and any(arguments_of(config, "data").get("val_fraction") == 0 for config in entries.values()):
         log.info("Choices are made on validation data: using --data.val_fraction %g.", _VAL_FRACTION)
 
-    points = []
+    points: list[tuple[str, dict[str, Any], str, dict[str, Any], Config]] = []
     for name, folder in file_names(entries).items():
         axes = {option: scope.axes[key] for key, option in own_axes[name].items()}
         if scope.search and axes:

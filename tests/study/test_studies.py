@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,31 @@ def test_verdicts_baselines_and_costs():
         "odd (50)",
     ]
     assert "no client that gains" in study.report().read_text(encoding="utf-8")
+
+
+class OneOutput(ClientModule):
+    """Logistic regression on float labels, whose output is a logit or a probability."""
+
+    def __init__(self, sigmoid):
+        super().__init__()
+        self.body, self.head = nn.Identity(), nn.Sequential(nn.Linear(3, 1), *[nn.Sigmoid()] * sigmoid)
+
+    def loss(self, output, target):
+        return (nn.BCELoss() if len(self.head) > 1 else nn.BCEWithLogitsLoss())(output[:, 0], target)
+
+
+def test_probabilities_give_the_verdicts_that_logits_give():
+    def floats(dataset):
+        return TensorDataset(dataset.tensors[0], dataset.tensors[1].float())
+
+    train, test = ({"a": floats(sample(60, seed)), "odd": floats(sample(20, seed + 1, True))} for seed in (0, 2))
+    data = FederatedDataModule.from_clients(train, test=test, batch_size=2)
+    logits, probabilities = (
+        compare(partial(OneOutput, own), data, [Local(), FedAvg()], 0, f"s{own}", **QUIET).clients for own in (0, 1)
+    )
+    pd.testing.assert_frame_equal(logits, probabilities)
+    assert logits["verdict"].tolist()[2:] == ["undecided", "harmed"]
+    assert logits["trivial"][1] == pytest.approx(float(test["odd"].tensors[1].mean()))
 
 
 def test_the_mean_target_is_the_trivial_regressor():
