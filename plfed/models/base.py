@@ -60,8 +60,9 @@ class SupervisedModel(ClientModule):
         self.regression, self.multilabel, self._multilabel_choice = False, bool(multilabel), multilabel
         if output_kind is not None:
             self.output_kind = check_choice("output_kind", output_kind, OUTPUT_KINDS)
-        listed = self.class_weights if isinstance(self.class_weights, list) else None
-        self.register_buffer("_class_weight", listed and torch.tensor(listed, dtype=torch.float64), persistent=False)
+        listed = isinstance(self.class_weights, list)
+        weight = torch.tensor(self.class_weights, dtype=torch.float64) if listed else None
+        self.register_buffer("_class_weight", weight, persistent=False)
         self.positive_class, self._positive = positive_class, 1
         needs_data = positive_class is not None or (self.class_weights and not listed)
         if needs_data and not overrides(self, "build"):

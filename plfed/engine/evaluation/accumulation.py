@@ -171,7 +171,8 @@ class ScoreTable:
         Of two scores with one name, a computed one is kept.
         """
         self.flush()
-        entries, higher = defaultdict(list), {}
+        entries: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
+        higher: dict[str, bool] = {}
         for own, directions, skipped in ranks.gather((self._entries, self._higher, self.skipped)):
             higher |= directions
             self.skipped |= skipped

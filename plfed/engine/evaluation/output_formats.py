@@ -107,7 +107,7 @@ def prediction_format(simulation: Simulation) -> OutputFormat | None:
     """How to read what ``predict_step`` returns, or ``None`` if nothing in it fits the targets."""
     with simulation.model.attached():
         probe = probe_step(simulation.runtime, "predict_step")
-    return probe and probe.form
+    return None if probe is None else probe.form
 
 
 class _Prober:

@@ -32,7 +32,7 @@ class StackedBatch(NamedTuple):
     size: int
     output: Any
     target: Any
-    logged: list[tuple[str, str, float, Tensor]]
+    logged: Sequence[tuple[str, str, float, Tensor]]
 
 
 def clients_at_once(runtime: Runtime, size: int, sample_bytes: int) -> int:

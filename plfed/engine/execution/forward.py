@@ -1,6 +1,8 @@
 """The pass without gradients, in eval mode, which scoring, prediction and cached features all use."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,7 +62,7 @@ def _joined(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
         are_batches = all(isinstance(item, Tensor) and item.shape[:1] == (sizes[0],) for item in first)
         if not are_batches or len(set(sizes)) > 1:
             return [item for output in outputs for item in output]
-    flat = [tree_flatten(output, lambda node, output=output: node is not output) for output in outputs]
+    flat = [tree_flatten(output, partial(operator.is_not, output)) for output in outputs]
     children, structure = flat[0]
     if len(children) == 1 and children[0] is first:
         return None if first is None else list(outputs)
