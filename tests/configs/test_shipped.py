@@ -44,6 +44,8 @@ STUDIES = {
     "ditto/robustness.yaml": f"{TWO_CLASSES} --data.partition.num_clients 5",
     LEADERBOARD: f"{TWO_CLIENTS} --data.classes [0,1]",
     f"{LEADERBOARD} leaderboard/further.yaml": f"{TWO_CLIENTS} --data.classes [0,1]",
+    "privacy/budgets.yaml": TWO_CLASSES,
+    "privacy/compression.yaml": f"{TWO_CLIENTS} --data.partition.min_size 4 --data.partition.alpha 9",
     "pfedme/synthetic_linear.yaml": SYNTHETIC,
     "pfedme/synthetic_mlp.yaml": SYNTHETIC,
     **{paper("fashion_mnist", name): CLOTHES for name in ("table1", "table2", "figure5", "figure6")},
