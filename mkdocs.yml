@@ -10,28 +10,40 @@ theme:
   features: [navigation.sections, content.code.copy]
 
 nav:
-  - Home: index.md
-  - Guides:
+  - Start:
+      - Home: index.md
       - Tutorial: tutorial.md
-      - command-line.md
-      - choosing.md
-      - comparing.md
-      - hospitals.md
-      - using-models.md
       - lightning-project.md
+      - choosing.md
+  - Guides:
+      - command-line.md
+      - comparing.md
+      - using-models.md
+      - pretrained.md
+      - privacy.md
+      - cluster.md
       - your-own-model.md
       - your-own-algorithm.md
-      - cluster.md
   - Reference:
-      - algorithms.md
+      - Algorithms:
+          - Overview: algorithms.md
+          - algorithms/global.md
+          - algorithms/adapted.md
+          - algorithms/split.md
+          - algorithms/prototypes.md
+          - algorithms/personal.md
+          - algorithms/clusters.md
       - data.md
+      - tables.md
       - tables-and-text.md
       - models.md
+      - scores.md
       - runs.md
       - api.md
       - upgrading.md
-  - Measurements:
+  - Results:
       - results.md
+      - hospitals.md
       - performance.md
   - Development:
       - architecture.md
