@@ -124,7 +124,8 @@ class Checks:
     def together(self) -> Result:
         """A run on all ranks, which is stopped and resumed on the way."""
         precision = "64-true" if has_float64(self._ranks.device) else "32-true"
-        options = STATEFUL | self._job | {"run_dir": self._scratch / "ranks", "enable_checkpointing": True}
+        options: dict[str, Any] = STATEFUL | self._job
+        options.update(run_dir=self._scratch / "ranks", enable_checkpointing=True)
         SHARED.fit(LAST_SAVED, precision=precision, **options)
         found = SHARED.fit(ROUNDS, "last", precision=precision, **options)
         error, allowed = self._error(SHARED, found, self._reference(SHARED, **STATEFUL)), self._allowed(precision)
@@ -206,7 +207,8 @@ class _Kill(Callback):
 
 
 def train_until_killed(settings: Settings) -> None:
-    options = STATEFUL | {"accelerator": settings.accelerator, "run_dir": Path(settings.scratch, "killed")}
+    options: dict[str, Any] = STATEFUL | {"accelerator": settings.accelerator}
+    options["run_dir"] = Path(settings.scratch, "killed")
     try:
         with _repeatable():
             KILLED.fit(ROUNDS, callbacks=_Kill(), enable_checkpointing=True, checkpoint_every_n_rounds=1, **options)
