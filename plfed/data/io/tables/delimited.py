@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from io import BytesIO, StringIO
 from itertools import chain, islice
-from typing import IO
+from typing import IO, Literal
 
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
@@ -101,9 +101,9 @@ def _unquoted(file: TableFile, stream: IO[str], wanted: Wanted) -> bool:
 
 def _rows(file: TableFile, stream: IO[str], separator: str, quoting: bool) -> Rows:
     """The rows with their numbers. Below the title, a block of regular lines comes as one Arrow table."""
-    marks, line = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE, 1
+    marks: Literal[0, 3] = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
     block = "".join(islice(_lines(file, stream), TITLE_ROWS))
-    rows = 0
+    line, rows = 1, 0
     while block:
         length = block.count("\n") + (not block.endswith("\n"))
         if rows >= TITLE_ROWS and (table := _regular_block(block, separator, quoting)) is not None:
