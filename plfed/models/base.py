@@ -78,7 +78,8 @@ class SupervisedModel(ClientModule):
         """
         names = set(self.metric_names or ())
         classes = bool(least_classes or self.class_weights or names & FOR_CLASSES.keys())
-        if not numbers and not names & FOR_NUMBERS.keys():
+        asked = classes or self._multilabel_choice
+        if not numbers and not names & FOR_NUMBERS.keys() and (self._reads_label_rows or asked):
             info, self.multilabel = read_labels(info, self._multilabel_choice, classes)
         if info.num_classes is None:
             if self.class_weights:

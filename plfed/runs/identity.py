@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from plfed.client import reads_label_rows
 from plfed.configured import completed, describe, differences
 from plfed.devices import determinism
 from plfed.engine.federation.simulation import Simulation
@@ -28,6 +29,7 @@ def _settings(simulation: Simulation) -> dict[str, Any]:
     layers = (layer for layer in simulation.model.module.modules() if type(layer).__module__.startswith("torch.nn"))
     return {
         "data_class": type(data).__name__,
+        "label_rows": reads_label_rows(simulation.model.module),
         "base": layout.base_description,
         "fixed": {
             "seed": options.seed,
