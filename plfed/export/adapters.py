@@ -151,7 +151,7 @@ class AdapterWriter:
         folder.mkdir(exist_ok=True)
         config.save_pretrained(str(folder))
         copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
-        safetensors.torch.save_file(copies, folder / WEIGHTS, {"format": "pt"})
+        (folder / WEIGHTS).write_bytes(safetensors.torch.save(copies, {"format": "pt"}))
 
     @property
     def _stores_embeddings(self) -> bool:
