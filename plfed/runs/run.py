@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from plfed.client import ClientModule
+from plfed.client import ClientModule, read_targets_as_stored, reads_label_rows
 from plfed.cluster.ranks import Ranks
 from plfed.data import FederatedDataModule
 from plfed.engine.evaluation.client_models import ClientModels
@@ -53,6 +53,7 @@ class Run:
             data.read_as_stored(checkpoint.data_state())
         if checkpoint is not None and not training:
             adopt_state(data, checkpoint.identity["data_class"], checkpoint.data_state())
+        read_targets_as_stored(model, checkpoint is None or checkpoint.identity.get("label_rows", False))
         data.keep_text(model.reads_text)
         _prepare(model, data, options.seed, ranks)
         scratch = folder.path if folder is not None and training else None
@@ -74,6 +75,7 @@ class Run:
         if data is not old.data and type(data) is type(old.data):
             data.read_as_stored(old.data.state_dict())
         data.keep_text(model.reads_text)
+        read_targets_as_stored(model, reads_label_rows(old.model.module))
         _prepare(None if model is old.model.module else model, data, old.options.seed, old.ranks)
         new = Simulation(
             model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.model.layout.values()
