@@ -11,7 +11,7 @@ data:
     val_fraction: 0.1
 algorithm:
   class_path: FedCP
-  init_args: {lam: 5.0, epochs: 1}
+  init_args: {lam: 0.1, epochs: 1}
 optimizer:
   class_path: torch.optim.SGD
   init_args: {lr: 0.1}
