@@ -69,7 +69,7 @@ class FederatedTrainer(RunView):
         corruption: Simulated corrupt clients.
         cohort_memory: The memory for the clients that are worked on at once, such as ``2GB``.
         state_memory: The memory of each rank for clients' state; the rest spills to disk. The default is its share of
-            a quarter of the node's.
+            a quarter of the node's; beside a pretrained base, a quarter of the base's size and at least 64 MiB.
         timeout: The seconds that a rank waits for the others before it ends the job. Preparing data is exempt.
         deterministic: As in Lightning, whether torch must use deterministic algorithms, which a GPU needs to repeat a
             run bit for bit. ``warn`` allows an operation that has none. The default leaves torch's setting as it is.
