@@ -143,7 +143,7 @@ class FederatedCLI(LightningCLI):
             metric: The metric to show. The default is the model's first.
             baseline: For a single run, a run of Local on the same data to measure each client's gain against.
         """
-        from plfed.study.report import write_report
+        from plfed.study.reporting.report import write_report
 
         print(f"Wrote {write_report(folder, output, metric, baseline)}")
 

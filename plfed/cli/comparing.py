@@ -6,11 +6,11 @@ from pathlib import Path
 import yaml
 
 from plfed.cli.settings import Parts, Settings
-from plfed.study.conducting import open_study, ranks_for, run_trials, tabulate
 from plfed.study.configs import Config
 from plfed.study.criteria import listed_metrics
 from plfed.study.folder import Design, Planned
-from plfed.study.runner import own_share
+from plfed.study.running.conducting import open_study, ranks_for, run_trials, tabulate
+from plfed.study.running.runner import own_share
 from plfed.trainer import FederatedTrainer
 
 

@@ -23,7 +23,7 @@ def run_in_study(args: Sequence[str]) -> list[str]:
         raise FileNotFoundError(
             f"{options[given]} is no study. Give the folder of `plfed compare`, or a run as --config."
         )
-    from plfed.study.results import Results
+    from plfed.study.analysis.results import Results
 
     folder = Path(options[given]).expanduser()
     entries = {entry.name: entry for entry in Results(folder).entries}

@@ -10,7 +10,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from plfed.client import ClientModule
 from plfed.engine.evaluation.accumulation import higher_is_better
-from plfed.engine.execution.optimizers import parse_optimizers
+from plfed.engine.execution.optimization.optimizers import parse_optimizers
 
 
 class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):

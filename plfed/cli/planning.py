@@ -10,7 +10,7 @@ from plfed.cli.entries import read_entries
 from plfed.cli.settings import Settings
 from plfed.study.configs import Config
 from plfed.study.folder import Planned
-from plfed.study.planning import Scope, plan
+from plfed.study.running.planning import Scope, plan
 
 DEFAULT_ALGORITHMS = ("Local", "FedAvg", "FedAvgFT", "FedRep", "Ditto")
 

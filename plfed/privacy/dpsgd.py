@@ -15,11 +15,11 @@ from plfed.data import FederatedDataModule
 from plfed.data.transforms import Normalize
 from plfed.engine.execution.batches import Batch, Work
 from plfed.engine.execution.dense import DenseExecutor, find_stages
-from plfed.engine.execution.differentiation import Differentiator
 from plfed.engine.execution.executors import Request, Result
 from plfed.engine.execution.loader import LazySamples, Samples, TensorSamples
 from plfed.engine.execution.objective import Features, Objective
 from plfed.engine.execution.runtime import Runtime
+from plfed.engine.execution.training.differentiation import Differentiator
 from plfed.engine.federation.cohort import Cohort
 from plfed.engine.model.weights import Weights
 from plfed.privacy.clipping import PerSampleDense, WeightedMeans, add_clipped

@@ -11,15 +11,15 @@ from matplotlib.figure import Figure
 
 from plfed.data import FederatedDataModule
 from plfed.protocol import Algorithm
-from plfed.study.client_tables import client_scores
-from plfed.study.conducting import open_study, ranks_for, run_trials, tabulate
+from plfed.study.analysis.results import Results
 from plfed.study.criteria import listed_metrics
 from plfed.study.folder import Design
-from plfed.study.objects import Model, Objects
-from plfed.study.planning import Scope, plan
-from plfed.study.report import draw_figures, write_report
-from plfed.study.results import Results
-from plfed.study.tables import Table
+from plfed.study.reporting.client_tables import client_scores
+from plfed.study.reporting.report import draw_figures, write_report
+from plfed.study.reporting.tables import Table
+from plfed.study.running.conducting import open_study, ranks_for, run_trials, tabulate
+from plfed.study.running.objects import Model, Objects
+from plfed.study.running.planning import Scope, plan
 
 
 class Study:

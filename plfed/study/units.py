@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from plfed.study.intervals import Estimate
-from plfed.study.terms import SHARES
+from plfed.study.analysis.intervals import Estimate
+from plfed.study.analysis.terms import SHARES
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,26 @@ def test_evaluations_are_those_of_each_clients_model_in_eval_mode(make, executor
     assert sorted(checked) == sorted(DATA)
 
 
+def test_a_body_with_code_of_its_own_never_sees_two_clients_in_one_batch():
+    class CentredWhenLarge(torch.nn.Module):
+        def forward(self, x):
+            return x - x.mean(0) if len(x) > 5 else x
+
+    model, checked = Network(), []
+    model.body = torch.nn.Sequential(CentredWhenLarge())
+    model.head = torch.nn.Linear(4, 3).double()
+    tensors = {k: (torch.full((4, 4), float(n)).double(), torch.arange(4) % 3) for n, k in enumerate("abc")}
+
+    def look(cohort, w):
+        for batch in cohort.batches(a.Work(epochs=1)):
+            for client, seen in zip(cohort.ids[batch.rows], cohort.evaluate(w, batch).features, strict=True):
+                assert_close(seen, tensors[client][0])
+                checked.append(client)
+
+    visit(look, model=model, tensors=tensors)
+    assert sorted(checked) == ["a", "b", "c"]
+
+
 def test_a_slice_is_apart_from_the_rest_and_fixed_unless_it_is_redrawn():
     found = []
 

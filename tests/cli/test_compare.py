@@ -5,7 +5,7 @@ import pytest
 
 from plfed.cli.planning import plan_trials
 from plfed.cli.settings import Settings
-from plfed.study.runner import own_share
+from plfed.study.running.runner import own_share
 from tests.cli.helpers import TINY, config, rows, run, scores, snapshot, summary
 
 ACCIDENT = "--trainer.callbacks tests.cli.own.Accident --trainer.callbacks.round 2"

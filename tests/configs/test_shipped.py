@@ -33,7 +33,8 @@ FITS = {
     "fedrep/cifar10.yaml": CIFAR,
     "fedrep/linear.yaml": "",
     "fpfc/clusters.yaml": SYNTHETIC,
-    "pfllib/fashion_mnist.yaml": f"{TWO_CLIENTS} --data.partition.min_size 4 --data.partition.alpha 9 --model.hidden [4]",
+    "pfllib/fashion_mnist.yaml": f"{TWO_CLIENTS} --data.partition.min_size 4 --data.partition.alpha 9 "
+    "--model.hidden [4]",
     paper("cifar10"): CIFAR,
     paper("cifar100"): CIFAR,
     paper("femnist"): f"{IMAGES} --data.partition.classes_per_client 5 --data.new_clients 1",

@@ -5,9 +5,9 @@ import pytest
 
 from plfed.runs.folder import RunFolder
 from plfed.study import load_study
-from plfed.study.findings import findings
-from plfed.study.intervals import Estimate
-from plfed.study.results import Results
+from plfed.study.analysis.intervals import Estimate
+from plfed.study.analysis.results import Results
+from plfed.study.reporting.findings import findings
 from plfed.study.units import PERCENT
 from tests.cli.helpers import rows, summary
 from tests.study.studies import write_study, write_terms

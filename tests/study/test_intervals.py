@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from plfed.study.intervals import paired_interval, paired_sums, verdicts
-from plfed.study.terms import COUNTED, exact_terms, jackknife_terms, paired_differences
+from plfed.study.analysis.intervals import paired_interval, paired_sums, verdicts
+from plfed.study.analysis.terms import COUNTED, exact_terms, jackknife_terms, paired_differences
 
 REFERENCE = {
     "accuracy": lambda out, y: np.mean((out > 0) == y),

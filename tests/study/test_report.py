@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from plfed.study import write_report
-from plfed.study.figures import Plotter
-from plfed.study.results import Results
+from plfed.study.analysis.results import Results
+from plfed.study.figures.comparisons import Plotter
 from plfed.study.units import PERCENT
 from tests.cli.helpers import HOSTILE, TABLE, TINY, run, summary, write_visits
 from tests.study.studies import write_study

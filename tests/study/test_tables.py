@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from plfed.study.results import Results
-from plfed.study.tables import Table
+from plfed.study.analysis.results import Results
+from plfed.study.reporting.tables import Table
 from plfed.study.units import byte_size
 from tests.cli.helpers import rows
 from tests.study.studies import write_study

@@ -28,7 +28,6 @@ from plfed.engine.execution.loader import Samples, TensorSamples
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.federation.population import LARGEST_COHORT, split_into_cohorts
 from plfed.engine.federation.simulation import Simulation
-from plfed.engine.model.attributes import Attributes
 from plfed.engine.model.heads import run_head
 from plfed.engine.model.rules import RuledWeights, predicting_by, rule_of
 from plfed.engine.model.weights import Weights, rows_equal
@@ -163,7 +162,12 @@ class _Pass:
         is_light = sample_bytes is not None and self._is_worth_stacking(samples, sample_bytes)
         has_frozen_body = not (body := weights.part.resolve("body")) and bool(body.names)
         features = runtime.frozen_features(samples, self._step) if plain else None
-        if plain and features is None and (has_frozen_body or not is_light) and self._shares_batches():
+        if (
+            plain
+            and features is None
+            and (has_frozen_body or not is_light)
+            and self._runtime.selector.shares_batches(self._step)
+        ):
             rows = weights if weights.params.dim() > 1 else weights.map(lambda t: t.expand(len(members), *t.shape))
             features = extract_features(runtime, rows, samples)
         if features is not None:
@@ -179,13 +183,6 @@ class _Pass:
         self._metrics.end_cohort()
         self._table.flush()
         runtime.model.context.on_log = None  # The next cohort's models may be fine-tuned, which logs as training does.
-
-    def _shares_batches(self) -> bool:
-        """Whether the body may take several clients' samples in one batch. The user's own code might mix them."""
-        module = self._runtime.model.module
-        if not self._runtime.selector.splits(self._step):
-            return False
-        return module.frozen_base is not None or not Attributes(list(module.body.modules())).has_own_code
 
     def _head_step(self, batch: Any, index: int) -> dict[str, Any]:
         module = self._runtime.model.module

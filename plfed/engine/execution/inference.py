@@ -44,7 +44,7 @@ class Inference:
 
     def __init__(self, runtime: Runtime, ids: Iterable[str]) -> None:
         self._runtime, self._model, self._ids = runtime, runtime.model, list(ids)
-        self._samplewise = runtime.selector.splits("training_step")
+        self._samplewise = runtime.selector.shares_batches("training_step")
         self._read = head_reading(runtime.model.module)
 
     def on_batch(self, weights: Weights, batch: Batch, fn: Reading | None) -> Any:

@@ -6,7 +6,7 @@ from plfed.data import FederatedDataModule
 from plfed.devices import is_host
 from plfed.engine.execution.frozen_features import FrozenFeatures
 from plfed.engine.execution.loader import BatchLoader
-from plfed.engine.execution.optimizers import OptimizerFactory
+from plfed.engine.execution.optimization.optimizers import OptimizerFactory
 from plfed.engine.execution.selection import ExecutorSelector
 from plfed.engine.model.binding import BoundModule
 from plfed.engine.model.threads import is_too_small_for_threads, keep_freed_memory

@@ -16,6 +16,7 @@ from plfed.engine.execution.dense import DenseExecutor, Stage, find_stages
 from plfed.engine.execution.executors import Executor, LoopExecutor, Request, Result, VmapExecutor
 from plfed.engine.execution.gradients import as_tensor
 from plfed.engine.execution.loader import BatchLoader
+from plfed.engine.model.attributes import Attributes
 from plfed.engine.model.binding import BoundModule
 from plfed.engine.model.heads import HeadWatcher
 from plfed.engine.model.hooks import BATCH_HOOKS
@@ -97,6 +98,13 @@ class ExecutorSelector:
         if step == "training_step" and overrides(self._model.module, *BATCH_HOOKS):
             return False
         return self._is_head_on_body(step) and self._loader.data.collate_fn is None and self._body_is_samplewise
+
+    def shares_batches(self, step: str) -> bool:
+        """Whether the body may take several clients' samples in one batch. The user's own code might mix them."""
+        module = self._model.module
+        if not self.splits(step):
+            return False
+        return module.frozen_base is not None or not Attributes(list(module.body.modules())).has_own_code
 
     def _is_head_on_body(self, step: str) -> bool:
         """Whether nothing of the module's own comes between ``step`` and the loss of ``head(body(inputs))``."""

@@ -16,7 +16,6 @@ from torch.utils.data import Subset
 
 from plfed.checks import check_range
 from plfed.engine.execution.batches import Batch, Work
-from plfed.engine.execution.differentiation import Differentiator
 from plfed.engine.execution.executors import Loss, Request
 from plfed.engine.execution.forward import extract_features
 from plfed.engine.execution.gradients import Outer
@@ -24,8 +23,9 @@ from plfed.engine.execution.inference import Inference, Reading
 from plfed.engine.execution.loader import Samples
 from plfed.engine.execution.objective import Evaluation, Features
 from plfed.engine.execution.runtime import Runtime
-from plfed.engine.execution.streams import BatchStream, count_steps, plan_batches
-from plfed.engine.execution.training import Correction, LocalTraining
+from plfed.engine.execution.training.differentiation import Differentiator
+from plfed.engine.execution.training.local_loop import Correction, LocalTraining
+from plfed.engine.execution.training.streams import BatchStream, count_steps, plan_batches
 from plfed.engine.federation.task import Task, count_classes, task_of
 from plfed.engine.model.weights import PartLike, State, Weights
 from plfed.seeding import derive_seed, torch_generator

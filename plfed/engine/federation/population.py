@@ -11,7 +11,7 @@ from torch import Tensor
 from plfed.cluster.ranks import Ranks
 from plfed.devices import HOST, download, has_own_memory, is_host, total_memory, upload
 from plfed.engine.execution.runtime import Runtime
-from plfed.engine.execution.training import LocalTraining
+from plfed.engine.execution.training.local_loop import LocalTraining
 from plfed.engine.federation.cohort import Cohort
 from plfed.engine.federation.corruption import Attackers
 from plfed.engine.federation.interruption import Interruption

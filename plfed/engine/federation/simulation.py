@@ -11,7 +11,7 @@ from plfed.checks import check_choice
 from plfed.client import ClientModule
 from plfed.cluster.ranks import Ranks
 from plfed.data import Clients, FederatedDataModule
-from plfed.engine.execution.optimizers import OptimizerFactory
+from plfed.engine.execution.optimization.optimizers import OptimizerFactory
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.federation.algorithm import Algorithm, check_fit
 from plfed.engine.federation.channels import Channel, DropOuts

@@ -10,10 +10,10 @@ from torch import nn
 from torch.optim import SGD, Optimizer, SparseAdam
 
 from plfed.client import LocalProgress
-from plfed.engine.execution.adaptive import AdaptiveStepper, is_adaptive
-from plfed.engine.execution.parameters import Parameters
-from plfed.engine.execution.schedulers import SchedulerConfig, parse_optimizers
-from plfed.engine.execution.steppers import SgdStepper, TorchStepper
+from plfed.engine.execution.optimization.adaptive import AdaptiveStepper, is_adaptive
+from plfed.engine.execution.optimization.parameters import Parameters
+from plfed.engine.execution.optimization.schedulers import SchedulerConfig, parse_optimizers
+from plfed.engine.execution.optimization.steppers import SgdStepper, TorchStepper
 from plfed.engine.model.binding import BoundModule
 from plfed.engine.model.hooks import training_hooks
 from plfed.engine.model.weights import Part, Weights

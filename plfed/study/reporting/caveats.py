@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from plfed.study.analysis.gains import Gains
+from plfed.study.analysis.records import stacked
+from plfed.study.analysis.results import Results
+from plfed.study.analysis.selection import Entry
 from plfed.study.configs import arguments_of
 from plfed.study.criteria import plain_name
 from plfed.study.folder import saved_config
-from plfed.study.gains import Gains
-from plfed.study.records import stacked
-from plfed.study.results import Results
-from plfed.study.selection import Entry
 from plfed.study.units import capitalised, metric_title
 
 _FEWEST_POINTS = 9

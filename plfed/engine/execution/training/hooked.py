@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from plfed.client import LocalProgress
 from plfed.engine.execution.batches import Batch
-from plfed.engine.execution.differentiation import Differentiator
 from plfed.engine.execution.executors import Loss, Request, logged_means
-from plfed.engine.execution.optimizer_state import OptimizerState
+from plfed.engine.execution.optimization.optimizer_state import OptimizerState
 from plfed.engine.execution.runtime import Runtime
-from plfed.engine.execution.steps import Correction, check_part
-from plfed.engine.execution.streams import BatchStream
+from plfed.engine.execution.training.differentiation import Differentiator
+from plfed.engine.execution.training.steps import Correction, check_part
+from plfed.engine.execution.training.streams import BatchStream
 from plfed.engine.model.precision import INITIAL_LOSS_SCALE, SMALLEST_LOSS_SCALE
 from plfed.engine.model.weights import Part, Weights
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from plfed.client import LocalProgress
-from plfed.engine.execution.optimizers import OptimizerFactory
+from plfed.engine.execution.optimization.optimizers import OptimizerFactory
 from plfed.internals import tree_leaves
 
 

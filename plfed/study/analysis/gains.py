@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from plfed.study.intervals import Estimate, paired_interval, paired_sums, verdicts
-from plfed.study.records import Record, RunRecord
-from plfed.study.terms import COUNTED, SHARES, paired_differences
+from plfed.study.analysis.intervals import Estimate, paired_interval, paired_sums, verdicts
+from plfed.study.analysis.records import Record, RunRecord
+from plfed.study.analysis.terms import COUNTED, SHARES, paired_differences
 
 _SUMS = ["weight", "first", "second"]
 _ENDS = ["gain_low", "gain_high"]

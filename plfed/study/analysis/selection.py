@@ -7,9 +7,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from plfed.study.analysis.intervals import Estimate
+from plfed.study.analysis.records import FoldedRecord, Record, RunRecord
 from plfed.study.folder import Trial, describe_setting, error_of, is_finished
-from plfed.study.intervals import Estimate
-from plfed.study.records import FoldedRecord, Record, RunRecord
 
 
 @dataclass(eq=False)

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from plfed.engine.execution.batches import Batch
-from plfed.engine.execution.differentiation import Differentiator
 from plfed.engine.execution.executors import Loss
-from plfed.engine.execution.hooked import HookedTraining
 from plfed.engine.execution.runtime import Runtime
-from plfed.engine.execution.short_batches import ShortBatches
-from plfed.engine.execution.steps import Correction, Steps
-from plfed.engine.execution.streams import BatchStream
+from plfed.engine.execution.training.differentiation import Differentiator
+from plfed.engine.execution.training.hooked import HookedTraining
+from plfed.engine.execution.training.short_batches import ShortBatches
+from plfed.engine.execution.training.steps import Correction, Steps
+from plfed.engine.execution.training.streams import BatchStream
 from plfed.engine.model.weights import Part, Weights
 
 __all__ = ["Correction", "LocalTraining"]

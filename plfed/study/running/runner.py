@@ -81,7 +81,7 @@ class _Worker:
 
     def __init__(self, slot: int, train: bytes, threads: int) -> None:
         context: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
-        context.set_forkserver_preload(["plfed.study.training", "lightning.pytorch.cli", "torch._dynamo"])
+        context.set_forkserver_preload(["plfed.study.running.training", "lightning.pytorch.cli", "torch._dynamo"])
         self.slot, (self.connection, theirs) = slot, context.Pipe()
         self.process = context.Process(target=_work, args=(theirs, train, threads, _environment(slot)))
         self.process.start()

@@ -26,10 +26,10 @@ from plfed.engine.federation.simulation import Simulation
 from plfed.internals import keep_on_rank
 from plfed.metrics.base import CohortMetric
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat
+from plfed.study.analysis.records import RunRecord
+from plfed.study.analysis.terms import exact_terms, jackknife_terms
 from plfed.study.criteria import plain_name, scored_metrics
 from plfed.study.folder import ASSESSMENT, TERMS, first_line
-from plfed.study.records import RunRecord
-from plfed.study.terms import exact_terms, jackknife_terms
 from plfed.trainer import FederatedTrainer
 
 _CLIENTS_AT_ONCE = 256

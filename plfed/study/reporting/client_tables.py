@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from plfed.study.markup import latex, latex_table
-from plfed.study.results import Results
-from plfed.study.selection import Entry
+from plfed.study.analysis.results import Results
+from plfed.study.analysis.selection import Entry
+from plfed.study.reporting.markup import latex, latex_table
 from plfed.study.units import Unit, capitalised, metric_title, printable
 
 _GAIN_COLUMNS = ["gain", "test_samples", "gain_low", "gain_high", "verdict"]

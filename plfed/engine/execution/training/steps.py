@@ -5,12 +5,12 @@ from functools import partial
 
 from torch import Tensor
 
-from plfed.engine.execution.adaptive import AdaptiveStepper
 from plfed.engine.execution.batches import Batch
-from plfed.engine.execution.differentiation import Differentiator
 from plfed.engine.execution.executors import Loss, Request, Result
 from plfed.engine.execution.gradients import Gradient, as_tensor
-from plfed.engine.execution.steppers import SgdStepper, TorchStepper
+from plfed.engine.execution.optimization.adaptive import AdaptiveStepper
+from plfed.engine.execution.optimization.steppers import SgdStepper, TorchStepper
+from plfed.engine.execution.training.differentiation import Differentiator
 from plfed.engine.model.weights import Part, Weights
 
 Correction = Callable[[Weights, Batch], Tensor]

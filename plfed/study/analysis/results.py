@@ -4,6 +4,9 @@ import math
 from functools import cached_property
 from pathlib import Path
 
+from plfed.study.analysis.gains import Gains
+from plfed.study.analysis.records import RunRecord
+from plfed.study.analysis.selection import Entry, choose, read_candidates
 from plfed.study.configs import value_of
 from plfed.study.criteria import (
     check_metrics,
@@ -15,9 +18,6 @@ from plfed.study.criteria import (
     scored_metrics,
 )
 from plfed.study.folder import MANIFEST, Design, read_study, saved_config
-from plfed.study.gains import Gains
-from plfed.study.records import RunRecord
-from plfed.study.selection import Entry, choose, read_candidates
 
 _MOST_METRICS = 4
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from plfed.study.style import colours_for, save, styled
+from plfed.study.figures.style import colours_for, save, styled
 from plfed.study.units import Unit, capitalised, metric_title
 
 _UNSET = {"samples": "all", "epochs": "default"}

@@ -8,10 +8,10 @@ import pandas as pd
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from plfed.study.figures import short_name
-from plfed.study.gains import Gains
-from plfed.study.results import Results
-from plfed.study.style import BAD, GOOD, INK, MUTED, NEUTRAL, WIDTH, Figure
+from plfed.study.analysis.gains import Gains
+from plfed.study.analysis.results import Results
+from plfed.study.figures.comparisons import short_name
+from plfed.study.figures.style import BAD, GOOD, INK, MUTED, NEUTRAL, WIDTH, Figure
 from plfed.study.units import Unit, printable
 
 MAX_NAMED, _MAX_BARS = 20, 1000

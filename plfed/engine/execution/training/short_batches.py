@@ -13,7 +13,7 @@ from plfed.engine.execution.dense import DenseExecutor
 from plfed.engine.execution.executors import Request, Result
 from plfed.engine.execution.gradients import as_tensor
 from plfed.engine.execution.runtime import Runtime
-from plfed.engine.execution.steps import Steps, check_part
+from plfed.engine.execution.training.steps import Steps, check_part
 from plfed.internals import tree_map
 
 LARGEST_DENSE = 20_000  # Trainable values. A larger stack of linear layers takes longer to copy than to call again.

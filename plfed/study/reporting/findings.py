@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plfed.study.gains import Gains
-from plfed.study.intervals import Estimate
-from plfed.study.results import Results
-from plfed.study.selection import Entry
+from plfed.study.analysis.gains import Gains
+from plfed.study.analysis.intervals import Estimate
+from plfed.study.analysis.results import Results
+from plfed.study.analysis.selection import Entry
 from plfed.study.units import Unit, byte_size, duration, metric_title
 
 _BY_CHANCE = 0.025

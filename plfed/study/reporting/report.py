@@ -12,18 +12,18 @@ import yaml
 
 from plfed import __version__
 from plfed.atomic import replace_file
-from plfed.study.client_figures import MAX_CLUSTERS, clusters_of, draw_clusters, draw_partition
-from plfed.study.client_tables import ClientTable
+from plfed.study.analysis.records import Record
+from plfed.study.analysis.results import Results
+from plfed.study.analysis.selection import Entry
 from plfed.study.criteria import plain_name
-from plfed.study.figures import Plotter
-from plfed.study.findings import findings
+from plfed.study.figures.clients import MAX_CLUSTERS, clusters_of, draw_clusters, draw_partition
+from plfed.study.figures.comparisons import Plotter
+from plfed.study.figures.gains import MAX_NAMED, draw_gains
+from plfed.study.figures.style import Figure, colours_for, save, styled
 from plfed.study.folder import describe_setting, study_lock
-from plfed.study.gain_figures import MAX_NAMED, draw_gains
-from plfed.study.records import Record
-from plfed.study.results import Results
-from plfed.study.selection import Entry
-from plfed.study.style import Figure, colours_for, save, styled
-from plfed.study.tables import Table
+from plfed.study.reporting.client_tables import ClientTable
+from plfed.study.reporting.findings import findings
+from plfed.study.reporting.tables import Table
 from plfed.study.units import Unit, metric_title, printable
 
 _LISTED_CLIENTS = 50

@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter, StrMethodFormatter
 
+from plfed.study.analysis.records import Record
+from plfed.study.figures.style import NEUTRAL, WIDTH, Figure, colours_for, jitter
 from plfed.study.holdings import read_class_counts
-from plfed.study.records import Record
-from plfed.study.style import NEUTRAL, WIDTH, Figure, colours_for, jitter
 from plfed.study.units import Unit, printable
 
 _BLUE = "#2f6fde"

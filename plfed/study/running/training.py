@@ -15,11 +15,11 @@ from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
 from plfed.engine.evaluation.accumulation import named_metrics
 from plfed.protocol import Algorithm
-from plfed.study.assessment import assess
 from plfed.study.configs import Config, with_setting
 from plfed.study.criteria import check_metrics, criterion, scored_metrics
 from plfed.study.folder import Design, Trial, saved_config
 from plfed.study.holdings import write_class_counts
+from plfed.study.running.assessment import assess
 from plfed.trainer import FederatedTrainer
 
 log = logging.getLogger("plfed")

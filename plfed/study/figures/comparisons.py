@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
+from plfed.study.analysis.intervals import Estimate
+from plfed.study.analysis.records import Record, stacked
+from plfed.study.analysis.results import Results
+from plfed.study.analysis.selection import Entry
 from plfed.study.criteria import leading
-from plfed.study.intervals import Estimate
-from plfed.study.records import Record, stacked
-from plfed.study.results import Results
-from plfed.study.selection import Entry
-from plfed.study.style import BAD, INK, MUTED, WIDTH, Figure, jitter
+from plfed.study.figures.style import BAD, INK, MUTED, WIDTH, Figure, jitter
 from plfed.study.units import Unit, byte_size, metric_title, printable
 
 _MAX_BUBBLES, _MAX_DOTS, _MAX_POINTS = 25, 150, 1000

@@ -14,6 +14,8 @@ from plfed.engine.federation.exchange import DivergenceError
 from plfed.engine.federation.preparation import prepare_data
 from plfed.runs.checkpoint import find_checkpoint, list_checkpoints
 from plfed.runs.folder import new_run_folder
+from plfed.study.analysis.records import RunRecord
+from plfed.study.analysis.results import Results
 from plfed.study.configs import Config, with_setting
 from plfed.study.criteria import UnknownMetric, check_metrics, scored_metrics
 from plfed.study.folder import (
@@ -30,13 +32,11 @@ from plfed.study.folder import (
     study_lock,
     write_run,
 )
-from plfed.study.planning import with_fair_local
-from plfed.study.records import RunRecord
-from plfed.study.results import Results
-from plfed.study.runner import train_all
-from plfed.study.search import propose, wave_of
-from plfed.study.tables import Table
-from plfed.study.training import RunTrainer, Source
+from plfed.study.reporting.tables import Table
+from plfed.study.running.planning import with_fair_local
+from plfed.study.running.runner import train_all
+from plfed.study.running.search import propose, wave_of
+from plfed.study.running.training import RunTrainer, Source
 from plfed.trainer import FederatedTrainer
 
 log = logging.getLogger("plfed")

@@ -18,7 +18,7 @@ from plfed.protocol import Algorithm
 from plfed.seeding import derive_seed, preserved_rng, seed_globals
 from plfed.study.configs import Config, arguments_of, key_paths, with_setting
 from plfed.study.folder import config_text, describe_setting
-from plfed.study.training import Parts
+from plfed.study.running.training import Parts
 from plfed.trainer import FederatedTrainer
 
 Model = ClientModule | Callable[..., ClientModule]

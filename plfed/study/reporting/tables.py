@@ -14,14 +14,14 @@ from rich.text import Text
 
 from plfed.atomic import replace_file
 from plfed.runs.csv_files import columns_of, csv_text
-from plfed.study.caveats import caveats, passes_of
-from plfed.study.client_tables import ClientTable, client_scores
+from plfed.study.analysis.intervals import Estimate
+from plfed.study.analysis.results import Results
+from plfed.study.analysis.selection import Entry
 from plfed.study.criteria import leading
 from plfed.study.folder import describe_setting
-from plfed.study.intervals import Estimate
-from plfed.study.markup import latex, latex_table, markdown
-from plfed.study.results import Results
-from plfed.study.selection import Entry
+from plfed.study.reporting.caveats import caveats, passes_of
+from plfed.study.reporting.client_tables import ClientTable, client_scores
+from plfed.study.reporting.markup import latex, latex_table, markdown
 from plfed.study.units import PERCENT, Unit, byte_size, capitalised, duration, metric_title, printable
 
 

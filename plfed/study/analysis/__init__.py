@@ -1,0 +1,1 @@
+"""Reads finished runs back, chooses settings and compares algorithms."""

@@ -1,0 +1,1 @@
+"""Lays a study's runs out, and trains and scores them."""
