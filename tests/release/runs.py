@@ -1,8 +1,10 @@
 """Short seeded runs with sampling, minibatches and augmentation, written against the released names alone."""
 
 import math
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -22,11 +24,13 @@ VARIANTS = {
 }
 CASES = (*ALGORITHMS, *VARIANTS)
 ROUNDS, STORED_ROUND = 4, 2
+# sin(n²) for n from 0. Its last bit differs between processors, and a stored run refuses data that differs at all.
+WAVES = load_file(Path(__file__).parents[1] / "fixtures/release-3f10ede/waves.safetensors")["waves"]
 
 
 def waves(*shape, start):
     """Irregular values that do not depend on any library's random numbers."""
-    return (torch.arange(start, start + math.prod(shape), dtype=torch.float64) ** 2).sin().view(shape)
+    return WAVES[start : start + math.prod(shape)].clone().view(shape)
 
 
 class Network(ClientModule):
