@@ -1,5 +1,6 @@
 """Runs a round of each shipped config on small made-up data."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import yaml
 
 from plfed.cli import main
+from tests.algorithms.catalogue import ALGORITHMS
 from tests.cli.helpers import rows
 from tests.data.samples import write_parquet
 
@@ -20,6 +22,7 @@ IMAGES = f"{TWO_CLIENTS} --data.partition.classes_per_client 2 --model.hidden [4
 TWO_CLASSES = f"{IMAGES} --data.classes [0,1]"
 CLOTHES = f"{TWO_CLASSES} --data.new_clients 0"
 CIFAR = f"{TWO_CLASSES} --model.channels [2,2]"
+SKEWED = f"{TWO_CLIENTS} --data.partition.min_size 4 --data.partition.alpha 9"
 SYNTHETIC = "--data.num_clients 4 --data.size_factor 1"
 TWEETS = "--data.root tweets.csv --data.partition.num_clients 2 --model.hidden_size 4"
 
@@ -33,23 +36,27 @@ FITS = {
     "fedrep/cifar10.yaml": CIFAR,
     "fedrep/linear.yaml": "",
     "fpfc/clusters.yaml": SYNTHETIC,
-    "pfllib/fashion_mnist.yaml": f"{TWO_CLIENTS} --data.partition.min_size 4 --data.partition.alpha 9 "
-    "--model.hidden [4]",
+    "pfllib/fashion_mnist.yaml": f"{SKEWED} --model.hidden [4]",
     paper("cifar10"): CIFAR,
     paper("cifar100"): CIFAR,
     paper("femnist"): f"{IMAGES} --data.partition.classes_per_client 5 --data.new_clients 1",
     paper("sent140"): TWEETS,
 }
 LEADERBOARD, DIRICHLET = "leaderboard/shards.yaml", "leaderboard/dirichlet.yaml"
+EVERY_ALGORITHM = "leaderboard/all.yaml"
 STUDIES = {
     "ditto/robustness.yaml": f"{TWO_CLASSES} --data.partition.num_clients 5",
     LEADERBOARD: f"{TWO_CLIENTS} --data.classes [0,1]",
-    f"{LEADERBOARD} leaderboard/further.yaml": f"{TWO_CLIENTS} --data.classes [0,1]",
+    f"leaderboard/label_skew.yaml {EVERY_ALGORITHM}": f"{SKEWED} --data.classes [0,1] --trials 1",
     "privacy/budgets.yaml": TWO_CLASSES,
-    "privacy/compression.yaml": f"{TWO_CLIENTS} --data.partition.min_size 4 --data.partition.alpha 9",
+    "privacy/compression.yaml": SKEWED,
     "pfedme/synthetic_linear.yaml": SYNTHETIC,
     "pfedme/synthetic_mlp.yaml": SYNTHETIC,
     **{paper("fashion_mnist", name): CLOTHES for name in ("table1", "table2", "figure5", "figure6")},
+}
+NATURAL_CLIENTS = {
+    "leaderboard/writers.yaml": "--data.root femnist --data.partition.num_clients 1",
+    "leaderboard/hospitals.yaml": "",
 }
 NEWCOMERS = "fedrep/paper/mnist.yaml"
 HOSPITALS = "hospitals/heart.yaml"  # Planned in tests/study/test_hospitals.py.
@@ -68,6 +75,8 @@ def made_up_data():
     for name in ("CIFAR10", "CIFAR100"):
         write_images(name, (32, 32, 3), [0, 1] * 4, "label", "fine_label", image_column="img")
     write_images("femnist", (28, 28), [*range(10), *range(36, 46)] * 2, "character", writer_id=["a"] * 40)
+    patients = "".join(f"{'ab'[i % 2]},train,{i % 3},{i % 5},{i},{i // 2 % 2}\n" for i in range(48))
+    Path("heart.csv").write_text(f"hospital,split,cp,restecg,age,disease\n{patients}")
     Path("tweets.csv").write_text(
         "".join(f"{i % 2 * 4},{i},date,query,user{i // 50},word{i % 7}\n" for i in range(100))
     )
@@ -83,11 +92,34 @@ def entries_of(study):
     return yaml.safe_load((CONFIGS / study).read_text())["algorithms"]
 
 
+FURTHER = sorted(
+    {f"fashion_mnist/{path.name}" for path in CONFIGS.glob("fashion_mnist/*")} - {*entries_of(LEADERBOARD)}
+)
+
+
 def test_no_config_is_left_out():
     shipped = {path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.yaml")}
     shipped -= {f"lora/{path.name}" for path in CONFIGS.glob("lora/*.yaml")}  # tests/pretrained runs each of them.
-    entries = [*entries_of(LEADERBOARD), *entries_of("leaderboard/further.yaml")]
-    assert shipped == {*" ".join([*FITS, *STUDIES]).split(), NEWCOMERS, DIRICHLET, HOSPITALS, *entries}
+    stacked = " ".join([*FITS, *STUDIES, *NATURAL_CLIENTS]).split()
+    assert shipped == {*stacked, *entries_of(LEADERBOARD), *FURTHER, NEWCOMERS, DIRICHLET, HOSPITALS}
+
+
+def test_the_leaderboard_has_every_algorithm_that_classifies():
+    listed = set(re.findall(r"\w+", str(entries_of(EVERY_ALGORITHM))))
+    assert {kind.__name__ for kind in ALGORITHMS} - listed == {"LinearFedRep"}
+
+
+@pytest.mark.parametrize("config", NATURAL_CLIENTS)
+def test_the_leaderboard_on_natural_clients(config):
+    options = f"{NATURAL_CLIENTS[config]} {ONE_ROUND} --algorithms [PFedMac] --trials 1"
+    run("compare", f"{EVERY_ALGORITHM} {config}", f"{options} --output s")
+    assert [row["status"] for row in rows("s/table.csv")] == ["finished"]
+
+
+def test_the_other_configs_for_fashion_mnist():
+    options = f"{STUDIES[LEADERBOARD]} {ONE_ROUND} --algorithms [{','.join(FURTHER)}] --seeds 0 --output s"
+    run("compare", LEADERBOARD, options)
+    assert [row["status"] for row in rows("s/table.csv")] == ["finished"] * len(FURTHER)
 
 
 @pytest.mark.parametrize("configs", FITS)
