@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from plfed.engine.federation.exchange import DivergenceError
     from plfed.trainer import FederatedTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Aggregator",
     "Algorithm",
