@@ -73,13 +73,9 @@ class DenseExecutor(VmapExecutor):
             for stage in self.stages:
                 x = activations[-1]
                 if isinstance(stage, tuple):
-                    rows, matrix = x.reshape(clients, -1, x.shape[-1]), tensors[stage[0]].mT
-                    y = (
-                        torch.bmm(rows, matrix)
-                        if stage[1] is None
-                        else torch.baddbmm(tensors[stage[1]][:, None], rows, matrix)
-                    )
-                    activations.append(y.view(*x.shape[:-1], -1))
+                    bias = None if stage[1] is None else tensors[stage[1]]
+                    y = _linear(x.reshape(clients, -1, x.shape[-1]), tensors[stage[0]], bias)
+                    activations.append(y.reshape(*x.shape[:-1], -1))
                 else:
                     activations.append(_forward(stage, x))
         return activations
@@ -139,6 +135,15 @@ class DenseExecutor(VmapExecutor):
             logged = torch.vmap(loss)(tensors, leaf, target)
         direct = backward(request, logged, leaves | {"": leaf})
         return logged, direct.pop("").reshape(output.shape) if "" in direct else None, direct
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Each client's linear layer. With fewer outputs than a CPU's vectors hold, the transposed product is faster."""
+    if bias is None:
+        return torch.bmm(rows, weight.mT)
+    if rows.is_cpu and weight.shape[1] < min(_VECTOR_WIDTH, rows.shape[1]):
+        return torch.baddbmm(bias[:, :, None], weight, rows.mT).mT.contiguous()
+    return torch.baddbmm(bias[:, None], rows, weight.mT)
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ from plfed.checks import check_range
 from plfed.engine.execution.batches import Batch, Work
 from plfed.engine.execution.executors import Loss, Request
 from plfed.engine.execution.forward import extract_features
-from plfed.engine.execution.gradients import Outer
+from plfed.engine.execution.gradients import Outer, multiplied_if_small
 from plfed.engine.execution.inference import Inference, Reading
 from plfed.engine.execution.loader import Samples
 from plfed.engine.execution.objective import Evaluation, Features
@@ -216,7 +216,7 @@ class Cohort:
             result = differentiate(Request(weights[rows], group, part, loss), clip)
             gradients, losses[rows] = result.gradients, result.logged.get("loss", 0)
             for name, view in part.split(flat[rows]).items():
-                if isinstance(gradient := gradients.get(name, 0), Outer):
+                if isinstance(gradient := multiplied_if_small(gradients.get(name, 0)), Outer):
                     view.baddbmm_(gradient.delta.mT, gradient.inputs, beta=0)
                 else:
                     view[...] = gradient

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from plfed.engine.execution.gradients import Gradient, Outer, as_tensor
+from plfed.engine.execution.gradients import Gradient, Outer, as_tensor, multiplied_if_small
 from plfed.engine.model.weights import Part, Weights
 
 Gradients = Callable[[], tuple[Mapping[str, Gradient], Tensor | None, Tensor | None]]
@@ -52,7 +52,7 @@ class SgdStepper:
 
 def _accumulate(target: Tensor, keep: float, factor: float, terms: list[Gradient]) -> None:
     """``target ← keep · target + factor · Σ terms``, in place."""
-    for term in terms:
+    for term in map(multiplied_if_small, terms):
         if isinstance(term, Outer):
             target.baddbmm_(term.delta.mT, term.inputs, beta=keep, alpha=factor)
         elif factor == 1:
