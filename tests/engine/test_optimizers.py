@@ -88,7 +88,6 @@ def test_a_convolutional_network_trains_as_in_plain_pytorch(executor):
     body = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12, 6))
     model, shape = Net(body, optimizer=OPTIMIZERS["momentum"]), (2, 6, 6)
     trainer = fit(model, federation(SIZES, shape, batch_size=None), Local(steps=3), 1, executor=executor)
-    assert "forward" not in vars(body)
     assert_close(models(trainer), {c: dict(by_hand(model, own, 3)) for c, own in datasets(SIZES, shape).items()})
 
 

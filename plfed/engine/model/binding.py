@@ -16,7 +16,6 @@ from plfed.devices import has_cudnn, recurrent_kernels
 from plfed.engine.model.attributes import Attributes
 from plfed.engine.model.layout import Layout
 from plfed.engine.model.modes import Modes
-from plfed.engine.model.pooling import pooling_first
 from plfed.engine.model.precision import Precision
 from plfed.engine.model.stand_in import TrainerStandIn
 from plfed.engine.model.threads import one_thread
@@ -68,9 +67,6 @@ class BoundModule:
             self.modes.begin()
             restore.callback(self.modes.end)
             restore.enter_context(self.trainer.lent())
-            for stack, forward in pooling_first(self._layers).items():
-                vars(stack)["forward"] = forward
-                restore.callback(vars(stack).pop, "forward")
             for layer in self._layers:
                 if isinstance(layer, Metric):
                     keep_on_rank(layer.to(self.device))
