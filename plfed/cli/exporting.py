@@ -38,8 +38,14 @@ def run_in_study(args: Sequence[str]) -> list[str]:
         raise ValueError(
             f"{name} has no finished run{'' if seed is None else f' with seed {seed}'} in {folder}. {seeds}"
         )
+    run, *other_folds = chosen[0].parts
+    if other_folds:
+        raise ValueError(
+            f"{folder} is a cross-validation, so {name} has a model for each fold. Train one with `plfed fit` and "
+            f"export that, or export a fold: `--config {run.folder} --ckpt_path {run.checkpoint}`."
+        )
     rest = [piece for pair in options_of(args) if pair[0] not in (given, "--algorithm") for piece in pair]
-    return ["--config", str(chosen[0].folder / "config.yaml"), "--ckpt_path", chosen[0].checkpoint, *rest]
+    return ["--config", str(run.folder / "config.yaml"), "--ckpt_path", run.checkpoint, *rest]
 
 
 def predict_from_export(

@@ -212,6 +212,15 @@ def test_a_study_and_an_algorithms_name(capsys):
         run("export s --trainer.seed 0")
 
 
+def test_a_cross_validation_names_a_fold_to_export():
+    write_visits("visits.csv", count=10)
+    run(f"compare {TABLE} --algorithms [FedAvg] --folds 2 --output s")
+    with pytest.raises(ValueError, match="a model for each fold") as refusal:
+        run("export s")
+    run(f"export {str(refusal.value).split('`')[-2]} --output m")
+    assert Path("m/manifest.json").exists()
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
