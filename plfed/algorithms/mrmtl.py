@@ -3,11 +3,11 @@
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.checks import check_range
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
+from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
 class MRMTLClient(ClientCallback):
-    privacy_levels = ("client", "sample")
+    privacy_levels = ("sample",)
 
     def __init__(self, work: Work, lam: float) -> None:
         self.work, self.lam = work, check_range("lam", lam)
@@ -28,11 +28,21 @@ class MRMTLClient(ClientCallback):
         return cohort.fit(v, cohort.batches(work), correction=lambda vk, _: self.lam * (vk - w))
 
 
+class MRMTLServer(Averaging):
+    privacy_levels = ("sample",)
+
+    def aggregate(self, server: Server, uploads: Uploads) -> None:
+        """A client that sat out has changed by zero. Leaving it out would make w overshoot the mean, and diverge."""
+        w = server.state["model"]
+        mean = self.reduce(server, w, uploads)
+        self.move_towards(server, mean.with_params(w.params + len(uploads) / server.num_clients * (mean - w)))
+
+
 class MRMTL(Algorithm):
-    """Each client keeps one model v_k, which is never reset, and the server follows their changes::
+    """Each client keeps one model v_k, which is never reset, and the server keeps the mean w of all K::
 
         client:  v_k ← v_k − η [g_k(v_k) + λ (v_k − w)]
-        server:  w ← w + mean(this round's change of v_k)
+        server:  w ← w + (1/K) Σ (this round's change of v_k)
 
     It passes over the data once where Ditto does twice, so it needs less noise under ``SamplePrivacy``. Liu et al.,
     "On Privacy and Personalization in Cross-Silo Federated Learning", 2022.
@@ -54,4 +64,4 @@ class MRMTL(Algorithm):
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:
         client = MRMTLClient(Work.of(epochs, steps), lam)
-        super().__init__(client, Averaging("all", reducer or Mean("uniform"), server_optimizer))
+        super().__init__(client, MRMTLServer("all", reducer or Mean("uniform"), server_optimizer))

@@ -36,9 +36,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*plain gradient steps", "ignore
 KINDS = (ClientPrivacy, SamplePrivacy)
 EITHER = {
     *("FedAvg", "FedProx", "FedAvgFT", "FedBABU", "PerFedAvg", "FedPer", "FedRep", "LGFedAvg", "FedBN", "Ditto"),
-    *("PFedMe", "APFL", "PFedMac", "Local", "MRMTL"),
+    *("PFedMe", "APFL", "PFedMac", "Local"),
 }
-QUALIFY = {ClientPrivacy: EITHER, SamplePrivacy: EITHER | {"SCAFFOLD", "FedDyn", "FedMTL", "FPFC"}}
+QUALIFY = {ClientPrivacy: EITHER, SamplePrivacy: EITHER | {"SCAFFOLD", "FedDyn", "FedMTL", "FPFC", "MRMTL"}}
 MANUAL = Path(__file__).parents[2] / "docs/privacy.md"
 
 
