@@ -16,6 +16,7 @@ from plfed.runs.csv_files import columns_of, csv_text, parse_csv
 FORMAT_VERSION = 1
 RUN_FILES = ("config.yaml", "metrics.csv", "clients.csv", "summary.json", "checkpoints")
 RUNS = Path("runs")
+_RESULTS = ("clients.csv", "summary.json")
 PYTHON_NOTE = "# This run was started from Python. These are its settings; run that program to repeat it.\n"
 
 Rows = Iterable[Mapping[str, Any]]
@@ -52,12 +53,17 @@ class RunFolder:
     def check_vacant(self, restarting: bool) -> None:
         """Refuse a folder with another run in it. With ``restarting``, one that never finished may be started again."""
         metrics = self.path / "metrics.csv"
-        finished = any((self.path / name).exists() for name in ("clients.csv", "summary.json"))
+        finished = any((self.path / name).exists() for name in _RESULTS)
         foreign = metrics.exists() and not metrics.read_bytes().startswith(b"round")
         if finished or foreign or (is_run_folder(self.path) and not restarting):
             resumable = self.checkpoints.exists() and not restarting
             hint = "Continue it with `ckpt_path='last'` (`--ckpt_path last`), or choose" if resumable else "Choose"
             raise FileExistsError(f"{self.path} holds a run already. {hint} another `run_dir`.")
+
+    def forget_results(self) -> None:
+        """Let a run that ended without a checkpoint be started again."""
+        for name in _RESULTS:
+            (self.path / name).unlink(missing_ok=True)
 
     def start(self, config: str, history: Sequence[Mapping[str, Any]], goes_on: bool = True) -> None:
         """Write the config, and the rounds up to the checkpoint, so that none is listed twice."""

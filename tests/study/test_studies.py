@@ -139,6 +139,17 @@ def test_the_best_validation_round_is_scored():
         compare(Linear, data, [Local()], 0, "s", metric="loss", **QUIET)
 
 
+def test_a_run_without_checkpoints_starts_again_if_it_was_stopped_or_gets_more_rounds():
+    def table(output, rounds):
+        options = QUIET | {"max_rounds": rounds, "enable_checkpointing": False}
+        return compare(Linear, federation(), [FedAvg()], 0, output, **options).table[["status", ACCURACY]]
+
+    whole = table("s", 1)
+    Path("s/FedAvg/seed-0/outcome.json").unlink()  # As if killed while it was being scored.
+    pd.testing.assert_frame_equal(table("s", 1), whole)
+    pd.testing.assert_frame_equal(table("s", 2), table("unbroken", 2))
+
+
 def test_a_search_is_equal_resumable_and_blind_to_the_test_data():
     def search(output, trials, data, space=LR):
         options = {"search": space | {"Ditto.mu": [0.1, 1.0]}, "trials": trials, "metric": "loss"}

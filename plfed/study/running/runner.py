@@ -19,6 +19,8 @@ import torch
 from plfed.cluster.ranks import Ranks
 from plfed.devices import gpu_count
 from plfed.locks import file_lock
+from plfed.runs.checkpoint import list_checkpoints
+from plfed.runs.folder import RunFolder
 from plfed.study.folder import OUTCOME, Trial, first_line, is_finished, record_outcome
 
 Train = Callable[[Trial, Path], None]
@@ -61,6 +63,8 @@ def _attempt(
         if not held.enter_context(file_lock(home / ".trial.lock", wait=False, warn=False)) or is_finished(home):
             return False
         (home / OUTCOME).unlink(missing_ok=True)
+        if not list_checkpoints((run := RunFolder(home)).checkpoints):
+            run.forget_results()
         return True
 
     with ExitStack() as held:
