@@ -43,6 +43,7 @@ nav:
       - upgrading.md
   - Results:
       - results.md
+      - leaderboard.md
       - hospitals.md
       - performance.md
   - Development:
