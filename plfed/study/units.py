@@ -44,7 +44,9 @@ class Unit:
     def span(self, low: float, high: float, signed: bool = True) -> str:
         if not math.isfinite(low) or (low, high) == (-1, 1):
             return "too few samples"
-        return f"{self.number(low, signed)} to {self.number(high, signed)}"
+        # An end that rounds to zero keeps its minus, which shows on which side of zero the interval lies.
+        ends = [f"-{self.number(-end)}" if end < 0 else self.number(end, signed) for end in (low, high)]
+        return " to ".join(ends)
 
 
 PERCENT = Unit(100, 1, "%")

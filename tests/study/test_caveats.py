@@ -63,6 +63,11 @@ def test_a_percentage_stays_between_0_and_100():
     assert shown == ["50.0 ± 10.0", "98.0 (93.0 to 100.0)", "5.0 (0.0 to 25.0)"]
 
 
+def test_an_interval_that_barely_includes_zero_shows_it():
+    shown = [PERCENT.span(*ends) for ends in ((-0.0001, 0.03), (0.0001, 0.03), (-0.03, -0.0001))]
+    assert shown == ["-0.0 to +3.0", "+0.0 to +3.0", "-3.0 to -0.0"]
+
+
 @pytest.mark.parametrize(("helped", "harmed", "named"), [(0, 0, False), (2, 0, False), (10, 20, False), (20, 10, True)])
 def test_only_a_method_that_helps_beyond_chance_is_named(helped, harmed, named):
     """Of 100 clients with ten samples each, some go from none right to all right, and some the other way."""
