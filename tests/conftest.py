@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from lightning.fabric.utilities import rank_zero_only
 
 # Test workers share the cores, and small tensors gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -13,3 +14,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
     """Keep run folders and caches out of the checkout and the home folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PLFED_CACHE", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(autouse=True)
+def keeps_rank(monkeypatch):
+    """Lightning keeps the rank in a global, and its loggers write nothing once a test has played a later rank."""
+    monkeypatch.setattr(rank_zero_only, "rank", rank_zero_only.rank)
