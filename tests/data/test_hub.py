@@ -60,6 +60,15 @@ def test_images_by_client_with_the_sets_own_classes_and_test_split(route, monkey
     assert (data.info.input_shape, data.info.class_names) == ((1, 4, 6), ("z", "a", "b"))
 
 
+def test_a_set_of_the_hub_is_downloaded_in_the_step_that_one_rank_takes(monkeypatch):
+    asked = []
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, *args, **kwargs: asked.append(name) or both_splits())
+    HuggingFace("owner/name", client_column="writer").prepare_data()
+    both_splits()["train"].to_parquet("here/train.parquet")
+    HuggingFace("here", client_column="writer").prepare_data()
+    assert asked == ["owner/name"]
+
+
 def test_texts_from_json_lines_and_csv():
     rows = [("007", "good day", 4), ("007", "bad day", 0), ("7", "day", 4)]
     Path("a.jsonl").write_text("\n".join(json.dumps({"Writer": w, "text": t, "label": y, "id": 1}) for w, t, y in rows))
