@@ -293,3 +293,12 @@ def test_in_a_jupyter_kernel(tmp_path, monkeypatch):
     assert "Gain over Local" in shown[2][-1]["data"]["text/html"] and "failed" not in str(shown[2])
     assert "gain_low" in shown[3][-1]["data"]["text/html"]
     assert shown[4][-1]["data"]["image/png"].startswith("iVBOR")
+
+
+def test_a_warning_that_every_run_gives_is_shown_once():
+    train = {"a": sample(60, 0), "b": sample(60, 1)}
+    one_class = TensorDataset(torch.ones(5, 3), torch.ones(5, dtype=torch.long))
+    data = FederatedDataModule.from_clients(train, test={"a": sample(30, 2), "b": one_class}, val_fraction=0)
+    with pytest.warns(UserWarning, match="auroc for 1 of 2 clients") as caught:
+        compare(Linear(metrics=["accuracy", "auroc"]), data, [Local(), FedAvg()], [0, 1], "s", **QUIET)
+    assert sum("Some test scores are undefined" in str(own.message) for own in caught) == 1

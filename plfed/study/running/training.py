@@ -3,9 +3,10 @@
 import logging
 import multiprocessing
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -68,6 +69,7 @@ class RunTrainer:
     source: Source
     design: Design
     checks_metrics: bool
+    _warned: set[str] = field(default_factory=set, init=False)
 
     def __call__(self, trial: Trial, home: Path) -> None:
         model, data, algorithm, trainer = self._parts(trial, home)
@@ -77,7 +79,7 @@ class RunTrainer:
         if self.design.select == "best":
             trainer.callbacks = [*(own for own in trainer.callbacks if not isinstance(own, ModelCheckpoint)), best]
         trainer.callbacks.append(check)
-        with _warnings_only():
+        with _new_warnings_only(self._warned):
             trainer.fit(model, data, algorithm, "last")
             if data.clients.test:
                 check.on_round_end(trainer, trainer.test(verbose=False))
@@ -92,7 +94,7 @@ class RunTrainer:
     def assess_again(self, trial: Trial, home: Path) -> None:
         """Add to a finished run of format 1 what later formats keep of it, from its last checkpoint."""
         model, data, algorithm, trainer = self._parts(trial, home)
-        with _warnings_only():
+        with _new_warnings_only(self._warned):
             trainer.load(model, data, algorithm)
             assess(trainer, home, self.design.metrics)
 
@@ -111,10 +113,19 @@ class RunTrainer:
 
 
 @contextmanager
-def _warnings_only() -> Iterator[None]:
-    level = log.level
+def _new_warnings_only(warned: set[str]) -> Iterator[None]:
+    """Hide a run's progress, and the warnings that an earlier run has given word for word."""
+
+    def show_once(message: Warning | str, *place: Any) -> None:
+        if str(message) not in warned:
+            warned.add(str(message))
+            show(message, *place)
+
+    level, show = log.level, warnings.showwarning
     log.setLevel(max(level, logging.WARNING))
+    warnings.showwarning = show_once  # type: ignore[assignment]
     try:
         yield
     finally:
         log.setLevel(level)
+        warnings.showwarning = show
