@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric, MetricCollection
 
-from plfed.data.batches import as_class_target, split_batch
 from plfed.data.info import DataInfo
+from plfed.data.samples.batches import as_class_target, split_batch
 from plfed.frozen_base import FrozenBase
 from plfed.metrics import Accuracy
 

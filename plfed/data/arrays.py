@@ -10,9 +10,9 @@ from torch.utils.data import TensorDataset
 
 from plfed.checks import check_choice, check_count
 from plfed.data.io.files import natural_key, tidy_name
-from plfed.data.labels import class_indices
 from plfed.data.partitioned import MAX_CLASSES, PartitionedDataModule
 from plfed.data.partitions import Samples
+from plfed.data.samples.labels import class_indices
 
 
 class Block(NamedTuple):

@@ -13,17 +13,17 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from plfed.checks import check_count, check_range
-from plfed.data.batches import Collate, Split, first_tensor, split_batch, take
 from plfed.data.clients import Clients, Datasets, check_clients, only
-from plfed.data.fingerprint import fingerprint
-from plfed.data.folds import check_fold, split_fold
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
-from plfed.data.labels import TargetReader, TrainingTargets
-from plfed.data.loaders import Batching, Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
 from plfed.data.partitions.splits import HoldOut
 from plfed.data.raw_text import is_text_to_write
+from plfed.data.samples.batches import Collate, Split, first_tensor, split_batch, take
+from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.folds import check_fold, split_fold
+from plfed.data.samples.labels import TargetReader, TrainingTargets
+from plfed.data.samples.loaders import Batching, Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
 from plfed.data.transforms import Normalize
 from plfed.seeding import numpy_generator, preserved_rng
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from plfed.data.labels import TrainingTargets
+from plfed.data.samples.labels import TrainingTargets
 
 
 @dataclass(frozen=True)

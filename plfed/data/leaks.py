@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plfed.data.batches import split_batch, take
 from plfed.data.clients import Clients
-from plfed.data.fingerprint import input_digests
-from plfed.data.tensors import tensor_rows
+from plfed.data.samples.batches import split_batch, take
+from plfed.data.samples.fingerprint import input_digests
+from plfed.data.samples.tensors import tensor_rows
 from plfed.seeding import numpy_generator
 
 _MAX_SHUFFLED_VALUES = 10**8

@@ -14,10 +14,10 @@ from torch.utils.data import TensorDataset
 
 from plfed.client import ClientModule, context_of
 from plfed.data import FederatedDataModule
-from plfed.data.batches import take
 from plfed.data.inputs import Request
 from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input, transform_of
+from plfed.data.samples.batches import take
 from plfed.data.words import Tokenizer
 from plfed.engine.execution.loader import map_inputs
 from plfed.engine.model.rules import PREFIX, load_client_state

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from plfed.client import ClientModule, arguments_of, overrides
 from plfed.data import DataInfo, FederatedDataModule
-from plfed.data.labels import TargetReader, TrainingTargets
+from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.engine.evaluation.output_formats import prediction_format
 from plfed.engine.federation.simulation import Simulation
 from plfed.engine.model.stand_in import TrainerStandIn

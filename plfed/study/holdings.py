@@ -6,8 +6,8 @@ from pathlib import Path
 from plfed.atomic import replace_file
 from plfed.data import FederatedDataModule, PartitionedDataModule
 from plfed.data.io.files import natural_key
-from plfed.data.labels import TargetReader
-from plfed.data.tensors import tensor_rows
+from plfed.data.samples.labels import TargetReader
+from plfed.data.samples.tensors import tensor_rows
 from plfed.runs.csv_files import csv_text, read_csv
 
 CLASSES = "classes.csv"

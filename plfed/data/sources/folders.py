@@ -21,9 +21,9 @@ from plfed.data.inputs import (
     read_image,
 )
 from plfed.data.io.files import FIRST_RULES, existing, natural_key, tidy_name, visible_files
-from plfed.data.labels import class_indices
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Samples
+from plfed.data.samples.labels import class_indices
 from plfed.data.transforms import CropAndFlip, Normalize
 
 log = logging.getLogger(__name__)

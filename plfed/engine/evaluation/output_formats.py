@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from plfed.checks import check_choice
 from plfed.client import overrides
-from plfed.data.labels import TargetReader, TrainingTargets
+from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.federation.simulation import Simulation
 from plfed.engine.model.weights import Weights

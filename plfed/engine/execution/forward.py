@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from plfed.client import overrides
-from plfed.data.batches import first_tensor, with_blank_target
+from plfed.data.samples.batches import first_tensor, with_blank_target
 from plfed.engine.execution.loader import Samples, TensorSamples
 from plfed.engine.execution.runtime import Runtime
 from plfed.engine.model.attributes import Attributes

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from plfed.client import is_lightning_module, overrides
-from plfed.data.tensors import tensor_rows
+from plfed.data.samples.tensors import tensor_rows
 from plfed.devices import rounding_slack, total_memory
 from plfed.engine.execution.loader import BatchLoader, Samples, TensorSamples
 from plfed.engine.execution.selection import ExecutorSelector

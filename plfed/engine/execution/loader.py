@@ -14,9 +14,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from plfed.client import overrides
 from plfed.data import FederatedDataModule
-from plfed.data.batches import INPUT_KEYS, TARGET_KEYS
-from plfed.data.loaders import TRANSFER_HOOKS, OwnSample, is_own
-from plfed.data.tensors import TensorRows, tensor_rows
+from plfed.data.samples.batches import INPUT_KEYS, TARGET_KEYS
+from plfed.data.samples.loaders import TRANSFER_HOOKS, OwnSample, is_own
+from plfed.data.samples.tensors import TensorRows, tensor_rows
 from plfed.devices import free_memory, has_float64, is_host, upload
 from plfed.engine.execution.batches import Batch
 from plfed.engine.model.binding import BoundModule

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from plfed.data.folds import join
+from plfed.data.samples.folds import join
 from plfed.engine.execution.batches import Work
 from plfed.engine.federation.population import Population
 from plfed.engine.model.weights import State, Weights

@@ -9,8 +9,8 @@ from torch.utils.data import Dataset, StackDataset, TensorDataset
 from plfed.checks import check_choice, check_range
 from plfed.configured import Configured
 from plfed.data import FederatedDataModule
-from plfed.data.batches import TARGET_KEYS
-from plfed.data.tensors import tensor_rows
+from plfed.data.samples.batches import TARGET_KEYS
+from plfed.data.samples.tensors import tensor_rows
 from plfed.engine.federation.channels import Channel, Transfer
 from plfed.engine.federation.cohort import Cohort
 from plfed.engine.model.weights import Weights

@@ -5,7 +5,7 @@ from typing import Any
 from plfed.client import ClientModule, overrides
 from plfed.cluster.ranks import Ranks
 from plfed.data import FederatedDataModule
-from plfed.data.batches import split_batch
+from plfed.data.samples.batches import split_batch
 from plfed.engine.federation.algorithm import Algorithm
 from plfed.engine.model.hooks import warn_of_uncalled_hooks
 from plfed.engine.model.stand_in import TrainerStandIn

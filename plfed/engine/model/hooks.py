@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import CodeType
 
 from plfed.client import HOOKS, ClientModule, is_lightning_module, overrides
-from plfed.data.loaders import TRANSFER_HOOKS
+from plfed.data.samples.loaders import TRANSFER_HOOKS
 from plfed.internals import tensor_hooks
 
 START_HOOKS = ("on_fit_start", "on_train_start")

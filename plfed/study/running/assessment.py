@@ -17,8 +17,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from plfed.atomic import replace_file
-from plfed.data.fingerprint import fingerprint
-from plfed.data.labels import TargetReader
+from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.labels import TargetReader
 from plfed.engine.evaluation.accumulation import named_metrics
 from plfed.engine.evaluation.effort import personalization_cost
 from plfed.engine.evaluation.output_formats import prediction_format

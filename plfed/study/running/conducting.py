@@ -9,7 +9,7 @@ from pathlib import Path
 from plfed.checks import check_count
 from plfed.cluster.ranks import Ranks
 from plfed.configured import differences
-from plfed.data.fingerprint import fingerprint
+from plfed.data.samples.fingerprint import fingerprint
 from plfed.engine.federation.exchange import DivergenceError
 from plfed.engine.federation.preparation import prepare_data
 from plfed.runs.checkpoint import find_checkpoint, list_checkpoints

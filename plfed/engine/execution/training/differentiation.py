@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from plfed.client import LocalProgress
-from plfed.data.loaders import TRANSFER_HOOKS
+from plfed.data.samples.loaders import TRANSFER_HOOKS
 from plfed.engine.execution.batches import Batch
 from plfed.engine.execution.executors import Request, Result
 from plfed.engine.execution.gradients import as_tensor

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from plfed.data import FederatedDataModule
-from plfed.data.loaders import Batching
+from plfed.data.samples.loaders import Batching
 from plfed.engine.execution.batches import Batch, Work, one_by_one, schedule
 from plfed.engine.execution.loader import Samples
 from plfed.seeding import derive_seed

@@ -9,8 +9,8 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Subset, default_collate
 
-from plfed.data.batches import Collate
-from plfed.data.fingerprint import fingerprint
+from plfed.data.samples.batches import Collate
+from plfed.data.samples.fingerprint import fingerprint
 from plfed.seeding import derive_seed, preserved_rng, seed_globals
 
 _METHODS = ("train_dataloader", "val_dataloader", "test_dataloader")

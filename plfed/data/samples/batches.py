@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from plfed.data.tensors import tensor_rows
+from plfed.data.samples.tensors import tensor_rows
 from plfed.internals import tree_map_only
 
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")

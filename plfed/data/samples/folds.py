@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from plfed.checks import check_count
-from plfed.data.labels import TargetReader
-from plfed.data.tensors import TensorRows, tensor_rows
+from plfed.data.samples.labels import TargetReader
+from plfed.data.samples.tensors import TensorRows, tensor_rows
 from plfed.seeding import numpy_generator
 
 

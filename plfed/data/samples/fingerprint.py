@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from plfed.data.batches import split_batch, take
-from plfed.data.tensors import tensor_rows
+from plfed.data.samples.batches import split_batch, take
+from plfed.data.samples.tensors import tensor_rows
 
 _CHUNK_ROWS = 4096
 
