@@ -1,4 +1,6 @@
 import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def keeps_rank(monkeypatch):
-    """Lightning keeps the rank in a global, and its loggers write nothing once a test has played a later rank."""
+def leaves_the_process_as_it_was(monkeypatch):
+    """Workers take files in no fixed order, so no test may pass its rank, import path or variables on to the next.
+
+    Lightning keeps the rank in a global, and its loggers write nothing once a test has played a later rank.
+    """
     monkeypatch.setattr(rank_zero_only, "rank", rank_zero_only.rank)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    with mock.patch.dict(os.environ):
+        yield

@@ -117,7 +117,6 @@ def test_bad_input_is_one_line(options, cause, monkeypatch, capsys):
     Path("list.yaml").write_text("- 1")
     Path("typo.yaml").write_text("trainer: {max_round: 1}")
     monkeypatch.setattr(sys, "argv", ["plfed", "fit", *shlex.split(options)])
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr("warnings.formatwarning", None)
     with pytest.raises(SystemExit) as stop:
         console()
@@ -130,7 +129,6 @@ def test_bad_input_is_one_line(options, cause, monkeypatch, capsys):
 def test_a_fault_in_the_users_code_keeps_its_traceback(monkeypatch):
     Path("trouble").touch()
     monkeypatch.setattr(sys, "argv", ["plfed", "fit", "--trainer.callbacks", "tests.cli.own.Accident"])
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr("warnings.formatwarning", None)
     with pytest.raises(RuntimeError, match="on fire"):
         console()
