@@ -7,7 +7,7 @@ import torch
 
 from plfed.compression import QSGD, RandK, Sign, TopK
 from plfed.privacy import ClientPrivacy, SamplePrivacy
-from tests.devices import scenarios
+from tests.devices import scenarios, simulated
 
 pytest.importorskip("opacus")
 
@@ -24,5 +24,6 @@ def trained():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process for the device")
+@pytest.mark.skipif(not simulated.AVAILABLE, reason="this torch cannot register a device from Python")
 def test_a_second_device_gives_the_results_of_the_cpu():
     torch.testing.assert_close(scenarios.on_device(trained), trained(), rtol=0, atol=1e-9)
