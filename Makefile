@@ -10,7 +10,7 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# The tests again, with each dependency at the oldest version that pyproject.toml allows.
+# The tests again, with each dependency at the oldest version that pyproject.toml and the other packages allow.
 test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/pytest -n 2 --dist loadfile
 
