@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from plfed.algorithms import Aggregator, Algorithm, ClientCallback, Cohort
+    from plfed.backends.exchange import DivergenceError
     from plfed.client import ClientModule
     from plfed.data import FederatedDataModule
-    from plfed.engine.federation.corruption import Corruption
-    from plfed.engine.federation.exchange import DivergenceError
+    from plfed.site.corruption import Corruption
     from plfed.trainer import FederatedTrainer
 
 __version__ = "0.2.0"
@@ -31,8 +31,8 @@ _MODULES = {
     "ClientCallback": "plfed.algorithms",
     "ClientModule": "plfed.client",
     "Cohort": "plfed.algorithms",
-    "Corruption": "plfed.engine.federation.corruption",
-    "DivergenceError": "plfed.engine.federation.exchange",
+    "Corruption": "plfed.site.corruption",
+    "DivergenceError": "plfed.backends.exchange",
     "FederatedDataModule": "plfed.data",
     "FederatedTrainer": "plfed.trainer",
 }

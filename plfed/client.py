@@ -15,8 +15,8 @@ from torchmetrics import Metric, MetricCollection
 
 from plfed.data.info import DataInfo
 from plfed.data.samples.batches import as_class_target, split_batch
-from plfed.frozen_base import FrozenBase
 from plfed.metrics import Accuracy
+from plfed.utils.frozen_base import FrozenBase
 
 Metrics = Mapping[str, Metric] | Sequence[Metric] | MetricCollection | Metric | None
 

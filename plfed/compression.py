@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.checks import check_count, check_range
-from plfed.engine.federation.channels import Channel, ChannelSetting, Transfer
-from plfed.engine.federation.simulation import Simulation
-from plfed.engine.model.weights import Weights
-from plfed.seeding import torch_generator
+from plfed.backends.simulation import Simulation
+from plfed.core.channels import Channel, ChannelSetting, Transfer
+from plfed.core.weights import Weights
+from plfed.utils.checks import check_count, check_range
+from plfed.utils.seeding import torch_generator
 
 __all__ = ["QSGD", "Compression", "RandK", "Sign", "TopK"]
 

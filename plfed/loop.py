@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from plfed.backends.exchange import DivergenceError
 from plfed.callbacks import Callback, ModelCheckpoint, ProgressBar
+from plfed.cluster.interruption import Interrupted
 from plfed.cluster.signals import StopRequest
 from plfed.data import FederatedDataModule
-from plfed.engine.evaluation.scoring import Scores, score
-from plfed.engine.federation.exchange import DivergenceError
-from plfed.engine.federation.interruption import Interrupted
 from plfed.runs.results import mean_of_last_rounds
 from plfed.runs.run import Run
 from plfed.runs.saving import Saver
+from plfed.scoring.scoring import Scores, score
 
 if TYPE_CHECKING:
     from plfed.trainer import FederatedTrainer

@@ -13,27 +13,28 @@ from lightning.fabric.loggers import Logger
 from plfed.callbacks import Callback
 from plfed.callbacks.loggers import LogToLoggers
 from plfed.callbacks.progress import print_scores
-from plfed.checks import check_count, check_positive
 from plfed.client import ClientModule
 from plfed.cluster.launch import is_redundant, launch, make_fabric
 from plfed.cluster.ranks import Ranks
 from plfed.compression import Compression
+from plfed.core.algorithm import Algorithm
+from plfed.core.batches import Work
+from plfed.core.options import Options, parse_bytes
+from plfed.core.precision import Precision
 from plfed.data import FederatedDataModule
-from plfed.devices import set_deterministic
-from plfed.engine.evaluation.adaptation import prepare_new_clients
-from plfed.engine.evaluation.scoring import Scores, score
-from plfed.engine.federation.corruption import Corruption
-from plfed.engine.federation.options import Options, parse_bytes
-from plfed.engine.federation.preparation import check_arguments
-from plfed.engine.model.precision import Precision
 from plfed.loop import FitLoop
 from plfed.privacy import Privacy, SamplePrivacy
-from plfed.protocol import Algorithm, Work
-from plfed.run_view import RunView
 from plfed.runs.checkpoint import Checkpoint, find_checkpoint
 from plfed.runs.folder import RunFolder
 from plfed.runs.locking import lock_run_dir, private_folder
 from plfed.runs.run import Run, require_split
+from plfed.runs.view import RunView
+from plfed.scoring.adaptation import prepare_new_clients
+from plfed.scoring.scoring import Scores, score
+from plfed.site.corruption import Corruption
+from plfed.site.preparation import check_arguments
+from plfed.utils.checks import check_count, check_positive
+from plfed.utils.devices import set_deterministic
 
 log = logging.getLogger("plfed")
 log.setLevel(log.level or logging.INFO)

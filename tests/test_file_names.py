@@ -4,7 +4,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plfed.file_names import file_names
+from plfed.utils.file_names import file_names
 
 AWKWARD = ["", ".", "..", "../x", "a/b", "a\\b", "A", "a", "CON", "nul.txt", "x" * 300, "x" * 301, "-rf", "%2F", "/"]
 

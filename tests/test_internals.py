@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torchmetrics import SumMetric
 
-from plfed import internals
+from plfed.utils import internals
 
 
 def test_a_layer_reads_its_tensors_from_its_tables():

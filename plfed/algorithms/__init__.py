@@ -52,12 +52,7 @@ from plfed.algorithms.pfedhn import PFedHN
 from plfed.algorithms.pfedmac import PFedMac
 from plfed.algorithms.pfedme import PFedMe, PFedMeClient, check_inner_step
 from plfed.algorithms.pooled import Pooled
-from plfed.algorithms.proxskip import ProxSkip
-from plfed.algorithms.qfedavg import QFedAvg
-from plfed.algorithms.reducers import Clipped, KNorm, Krum, Mean, Median, MultiKrum, Reducer, TrimmedMean, Updates
-from plfed.algorithms.scaffold import SCAFFOLD
-from plfed.checks import check_choice, check_count, check_positive, check_range
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Aggregator,
     Algorithm,
     Amount,
@@ -83,6 +78,11 @@ from plfed.protocol import (
     load_client_state,
     lora_layers,
 )
+from plfed.algorithms.proxskip import ProxSkip
+from plfed.algorithms.qfedavg import QFedAvg
+from plfed.algorithms.reducers import Clipped, KNorm, Krum, Mean, Median, MultiKrum, Reducer, TrimmedMean, Updates
+from plfed.algorithms.scaffold import SCAFFOLD
+from plfed.utils.checks import check_choice, check_count, check_positive, check_range
 
 __all__ = [
     "APFL",

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_positive, check_range
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Aggregator,
     Algorithm,
     Amount,
@@ -19,6 +17,8 @@ from plfed.protocol import (
     Weights,
     Work,
 )
+from plfed.algorithms.reducers import Mean, Reducer
+from plfed.utils.checks import check_positive, check_range
 
 
 class APFLClient(ClientCallback):

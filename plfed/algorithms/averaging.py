@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from plfed.algorithms.protocol import Aggregator, PartLike, Server, State, Uploads, Weights
 from plfed.algorithms.reducers import Mean, Reducer, Updates
-from plfed.checks import check_positive
-from plfed.protocol import Aggregator, PartLike, Server, State, Uploads, Weights
+from plfed.utils.checks import check_positive
 
 ServerOptimizer = Callable[[Iterable], Optimizer]
 

@@ -9,8 +9,19 @@ from torch.nn import functional as F
 from plfed.algorithms.averaging import stack_models
 from plfed.algorithms.fedavg import FedAvgClient
 from plfed.algorithms.ifca import best_model
-from plfed.checks import check_count, check_range
-from plfed.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work, average
+from plfed.algorithms.protocol import (
+    Aggregator,
+    Algorithm,
+    Amount,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+    average,
+)
+from plfed.utils.checks import check_count, check_range
 
 
 def halves(changes: Tensor) -> list[bool]:

@@ -1,9 +1,9 @@
 """Ditto: a global model, and personal models that are pulled towards it."""
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_range
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
+from plfed.utils.checks import check_range
 
 
 class DittoClient(ClientCallback):

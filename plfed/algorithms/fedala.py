@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer, without_buffers
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
-from plfed.checks import check_count, check_range
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
+from plfed.utils.checks import check_count, check_range
 
 WINDOW, SETTLED = 10, 0.1  # The first blend is learnt until this many passes end on losses with so small a deviation.
 

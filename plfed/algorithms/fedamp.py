@@ -7,8 +7,19 @@ from torch import Tensor
 
 from plfed.algorithms.averaging import without_buffers
 from plfed.algorithms.local import LocalClient
-from plfed.checks import check_positive, check_range
-from plfed.protocol import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import (
+    Aggregator,
+    Algorithm,
+    Amount,
+    Batch,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
+from plfed.utils.checks import check_positive, check_range
 
 
 def mixtures(own: Tensor, models: Tensor, alpha: float, sigma: float, places: Sequence[int] = ()) -> Tensor:

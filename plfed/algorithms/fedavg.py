@@ -1,8 +1,8 @@
 """FedAvg: one model for everyone."""
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Work
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Work
 
 
 class FedAvgClient(ClientCallback):

@@ -4,9 +4,9 @@ from typing import Literal
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedavg import FedAvgClient
+from plfed.algorithms.protocol import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
-from plfed.checks import check_choice
-from plfed.protocol import Algorithm, Amount, Cohort, State, Weights, Work
+from plfed.utils.checks import check_choice
 
 
 class FineTuningClient(FedAvgClient):

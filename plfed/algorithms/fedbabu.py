@@ -4,8 +4,8 @@ from typing import Literal
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedavg_ft import FineTuningClient
+from plfed.algorithms.protocol import Algorithm, Amount, Cohort, State, Weights, Work, lora_layers
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, Amount, Cohort, State, Weights, Work, lora_layers
 
 
 class FedBABUClient(FineTuningClient):

@@ -6,8 +6,8 @@ from torch import nn
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
+from plfed.algorithms.protocol import Algorithm, Amount, Cohort, PartLike, Server, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, Amount, Cohort, PartLike, Server, State, Weights, Work
 
 
 def is_norm(layer: nn.Module) -> bool:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
+from plfed.algorithms.protocol import Algorithm, Amount, Batch, Cohort, State, Work
 from plfed.algorithms.reducers import Reducer
-from plfed.checks import check_range
 from plfed.models.fedcp import FedCPModel
-from plfed.protocol import Algorithm, Amount, Batch, Cohort, State, Work
+from plfed.utils.checks import check_range
 
 BANDWIDTHS = (10, 15, 20, 50)
 

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
+from plfed.algorithms.protocol import Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Work
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_choice, check_count, check_range
 from plfed.models import GaussianHead
-from plfed.protocol import Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Work
+from plfed.utils.checks import check_choice, check_count, check_range
 
 
 def gaussian_kl(mean: Tensor, variance: Tensor, other_mean: Tensor, other_variance: Tensor) -> Tensor:

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_range
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Algorithm,
     Amount,
     Batch,
@@ -19,6 +17,8 @@ from plfed.protocol import (
     Work,
     lora_layers,
 )
+from plfed.algorithms.reducers import Mean, Reducer
+from plfed.utils.checks import check_range
 
 
 def personal_adapter(whole: Part) -> Part:

@@ -2,8 +2,19 @@
 
 import torch
 
-from plfed.checks import check_positive
-from plfed.protocol import Aggregator, Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import (
+    Aggregator,
+    Algorithm,
+    Amount,
+    ClientCallback,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
+from plfed.utils.checks import check_positive
 
 
 class FedDynClient(ClientCallback):

@@ -10,8 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from plfed.algorithms.ifca import starting_models
-from plfed.checks import check_choice, check_count
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Aggregator,
     Algorithm,
     Amount,
@@ -28,6 +27,7 @@ from plfed.protocol import (
     Weights,
     Work,
 )
+from plfed.utils.checks import check_choice, check_count
 
 
 @dataclass

@@ -3,8 +3,7 @@
 import torch
 
 from plfed.algorithms.averaging import shared_part
-from plfed.checks import check_choice
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Aggregator,
     Algorithm,
     Amount,
@@ -16,6 +15,7 @@ from plfed.protocol import (
     Work,
     lora_layers,
 )
+from plfed.utils.checks import check_choice
 
 ADAPTED_WEIGHTS = "*.base_layer.weight"
 

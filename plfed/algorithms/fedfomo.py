@@ -6,8 +6,19 @@ import torch
 from torch import Tensor
 
 from plfed.algorithms.averaging import put_rows
-from plfed.checks import check_count, check_range
-from plfed.protocol import Aggregator, Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import (
+    Aggregator,
+    Algorithm,
+    Amount,
+    ClientCallback,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
+from plfed.utils.checks import check_count, check_range
 
 EXPLORATION, EXPLORATION_DECAY = 0.3, 0.05
 

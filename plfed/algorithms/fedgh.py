@@ -2,8 +2,8 @@
 
 from plfed.algorithms.averaging import shared_part
 from plfed.algorithms.fedper import SplitClient
-from plfed.checks import check_positive
-from plfed.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
+from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
+from plfed.utils.checks import check_positive
 
 SERVER_BATCH = 10
 

@@ -8,8 +8,19 @@ from torch import Tensor
 
 from plfed.algorithms.averaging import without_buffers
 from plfed.algorithms.local import LocalClient
-from plfed.checks import check_choice, check_range
-from plfed.protocol import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import (
+    Aggregator,
+    Algorithm,
+    Amount,
+    Batch,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
+from plfed.utils.checks import check_choice, check_range
 
 
 class FedMTLClient(LocalClient):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, put_rows
 from plfed.algorithms.fedproto import alignment, no_prototypes, update_prototypes
-from plfed.checks import check_range
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.utils.checks import check_range
 
 SMALLEST_SHARE = 1e-3
 

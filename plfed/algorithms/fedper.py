@@ -1,8 +1,8 @@
 """FedPer: a shared body and a private head, trained together."""
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, PartLike, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, PartLike, State, Weights, Work
 
 
 class SplitClient(ClientCallback):

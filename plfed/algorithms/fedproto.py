@@ -6,8 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from plfed.checks import check_choice, check_range
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Aggregator,
     Algorithm,
     Amount,
@@ -24,6 +23,7 @@ from plfed.protocol import (
     Weights,
     Work,
 )
+from plfed.utils.checks import check_choice, check_range
 
 
 def alignment(message: State, lam: float) -> Objective:

@@ -1,9 +1,9 @@
 """FedProx: FedAvg with a pull towards the server's model."""
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Work
 from plfed.algorithms.reducers import Reducer
-from plfed.checks import check_range
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Work
+from plfed.utils.checks import check_range
 
 
 class FedProxClient(ClientCallback):

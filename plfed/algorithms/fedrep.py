@@ -1,8 +1,8 @@
 """FedRep: fit the head, then the body."""
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 
 
 class FedRepClient(ClientCallback):

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.reducers import Reducer
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Algorithm,
     Amount,
     ClientCallback,
@@ -19,6 +18,7 @@ from plfed.protocol import (
     Weights,
     Work,
 )
+from plfed.algorithms.reducers import Reducer
 
 
 @dataclass

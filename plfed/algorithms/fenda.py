@@ -2,9 +2,9 @@
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
+from plfed.algorithms.protocol import Algorithm, Amount, Work
 from plfed.algorithms.reducers import Reducer
 from plfed.models.fenda import FENDAModel
-from plfed.protocol import Algorithm, Amount, Work
 
 
 class FENDAClient(SplitClient):

@@ -3,9 +3,19 @@
 from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import (
+    Algorithm,
+    Amount,
+    ClientCallback,
+    Cohort,
+    Evaluation,
+    Objective,
+    State,
+    Weights,
+    Work,
+)
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_range
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, Evaluation, Objective, State, Weights, Work
+from plfed.utils.checks import check_range
 
 
 def distillation(weight: float) -> Objective:

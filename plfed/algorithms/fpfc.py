@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from plfed.algorithms.averaging import shared_part, without_buffers
-from plfed.checks import check_choice, check_positive, check_range
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Aggregator,
     Algorithm,
     Amount,
@@ -22,6 +21,7 @@ from plfed.protocol import (
     Weights,
     Work,
 )
+from plfed.utils.checks import check_choice, check_positive, check_range
 
 
 def scad_prox(delta: Tensor, lam: float, a: float, xi: float, rho: float) -> Tensor:

@@ -8,10 +8,10 @@ from torch.nn import functional as F
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
+from plfed.algorithms.protocol import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
-from plfed.checks import check_range
 from plfed.models.gpfl import GPFLModel
-from plfed.protocol import Algorithm, Amount, Cohort, State, Weights, Work
+from plfed.utils.checks import check_range
 
 
 class GPFLClient(SplitClient):

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from plfed.algorithms.averaging import stack_models
-from plfed.checks import check_choice, check_count
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Aggregator,
     Algorithm,
     Amount,
@@ -21,6 +20,7 @@ from plfed.protocol import (
     Work,
     average,
 )
+from plfed.utils.checks import check_choice, check_count
 
 
 def starting_models(server: Server, count: int, redraw: str) -> list[Weights]:

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.reducers import Reducer
-from plfed.checks import check_count, check_positive, check_range
-from plfed.protocol import (
+from plfed.algorithms.protocol import (
     Algorithm,
     Amount,
     Cohort,
@@ -21,6 +19,8 @@ from plfed.protocol import (
     Weights,
     Work,
 )
+from plfed.algorithms.reducers import Reducer
+from plfed.utils.checks import check_count, check_positive, check_range
 
 HELD_OUT, CANDIDATES = 0.2, 11  # λ is chosen among 0, 0.1, ..., 1.
 

@@ -2,8 +2,18 @@
 
 from torch import Tensor
 
-from plfed.checks import check_range
-from plfed.protocol import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import (
+    Aggregator,
+    Algorithm,
+    ClientCallback,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
+from plfed.utils.checks import check_range
 
 
 class L2SGDClient(ClientCallback):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import Algorithm, Batch, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_choice, check_count
-from plfed.protocol import Algorithm, Batch, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.utils.checks import check_choice, check_count
 
 PROJECTED_STEPS, PROJECTED_LR = 10, 0.1
 

@@ -2,7 +2,17 @@
 
 from collections.abc import Sequence
 
-from plfed.protocol import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import (
+    Aggregator,
+    Algorithm,
+    ClientCallback,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
 
 
 class LocalClient(ClientCallback):

@@ -5,9 +5,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import (
+    Algorithm,
+    Amount,
+    Batch,
+    ClientCallback,
+    Cohort,
+    Evaluation,
+    Objective,
+    State,
+    Weights,
+    Work,
+)
 from plfed.algorithms.reducers import Reducer
-from plfed.checks import check_positive, check_range
-from plfed.protocol import Algorithm, Amount, Batch, ClientCallback, Cohort, Evaluation, Objective, State, Weights, Work
+from plfed.utils.checks import check_positive, check_range
 
 
 class MOONClient(ClientCallback):

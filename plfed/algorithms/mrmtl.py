@@ -1,9 +1,9 @@
 """MR-MTL: personal models that are pulled towards their mean."""
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_range
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.utils.checks import check_range
 
 
 class MRMTLClient(ClientCallback):

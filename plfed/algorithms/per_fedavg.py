@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_positive, check_range
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
+from plfed.utils.checks import check_positive, check_range
 
 
 class PerFedAvgClient(ClientCallback):

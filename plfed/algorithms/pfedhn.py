@@ -9,8 +9,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from plfed.algorithms.averaging import ServerOptimizer, apply_optimizer, without_buffers
-from plfed.checks import check_count, check_positive
-from plfed.protocol import Aggregator, Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import (
+    Aggregator,
+    Algorithm,
+    Amount,
+    ClientCallback,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
+from plfed.utils.checks import check_count, check_positive
 
 LARGEST_NORM = 50.0
 

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.pfedme import PFedMeClient, check_inner_step
+from plfed.algorithms.protocol import Algorithm, Amount, Cohort, Server, State, Weights, Work, average
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_count, check_positive, check_range
-from plfed.protocol import Algorithm, Amount, Cohort, Server, State, Weights, Work, average
+from plfed.utils.checks import check_count, check_positive, check_range
 
 SLOWEST_OUTER_RATE = 0.005
 

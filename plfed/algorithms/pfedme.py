@@ -5,9 +5,9 @@ from typing import Literal
 from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
-from plfed.checks import check_choice, check_count, check_positive
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
+from plfed.utils.checks import check_choice, check_count, check_positive
 
 
 class PFedMeClient(ClientCallback):

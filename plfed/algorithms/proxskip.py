@@ -2,8 +2,18 @@
 
 import torch
 
-from plfed.checks import check_range
-from plfed.protocol import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import (
+    Aggregator,
+    Algorithm,
+    ClientCallback,
+    Cohort,
+    Server,
+    State,
+    Uploads,
+    Weights,
+    Work,
+)
+from plfed.utils.checks import check_range
 
 
 class ProxSkipClient(ClientCallback):

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from plfed.algorithms.fedavg import FedAvgClient
-from plfed.checks import check_choice, check_range
-from plfed.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
+from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
+from plfed.utils.checks import check_choice, check_range
 
 
 class QFedAvgClient(FedAvgClient):

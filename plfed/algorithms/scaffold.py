@@ -3,8 +3,8 @@
 import torch
 
 from plfed.algorithms.averaging import Averaging
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.reducers import Mean
-from plfed.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
 class ScaffoldClient(ClientCallback):

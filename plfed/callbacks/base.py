@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from plfed.engine.federation.algorithm import refuse_misspelt_hooks
+from plfed.core.algorithm import refuse_misspelt_hooks
 
 if TYPE_CHECKING:
     from plfed.trainer import FederatedTrainer

@@ -11,9 +11,9 @@ from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from plfed.callbacks.base import Callback
 from plfed.callbacks.tracking import TrackedRuns
-from plfed.configured import describe
-from plfed.engine.federation.interruption import Interrupted
+from plfed.cluster.interruption import Interrupted
 from plfed.runs.folder import is_run_folder
+from plfed.utils.configured import describe
 
 if TYPE_CHECKING:
     from plfed.trainer import FederatedTrainer

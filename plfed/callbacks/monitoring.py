@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from plfed.callbacks.base import Callback
-from plfed.checks import check_choice, check_count, check_range
+from plfed.utils.checks import check_choice, check_count, check_range
 
 if TYPE_CHECKING:
     from plfed.trainer import FederatedTrainer

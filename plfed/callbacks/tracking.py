@@ -10,9 +10,9 @@ from typing import Any
 from lightning.fabric.loggers import Logger
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 
-from plfed.atomic import replace_file
 from plfed.cluster.environment import slurm_job
-from plfed.internals import mlflow_client, suggest_run_id
+from plfed.utils.atomic import replace_file
+from plfed.utils.internals import mlflow_client, suggest_run_id
 
 FILE = "loggers.json"
 Tracker = MLFlowLogger | WandbLogger

@@ -9,9 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from plfed.atomic import replace_file
 from plfed.callbacks.progress import print_scores
-from plfed.checks import check_count
 from plfed.cli.configs import FILE_ARGUMENTS, run_of_checkpoint
 from plfed.cli.settings import Parts, Settings
 from plfed.client import ClientModule
@@ -20,6 +18,8 @@ from plfed.export import export_adapters, export_models, write_predictions
 from plfed.export.adapters import has_adapters
 from plfed.runs.csv_files import columns_of, csv_text
 from plfed.trainer import FederatedTrainer
+from plfed.utils.atomic import replace_file
+from plfed.utils.checks import check_count
 
 Amounts = Sequence[int | None] | int | None
 _SCORES = "adaptation.csv"

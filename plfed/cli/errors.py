@@ -11,7 +11,7 @@ import plfed.algorithms
 import plfed.callbacks
 import plfed.data
 import plfed.models
-from plfed.engine.federation.exchange import DivergenceError
+from plfed.backends.exchange import DivergenceError
 
 _EXPECTED = (ValueError, TypeError, KeyError, ImportError, DivergenceError)
 _NOISE = re.compile(

@@ -9,8 +9,8 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch.optim import Optimizer, lr_scheduler
 
 from plfed.client import ClientModule
-from plfed.engine.evaluation.accumulation import higher_is_better
-from plfed.engine.execution.optimization.optimizers import parse_optimizers
+from plfed.scoring.accumulation import higher_is_better
+from plfed.training.optimization.optimizers import parse_optimizers
 
 
 class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):

@@ -17,8 +17,8 @@ from plfed.cli.optimizers import replace_optimizers
 from plfed.cli.parser import CLASS_GROUPS, Parser, quietly
 from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
-from plfed.seeding import derive_seed, preserved_rng, seed_globals
 from plfed.trainer import FederatedTrainer
+from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 GROUPS = (*CLASS_GROUPS, "no_decay", "trainer")
 # Given as options: a parser's default would hand its own default arguments on to whichever class replaces it.

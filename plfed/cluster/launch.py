@@ -16,14 +16,14 @@ from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.utilities import rank_zero_warn
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from plfed.checks import check_count
 from plfed.cluster.environment import Launcher, find_launcher
 from plfed.cluster.processes import GRACE_SECONDS, PARENT, Children, follow_parent
 from plfed.cluster.ranks import Groups, Ranks
 from plfed.cluster.rendezvous import exchange_names, meet
 from plfed.cluster.signals import requeue_on_signal
 from plfed.cluster.slurm import SlurmStep
-from plfed.devices import choose_accelerator, collective_backend, gpu_count, gpus, hardware_id, is_gpu, is_host
+from plfed.utils.checks import check_count
+from plfed.utils.devices import choose_accelerator, collective_backend, gpu_count, gpus, hardware_id, is_gpu, is_host
 
 STARTING_SECONDS = 120.0  # The least time that ranks get to import and to find each other.
 NO_TIMEOUT = timedelta(days=1)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning.fabric import Fabric
 from torch import Tensor
 
-from plfed.devices import HOST
+from plfed.utils.devices import HOST
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from plfed.checks import check_choice, check_count
 from plfed.data.io.files import natural_key, tidy_name
 from plfed.data.partitioned import MAX_CLASSES, PartitionedDataModule
 from plfed.data.partitions import Samples
 from plfed.data.samples.labels import class_indices
+from plfed.utils.checks import check_choice, check_count
 
 
 class Block(NamedTuple):

@@ -12,7 +12,6 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import Subset
 
-from plfed.checks import check_count, check_range
 from plfed.data.clients import Clients, Datasets, check_clients, only
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
@@ -25,7 +24,8 @@ from plfed.data.samples.folds import check_fold, split_fold
 from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.data.samples.loaders import Batching, Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
 from plfed.data.transforms import Normalize
-from plfed.seeding import numpy_generator, preserved_rng
+from plfed.utils.checks import check_count, check_range
+from plfed.utils.seeding import numpy_generator, preserved_rng
 
 Augment = Callable[[Tensor, torch.Generator], Tensor]
 

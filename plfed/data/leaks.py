@@ -12,7 +12,7 @@ from plfed.data.clients import Clients
 from plfed.data.samples.batches import split_batch, take
 from plfed.data.samples.fingerprint import input_digests
 from plfed.data.samples.tensors import tensor_rows
-from plfed.seeding import numpy_generator
+from plfed.utils.seeding import numpy_generator
 
 _MAX_SHUFFLED_VALUES = 10**8
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from plfed.checks import check_count, check_range
 from plfed.data.clients import Clients
 from plfed.data.datamodule import FederatedDataModule
 from plfed.data.io.files import natural_key
@@ -17,7 +16,8 @@ from plfed.data.partitions import Natural, Partition, Samples
 from plfed.data.partitions.allocation import Rows
 from plfed.data.partitions.saved import write_partition
 from plfed.data.partitions.splits import HoldOut
-from plfed.seeding import numpy_generator
+from plfed.utils.checks import check_count, check_range
+from plfed.utils.seeding import numpy_generator
 
 MAX_CLASSES = 100_000
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.devices import upload
+from plfed.utils.devices import upload
 
 
 class Normalize:

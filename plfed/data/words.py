@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from plfed.checks import check_count
 from plfed.data.encoded import EncodedDataModule, Rule
 from plfed.data.inputs import Inputs
 from plfed.data.io.files import check_size
@@ -21,6 +20,7 @@ from plfed.data.io.text import read_text
 from plfed.data.io.word_vectors import read_vectors
 from plfed.data.partitions import Samples
 from plfed.data.raw_text import text_samples
+from plfed.utils.checks import check_count
 
 Tokenizer = Callable[[str], list[str]]
 

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from plfed import __version__
-from plfed.atomic import replace_file
-from plfed.engine.evaluation.client_models import ClientModels
-from plfed.engine.federation.simulation import Simulation
-from plfed.engine.model.lora import LoraLayer, lora_layers
-from plfed.engine.model.rules import holds_rule
-from plfed.file_names import file_names
+from plfed.backends.simulation import Simulation
+from plfed.core.lora import LoraLayer, lora_layers
 from plfed.models.interop.lora import PREFIX, is_within
+from plfed.scoring.client_models import ClientModels
 from plfed.trainer import FederatedTrainer
+from plfed.training.module.rules import holds_rule
+from plfed.utils.atomic import replace_file
+from plfed.utils.file_names import file_names
 
 MANIFEST, WEIGHTS = "adapters.json", "adapter_model.safetensors"
 _TASKS = {"ForSequenceClassification": "SEQ_CLS", "ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}

@@ -19,16 +19,16 @@ from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input, transform_of
 from plfed.data.samples.batches import take
 from plfed.data.words import Tokenizer
-from plfed.engine.execution.loader import map_inputs
-from plfed.engine.model.rules import PREFIX, load_client_state
-from plfed.engine.model.stand_in import TrainerStandIn
 from plfed.export.manifest import read_export
 from plfed.export.modules import info_of, layers_digest, make_module
 from plfed.export.rows import Row, check_clients, check_output, describer, predicted_rows, write_rows
-from plfed.frozen_base import check_same_base, copy_module, describe_base
-from plfed.internals import tree_map, tree_map_only
 from plfed.metrics.outputs import OutputFormat
-from plfed.seeding import preserved_rng
+from plfed.training.loader import map_inputs
+from plfed.training.module.rules import PREFIX, load_client_state
+from plfed.training.module.stand_in import TrainerStandIn
+from plfed.utils.frozen_base import check_same_base, copy_module, describe_base
+from plfed.utils.internals import tree_map, tree_map_only
+from plfed.utils.seeding import preserved_rng
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from plfed import __version__
-from plfed.atomic import replace_file
 from plfed.client import defines
-from plfed.engine.model.hooks import TRANSFER_HOOKS
 from plfed.export.manifest import FORMAT_VERSION, MANIFEST, PREPROCESSING, SHARED, of_clients
 from plfed.export.modules import describe_module
 from plfed.export.programs import Program
-from plfed.file_names import file_names
 from plfed.trainer import FederatedTrainer
+from plfed.training.module.hooks import TRANSFER_HOOKS
+from plfed.utils.atomic import replace_file
+from plfed.utils.file_names import file_names
 
 
 def export_models(

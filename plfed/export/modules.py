@@ -12,15 +12,15 @@ import torch
 import yaml
 from torch import Tensor, nn
 
+from plfed.backends.simulation import Simulation
 from plfed.client import ClientModule, arguments_of, overrides
 from plfed.data import DataInfo, FederatedDataModule
 from plfed.data.samples.labels import TargetReader, TrainingTargets
-from plfed.engine.evaluation.output_formats import prediction_format
-from plfed.engine.federation.simulation import Simulation
-from plfed.engine.model.stand_in import TrainerStandIn
 from plfed.metrics.outputs import OutputFormat
-from plfed.seeding import derive_seed, preserved_rng, seed_globals
+from plfed.scoring.output_formats import prediction_format
 from plfed.trainer import FederatedTrainer
+from plfed.training.module.stand_in import TrainerStandIn
+from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 # With these of torchvision's pretrained weights comes another network than without.
 _SHAPING_WEIGHTS = re.compile(r"(googlenet|inception_v3) [A-Z0-9_]+|\S+ \w*SWAG\w*")

@@ -7,9 +7,9 @@ from typing import Any
 from plfed.data.inputs import NewInput, Request
 from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input
-from plfed.engine.evaluation.client_models import ClientModels
 from plfed.export.modules import known_info, output_format
 from plfed.export.rows import Row, check_output, describer, label, labels_on, predicted_rows, write_rows
+from plfed.scoring.client_models import ClientModels
 from plfed.trainer import FederatedTrainer
 
 

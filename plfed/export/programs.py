@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plfed.engine.federation.simulation import Simulation
-from plfed.engine.model.rules import holds_rule, load_client_state
-from plfed.frozen_base import copy_module
-from plfed.internals import tree_map_only
+from plfed.backends.simulation import Simulation
+from plfed.training.module.rules import holds_rule, load_client_state
+from plfed.utils.frozen_base import copy_module
+from plfed.utils.internals import tree_map_only
 
 
 class Program:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from plfed.atomic import replace_file
 from plfed.data import DataInfo
 from plfed.data.inputs import NewInput, Request
 from plfed.data.partitions.allocation import group_rows
 from plfed.metrics.outputs import OutputFormat
 from plfed.runs.csv_files import columns_of, csv_text
+from plfed.utils.atomic import replace_file
 
 Row = dict[str, Any]
 Describer = Callable[[Any], Iterator[Row]]

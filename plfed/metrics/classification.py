@@ -7,10 +7,10 @@ A mean over classes or labels covers those that occur in the targets.
 import torch
 from torch import Tensor
 
-from plfed.checks import check_choice
 from plfed.metrics.base import CollectedMetric, SummedMetric
 from plfed.metrics.outputs import Predictions
 from plfed.metrics.ranking import curve_areas
+from plfed.utils.checks import check_choice
 
 
 class Accuracy(SummedMetric):

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from plfed.devices import has_float64
-from plfed.internals import tree_leaves
+from plfed.utils.devices import has_float64
+from plfed.utils.internals import tree_leaves
 
 IGNORED_LABEL = -100
 OUTPUT_KINDS = ("logits", "probabilities", "multilabel_logits", "multilabel_probabilities", "numbers")

@@ -13,10 +13,10 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from plfed.internals import tree_map_only
 from plfed.metrics.classification import mean_where
 from plfed.metrics.outputs import widest_float
 from plfed.metrics.ranking import curve_areas
+from plfed.utils.internals import tree_map_only
 
 Counts = tuple[Tensor, Tensor, Tensor, Tensor]
 """True positives, false positives, true negatives and false negatives, with a class in each of the last columns."""

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plfed.checks import check_count
 from plfed.client import ClientModule, overrides
 from plfed.data.info import DataInfo
 from plfed.models.base import BuiltModel, SupervisedModel
 from plfed.models.dense import MLP
+from plfed.utils.checks import check_count
 
 _SETTINGS = ("lr", "momentum", "weight_decay", "metric_names", "class_weights")
 _METHODS = ("loss", "training_step", "configure_metrics", "configure_optimizers")

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from plfed.checks import check_choice, check_count, check_range
 from plfed.client import ClientModule, Metrics, overrides
 from plfed.data.info import DataInfo
 from plfed.data.samples.batches import as_class_target
@@ -18,6 +17,7 @@ from plfed.metrics.outputs import OUTPUT_KINDS
 from plfed.models.classes import check_class_weights, find_positive, read_labels, weigh_classes
 from plfed.models.regression import Rescale, regression_metrics
 from plfed.models.surgery import load_weights
+from plfed.utils.checks import check_choice, check_count, check_range
 
 
 class SupervisedModel(ClientModule):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plfed.checks import check_choice, check_positive
 from plfed.data.info import DataInfo
 from plfed.metrics import OF_ONE_CLASS
+from plfed.utils.checks import check_choice, check_positive
 
 log = logging.getLogger("plfed")
 

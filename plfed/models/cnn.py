@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from plfed.checks import check_count
 from plfed.data.info import DataInfo
 from plfed.models.base import BuiltModel, check_sizes
 from plfed.models.dense import DenseStack
+from plfed.utils.checks import check_count
 
 
 class CNN(BuiltModel):

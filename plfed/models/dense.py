@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from plfed.checks import check_count, check_range
 from plfed.data.info import DataInfo
 from plfed.models.base import BuiltModel, check_sizes
+from plfed.utils.checks import check_count, check_range
 
 
 @dataclass

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from plfed.checks import check_count
 from plfed.client import ClientModule, Metrics
 from plfed.data.info import DataInfo
 from plfed.metrics import Accuracy, CalibrationError
 from plfed.models.base import SupervisedModel
 from plfed.models.dense import MLP
 from plfed.models.surgery import load_weights
+from plfed.utils.checks import check_count
 
 SMALLEST_STD = 1e-3
 

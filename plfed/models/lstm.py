@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plfed.checks import check_count
 from plfed.data.info import DataInfo
-from plfed.devices import is_host
 from plfed.models.base import BuiltModel
 from plfed.models.dense import DenseStack
+from plfed.utils.checks import check_count
+from plfed.utils.devices import is_host
 
 
 class LSTMLayer(nn.LSTM):

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from plfed.checks import check_count
 from plfed.client import HOOKS, defines, is_lightning_module, overrides
-from plfed.frozen_base import with_base
 from plfed.models.base import SupervisedModel
 from plfed.models.interop.own import adopt_transformers, logits_of
 from plfed.models.surgery import find_module, load_weights, swap_batch_norm
+from plfed.utils.checks import check_count
+from plfed.utils.frozen_base import with_base
 
 
 class WrappedModel(SupervisedModel):

@@ -11,10 +11,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from plfed.engine.model.rules import PREFIX
-from plfed.frozen_base import FrozenBase
-from plfed.internals import BatchNorm, child_table, set_child_table
 from plfed.models.starting import weight_files
+from plfed.training.module.rules import PREFIX
+from plfed.utils.frozen_base import FrozenBase
+from plfed.utils.internals import BatchNorm, child_table, set_child_table
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from plfed.checks import check_count
 from plfed.data.info import DataInfo
 from plfed.models.split import WrappedModel
 from plfed.models.surgery import load_weights, without
+from plfed.utils.checks import check_count
 
 # GoogLeNet and Inception have side outputs for training, which would need a loss of their own.
 _SIDE_OUTPUTS = ("aux1", "aux2", "AuxLogits")

@@ -10,11 +10,11 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torchmetrics import Metric
 
-from plfed.checks import check_positive, check_range
-from plfed.engine.federation.channels import Channel, ChannelSetting
-from plfed.engine.federation.simulation import Simulation
-from plfed.engine.model.attributes import Attributes, KeepsState
+from plfed.backends.simulation import Simulation
+from plfed.core.channels import Channel, ChannelSetting
 from plfed.privacy.accounting import Schedule, find_noise_multiplier, largest_epsilon
+from plfed.training.module.attributes import Attributes, KeepsState
+from plfed.utils.checks import check_positive, check_range
 
 
 class Privacy(ChannelSetting):

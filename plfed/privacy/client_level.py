@@ -6,15 +6,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from plfed.checks import check_positive, check_range
-from plfed.configured import describe
-from plfed.engine.federation.channels import Channel, Transfer
-from plfed.engine.federation.simulation import Simulation
-from plfed.engine.federation.uploads import Uploads
-from plfed.engine.model.weights import State, Weights
+from plfed.backends.simulation import Simulation
+from plfed.core.channels import Channel, Transfer
+from plfed.core.uploads import Uploads
+from plfed.core.weights import State, Weights
 from plfed.privacy.accounting import Schedule
 from plfed.privacy.base import Privacy, PrivateChannel
-from plfed.seeding import torch_generator
+from plfed.utils.checks import check_positive, check_range
+from plfed.utils.configured import describe
+from plfed.utils.seeding import torch_generator
 
 UNCLIPPED = "_unclipped"
 

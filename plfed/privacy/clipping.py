@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from plfed.client import loss_is_cross_entropy
-from plfed.engine.execution.dense import DenseExecutor
-from plfed.engine.execution.executors import Request, Result, backward, leaves_of, logged_means, stacked
-from plfed.engine.execution.gradients import Gradient, Outer, as_tensor
+from plfed.training.batching.gradients import Gradient, Outer, as_tensor
+from plfed.training.dense import DenseExecutor
+from plfed.training.executors import Request, Result, backward, leaves_of, logged_means, stacked
 
 
 class PerSampleDense(DenseExecutor):

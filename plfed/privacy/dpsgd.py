@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from plfed.core.batches import Batch, Work
+from plfed.core.weights import Weights
 from plfed.data import FederatedDataModule
 from plfed.data.transforms import Normalize
-from plfed.engine.execution.batches import Batch, Work
-from plfed.engine.execution.dense import DenseExecutor, find_stages
-from plfed.engine.execution.executors import Request, Result
-from plfed.engine.execution.loader import LazySamples, Samples, TensorSamples
-from plfed.engine.execution.objective import Features, Objective
-from plfed.engine.execution.runtime import Runtime
-from plfed.engine.execution.training.differentiation import Differentiator
-from plfed.engine.federation.cohort import Cohort
-from plfed.engine.model.weights import Weights
 from plfed.privacy.clipping import PerSampleDense, WeightedMeans, add_clipped
-from plfed.seeding import derive_seed
+from plfed.site.cohort import Cohort
+from plfed.training.dense import DenseExecutor, find_stages
+from plfed.training.differentiation import Differentiator
+from plfed.training.executors import Request, Result
+from plfed.training.loader import LazySamples, Samples, TensorSamples
+from plfed.training.objective import Features, Objective
+from plfed.training.runtime import Runtime
+from plfed.utils.seeding import derive_seed
 
 GRADIENT_BYTES = 64 * 2**20  # For the gradients of the samples that are differentiated at once.
 MOST_TOSSED = 4096

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plfed.engine.federation.channels import Channel, Transfer
-from plfed.engine.federation.simulation import Simulation
-from plfed.engine.federation.uploads import Uploads
-from plfed.engine.model.weights import State
-from plfed.internals import BatchNorm
+from plfed.backends.simulation import Simulation
+from plfed.core.channels import Channel, Transfer
+from plfed.core.uploads import Uploads
+from plfed.core.weights import State
 from plfed.privacy.accounting import Schedule, epsilon, largest_epsilon, renyi_epsilon
 from plfed.privacy.base import Privacy, PrivateChannel
 from plfed.privacy.dpsgd import Mechanism, PrivateCohort, expected_batch
+from plfed.utils.internals import BatchNorm
 
 MOST_TIGHT_ACCOUNTS = 200  # Each takes a tenth of a second or more.
 

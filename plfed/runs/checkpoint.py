@@ -13,12 +13,12 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from plfed.backends.simulation import SimulationState
 from plfed.cluster.ranks import Ranks
-from plfed.engine.federation.simulation import SimulationState
-from plfed.engine.federation.store import split_records
-from plfed.engine.model.packing import unpack
-from plfed.engine.model.weights import Part
+from plfed.core.packing import unpack
+from plfed.core.weights import Part
 from plfed.runs.folder import FORMAT_VERSION
+from plfed.site.store import split_records
 
 MANIFEST, PROGRESS, INITIAL, SERVER = "manifest.json", "progress.json", "initial.safetensors", "server.safetensors"
 DATA = "data.safetensors"

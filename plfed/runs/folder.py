@@ -10,8 +10,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from plfed.atomic import naming, replace_file
 from plfed.runs.csv_files import columns_of, csv_text, parse_csv
+from plfed.utils.atomic import naming, replace_file
 
 FORMAT_VERSION = 1
 RUN_FILES = ("config.yaml", "metrics.csv", "clients.csv", "summary.json", "checkpoints")

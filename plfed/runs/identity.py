@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from plfed.backends.simulation import Simulation
 from plfed.client import reads_label_rows
-from plfed.configured import completed, describe, differences
-from plfed.devices import determinism
-from plfed.engine.federation.simulation import Simulation
-from plfed.frozen_base import check_same_base
+from plfed.utils.configured import completed, describe, differences
+from plfed.utils.devices import determinism
+from plfed.utils.frozen_base import check_same_base
 
 # What a checkpoint that lacks one of these settings was trained with.
 DEFAULTS: dict[str, dict[str, Any]] = {

@@ -10,13 +10,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from plfed.atomic import replace_file
 from plfed.cluster.environment import job_names, was_restarted
 from plfed.cluster.ranks import Ranks
-from plfed.engine.federation.store import remove_abandoned_spills
-from plfed.locks import file_lock
 from plfed.runs.checkpoint import Checkpoint, find_checkpoint, list_checkpoints
 from plfed.runs.folder import RUNS, RunFolder, new_run_folder
+from plfed.site.store import remove_abandoned_spills
+from plfed.utils.atomic import replace_file
+from plfed.utils.locks import file_lock
 
 LOCK, JOB = ".lock", ".job"
 

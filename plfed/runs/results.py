@@ -10,11 +10,11 @@ import lightning
 import torch
 
 from plfed import __version__
-from plfed.devices import determinism
-from plfed.engine.evaluation.scoring import Scores
-from plfed.engine.federation.simulation import Simulation
+from plfed.backends.simulation import Simulation
 from plfed.runs.checkpoint import Progress
 from plfed.runs.folder import FORMAT_VERSION
+from plfed.scoring.scoring import Scores
+from plfed.utils.devices import determinism
 
 
 def mean_of_last_rounds(history: Sequence[Mapping[str, Any]], rounds: int) -> dict[str, float]:

@@ -7,20 +7,20 @@ from typing import Any
 
 import yaml
 
+from plfed.backends.simulation import Simulation
 from plfed.client import ClientModule, read_targets_as_stored, reads_label_rows
 from plfed.cluster.ranks import Ranks
+from plfed.core.algorithm import Algorithm
+from plfed.core.options import Options
 from plfed.data import FederatedDataModule
-from plfed.engine.evaluation.client_models import ClientModels
-from plfed.engine.evaluation.scoring import Scores, score
-from plfed.engine.federation.algorithm import Algorithm
-from plfed.engine.federation.options import Options
-from plfed.engine.federation.preparation import adopt_state, build_model, prepare_data
-from plfed.engine.federation.simulation import Simulation
 from plfed.runs.checkpoint import Checkpoint, Progress
 from plfed.runs.folder import PYTHON_NOTE, RunFolder
 from plfed.runs.identity import check_same_run, identify
 from plfed.runs.results import client_rows, mean_of_last_rounds, summarize
 from plfed.runs.saving import Saver
+from plfed.scoring.client_models import ClientModels
+from plfed.scoring.scoring import Scores, score
+from plfed.site.preparation import adopt_state, build_model, prepare_data
 
 
 class NotAdapted(RuntimeError, ValueError):

@@ -16,10 +16,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from plfed.atomic import sync_folder, write_synced
-from plfed.engine.federation.simulation import Simulation
-from plfed.engine.federation.store import ClientStore, Record, join_records, record_bytes
-from plfed.engine.model.packing import pack, to_host
+from plfed.backends.simulation import Simulation
+from plfed.core.packing import pack, to_host
 from plfed.runs.checkpoint import (
     DATA,
     INITIAL,
@@ -34,6 +32,8 @@ from plfed.runs.checkpoint import (
     seal,
 )
 from plfed.runs.folder import FORMAT_VERSION
+from plfed.site.store import ClientStore, Record, join_records, record_bytes
+from plfed.utils.atomic import sync_folder, write_synced
 
 KEPT = 2  # The newest, and one to fall back on.
 TIME_SHARE = 0.02

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import pandas as pd
 from matplotlib.figure import Figure
 
+from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
-from plfed.protocol import Algorithm
 from plfed.study.analysis.results import Results
 from plfed.study.criteria import listed_metrics
 from plfed.study.folder import Design

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from plfed.engine.evaluation.accumulation import higher_is_better
+from plfed.scoring.accumulation import higher_is_better
 
 # Pooled over clients, these reward a personal model for knowing how common a class is at its own client.
 RANKING_METRICS = ("auroc", "average_precision")

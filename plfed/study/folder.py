@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from plfed.atomic import replace_file
-from plfed.checks import check_choice
-from plfed.configured import differences
-from plfed.locks import file_lock
 from plfed.runs.folder import PYTHON_NOTE, is_run_folder
 from plfed.study.configs import Config, key_paths, with_setting
+from plfed.utils.atomic import replace_file
+from plfed.utils.checks import check_choice
+from plfed.utils.configured import differences
+from plfed.utils.locks import file_lock
 
 FORMAT_VERSION = 2
 MANIFEST, OUTCOME, CHOICES = "study.json", "outcome.json", "trial.json"

@@ -9,13 +9,13 @@ import torch
 
 from plfed.algorithms import Algorithm
 from plfed.callbacks import Callback
-from plfed.checks import check_choice
 from plfed.client import ClientModule
-from plfed.seeding import preserved_rng, seed_globals
 from plfed.testing.outcome import Outcome, client_weights, outcome_of, quietly, require, require_same
 from plfed.testing.problems import MODELS, federation
 from plfed.testing.two_ranks import on_two_ranks
 from plfed.trainer import FederatedTrainer
+from plfed.utils.checks import check_choice
+from plfed.utils.seeding import preserved_rng, seed_globals
 
 ROUNDS = 3
 SIZES = (3, 8, 4, 7, 7, 11, 4, 3)

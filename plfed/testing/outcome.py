@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from plfed.engine.model.rules import PREFIX as RULE_PREFIX
 from plfed.trainer import FederatedTrainer
+from plfed.training.module.rules import PREFIX as RULE_PREFIX
 
 Outcome = dict[str, Tensor]
 

@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
 from plfed.models import GaussianModel, Linear
-from plfed.seeding import torch_generator
+from plfed.utils.seeding import torch_generator
 
 INPUTS, FEATURES, CLASSES = 49, 20, 5
 

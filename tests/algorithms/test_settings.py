@@ -5,8 +5,8 @@ import torch
 
 from plfed import Corruption
 from plfed import algorithms as a
-from plfed.engine.federation import server
 from plfed.models import MLP
+from plfed.server import server
 from tests.algorithms.networks import SIZES, Network, assert_same, samples, whole_batches
 from tests.algorithms.quadratics import OPTIMUM, Quadratic, assert_close, descend, fit, shared
 

@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from plfed import FederatedDataModule, FederatedTrainer
 from plfed.algorithms import FedPer, Local
-from plfed.engine.evaluation.scoring import score
 from plfed.metrics import metrics_by_name
+from plfed.scoring.scoring import score
 from tests.benchmarks.workloads import Network, Tabular
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False}

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from plfed import devices, host_memory
 from plfed.cluster import launch, rendezvous
+from plfed.utils import devices, host_memory
 from tests.cluster import jobs
 from tests.cluster.forks import Job
 from tests.cluster.test_schedulers import slurm, torchrun

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plfed.data import IID, Dirichlet, Natural, Partition, Samples, Shards
-from plfed.seeding import numpy_generator
+from plfed.utils.seeding import numpy_generator
 from tests.data.samples import TEST_OFFSET, Tagged, all_tags, ready, tags
 
 

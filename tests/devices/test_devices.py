@@ -9,8 +9,8 @@ import torch
 from lightning.fabric.accelerators import MPSAccelerator
 
 import plfed
-from plfed import devices
 from plfed.algorithms import FedAvg
+from plfed.utils import devices
 from tests.devices import scenarios
 from tests.runs.federation import After, fit, summary, trainer
 

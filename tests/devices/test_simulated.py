@@ -9,9 +9,10 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
-from plfed import ClientModule, FederatedDataModule, devices, models
+from plfed import ClientModule, FederatedDataModule, models
 from plfed.algorithms import Ditto, FedAvg, FedRep
 from plfed.export import export_models
+from plfed.utils import devices
 from tests.cluster.forks import Job
 from tests.devices import conformance, scenarios, simulated
 from tests.devices.scenarios import on_device

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from plfed import ClientModule, FederatedDataModule
 from plfed.algorithms import Local
 from plfed.callbacks import Callback
-from plfed.seeding import derive_seed
+from plfed.utils.seeding import derive_seed
 from tests.engine.support import assert_close, fit, models, summary
 
 ROUNDS, BATCH, WIDTH = 3, 5, 6

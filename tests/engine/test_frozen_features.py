@@ -6,8 +6,8 @@ from torch import nn
 
 from plfed.algorithms import Ditto, FedAvg, FedAvgFT, Local
 from plfed.callbacks import Callback
-from plfed.engine.execution import frozen_features
 from plfed.models import SplitModel
+from plfed.training import frozen_features
 from tests.engine.support import Net, assert_close, federation, fit, models
 
 SIZES = (30, 40, 52)
@@ -56,7 +56,7 @@ def test_features_that_do_not_fit_are_computed_at_each_visit(monkeypatch):
             super().__init__(*arguments)
             self.room = 52 * (6 + 1) * 8
 
-    monkeypatch.setattr("plfed.engine.execution.runtime.FrozenFeatures", Crowded)
+    monkeypatch.setattr("plfed.training.runtime.FrozenFeatures", Crowded)
     assert 0 <= samples_seen(frozen(), FedAvg(epochs=2)) - (52 + 4 * 70) < 20
 
 

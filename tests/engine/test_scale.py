@@ -10,8 +10,8 @@ from torch.utils.data import Dataset
 from plfed import FederatedDataModule, FederatedTrainer
 from plfed.algorithms import Ditto, FedAvg, FedRep, Work
 from plfed.callbacks import Callback
-from plfed.engine.execution.batches import schedule
-from plfed.engine.federation.store import record_bytes
+from plfed.core.batches import schedule
+from plfed.site.store import record_bytes
 from tests.engine.support import Net, assert_close, convolutional, datasets, federation, fit, models
 
 

@@ -14,7 +14,7 @@ from plfed import FederatedDataModule
 from plfed.algorithms import SCAFFOLD, Ditto, FedAvg, FedAvgFT, FedBABU, FedProx, FedRep, Local, PFedMe
 from plfed.callbacks import Callback
 from plfed.models import SplitModel
-from plfed.seeding import preserved_rng
+from plfed.utils.seeding import preserved_rng
 from tests.engine.support import Net, assert_close, convolutional, federation, fit, models, normed
 from tests.lightning import corpus
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from plfed import FederatedDataModule, FederatedTrainer
 from plfed.algorithms import Local
 from plfed.models import SplitModel
-from plfed.seeding import derive_seed
+from plfed.utils.seeding import derive_seed
 from tests.lightning.corpus import CORPUS, GradientHooks, OneCycle, PlateauAndDecay, WarmUpByStep
 
 EPOCHS = 4

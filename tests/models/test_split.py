@@ -8,8 +8,8 @@ from torchvision.models import resnet18
 
 from plfed import FederatedDataModule
 from plfed.client import overrides
-from plfed.engine.model.stand_in import TrainerStandIn
 from plfed.models import SplitModel
+from plfed.training.module.stand_in import TrainerStandIn
 from tests.models.networks import Lit, Plain
 
 BATCH = torch.linspace(-2, 2, 20).reshape(5, 4), torch.tensor([0, 1, 2, 2, 0])

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from plfed import algorithms as a
 from plfed.export import export_models
-from plfed.frozen_base import copy_module
 from plfed.models import SplitModel, TransformersModel
+from plfed.utils.frozen_base import copy_module
 from tests.pretrained.tiny import clients, fit, lora, own_peft, save_model, tokenized, trainer
 
 # Two layers with adapters of rank 2 on two projections of 16 × 16, and a head for two classes.

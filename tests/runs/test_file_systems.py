@@ -10,7 +10,7 @@ import yaml
 
 from plfed.algorithms import Ditto, FedAvg
 from plfed.cli import main
-from plfed.locks import file_lock
+from plfed.utils.locks import file_lock
 from tests.runs.federation import After, assert_same, checkpoints, fit, outcome, rounds
 
 

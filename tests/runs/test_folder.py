@@ -6,10 +6,10 @@ import filelock
 import pytest
 import yaml
 
-from plfed import atomic
 from plfed.algorithms import Ditto, FedAvg, FedRep
 from plfed.cli import main
 from plfed.runs import csv_files
+from plfed.utils import atomic
 from tests.runs.federation import SIZES, After, Net, contents, federation, fit, rounds, rows, summary, trainer
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from plfed.algorithms import Algorithm, Averaging, FedAvgClient, Work
-from plfed.configured import completed, describe, differences
+from plfed.utils.configured import completed, describe, differences
 from tests.runs.federation import fit
 
 

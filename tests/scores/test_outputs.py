@@ -10,10 +10,10 @@ from torch.utils.data import StackDataset, TensorDataset
 from torchmetrics import classification as tc
 
 from plfed import ClientModule
-from plfed.engine.evaluation.output_formats import prediction_format
 from plfed.export import export_models
 from plfed.metrics import metrics_by_name
 from plfed.models import SplitModel
+from plfed.scoring.output_formats import prediction_format
 from tests.scores.modules import make
 from tests.scores.support import Echo, scored, untrained
 

@@ -11,8 +11,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from plfed.atomic import replace_file
-from plfed.locks import file_lock
+from plfed.utils.atomic import replace_file
+from plfed.utils.locks import file_lock
 
 log = logging.getLogger(__name__)
 

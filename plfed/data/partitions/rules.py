@@ -10,11 +10,11 @@ import torch
 from numpy.random import RandomState
 from torch.utils.data import ConcatDataset, TensorDataset
 
-from plfed.checks import check_count, check_positive, check_range
 from plfed.data.io.files import natural_key
 from plfed.data.partitions.allocation import Rows, apportion, deal, deal_in_proportion, group_rows
 from plfed.data.partitions.splits import HoldOut
-from plfed.seeding import numpy_generator
+from plfed.utils.checks import check_count, check_positive, check_range
+from plfed.utils.seeding import numpy_generator
 
 log = logging.getLogger(__name__)
 

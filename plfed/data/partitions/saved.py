@@ -14,7 +14,7 @@ from plfed.data.partitions.allocation import Rows
 from plfed.data.partitions.listed import listed_rows
 from plfed.data.partitions.rules import Natural, Partition, Samples
 from plfed.data.partitions.splits import HoldOut
-from plfed.seeding import numpy_generator
+from plfed.utils.seeding import numpy_generator
 
 FORMAT_VERSION = 1
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from plfed.data.partitions.allocation import group_rows
-from plfed.seeding import derive_seed, numpy_generator
+from plfed.utils.seeding import derive_seed, numpy_generator
 
 
 class HoldOut:

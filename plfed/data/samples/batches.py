@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from plfed.data.samples.tensors import tensor_rows
-from plfed.internals import tree_map_only
+from plfed.utils.internals import tree_map_only
 
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 INPUT_KEYS = ("x", "input", "inputs", "image", "features")

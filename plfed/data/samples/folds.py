@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
-from plfed.checks import check_count
 from plfed.data.samples.labels import TargetReader
 from plfed.data.samples.tensors import TensorRows, tensor_rows
-from plfed.seeding import numpy_generator
+from plfed.utils.checks import check_count
+from plfed.utils.seeding import numpy_generator
 
 
 def check_fold(folds: int | None, fold: int) -> tuple[int | None, int]:

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from plfed.data.samples.batches import Collate, Split, as_class_indices, split_batch, take
 from plfed.data.samples.tensors import tensor_rows
-from plfed.seeding import preserved_rng
+from plfed.utils.seeding import preserved_rng
 
 _CHUNK = 256
 

@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 from plfed.data.samples.batches import Collate
 from plfed.data.samples.fingerprint import fingerprint
-from plfed.seeding import derive_seed, preserved_rng, seed_globals
+from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 _METHODS = ("train_dataloader", "val_dataloader", "test_dataloader")
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from plfed.checks import check_count
 from plfed.data.arrays import Block, as_numbers
 from plfed.data.io.cache import Arrays, cached
 from plfed.data.io.files import check_size, existing, natural_key, visible_files
@@ -22,7 +21,8 @@ from plfed.data.partitions.splits import HoldOut
 from plfed.data.sources.images import ImageSet
 from plfed.data.sources.leaf import leaf_blocks, leaf_files
 from plfed.data.transforms import CropAndFlip, Normalize
-from plfed.seeding import derive_seed, numpy_generator
+from plfed.utils.checks import check_count
+from plfed.utils.seeding import derive_seed, numpy_generator
 
 _SHAPE = (1, 28, 28)
 _NEWCOMER = "digits-"

@@ -11,7 +11,6 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from plfed.checks import check_choice, check_count, check_positive
 from plfed.data.inputs import (
     FIRST_IMAGE_SUFFIXES,
     IMAGE_SUFFIXES,
@@ -25,6 +24,7 @@ from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Samples
 from plfed.data.samples.labels import class_indices
 from plfed.data.transforms import CropAndFlip, Normalize
+from plfed.utils.checks import check_choice, check_count, check_positive
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset, Subset, TensorDataset
 
-from plfed.checks import check_choice, check_count
 from plfed.data.inputs import PixelRange, check_pixel_range, open_image, read_image
 from plfed.data.io.files import FIRST_RULES
 from plfed.data.io.tables.files import arrow_column, read_sheets
@@ -30,6 +29,7 @@ from plfed.data.partitions.allocation import positions_of
 from plfed.data.sources.hub_files import load_rows, plain_tables
 from plfed.data.transforms import Normalize
 from plfed.data.words import Texts, WordDataModule
+from plfed.utils.checks import check_choice, check_count
 
 log = logging.getLogger(__name__)
 

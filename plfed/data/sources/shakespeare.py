@@ -18,7 +18,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from plfed.checks import check_count
 from plfed.data.arrays import Block
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs
@@ -29,6 +28,7 @@ from plfed.data.partitions import Natural, Samples
 from plfed.data.raw_text import passage_samples
 from plfed.data.sources.leaf import leaf_blocks, leaf_files
 from plfed.data.words import read_lines
+from plfed.utils.checks import check_count
 
 log = logging.getLogger(__name__)
 

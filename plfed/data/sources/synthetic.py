@@ -9,10 +9,10 @@ from numpy.random import RandomState
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from plfed.checks import check_choice, check_count, check_range
 from plfed.data.datamodule import Clients, FederatedDataModule
 from plfed.data.io.files import check_size
-from plfed.seeding import numpy_generator
+from plfed.utils.checks import check_choice, check_count, check_range
+from plfed.utils.seeding import numpy_generator
 
 
 class SyntheticLinear(FederatedDataModule):

@@ -8,7 +8,6 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from plfed.checks import check_choice, check_count
 from plfed.data.encoded import EncodedDataModule
 from plfed.data.inputs import Inputs, Request
 from plfed.data.io.files import FIRST_RULES
@@ -23,6 +22,7 @@ from plfed.data.partitions import Natural, Samples
 from plfed.data.partitions.allocation import positions_of
 from plfed.data.sources.table_encoder import TableEncoder
 from plfed.data.sources.table_inputs import read_table_input
+from plfed.utils.checks import check_choice, check_count
 
 log = logging.getLogger(__name__)
 

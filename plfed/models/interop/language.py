@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 
 from plfed.client import ClientModule
-from plfed.internals import tree_map_only
 from plfed.metrics import IGNORED_LABEL
+from plfed.utils.internals import tree_map_only
 
 SCORED_AT_ONCE = 1024  # Tokens. Each has a logit for every word of the vocabulary.
 

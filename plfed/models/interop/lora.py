@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plfed.frozen_base import FrozenBase
-from plfed.internals import tree_map_only
+from plfed.utils.frozen_base import FrozenBase
+from plfed.utils.internals import tree_map_only
 
 SHARED, PERSONAL = "default", "personal"
 PREFIX = "base_model.model."  # PEFT puts this before the names of the network that it wraps.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from plfed.client import ClientModule
-from plfed.frozen_base import FrozenBase
 from plfed.models.interop.language import next_token_loss, score_tokens, token_metrics
 from plfed.models.interop.lora import find_base, train_in_float32
+from plfed.utils.frozen_base import FrozenBase
 
 
 def logits_of(output: Any) -> Any:

@@ -8,12 +8,12 @@ from typing import Any, Literal, get_args
 import torch
 from torch import nn
 
-from plfed.checks import check_choice, check_count, check_positive, check_range
 from plfed.data.info import DataInfo
 from plfed.models.interop.lora import PERSONAL, PREFIX, Lora, factors, find_base, train_in_float32
 from plfed.models.pretrained.loading import require, resolve_name
 from plfed.models.split import WrappedModel
 from plfed.models.surgery import load_weights
+from plfed.utils.checks import check_choice, check_count, check_positive, check_range
 
 Personal = Literal["head", "lora_b", "adapter"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plfed.checks import check_count
 from plfed.data.info import DataInfo
 from plfed.models.pretrained.base import PretrainedModel
 from plfed.models.pretrained.loading import check_available, explained, require
 from plfed.models.pretrained.pixels import Pixels
 from plfed.models.surgery import without
+from plfed.utils.checks import check_count
 
 
 class TimmModel(PretrainedModel):

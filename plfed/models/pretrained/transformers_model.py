@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from plfed.checks import check_choice, check_count
 from plfed.client import Metrics
 from plfed.data.info import DataInfo
 from plfed.models.interop.language import next_token_loss, score_tokens, token_metrics
@@ -20,6 +19,7 @@ from plfed.models.pretrained.base import PretrainedModel
 from plfed.models.pretrained.loading import check_available, explained, require
 from plfed.models.pretrained.pixels import Pixels
 from plfed.models.pretrained.tokens import Tokens, is_texts
+from plfed.utils.checks import check_choice, check_count
 
 Task = Literal["auto", "classification", "regression", "causal_lm"]
 DEFAULT_MAX_LENGTH = 512

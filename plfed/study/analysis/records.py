@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from plfed.engine.evaluation.accumulation import spread
 from plfed.runs.csv_files import read_csv
+from plfed.scoring.accumulation import spread
 from plfed.study.criteria import direction, scored_metrics
 from plfed.study.folder import ASSESSMENT, TERMS, read_json
 

@@ -11,7 +11,6 @@ import jinja2
 import yaml
 
 from plfed import __version__
-from plfed.atomic import replace_file
 from plfed.study.analysis.records import Record
 from plfed.study.analysis.results import Results
 from plfed.study.analysis.selection import Entry
@@ -25,6 +24,7 @@ from plfed.study.reporting.client_tables import ClientTable
 from plfed.study.reporting.findings import findings
 from plfed.study.reporting.tables import Table
 from plfed.study.units import Unit, metric_title, printable
+from plfed.utils.atomic import replace_file
 
 _LISTED_CLIENTS = 50
 

@@ -12,7 +12,6 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from plfed.atomic import replace_file
 from plfed.runs.csv_files import columns_of, csv_text
 from plfed.study.analysis.intervals import Estimate
 from plfed.study.analysis.results import Results
@@ -23,6 +22,7 @@ from plfed.study.reporting.caveats import caveats, passes_of
 from plfed.study.reporting.client_tables import ClientTable, client_scores
 from plfed.study.reporting.markup import latex, latex_table, markdown
 from plfed.study.units import PERCENT, Unit, byte_size, capitalised, duration, metric_title, printable
+from plfed.utils.atomic import replace_file
 
 
 @dataclass

@@ -16,21 +16,21 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from plfed.atomic import replace_file
+from plfed.backends.simulation import Simulation
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.data.samples.labels import TargetReader
-from plfed.engine.evaluation.accumulation import named_metrics
-from plfed.engine.evaluation.effort import personalization_cost
-from plfed.engine.evaluation.output_formats import prediction_format
-from plfed.engine.federation.simulation import Simulation
-from plfed.internals import keep_on_rank
 from plfed.metrics.base import CohortMetric
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat
+from plfed.scoring.accumulation import named_metrics
+from plfed.scoring.effort import personalization_cost
+from plfed.scoring.output_formats import prediction_format
 from plfed.study.analysis.records import RunRecord
 from plfed.study.analysis.terms import exact_terms, jackknife_terms
 from plfed.study.criteria import plain_name, scored_metrics
 from plfed.study.folder import ASSESSMENT, TERMS, first_line
 from plfed.trainer import FederatedTrainer
+from plfed.utils.atomic import replace_file
+from plfed.utils.internals import keep_on_rank
 
 _CLIENTS_AT_ONCE = 256
 _TINY = 1e-15

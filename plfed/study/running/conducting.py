@@ -6,14 +6,12 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from plfed.checks import check_count
+from plfed.backends.exchange import DivergenceError
 from plfed.cluster.ranks import Ranks
-from plfed.configured import differences
 from plfed.data.samples.fingerprint import fingerprint
-from plfed.engine.federation.exchange import DivergenceError
-from plfed.engine.federation.preparation import prepare_data
 from plfed.runs.checkpoint import find_checkpoint, list_checkpoints
 from plfed.runs.folder import new_run_folder
+from plfed.site.preparation import prepare_data
 from plfed.study.analysis.records import RunRecord
 from plfed.study.analysis.results import Results
 from plfed.study.configs import Config, with_setting
@@ -38,6 +36,8 @@ from plfed.study.running.runner import train_all
 from plfed.study.running.search import propose, wave_of
 from plfed.study.running.training import RunTrainer, Source
 from plfed.trainer import FederatedTrainer
+from plfed.utils.checks import check_count
+from plfed.utils.configured import differences
 
 log = logging.getLogger("plfed")
 

@@ -10,16 +10,16 @@ from typing import Any
 from torch import nn
 
 from plfed.client import ClientModule
-from plfed.configured import Configured, describe
+from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
-from plfed.engine.federation.preparation import check_arguments
 from plfed.models.base import SupervisedModel
-from plfed.protocol import Algorithm
-from plfed.seeding import derive_seed, preserved_rng, seed_globals
+from plfed.site.preparation import check_arguments
 from plfed.study.configs import Config, arguments_of, key_paths, with_setting
 from plfed.study.folder import config_text, describe_setting
 from plfed.study.running.training import Parts
 from plfed.trainer import FederatedTrainer
+from plfed.utils.configured import Configured, describe
+from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 Model = ClientModule | Callable[..., ClientModule]
 

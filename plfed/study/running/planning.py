@@ -8,11 +8,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from plfed.checks import check_count
-from plfed.file_names import file_names
 from plfed.study.configs import Config, arguments_of, class_of, value_of, with_setting
 from plfed.study.folder import Planned, Trial, describe_setting, saved_config
 from plfed.study.running.search import check_space, is_range
+from plfed.utils.checks import check_count
+from plfed.utils.file_names import file_names
 
 log = logging.getLogger("plfed")
 

@@ -17,11 +17,11 @@ import cloudpickle
 import torch
 
 from plfed.cluster.ranks import Ranks
-from plfed.devices import gpu_count
-from plfed.locks import file_lock
 from plfed.runs.checkpoint import list_checkpoints
 from plfed.runs.folder import RunFolder
 from plfed.study.folder import OUTCOME, Trial, first_line, is_finished, record_outcome
+from plfed.utils.devices import gpu_count
+from plfed.utils.locks import file_lock
 
 Train = Callable[[Trial, Path], None]
 Ended = Generator[tuple[Trial, float], None, None]

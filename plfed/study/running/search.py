@@ -8,10 +8,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from plfed.seeding import derive_seed, numpy_generator
 from plfed.study.analysis.records import RunRecord
 from plfed.study.criteria import criterion, direction, plain_name, scored_metrics
 from plfed.study.folder import Design, Trial, as_proposed, error_of, is_finished
+from plfed.utils.seeding import derive_seed, numpy_generator
 
 # This many trials are proposed at once, from the results of all earlier ones, however many jobs there are.
 WAVE = 4

@@ -13,9 +13,9 @@ from typing import Any, Protocol
 from plfed.algorithms import Local
 from plfed.callbacks import Callback, ModelCheckpoint
 from plfed.client import ClientModule
+from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
-from plfed.engine.evaluation.accumulation import named_metrics
-from plfed.protocol import Algorithm
+from plfed.scoring.accumulation import named_metrics
 from plfed.study.configs import Config, with_setting
 from plfed.study.criteria import check_metrics, criterion, scored_metrics
 from plfed.study.folder import Design, Trial, saved_config

@@ -18,12 +18,12 @@ import torch.distributed as dist
 from plfed import __version__
 from plfed.callbacks import Callback
 from plfed.cluster.ranks import Ranks
-from plfed.devices import device_name, has_bfloat16, has_float64, rounding_slack, set_deterministic
-from plfed.host_memory import host_memory
 from plfed.testing.machine.timing import time_plain_loop, time_plfed
 from plfed.testing.machine.workloads import COMPARED, KILLED, SHARED, TIMED, Workload
 from plfed.testing.outcome import Outcome, client_weights, outcome_of, require, require_same
 from plfed.trainer import FederatedTrainer
+from plfed.utils.devices import device_name, has_bfloat16, has_float64, rounding_slack, set_deterministic
+from plfed.utils.host_memory import host_memory
 
 PASSED, FAILED = "ok", "FAIL"
 ROUNDS, LAST_SAVED = 4, 2

@@ -12,12 +12,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Literal
 
-from plfed.atomic import naming
-from plfed.checks import check_count, check_positive
 from plfed.cluster.environment import find_launcher, without_launcher
 from plfed.cluster.launch import make_fabric
-from plfed.devices import is_host
 from plfed.testing.machine.checks import FAILED, PASSED, Settings, line
+from plfed.utils.atomic import naming
+from plfed.utils.checks import check_count, check_positive
+from plfed.utils.devices import is_host
 
 SHOWN_CHARACTERS = 3000  # Of what a failed process wrote.
 

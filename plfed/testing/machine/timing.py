@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from plfed.devices import synchronize
 from plfed.testing.machine.workloads import Workload
+from plfed.utils.devices import synchronize
 
 ROUNDS = 4  # The first warms up, and is not counted.
 

@@ -14,8 +14,8 @@ from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.models.lstm import TextEncoder
-from plfed.seeding import preserved_rng, seed_globals, torch_generator
 from plfed.trainer import FederatedTrainer
+from plfed.utils.seeding import preserved_rng, seed_globals, torch_generator
 
 CLASSES, FEATURES, TOKENS, LEARNING_RATE = 4, 16, 20, 0.05
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from plfed.checks import check_choice
+from plfed.utils.checks import check_choice
 
 MIXED = "mixed"
 

@@ -1,0 +1,1 @@
+"""Where each client lives, and how a request reaches it."""

@@ -1,0 +1,1 @@
+"""What the server and the sites both speak of: weights, work, messages and the halves of an algorithm."""

@@ -1,0 +1,125 @@
+"""What happens between the clients and the server, out of the algorithm's sight."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from plfed.client import RoundCounter
+from plfed.core.uploads import Uploads
+from plfed.core.weights import State, Weights
+from plfed.site.cohort import Cohort
+from plfed.site.store import Record
+from plfed.utils.configured import Configured
+from plfed.utils.seeding import derive_seed
+
+
+@dataclass
+class Transfer:
+    """One cohort's uploads on their way to the server. A channel changes it in place.
+
+    Attributes:
+        members: The clients' indices.
+        asked: The number of clients in the whole exchange; under Poisson sampling, which hides that, its mean.
+        exchange: The exchange's position in its round, from 0.
+        sent: What the server sent them.
+        upload: What the server will get, with a row a client.
+        nbytes: The size of all the rows on the wire.
+        memory: What the channels keep on each client between its visits.
+    """
+
+    cohort: Cohort
+    members: list[int]
+    asked: int
+    exchange: int
+    sent: State
+    upload: State
+    nbytes: int
+    memory: list[Record]
+
+    def start_of(self, key: str) -> Weights | None:
+        """The weights that both ends can measure the upload ``key`` from: those that were sent under that name."""
+        start, weights = self.sent.get(key), self.upload[key]
+        if isinstance(start, Weights) and isinstance(weights, Weights) and weights.part.names <= start.part.names:
+            return start.select(weights.part)
+        return None
+
+
+class Channel:
+    """One stage between the clients and the server of a run. The base class lets everything through.
+
+    Attributes:
+        name: The key of its state in a checkpoint.
+        state: What it keeps between rounds, the same on every rank. Replace its values; do not change them in place.
+        weighting: How uploads are summed, in place of the aggregator's choice.
+        skips_divergence: Whether an update that is not finite is left out, whatever ``on_divergence`` says.
+    """
+
+    name = "channel"
+    weighting: str | None = None
+    skips_divergence = False
+
+    def __init__(self) -> None:
+        self.state: State = {}
+
+    def plan(self, rounds: int) -> str | None:
+        """Get ready for a run of ``rounds`` in all, or refuse it. Returns what to tell the user, if anything."""
+        return None
+
+    def deliver(self, clients: list[int], message: State, personal: State, task: str) -> list[int]:
+        """Those of ``clients`` that get the server's message and answer it."""
+        return clients
+
+    def around_training(self) -> AbstractContextManager[None]:
+        """The context in which this rank's clients do their work."""
+        return nullcontext()
+
+    def send(self, transfer: Transfer) -> None:
+        """Act on a cohort's uploads, on its own rank."""
+
+    def receive(self, uploads: Uploads, message: State) -> Uploads:
+        """What the aggregator gets. Every rank calls this once an exchange, after the sum over ranks."""
+        return uploads
+
+    def figures(self) -> dict[str, float]:
+        """The figures to add to the round's row of ``metrics.csv``."""
+        return {}
+
+    def depends_on(self) -> dict[str, Any]:
+        """The other settings of the run that must not change on a resume, by name."""
+        return {}
+
+    def summary(self) -> dict[str, Any]:
+        """The entries to add to ``summary.json``."""
+        return {}
+
+    def describe_clients(self) -> dict[str, Sequence[Any]]:
+        """The columns to add to ``clients.csv``."""
+        return {}
+
+
+class ChannelSetting(Configured, ABC):
+    """An argument of the trainer that puts a channel into each run.
+
+    Attributes:
+        poisson_sampling: Whether each client must join a round independently of the others.
+    """
+
+    poisson_sampling = False
+
+    @abstractmethod
+    def open(self, simulation: Any) -> Channel:
+        """The channel for a ``Simulation`` that has been set up. The place to refuse what cannot work."""
+
+
+class DropOuts(Channel):
+    """Each client fails to answer with the probability ``rate``, independently in each round."""
+
+    def __init__(self, rate: float, seed: int, ids: Sequence[str], rounds: RoundCounter) -> None:
+        super().__init__()
+        self._rate, self._seed, self._ids, self._rounds = rate, seed, ids, rounds
+
+    def deliver(self, clients: list[int], message: State, personal: State, task: str) -> list[int]:
+        draws = (derive_seed(self._seed, self._rounds.current, self._ids[client], "drop") for client in clients)
+        return [client for client, draw in zip(clients, draws, strict=True) if draw >= self._rate * 2**63]

@@ -1,0 +1,59 @@
+"""The trainer's settings that the engine acts on."""
+
+import re
+from dataclasses import dataclass, replace
+
+from plfed.core.channels import ChannelSetting
+from plfed.core.precision import Precision
+from plfed.site.corruption import Corruption
+from plfed.training.selection import EXECUTORS
+from plfed.utils.checks import check_choice, check_count, check_range
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def parse_bytes(name: str, value: int | str | None) -> int | None:
+    """A number of bytes, from a number or text such as ``"2GB"`` or ``"512 MiB"``."""
+    if value is None:
+        return None
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*([kmgt]i?)?b?\s*", str(value).lower())
+    if match is None:
+        raise ValueError(f"`{name}` is {value!r}. Give a number of bytes, or a size such as '2GB'.")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int
+    participation: float
+    precision: Precision
+    executor: str
+    clip_norm: float | None
+    keep_optimizer_state: bool
+    on_divergence: str
+    dropout_rate: float
+    corruption: Corruption | None
+    cohort_memory: int | None
+    state_memory: int | None
+    clients_per_round: int | None = None
+    privacy: ChannelSetting | None = None
+    compression: ChannelSetting | None = None
+    max_rounds: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, 0)
+        check_range("participation", self.participation, 0, 1, "(]")
+        check_choice("executor", self.executor, EXECUTORS)
+        check_range("gradient_clip_val", self.clip_norm or 0)
+        check_choice("on_divergence", self.on_divergence, ("stop", "skip"))
+        check_range("dropout_rate", self.dropout_rate, 0, 1)
+        if self.clients_per_round is not None:
+            check_count("clients_per_round", self.clients_per_round)
+            if self.participation != 1:
+                raise ValueError("Both `participation` and `clients_per_round` are set. Give one of them.")
+
+    def for_new_clients(self, precision: Precision) -> "Options":
+        """The options for clients that adapt to a trained run, and so are not sampled and send nothing."""
+        return replace(
+            self, precision=precision, corruption=None, clients_per_round=None, privacy=None, compression=None
+        )

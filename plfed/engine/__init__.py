@@ -1,1 +1,0 @@
-"""Runs an algorithm's text on clients: weights, executors, precision, client state and ranks."""

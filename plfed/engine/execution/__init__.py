@@ -1,1 +1,0 @@
-"""Local steps: batches are loaded, an executor gives their gradients, and an optimizer applies them."""

@@ -1,1 +1,0 @@
-"""The local training loop, and the ways in which it takes a step."""

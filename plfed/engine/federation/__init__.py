@@ -1,1 +1,0 @@
-"""A round: the server's exchanges with cohorts of clients, and what both keep between rounds."""

@@ -1,0 +1,89 @@
+"""The part of the trainer that reads the run that is open: its models and how far it has come."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from plfed.backends.simulation import Simulation
+from plfed.core.algorithm import Algorithm
+from plfed.core.options import Options
+from plfed.runs.run import Run
+from plfed.scoring import accumulation
+from plfed.scoring.client_models import ClientModels
+
+
+class RunView:
+    """What users and callbacks ask of a trainer once ``fit`` or ``load`` has opened a run."""
+
+    _options: Options
+    _open: Run | None
+
+    def predict(self, client: str, inputs: Any) -> Any:
+        """A client's outputs for ``inputs``, a map-style dataset whose samples are prepared as the run's data is."""
+        return self.client_models(client).predict({client: inputs})[client]
+
+    def client_state_dict(self, client: str) -> dict[str, Tensor]:
+        """The model that ``client`` would use, which a new instance of the module can load."""
+        return self.client_models(client).state_dict(client)
+
+    def client_state_dicts(self, new: bool = False) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """Each client's id and model, or with ``new`` each adapted client's. A rank gets its own share of them."""
+        models = self.client_models(new=new)
+        yield from models.state_dicts(models.ids)
+
+    def client_models(self, client: str | None = None, new: bool = False) -> ClientModels:
+        """The trained clients' models; or the adapted clients', if ``new`` or if only they include ``client``."""
+        return self._run.models(client, new)
+
+    def global_state_dict(self) -> dict[str, Tensor]:
+        """The server's part of the model, under the model's own keys. Empty if it holds none."""
+        shared = self._simulation.global_model
+        return {} if shared is None else self._simulation.model.layout.state_dict(shared)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return self._simulation.algorithm
+
+    @property
+    def seed(self) -> int:
+        return (self._options if self._open is None else self._simulation.options).seed
+
+    @property
+    def current_round(self) -> int:
+        """The number of completed rounds."""
+        return 0 if self._open is None else self._simulation.round
+
+    @property
+    def history(self) -> Sequence[dict[str, Any]]:
+        """The rows of ``metrics.csv``."""
+        return [] if self._open is None else self._run.progress.scored
+
+    @property
+    def should_stop(self) -> bool:
+        """Set it to end the run after this round."""
+        return self._run.progress.stopped
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        self._run.progress.stopped = value
+
+    def keep_as_best(self) -> None:
+        """From ``on_round_end``: save this round, and keep it as the checkpoint ``best``."""
+        self._run.progress.best_round = self.current_round
+
+    def higher_is_better(self, name: str) -> bool:
+        """The direction of the score with this full name."""
+        metrics = accumulation.named_metrics(self._simulation.model.module.configure_metrics())
+        metric = name.split("/", 2)[-1].removesuffix("_mean").removesuffix("_worst10")
+        return not name.endswith("_std") and accumulation.higher_is_better(metric, metrics)
+
+    @property
+    def _run(self) -> Run:
+        if self._open is None:
+            raise RuntimeError("The trainer has no run yet. Call `fit`, or `load` to reopen one.")
+        return self._open
+
+    @property
+    def _simulation(self) -> Simulation:
+        return self._run.simulation

@@ -1,0 +1,114 @@
+"""Personalises clients that took no part in training, from what the trained server would send them."""
+
+from dataclasses import replace
+
+import torch
+from torch.utils.data import Subset
+
+from plfed.backends.simulation import Simulation
+from plfed.client import ClientModule, overrides
+from plfed.core.algorithm import Aggregator, Algorithm, ClientCallback
+from plfed.core.batches import Work
+from plfed.core.uploads import Uploads
+from plfed.core.weights import State, Weights
+from plfed.data import Clients, FederatedDataModule
+from plfed.scoring.client_models import ClientModels
+from plfed.server.server import Server
+from plfed.site.cohort import Cohort
+from plfed.site.preparation import adopt_state, build_model, prepare_data
+from plfed.training.module.layout import Layout
+from plfed.utils.checks import check_count
+from plfed.utils.frozen_base import check_same_base, copy_module
+from plfed.utils.seeding import numpy_generator
+
+
+class _Replay(Aggregator):
+    """Repeats a trained server's message, without the tensors that the new model does not take over."""
+
+    _trains_clients = False
+
+    def __init__(self, message: State, names: frozenset[str]) -> None:
+        self._message, self._names = message, names
+
+    def initial_state(self, server: Server) -> State:
+        def convert(weights: Weights) -> Weights:
+            own = weights.select(weights.part.of(weights.part.names & self._names)).clone()
+            return Weights(server.initial.part.of(own.part.names), own.params, own.buffers)
+
+        return {key: convert(value) if isinstance(value, Weights) else value for key, value in self._message.items()}
+
+    def message(self, server: Server) -> State:
+        return server.state
+
+    def aggregate(self, server: Server, uploads: Uploads) -> None:
+        raise RuntimeError("New clients never change the server.")
+
+
+class _NewHead(ClientCallback):
+    """Keeps the default rule, which fits whatever the server does not supply."""
+
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        raise RuntimeError("New clients never change the server.")
+
+
+def prepare_new_clients(
+    trained: Simulation,
+    module: ClientModule,
+    data: FederatedDataModule,
+    work: Work | None,
+    samples: int | None,
+    new_labels: bool | None,
+) -> ClientModels:
+    """Set up the held-out clients of ``data``, or all its clients if it holds none out and is not the run's own."""
+    seed, old = trained.options.seed, trained.model.layout
+    if data is not trained.data:
+        adopt_state(data, type(trained.data).__name__, trained.data.state_dict())
+    data.keep_text(module.reads_text)
+    prepare_data(data, seed, trained.ranks)
+    clients = data.newcomers or data.clients
+    if data.newcomers is None and (data is trained.data or data.fingerprint == trained.data.fingerprint):
+        raise ValueError(
+            "These are the clients that were trained. Hold some out with `new_clients`, or pass other data."
+        )
+    if samples is not None:
+        clients = _limited(clients, check_count("samples", samples), seed)
+    module = copy_module(module)
+    fewer = not new_labels and bool(overrides(module, "build")) and _lacks_classes(data, trained.data)
+    build_model(module, trained.data if fewer else data, seed)
+
+    moves = trained.algorithm.moves_frozen
+    fresh = Layout(module, torch.device("cpu"), torch.float64 if old.dtype == torch.float64 else None, moves)
+    check_same_base(old.base_description, fresh.base_description)
+    shapes = [{name: slot.shape for name, slot in layout.slots.items()} for layout in (old, fresh)]
+    changed = {name for name in shapes[0].keys() | shapes[1].keys() if shapes[0].get(name) != shapes[1].get(name)}
+    if new_labels is None:
+        new_labels = bool(changed) or (data.class_names or None) != (trained.data.class_names or None)
+    head = {name for layout in (old, fresh) for name, slot in layout.slots.items() if slot.side != "body"}
+    if wrong := sorted(changed - head if new_labels else changed):
+        raise ValueError(f"The model differs from the trained one in {wrong[:3]}. Only its head may, for new labels.")
+    names = frozenset(old.slots.keys() - head if new_labels else old.slots)
+
+    aggregator = _Replay(trained.algorithm.aggregator.newcomer_message(trained.server), names)
+    algorithm = Algorithm(_NewHead() if new_labels else trained.algorithm.callback, aggregator)
+    algorithm.moves_frozen = moves
+    initial = fresh.values() | {name: value for name, value in old.values().items() if name in names}
+    options = trained.options.for_new_clients(trained.model.precision)
+    simulation = Simulation(module, data, clients, algorithm, options, trained.ranks, initial=initial)
+    simulation.model.rounds.completed = trained.round
+    return ClientModels(simulation, lambda cohort, message: algorithm.callback.adapt(cohort, message, work))
+
+
+def _lacks_classes(new: FederatedDataModule, old: FederatedDataModule) -> bool:
+    """Whether the new data differs only in having no sample of the last numbered classes, which is no new label set."""
+    ours, theirs = old.info, new.info
+    fewer = 0 < (theirs.num_classes or 0) < (ours.num_classes or 0)
+    return fewer and replace(theirs, num_classes=ours.num_classes) == ours
+
+
+def _limited(clients: Clients, samples: int, seed: int) -> Clients:
+    """Each client with at most ``samples`` of its training data; a larger number includes a smaller one's."""
+    train = {
+        client: Subset(dataset, numpy_generator(seed, client, "adapt").permutation(len(dataset))[:samples].tolist())
+        for client, dataset in clients.train.items()
+    }
+    return replace(clients, train=train)

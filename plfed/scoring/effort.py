@@ -1,0 +1,25 @@
+"""What it costs to make every client's model from the trained state, as by fine-tuning."""
+
+import time
+
+from plfed.backends.simulation import Simulation
+from plfed.core.algorithm import ClientCallback
+
+
+def personalization_cost(simulation: Simulation) -> tuple[float, int]:
+    """The seconds that it takes, and the samples that a gradient is taken on. Nothing is changed."""
+    callback, aggregator = simulation.algorithm.callback, simulation.algorithm.aggregator
+    if type(callback).personalize is ClientCallback.personalize:
+        return 0.0, 0
+
+    def own_share() -> tuple[float, int]:
+        start, samples, population = time.perf_counter(), 0, simulation.population
+        message = aggregator.message(simulation.server)
+        for visit in population.cohorts(population.share_scoring(range(len(simulation.ids))), None):
+            callback.personalize(visit.cohort, message | aggregator.scoring_message(simulation.server, visit.members))
+            samples += visit.training.differentiate.totals([True] * len(visit.members)).get("loss", (0, 0))[1]
+        return time.perf_counter() - start, samples
+
+    with simulation.model.attached():
+        seconds, samples = zip(*simulation.ranks.on_each(own_share), strict=True)
+    return max(seconds), sum(samples)

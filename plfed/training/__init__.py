@@ -1,0 +1,1 @@
+"""Local steps: batches are loaded, and a learner trains on them."""

@@ -1,0 +1,44 @@
+"""The table of batching rules."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from plfed.training.batching.layers import attention, embedding, linear
+from plfed.training.batching.randomness import RANDOM_FUNCTIONS, client_by_client, dropout
+from plfed.training.batching.recurrent import CELLS, recurrent
+from plfed.training.batching.stack import Stack
+from plfed.utils.internals import seen_through, vmap_level, vmap_size
+
+RULES: dict[Any, Callable[..., Any]] = {
+    F.linear: linear,
+    F.embedding: embedding,
+    F.dropout: dropout,
+    F.scaled_dot_product_attention: attention,
+    **{function: partial(recurrent, cell) for function, cell in CELLS.items()},
+    **{function: client_by_client(function) for function in RANDOM_FUNCTIONS},
+}
+_MULTI_HEAD_ATTENTION = seen_through(F.multi_head_attention_forward)
+
+
+class BatchingRules(TorchFunctionMode):
+    """Applies :data:`RULES` to the calls of a ``vmap`` that is entered right inside it."""
+
+    def __init__(self, stack: Stack) -> None:
+        super().__init__()
+        self._stack = stack
+        stack.level = vmap_level() + 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (rule := RULES.get(func)) is not None:
+            if vmap_level() != self._stack.level:
+                raise RuntimeError("it uses `torch.func` itself")
+            self._stack.size = self._stack.size or vmap_size()
+            return rule(self._stack, *args, **(kwargs or {}))
+        if func is F.multi_head_attention_forward:  # It is made of calls that have rules.
+            with self:
+                return _MULTI_HEAD_ATTENTION(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))

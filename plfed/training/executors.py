@@ -1,0 +1,232 @@
+"""Executors compute a batch's loss and gradients: for one client at a time, or for several under ``vmap``."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plfed.core.batches import Batch
+from plfed.core.weights import Part, Weights
+from plfed.training.batching.gradients import SMALLEST_TAPPED, Gradient
+from plfed.training.batching.rules import BatchingRules
+from plfed.training.batching.stack import Stack
+from plfed.training.loader import map_inputs
+from plfed.training.log import as_scalar, is_batch_mean
+from plfed.training.module.binding import BoundModule
+from plfed.training.module.heads import run_head
+from plfed.training.objective import Features, Objective
+from plfed.utils.seeding import python_rng_state
+
+Loss = Callable[..., Any]
+"""``loss(module, batch, **extras)``, for one client. Returns what ``training_step`` may return."""
+
+
+@dataclass
+class Request:
+    """What to differentiate: the loss of ``weights`` (a row for each client of ``batch``), with respect to ``part``.
+
+    ``memo`` lasts as long as the same weights and part are asked about, so that views of them are made once.
+    """
+
+    weights: Weights
+    batch: Batch
+    part: Part
+    loss: Loss | None = None
+    scale: Tensor | None = None
+    memo: dict[str, Any] = field(default_factory=dict, init=False)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The trainable tensors by name, a row a client."""
+        if "tensors" not in self.memo:
+            self.memo["tensors"] = self.weights.part.split(self.weights.params)
+        return self.memo["tensors"]
+
+
+@dataclass
+class Result:
+    """Tensors with a row a client. A parameter that the loss did not use has no gradient.
+
+    Where the clients may have used different ones, ``used`` names each client's, and the others' rows are zero.
+    """
+
+    gradients: dict[str, Gradient]
+    logged: dict[str, Tensor]
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    used: list[set[str]] | None = None
+
+
+class Executor(ABC):
+    """The one thing that differs between ways of running an algorithm."""
+
+    name: str
+
+    def __init__(self, model: BoundModule) -> None:
+        self.model = model
+
+    @abstractmethod
+    def differentiate(self, request: Request) -> Result:
+        """Run the forward and backward pass, updating the buffers of the request's weights in place."""
+
+    def call(self, request: Request, data: Any, extras: Mapping[str, Tensor]) -> dict[str, Any]:
+        """What one client's step returns, with the loss under ``"loss"``."""
+        module = self.model.module
+        self.model.context.logged = {}
+        returned: Any
+        if isinstance(request.loss, Objective):
+            data = Features(*data) if request.batch.holds_features else data
+            returned = request.loss(module, data, request.batch.index, **extras)
+        elif request.loss is not None:
+            returned = request.loss(module, data, **extras)
+        elif request.batch.holds_features:
+            returned = module.loss(run_head(module, data[0]), data[1])
+        else:
+            returned = module.training_step(data, request.batch.index)
+        return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+
+    def _step(self, request: Request, data: Any, extras: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One client's step: what it logged, with its loss, and what else a custom loss returned."""
+        outputs = self.call(request, data, extras)
+        logged = logged_means(self.model, request.batch.size, outputs.pop("loss", None))
+        return logged, {name: value.detach() for name, value in outputs.items()} if request.loss else {}
+
+
+def logged_means(model: BoundModule, size: int, loss: Tensor | None = None) -> dict[str, Tensor]:
+    """The ``loss`` of a batch of ``size``, and the other means over it that the step logged."""
+    context, logged = model.context, {}
+    for name, value in context.logged.items():
+        if is_batch_mean(value, context.log_options.get(name, {}), size):
+            logged[name.removeprefix("train/")] = as_scalar(value, model.device)
+        elif context.stacked:
+            raise RuntimeError(f"it logs `{name}` as a metric object or with a reduction of its own")
+    if loss is not None:
+        if loss.numel() != 1:
+            raise ValueError(f"The loss has shape {list(loss.shape)}. Return its mean over the batch.")
+        logged["loss"] = loss.reshape(()) if loss.dim() else loss
+    return logged
+
+
+def backward(request: Request, logged: dict[str, Tensor], leaves: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Differentiate each client's logged loss, times its scale, and detach it."""
+    if (loss := logged.get("loss")) is None:
+        return {}
+    logged["loss"] = loss.detach()
+    if not loss.requires_grad or not leaves:
+        return {}
+    if request.scale is not None:
+        seed: Tensor | None = request.scale.to(loss.dtype).reshape(loss.shape)
+    else:
+        seed = torch.ones_like(loss) if loss.dim() else None
+    gradients = torch.autograd.grad(loss, list(leaves.values()), seed, allow_unused=True)
+    return {
+        name: g.to_dense() if g.is_sparse else g for name, g in zip(leaves, gradients, strict=True) if g is not None
+    }
+
+
+def leaves_of(tensors: Mapping[str, Tensor], part: Part) -> dict[str, Tensor]:
+    """``data`` gives each a version counter of its own, so that a step may change one in place."""
+    return {name: tensors[name].data.requires_grad_() for name in part.params}
+
+
+def to_channels_last(data: Any) -> Any:
+    """Lay images out with channels last, which convolutions then keep to and are faster on."""
+
+    def convert(x: Tensor) -> Tensor:
+        return torch.empty_like(x, memory_format=torch.channels_last).copy_(x) if x.dim() == 4 else x
+
+    return map_inputs(data, convert)
+
+
+class LoopExecutor(Executor):
+    """Runs the module as it is written, on one client. Right for every model."""
+
+    name = "loop"
+    channels_last = False
+
+    def arrange(self, data: Any) -> Any:
+        return to_channels_last(data) if self.channels_last else data
+
+    def differentiate(self, request: Request) -> Result:
+        model, batch = self.model, request.batch
+        if "loop" not in request.memo or model.moves_weights:
+            weights = request.weights[0]
+            leaves = leaves_of(tensors := weights.named(), request.part)
+            request.memo["loop"] = tensors, leaves, weights.buffers
+        tensors, leaves, buffers = request.memo["loop"]
+        if self.channels_last:  # Or each convolution converts its kernel in each of its three passes.
+            leaves = {name: _kernel(leaf) if leaf.dim() == 4 else leaf for name, leaf in leaves.items()}
+        model.bind(bound := tensors | leaves)
+        model.train(request.part)
+        addresses = [tensor.data_ptr() for tensor in bound.values()]
+        model.seed(batch.seed(0, "step"))
+        data = batch.piece(0) if batch.holds_features else self.arrange(batch.piece(0))
+        with torch.enable_grad(), model.training_pass(batch.size):
+            logged, outputs = self._step(request, data, {name: value[0] for name, value in batch.extras.items()})
+        gradients = backward(request, logged, leaves)
+        model.collect(buffers)
+        for (name, tensor), address in zip(bound.items(), addresses, strict=True):
+            if tensor.data_ptr() != address:  # The step assigned to `data`, as a max-norm constraint does.
+                request.weights.named()[name].copy_(tensor)
+                request.memo.pop("loop", None)
+            elif self.channels_last and tensor.dim() == 4 and name in leaves and model.attributes.has_own_code:
+                tensors[name].copy_(tensor)
+        return Result(_as_row(gradients), _as_row(logged), _as_row(outputs))
+
+
+def _kernel(leaf: Tensor) -> Tensor:
+    return leaf.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+
+
+def _as_row(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
+
+
+class VmapExecutor(Executor):
+    """Runs the module once for a whole cohort, under ``torch.vmap``."""
+
+    name = "batched"
+
+    def differentiate(self, request: Request) -> Result:
+        model, batch, weights = self.model, request.batch, request.weights
+        params = request.tensors()
+        leaves = leaves_of(params, request.part)
+        buffers = {name: buffer.clone() for name, buffer in weights.buffers.items()}  # A failed pass leaves no trace.
+
+        large = [name for name, leaf in leaves.items() if leaf.dim() == 3 and leaf.shape[1:].numel() >= SMALLEST_TAPPED]
+
+        def step(params: dict[str, Tensor], buffers: dict[str, Tensor], data: Any, extras: dict[str, Tensor]) -> Any:
+            model.bind(params | buffers)
+            stack.watched = {id(params[name]): name for name in large}
+            returned = self._step(request, data, extras)
+            model.collect(buffers)
+            return returned
+
+        model.train(request.part)
+        with torch.enable_grad(), model.training_pass(batch.size), stacked(model, batch) as stack:
+            logged, outputs = torch.vmap(step)(params | leaves, buffers, batch.data, batch.extras)
+        gradients = stack.complete(backward(request, logged, leaves | stack.outputs), weights.params.dtype)
+        for name, buffer in buffers.items():
+            weights.buffers[name].copy_(buffer)
+        return Result(gradients, logged, outputs)
+
+
+@contextmanager
+def stacked(model: BoundModule, batch: Batch | None = None) -> Iterator[Stack]:
+    """Enter around ``vmap``, for the batching rules. With ``batch``, each of its clients may draw from torch.
+
+    It raises if the module did anything else that would differ from client to client in a loop.
+    """
+    seeds = None if batch is None else lambda: [batch.seed(row, "step") for row in range(len(batch))]
+    stack, watches = Stack(model.device, seeds), model.attributes.has_own_code
+    before, model.context.stacked = watches and python_rng_state(), True
+    try:
+        guard = model.attributes.unchanged() if watches else nullcontext()
+        with guard, model.precision.under_vmap(), BatchingRules(stack):
+            yield stack
+    finally:
+        model.context.stacked = False
+    if watches and before != python_rng_state():
+        raise RuntimeError("it draws random numbers from NumPy or Python")

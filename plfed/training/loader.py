@@ -1,0 +1,219 @@
+"""Serves a cohort's samples: as slices where they are tensors, and through ``collate_fn`` where they are not."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import default_collate
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from plfed.client import overrides
+from plfed.core.batches import Batch
+from plfed.data import FederatedDataModule
+from plfed.data.samples.batches import INPUT_KEYS, TARGET_KEYS
+from plfed.data.samples.loaders import TRANSFER_HOOKS, OwnSample, is_own
+from plfed.data.samples.tensors import TensorRows, tensor_rows
+from plfed.training.module.binding import BoundModule
+from plfed.utils.devices import free_memory, has_float64, is_host, upload
+from plfed.utils.internals import tree_flatten, tree_leaves
+from plfed.utils.seeding import derive_seed, seed_globals
+
+RESIDENT_SHARE = 0.25  # Of an accelerator's free memory, for data that stays there.
+
+
+def map_inputs(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Apply ``function`` to the input tensor of a batch: a tuple's first item, or a dict's input."""
+    if isinstance(batch, Tensor):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        key = next((k for k in (*INPUT_KEYS, *batch) if k in batch and k not in TARGET_KEYS), None)
+        return {**batch, key: function(batch[key])} if isinstance(batch.get(key), Tensor) else batch
+    if isinstance(batch, tuple | list) and isinstance(batch[0], Tensor):
+        items = [function(batch[0]), *batch[1:]]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch
+
+
+def _map_tensors(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Apply ``function`` to every tensor but a packed sequence's ``batch_sizes``, which must stay on the host."""
+
+    def apply(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        data, sizes, *orders = leaf
+        return PackedSequence(function(data), sizes, *(order if order is None else function(order) for order in orders))
+
+    return apply_to_collection(batch, (Tensor, PackedSequence), apply)
+
+
+class BatchLoader:
+    """Turns samples into batches that are ready for the model: on its device, augmented, transformed and cast."""
+
+    def __init__(self, data: FederatedDataModule, model: BoundModule) -> None:
+        self.data, self.device, self.dtype, self._model = data, model.device, model.layout.dtype, model
+        self._resident = WeakTensorKeyDictionary()
+        self._room = RESIDENT_SHARE * free_memory(self.device)
+        owners = [data, *getattr(data, "datamodules", {}).values()]
+        self.has_hooks = any(self._hook(owner, name) for owner in owners for name in TRANSFER_HOOKS)
+
+    def samples(self, datasets: Sequence[Any]) -> "Samples":
+        described = [None if self.data.collate_fn or self.has_hooks else tensor_rows(dataset) for dataset in datasets]
+        tensors = [rows for rows in described if rows is not None]
+        forms = {(rows.keys, *((c.shape[1:], c.dtype) for c in rows.columns)) for rows in tensors}
+        if len(tensors) < len(datasets) or len(forms) > 1:
+            return LazySamples(datasets, self)
+        samples = self._tensor_samples(tensors, [len(dataset) for dataset in datasets])
+        samples.datasets = datasets
+        return samples
+
+    def _tensor_samples(self, tensors: list[TensorRows], sizes: list[int]) -> "TensorSamples":
+        first = tensors[0]
+        if all(a is b for rows in tensors for a, b in zip(rows.columns, first.columns, strict=True)):
+            index = [torch.arange(n) if r.index is None else r.index for r, n in zip(tensors, sizes, strict=True)]
+            return TensorSamples([self._keep(c) for c in first.columns], torch.cat(index), sizes, first.sample, self)
+        if is_host(self.device) and all(r.index is None and r.columns[0].is_cpu for r in tensors):
+            columns = [torch.cat(pieces) for pieces in zip(*(rows.columns for rows in tensors), strict=True)]
+            return TensorSamples(columns, None, sizes, first.sample, self)
+        owned = [[self._keep(c) if r.index is None else c[r.index] for c in r.columns] for r in tensors]
+        columns = [torch.cat([self.upload(piece) for piece in pieces]) for pieces in zip(*owned, strict=True)]
+        return TensorSamples(columns, None, sizes, first.sample, self)
+
+    def _keep(self, column: Tensor) -> Tensor:
+        """``column`` on the accelerator, where it stays, if there is room for it."""
+        is_new = self._room and is_host(column.device) and column not in self._resident
+        if is_new and sum(kept.nbytes for kept in self._resident.values()) + column.nbytes < self._room:
+            self._resident[column] = self.upload(column)
+        return self._resident.get(column, column) if self._resident else column
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Move a tensor to the device, without waiting for it."""
+        return upload(tensor if has_float64(self.device) else self.cast(tensor), self.device)
+
+    def transfer(self, samples: Any, batch: Batch | None, datamodule: Any = None) -> Any:
+        """Collated samples as the model takes them, by way of Lightning's three hooks where they are defined."""
+        if not self.has_hooks:
+            return _map_tensors(self.prepare(self._move(samples), batch), self.cast)
+        context, owner = self._model.context, self.data if datamodule is None else datamodule
+        before, move, after = (self._hook(owner, name) for name in TRANSFER_HOOKS)
+        trainer, owner.trainer = owner.trainer, self._model.trainer
+        stage, context.stage = context.stage, context.stage if batch is None else "train"
+        samples = before(samples, 0) if before else samples
+        samples = move(samples, self.device, 0) if move else self._move(samples)
+        samples = _map_tensors(self.prepare(samples, batch), self.cast)
+        samples = _map_tensors(after(samples, 0), self.cast) if after else samples
+        context.stage, owner.trainer = stage, trainer
+        return samples
+
+    def _hook(self, datamodule: Any, name: str) -> Any:
+        """The data module's hook comes first, as in Lightning."""
+        if is_own(datamodule, name):
+            return getattr(datamodule, name)
+        return getattr(self._model.module, name) if overrides(self._model.module, name) else None
+
+    def _move(self, samples: Any) -> Any:
+        return samples if is_host(self.device) else move_data_to_device(_map_tensors(samples, self.upload), self.device)
+
+    def prepare(self, samples: Any, batch: Batch | None = None) -> Any:
+        """Finish collated samples. With ``batch``, they are its clients' in turn, and are augmented."""
+        augment, transform = self.data.augment, self.data.transform
+        if augment is not None and batch is not None:
+            generators = (torch.Generator().manual_seed(batch.seed(i, "augment")) for i in range(len(batch)))
+            samples = map_inputs(samples, lambda x: torch.cat(list(map(augment, x.chunk(len(batch)), generators))))
+        return samples if transform is None else map_inputs(samples, transform)
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+
+class TensorSamples:
+    """The samples of several clients as rows of shared columns. Without a ``loader`` they are cached features."""
+
+    def __init__(
+        self,
+        columns: list[Tensor],
+        index: Tensor | None,
+        sizes: list[int],
+        arrange: Callable[[list[Tensor]], Any],
+        loader: BatchLoader | None = None,
+    ) -> None:
+        self.columns, self.index, self.sizes, self.arrange, self.loader = columns, index, sizes, arrange, loader
+        self.holds_features = loader is None
+        self.datasets: Sequence[Any] = ()
+        self._starts = [0, *accumulate(sizes)]
+        self._offsets = torch.tensor(self._starts).unsqueeze(1)
+
+    def fill(self, batch: Batch, positions: Tensor) -> None:
+        """Give ``batch`` the samples at ``positions``, a row a client."""
+        leaves = self._take((positions + self._offsets[batch.rows]).flatten(), batch)
+        batch.data = self.arrange([leaf.unflatten(0, positions.shape) for leaf in leaves])
+
+    def in_order(self, rows: slice, batch_size: int) -> Iterator[tuple[int, Any]]:
+        """The un-augmented samples of ``rows``, in batches that may span clients, each with its size."""
+        for positions in torch.arange(self._starts[rows.start], self._starts[rows.stop]).split(batch_size):
+            yield len(positions), self.arrange(self._take(positions))
+
+    def stacked(self, rows: Sequence[int], start: int, size: int) -> Any:
+        """The un-augmented samples ``start`` to ``start + size`` of each of ``rows``, a row a client."""
+        positions = self._offsets[torch.tensor(rows)] + torch.arange(start, start + size)
+        return self.arrange([leaf.unflatten(0, positions.shape) for leaf in self._take(positions.flatten())])
+
+    def _take(self, positions: Tensor, batch: Batch | None = None) -> list[Tensor]:
+        index = positions if self.index is None else self.index[positions]
+        leaves = [c.index_select(0, upload(index, c.device)) for c in self.columns]
+        if (loader := self.loader) is None:
+            return leaves
+        samples = loader.prepare(self.arrange([loader.upload(leaf) for leaf in leaves]), batch)
+        return [loader.cast(leaf) for leaf in (samples.values() if isinstance(samples, dict) else samples)]
+
+
+class LazySamples:
+    """Clients' datasets, read a batch at a time under a seed of that batch, in case they draw random numbers."""
+
+    holds_features = False
+
+    def __init__(self, datasets: Sequence[Any], loader: BatchLoader) -> None:
+        self.datasets, self.loader = datasets, loader
+        self.sizes = [len(dataset) for dataset in datasets]
+
+    def fill(self, batch: Batch, positions: Tensor) -> None:
+        batch.pieces = [None] * len(batch)
+        batch.pieces = [
+            self._read(single.rows.start, indices, single.seed(0, "read"), single)
+            for single, indices in zip(batch.singles(), positions.tolist(), strict=True)
+        ]
+        flat = [tree_flatten(piece) for piece in batch.pieces]
+        leaves, structure = flat[0]
+        if _are_stackable(batch.pieces[0], leaves) and all(
+            form == structure and [getattr(leaf, "shape", None) for leaf in own] == [leaf.shape for leaf in leaves]
+            for own, form in flat
+        ):
+            batch.data = structure.unflatten(
+                [torch.stack(same) for same in zip(*(own for own, _ in flat), strict=True)]
+            )
+
+    def in_order(self, rows: slice, batch_size: int) -> Iterator[tuple[int, Any]]:
+        for row in range(rows.start, rows.stop):
+            for start in range(0, self.sizes[row], batch_size):
+                indices = list(range(start, min(start + batch_size, self.sizes[row])))
+                yield len(indices), self._read(row, indices, derive_seed(self.loader.data.seed, start))
+
+    def _read(self, row: int, indices: list[int], seed: int, batch: Batch | None = None) -> Any:
+        seed_globals(seed)
+        dataset, loader = self.datasets[row], self.loader
+        read_many = getattr(dataset, "__getitems__", None)
+        samples = read_many(indices) if read_many else [dataset[i] for i in indices]
+        datamodule = samples[0].datamodule if isinstance(samples, list) and isinstance(samples[0], OwnSample) else None
+        return loader.transfer((loader.data.collate_fn or default_collate)(samples), batch, datamodule)
+
+
+def _are_stackable(batch: Any, leaves: list[Any]) -> bool:
+    packed = tree_leaves(batch, lambda node: isinstance(node, PackedSequence))
+    return all(isinstance(leaf, Tensor) for leaf in (*leaves, *packed))
+
+
+Samples = TensorSamples | LazySamples

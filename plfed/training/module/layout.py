@@ -1,0 +1,172 @@
+"""Finds a module's tensors, and decides which are trained, which follow a part and which are constant."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plfed.client import ClientModule, overrides
+from plfed.core.weights import Part, Slot, Weights
+from plfed.utils.frozen_base import FrozenBase
+from plfed.utils.internals import buffer_table, parameter_table
+
+
+class Layout:
+    """A module's tensors in a fixed order, body first, with their starting values on ``device``.
+
+    Frozen parameters whose names match a pattern of ``movable`` count as buffers, so that an algorithm can change them.
+
+    Attributes:
+        slots: Each distinct tensor, by the first of its state-dict keys.
+        whole: The part that holds everything.
+        initial: The trainable values and buffers that everyone starts from.
+        constants: Frozen parameters and constant buffers, held once for all clients.
+        base: The tensors of the module's frozen base, in their own type. They are in no state dict or checkpoint.
+        adapted: Whether trainable layers lie within that base, which then keeps its dropout whatever is trained.
+        frozen_layers: The layers that always run in eval mode: those whose parameters are all frozen or, in an adapted
+            base, just those among them that keep running statistics.
+    """
+
+    def __init__(
+        self,
+        module: ClientModule,
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        movable: Collection[str] = (),
+    ) -> None:
+        self._base: FrozenBase | None = getattr(module, "frozen_base", None)
+        self.adapted = self._base is not None and self._base.adapted
+        self.frozen_layers = [layer for layer in module.modules() if _is_frozen(layer)]
+        frozen = {id(inner): inner for layer in self.frozen_layers for inner in layer.modules()}
+        if self.adapted:
+            self.frozen_layers = [layer for layer in frozen.values() if getattr(layer, "track_running_stats", False)]
+        self._template = module.state_dict(keep_vars=True)
+        keys = {id(value): key for key, value in reversed(self._template.items())}
+        found = [(_as_movable(slot, t, movable, dtype), t) for slot, t in _find_slots(module, keys, frozen)]
+        found.sort(key=lambda pair: pair[0].side != "body")
+        self.slots = {slot.name: slot for slot, _ in found}
+        self._names = {key: keys[id(value)] for key, value in self._template.items()}
+        self.whole = Part(self.slots, self.slots, {})
+        if not self.whole.params:
+            raise ValueError(f"{type(module).__name__} has nothing to train. Unfreeze its head, at least.")
+
+        values = {slot.name: tensor.detach() for slot, tensor in found}
+        dtypes = {values[name].dtype for name in self.whole.params}
+        if dtype is None and dtypes not in ({torch.float32}, {torch.float64}):
+            raise ValueError(
+                f"The trainable weights are {', '.join(sorted(map(str, dtypes)))}. Keep them all in float32 or all in "
+                "float64, and choose 16-bit arithmetic with `precision`."
+            )
+        self.dtype, self.device = dtype or dtypes.pop(), device
+        held = [n for n, s in self.slots.items() if s.kind == "constant" and self._base and n in self._base.keys]
+        self.base = {name: self._in_own_type(values.pop(name)) for name in held}
+        self.start_from(values)
+
+    def _in_own_type(self, tensor: Tensor) -> Tensor:
+        widened = self.dtype == torch.float64 and tensor.is_floating_point()
+        return tensor.to(self.device, self.dtype if widened else None)
+
+    @cached_property
+    def base_description(self) -> dict[str, str] | None:
+        """The name and the checksum of the frozen base, if there is one."""
+        return self._base.describe(self._template) if self._base and self._base.keys else None
+
+    def fits(self, values: Mapping[str, Tensor]) -> bool:
+        """Whether ``values`` has the names and shapes of :meth:`values`."""
+        own = {name: slot.shape for name, slot in self.slots.items() if name not in self.base}
+        return {name: value.shape for name, value in values.items() if name not in self.base} == own
+
+    def start_from(self, values: Mapping[str, Tensor]) -> None:
+        """Take the starting values of all tensors but the base's from ``values``."""
+        moved = {n: v.to(self.device, self.dtype if v.is_floating_point() else None) for n, v in values.items()}
+        params = torch.cat([moved[name].flatten() for name in self.whole.params])
+        self.initial = Weights(self.whole, params, {name: moved[name].clone() for name in self.whole.buffers})
+        names = [name for name, slot in self.slots.items() if slot.kind == "constant" and name not in self.base]
+        # Those beside a base, such as a new pooler, work on its activations and keep their type as it does.
+        self.constants = {name: self._in_own_type(values[name]) if self._base else moved[name] for name in names}
+
+    def values(self) -> dict[str, Tensor]:
+        """The starting values of all tensors but the base's, by name."""
+        return self.initial.named() | self.constants
+
+    def state_dict(self, weights: Weights) -> dict[str, Any]:
+        """One model's tensors under the module's own keys, with the same part's constants but without the base."""
+        values = {name: value for name, value in self.constants.items() if name in weights.part.names} | weights.named()
+        state = {}
+        for key, name in self._names.items():
+            if name in values:
+                state[key] = values[name].to("cpu", copy=True)
+            elif weights.part is self.whole and name not in self.base:
+                state[key] = self._template[key]  # A module's extra state.
+        return state
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    parameters = list(layer.parameters())
+    return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
+
+
+def _as_movable(slot: Slot, tensor: Tensor, movable: Collection[str], dtype: torch.dtype | None) -> Slot:
+    if slot.kind != "constant" or not any(fnmatchcase(slot.name, pattern) for pattern in movable):
+        return slot
+    if dtype is None and tensor.dtype not in (torch.float32, torch.float64):
+        raise ValueError(
+            f"The algorithm changes `{slot.name}` by steps that {tensor.dtype} would round away. Load the model in "
+            "float32, as `dtype: float32` does."
+        )
+    return replace(slot, kind="buffer")
+
+
+def _walk(module: ClientModule) -> Iterator[tuple[str, nn.Module, str | None]]:
+    """Every path to every layer, with the side that it lies on."""
+    roots = {id(layer): side for side, layers in module.parts().items() for layer in layers}
+    nested = bool(overrides(module, "parts"))  # Only then may a head lie inside the body.
+    sides: dict[str, str | None] = {}
+    for path, layer in module.named_modules(remove_duplicate=False):
+        inherited = sides[path.rpartition(".")[0]] if path else None
+        own = path if not nested and path in ("body", "head") else roots.get(id(layer))
+        sides[path] = (own or inherited) if nested else (inherited or own)
+        yield path, layer, sides[path]
+
+
+def _find_slots(module: ClientModule, keys: dict[int, str], frozen: Collection[int]) -> list[tuple[Slot, Tensor]]:
+    uses: dict[int, list[tuple[str, nn.Module, str | None, dict[str, Any], str]]] = {}
+    ancestors: dict[str, tuple[nn.Module, ...]] = {}
+    for path, layer, side in _walk(module):
+        ancestors[path] = (*ancestors[path.rpartition(".")[0]], layer) if path else (layer,)
+        for table in (parameter_table(layer), buffer_table(layer)):
+            for attribute, entry in table.items():
+                if entry is not None:
+                    uses.setdefault(id(entry), []).append(
+                        (f"{path}.{attribute}".lstrip("."), layer, side, table, attribute)
+                    )
+
+    slots: list[tuple[Slot, Tensor]] = []
+    for identity, found in uses.items():
+        path, layer, _, table, attribute = found[0]
+        tensor, name = table[attribute], keys.get(identity, path)
+        sides = {side: where for where, _, side, _, _ in found if side}
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"`{name}` has no shape yet. Run one batch through the model before training.")
+        if table is parameter_table(layer):
+            kind = "param" if tensor.requires_grad else "constant"
+        else:
+            changes = sides and identity in keys and id(layer) not in frozen and bool(tensor.isfinite().all())
+            kind = "buffer" if changes else "constant"
+        if kind == "param" and not sides:
+            raise ValueError(
+                f"`{name}` is trainable but in neither the body nor the head. Move it into one, or freeze it."
+            )
+        if kind != "constant" and len(sides) > 1:
+            raise ValueError(
+                f"`{sides['body']}` and `{sides['head']}` are one tensor, tied across the body and the head. "
+                "Untie them, or put both in one part."
+            )
+        places = tuple((table, attribute) for _, _, _, table, attribute in found)
+        around = ancestors[path.rpartition(".")[0]][:-1]
+        slots.append((Slot(name, kind, next(iter(sides), None), tensor.shape, layer, places, around), tensor))
+    return slots

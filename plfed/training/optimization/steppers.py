@@ -1,0 +1,98 @@
+"""Optimizers that step rows of a cohort."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from plfed.core.weights import Part, Weights
+from plfed.training.batching.gradients import Gradient, Outer, as_tensor, multiplied_if_small
+
+Gradients = Callable[[], tuple[Mapping[str, Gradient], Tensor | None, Tensor | None]]
+"""Computes the gradients of the current weights, the correction to add to them, and the loss."""
+
+
+class SgdStepper:
+    """``torch.optim.SGD``, with momentum and weight decay, on any consecutive rows at once."""
+
+    def __init__(self, weights: Weights, part: Part, settings: dict[str, tuple[float, float, float]]) -> None:
+        self._part, self._settings = part, settings
+        self._params = weights.part.split(weights.params)
+        self._views: dict[tuple[int, int], list[dict[str, Tensor]]] = {}
+        self._velocity = {n: torch.zeros_like(self._params[n]) for n, (_, momentum, _) in settings.items() if momentum}
+
+    def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
+        corrections = {} if correction is None else self._part.split(correction)
+        if (span := (rows.start, rows.stop)) not in self._views:
+            self._views[span] = [{n: t[rows] for n, t in own.items()} for own in (self._params, self._velocity)]
+        params, velocities = self._views[span]
+        for name, (lr, momentum, decay) in self._settings.items():
+            terms = [term for term in (gradients.get(name), corrections.get(name)) if term is not None]
+            if not terms:
+                continue
+            param = params[name]
+            if not momentum:
+                _accumulate(param, 1 - lr * decay, -lr, terms)
+                continue
+            velocity = velocities[name]
+            _accumulate(velocity, momentum, 1.0, terms)
+            if decay:
+                velocity.add_(param, alpha=decay)
+            param.add_(velocity, alpha=-lr)
+
+    def state_dict(self, row: int) -> dict[str, Any]:
+        return {name: velocity[row] for name, velocity in self._velocity.items()}
+
+    def load_state_dict(self, row: int, state: Mapping[str, Any]) -> None:
+        for name in self._velocity.keys() & state.keys():
+            self._velocity[name][row] = state[name]
+
+
+def _accumulate(target: Tensor, keep: float, factor: float, terms: list[Gradient]) -> None:
+    """``target ← keep · target + factor · Σ terms``, in place."""
+    for term in map(multiplied_if_small, terms):
+        if isinstance(term, Outer):
+            target.baddbmm_(term.delta.mT, term.inputs, beta=keep, alpha=factor)
+        elif factor == 1:
+            torch.add(term, target, alpha=keep, out=target)
+        else:
+            (target if keep == 1 else target.mul_(keep)).add_(term, alpha=factor)
+        keep = 1
+
+
+class TorchStepper:
+    """Any optimizer, with an instance for each client, so that it need not work element by element."""
+
+    def __init__(self, optimizers: list[tuple[Optimizer, dict[str, nn.Parameter]]], part: Part) -> None:
+        self._optimizers, self._part = optimizers, part
+
+    def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
+        self.step_with(rows, lambda: (gradients, correction, None))
+
+    def step_with(self, rows: slice, compute: Gradients) -> None:
+        """A step for which the optimizer asks for the gradients itself, as often as it likes."""
+        optimizers = self._optimizers[rows]
+
+        def closure() -> Any:
+            with torch.no_grad():
+                gradients, correction, loss = compute()
+                totals = {name: as_tensor(gradient) for name, gradient in gradients.items()}
+                for name, term in ({} if correction is None else self._part.split(correction)).items():
+                    totals[name] = totals[name] + term if name in totals else term.clone()
+                for row, (_, params) in enumerate(optimizers):
+                    for name in self._part.params:
+                        params[name].grad = totals[name][row].contiguous() if name in totals else None
+            return loss
+
+        optimizers[0][0].step(closure)  # The closure computes the gradients of every row.
+        for optimizer, _ in optimizers[1:]:
+            optimizer.step()
+
+    def state_dict(self, row: int) -> dict[str, Any]:
+        return self._optimizers[row][0].state_dict()["state"]
+
+    def load_state_dict(self, row: int, state: Mapping[str, Any]) -> None:
+        optimizer = self._optimizers[row][0]
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})

@@ -1,0 +1,45 @@
+"""Everything that it takes to run one model on one device."""
+
+from typing import Any
+
+from plfed.data import FederatedDataModule
+from plfed.training.frozen_features import FrozenFeatures
+from plfed.training.loader import BatchLoader
+from plfed.training.module.binding import BoundModule
+from plfed.training.module.threads import is_too_small_for_threads, keep_freed_memory
+from plfed.training.optimization.optimizers import OptimizerFactory
+from plfed.training.selection import ExecutorSelector
+from plfed.utils.devices import is_host
+
+
+class Runtime:
+    """Owns a run's model, loader and optimizers. The model must be attached while this is made.
+
+    The executors are tried on ``example``, which is one client's training data.
+    """
+
+    def __init__(
+        self,
+        model: BoundModule,
+        data: FederatedDataModule,
+        example: Any,
+        executor: str,
+        clip_norm: float | None,
+        optimizers: OptimizerFactory,
+    ) -> None:
+        self.model, self.layout, self.optimizers, self.clip_norm = model, model.layout, optimizers, clip_norm
+        self.loader = BatchLoader(data, model)
+        obstacle = "its optimizer evaluates the loss by itself" if self.optimizers.needs_closure else None
+        if optimizers.hooks:
+            obstacle = f"it uses {optimizers.hooks[0]}"
+        elif executor == "auto" and (self.layout.adapted or model.module.reads_text):
+            obstacle = "a pretrained model gains nothing from batching"
+        self.selector = ExecutorSelector(model, self.loader, example, executor, obstacle)
+        self.frozen_features = FrozenFeatures(model, self.loader, self.selector)
+        if is_host(model.device):
+            keep_freed_memory()
+            if self.selector.sample_bytes[0]:
+                clients = (
+                    1 if self.selector.loops else max(1, round(model.trainer.participation * len(data.clients.train)))
+                )
+                model.single_threaded = is_too_small_for_threads(clients * self.selector.step_bytes)

@@ -1,0 +1,283 @@
+"""Chooses, by rule and by checking results, the fastest way to run a model that changes nothing but rounding."""
+
+import logging
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plfed.client import overrides
+from plfed.core.batches import Batch
+from plfed.core.precision import Precision
+from plfed.training.batching.gradients import as_tensor
+from plfed.training.dense import DenseExecutor, Stage, find_stages
+from plfed.training.executors import Executor, LoopExecutor, Request, Result, VmapExecutor
+from plfed.training.loader import BatchLoader
+from plfed.training.module.attributes import Attributes
+from plfed.training.module.binding import BoundModule
+from plfed.training.module.heads import HeadWatcher
+from plfed.training.module.hooks import BATCH_HOOKS
+from plfed.utils.devices import is_host, rounding_slack
+from plfed.utils.internals import has_hooks, tree_leaves, tree_map
+from plfed.utils.seeding import torch_generator
+
+log = logging.getLogger("plfed")
+
+EXECUTORS = ("auto", "loop", "batched")
+# Bytes in one client's step. Past either, a step is all arithmetic, and batching saves nothing.
+LARGEST_WEIGHTS_ON_CPU = 8_000_000
+LARGEST_ACTIVATIONS_ON_CPU = 3_000_000
+CONVOLUTION_BATCH_ON_CPU = 32
+LARGEST_TRIAL_BATCH = 256
+
+
+@dataclass
+class Choice:
+    executor: Executor
+    reason: str
+
+
+class ExecutorSelector:
+    """The executors of a run: one for the whole model, and one for heads on cached features.
+
+    Every faster path is tried against the loop on a few samples of ``dataset`` before it is trusted.
+    """
+
+    def __init__(
+        self, model: BoundModule, loader: BatchLoader, dataset: Any, requested: str, obstacle: str | None
+    ) -> None:
+        self._model, self._loader, self.requested = model, loader, requested
+        self._example, self._obstacle = loader.samples([dataset]), obstacle
+        self._trial_size = min(loader.data.batch_size or len(dataset), len(dataset), LARGEST_TRIAL_BATCH)
+        self.one_at_a_time = obstacle is not None
+        self.loop = LoopExecutor(model)
+        self.loop.channels_last = requested != "loop" and obstacle is None and self._takes_channels_last()
+        self._choices = {False: self._choose(features=False)}
+        self._checked, self.merges = model.attachments, True
+
+    @property
+    def choice(self) -> Choice:
+        return self._choices[False]
+
+    @property
+    def loops(self) -> bool:
+        return self.choice.executor is self.loop
+
+    @property
+    def inference_batch_size(self) -> int:
+        """The samples that the body takes at once. On a CPU, large batches of feature maps fall out of the cache."""
+        size = self._loader.data.eval_batch_size
+        return min(size, CONVOLUTION_BATCH_ON_CPU) if self.loop.channels_last and is_host(self._model.device) else size
+
+    def executor(self, batch: Batch) -> Executor:
+        executor = self.executor_of_many(batch.holds_features)
+        return self.loop if batch.data is None or (len(batch) == 1 and type(executor) is VmapExecutor) else executor
+
+    def executor_of_many(self, features: bool) -> Executor:
+        """The executor for several clients' samples or, with ``features``, for their cached features."""
+        if self._checked != self._model.attachments:  # A callback may have changed the layers since.
+            self._checked = self._model.attachments
+            for kind, choice in list(self._choices.items()):
+                if isinstance(choice.executor, DenseExecutor) and choice.executor.stages != self._stages(kind):
+                    self._choices[kind] = self._choose(kind)
+        if features not in self._choices:
+            self._choices[True] = self._choose(features=True)
+        return self._choices[features].executor
+
+    def give_up(self, batch: Batch, error: Exception) -> None:
+        """Loop from now on, after a step that passed the trial failed when batched."""
+        self._choices[batch.holds_features] = self._loop_because(_failure(error), batch.holds_features)
+        self._model.reset_metrics(every=True)
+        log.info("Executor: loop from round %d, as %s.", self._model.rounds.current, _failure(error))
+
+    def splits(self, step: str) -> bool:
+        """Whether ``step`` is the loss of the head on features that the body can compute beforehand."""
+        if step == "training_step" and overrides(self._model.module, *BATCH_HOOKS):
+            return False
+        return self._is_head_on_body(step) and self._loader.data.collate_fn is None and self._body_is_samplewise
+
+    def shares_batches(self, step: str) -> bool:
+        """Whether the body may take several clients' samples in one batch. The user's own code might mix them."""
+        module = self._model.module
+        if not self.splits(step):
+            return False
+        return module.frozen_base is not None or not Attributes(list(module.body.modules())).has_own_code
+
+    def _is_head_on_body(self, step: str) -> bool:
+        """Whether nothing of the module's own comes between ``step`` and the loss of ``head(body(inputs))``."""
+        return not overrides(self._model.module, "forward", "parts", step) and not has_hooks(self._model.module)
+
+    @cached_property
+    def sample_bytes(self) -> tuple[int, int]:
+        """The memory that one sample takes, and that its activations take in a step."""
+        if self.requested == "loop" or self.one_at_a_time:
+            return 0, 0
+        request, saved = self._trial(features=False), list[Tensor]()
+        single = next(request.batch.singles())
+
+        def note(tensor: Tensor) -> Tensor:
+            saved.append(tensor)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            self._outcome(self.loop, request, single)
+        sample = sum(leaf.nbytes for leaf in tree_leaves(single.piece(0)) if isinstance(leaf, Tensor))
+        layout = self._model.layout
+        held = {tensor.untyped_storage().data_ptr() for tensor in (layout.constants | layout.base).values()}
+        sizes = {own.data_ptr(): own.nbytes() for own in (t.untyped_storage() for t in saved if not t.is_sparse)}
+        activations = sum(size for address, size in sizes.items() if address not in held) - layout.initial.nbytes
+        return sample // single.size, max(activations, 0) // single.size
+
+    @property
+    def step_bytes(self) -> int:
+        """The size of one client's step: the bytes of its weights and its activations."""
+        return self._model.layout.initial.nbytes + self._trial_size * self.sample_bytes[1]
+
+    def _choose(self, features: bool) -> Choice:
+        model = self._model
+        if self.requested == "loop":
+            return Choice(self.loop, "it was asked for")
+        if self._obstacle:
+            return self._loop_because(self._obstacle, features)
+        if model.attributes.generators:
+            return self._loop_because("it has a random generator of its own", features)
+        stages = self._stages(features)
+        if stages is None and self.requested == "auto" and is_host(model.device) and self._is_large(features):
+            return Choice(self.loop, "a step this large gains nothing from batching on a CPU")
+
+        request = self._trial(features)
+        if request.batch.data is None:
+            return self._loop_because("its batches are not tensors of one shape", features)
+        expected = [self._outcome(self.loop, request, single) for single in request.batch.singles()]
+        if model.attributes.were_changed:
+            return self._loop_because("its step keeps state outside its buffers", features)
+        if stages is not None:
+            dense = DenseExecutor(model, stages)
+            if self._objection(dense, request, expected) is None:
+                return Choice(dense, "the model is a stack of linear layers")
+        if objection := self._objection(batched := VmapExecutor(model), request, expected):
+            return self._loop_because(objection, features)
+        return Choice(batched, "the step gives the loop's results under vmap")
+
+    def _is_large(self, features: bool) -> bool:
+        layout = self._model.layout
+        if (layout.initial.select("head") if features else layout.initial).nbytes > LARGEST_WEIGHTS_ON_CPU:
+            return True
+        return not features and self._trial_size * self.sample_bytes[1] > LARGEST_ACTIVATIONS_ON_CPU
+
+    def _stages(self, features: bool) -> list[Stage] | None:
+        module = self._model.module
+        if not self._is_head_on_body("training_step"):
+            return None
+        return find_stages(self._model, [module.head] if features else [module.body, module.head])
+
+    def _loop_because(self, reason: str, features: bool) -> Choice:
+        if self.requested == "batched" and not features:
+            raise ValueError(f'This model cannot be batched exactly: {reason}. Use `executor="auto"` or `"loop"`.')
+        return Choice(self.loop, reason)
+
+    def _samples(self, size: int) -> Batch:
+        """Two clients' batches, both drawn from the trial dataset."""
+        batch = Batch(slice(0, 1), size, 0, 0, [0, 1])
+        pieces = []
+        for start in (0, size):
+            self._example.fill(batch, torch.arange(start, start + size).unsqueeze(0) % self._example.sizes[0])
+            pieces.append(batch.piece(0))
+        stacked = None if batch.data is None else tree_map(lambda leaf: torch.cat([leaf, leaf.flip(1)]), batch.data)
+        return replace(batch, rows=slice(0, 2), data=stacked, pieces=pieces if stacked is None else None)
+
+    def _trial(self, features: bool) -> Request:
+        initial, batch = self._model.layout.initial, self._samples(self._trial_size)
+        if features:
+            pairs = [self._features(batch.piece(row)) for row in range(2)]
+            batch = replace(batch, data=tree_map(lambda *rows: torch.stack(rows), *pairs), holds_features=True)
+        noise = torch.randn(2, initial.part.size, generator=torch_generator("trial")).to(initial.params)
+        return Request(initial + 1e-3 * noise, batch, initial.part.resolve("head" if features else "all"))
+
+    def _features(self, data: Any) -> tuple[Any, Any]:
+        inputs, target = self._model.module.split_batch(data)
+        with self._model.rehearsal(), self._model.evaluating(self._model.layout.initial.clone()):
+            features = self._run_body(inputs)
+        return features, target
+
+    def _run_body(self, inputs: Any) -> Any:
+        if self._is_head_on_body("forward"):
+            return self._model.module.body(inputs)
+        with HeadWatcher(self._model.module) as head:
+            self._model.module(inputs)
+        return head.features
+
+    def _outcome(self, executor: Executor, request: Request, batch: Batch) -> dict[str, Tensor]:
+        """Everything that a step produces, computed without autocast so that results can be compared closely."""
+        weights = request.weights[batch.rows].clone()
+        precision, self._model.precision = self._model.precision, Precision()
+        try:
+            result = self._rehearse(executor, replace(request, weights=weights, batch=batch))
+        finally:
+            self._model.precision = precision
+        gradients = [as_tensor(result.gradients[name]).flatten(1) for name in sorted(result.gradients)]
+        return result.logged | weights.buffers | ({"gradients": torch.cat(gradients, 1)} if gradients else {})
+
+    def _rehearse(self, executor: Executor, request: Request) -> Result:
+        if not isinstance(executor, LoopExecutor):
+            return executor.differentiate(request)  # It undoes and reports changes by itself.
+        with self._model.rehearsal():
+            result = executor.differentiate(request)
+        return result
+
+    def _objection(self, executor: Executor, request: Request, expected: list[dict[str, Tensor]]) -> str | None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                found = self._outcome(executor, request, request.batch)
+                executor.differentiate(replace(request, weights=request.weights.clone()))
+        except Exception as error:
+            return _failure(error)
+        agrees = all(_agree(found, row, own) for row, own in enumerate(expected))
+        return None if agrees else "its step gives other results when batched"
+
+    def _takes_channels_last(self) -> bool:
+        """False for a model without convolutions, or one whose own code depends on the layout, as ``view`` does."""
+        if not any(isinstance(layer, nn.Conv2d) for layer in self._model.module.modules()):
+            return False
+        request, trial = self._trial(features=False), LoopExecutor(self._model)
+        trial.channels_last, single = True, next(request.batch.singles())
+        try:
+            found = self._outcome(trial, request, single)
+        except RuntimeError:
+            return False
+        return not self._model.attributes.has_own_code or _agree(found, 0, self._outcome(self.loop, request, single))
+
+    @cached_property
+    def _body_is_samplewise(self) -> bool:
+        """Whether the body, in eval mode, gives a sample the same features whatever is beside it."""
+        data = self._samples(4).piece(0)
+        if not all(isinstance(leaf, Tensor) for leaf in tree_leaves(data)):
+            return False
+        whole = tree_leaves(self._features(data))
+        half = tree_leaves(self._features(tree_map(lambda leaf: leaf[2:], data)))
+        return all(
+            isinstance(a, Tensor) and a.shape[:1] == (4,) and a[2:].shape == b.shape and _close(a[2:], b, 1e-4)
+            for a, b in zip(whole, half, strict=True)
+        )
+
+
+def _failure(error: Exception) -> str:
+    if str(error).startswith(("it ", "its ")):
+        return str(error)
+    if "randomness" in str(error):
+        return "its step draws random numbers in a way that has no batching rule"
+    return f"its step fails under vmap ({str(error).strip().partition(chr(10))[0][:120]})"
+
+
+def _agree(found: dict[str, Tensor], row: int, expected: dict[str, Tensor]) -> bool:
+    return found.keys() == expected.keys() and all(_close(found[n][row], value[0]) for n, value in expected.items())
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
+    slack = rounding_slack(found.device)
+    found, expected = found.cpu().double().nan_to_num(0, 0, 0), expected.cpu().double().nan_to_num(0, 0, 0)
+    return bool((found - expected).norm() <= slack * tolerance * expected.norm() + 1e-7)
