@@ -100,7 +100,6 @@ class ClientModule(LightningModule):
     head: nn.Module
     frozen_base: FrozenBase | None = None
     reads_text = False
-    _reads_label_rows = True  # False in a run of release 0.1.0, where float targets were always numbers.
     output_kind: str | None = None
     _made_with = "[[], {}]"
 
@@ -225,15 +224,6 @@ def arguments_of(module: ClientModule) -> tuple[list[Any], dict[str, Any]] | Non
 
 def context_of(module: ClientModule) -> StepContext:
     return module._context
-
-
-def reads_label_rows(module: ClientModule) -> bool:
-    """Whether a ready model may take float rows of 0 and 1 for classes."""
-    return module._reads_label_rows
-
-
-def read_targets_as_stored(module: ClientModule, label_rows: bool) -> None:
-    module._reads_label_rows = label_rows
 
 
 def check_before_training(module: ClientModule) -> None:

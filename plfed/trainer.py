@@ -262,6 +262,7 @@ class FederatedTrainer(RunView):
         check_arguments(model, datamodule, self.algorithm)
         if isinstance(self._options.privacy, SamplePrivacy):
             warnings.warn("New clients adapt without noise, so ε does not cover their own samples.", stacklevel=2)
+        self._run.keep_settings(model, datamodule)
         work = None if epochs is None else Work.of(epochs, None)
         with self.ranks.without_timeout():
             self._run.newcomers = prepare_new_clients(self._simulation, model, datamodule, work, samples, new_labels)

@@ -1,7 +1,6 @@
 """The two halves of an algorithm: what a client does, and what the server does."""
 
 import difflib
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -15,25 +14,18 @@ from plfed.site.task import check_needs
 from plfed.training.runtime import Runtime
 from plfed.utils.configured import Configured
 
-# A subclass may be older than these, so a method whose name resembles one of them only gets a warning.
-_LATER_HOOKS = ("needs", "summed", "sparse", "newcomer_message", "privacy_levels")
-
 
 def refuse_misspelt_hooks(cls: type, base: type) -> None:
-    """Raise if ``cls`` defines a method whose name is almost that of one in ``base``, as it would never be called.
-
-    A name that only resembles that of a hook, which ``cls`` does not define, gets a warning.
-    """
-    hooks = [name for name in dir(base) if not name.startswith("_")]
+    """Raise if ``cls`` has a method whose name resembles that of a hook of ``base``, as it would never be called."""
+    hooks = [name for name in dir(base) if not name.startswith("_") and callable(getattr(base, name))]
     for name, value in vars(cls).items():
-        if callable(value) and not name.startswith("_") and name not in hooks:
+        if callable(value) and not name.startswith("_") and not hasattr(base, name):
             for hook in difflib.get_close_matches(name, hooks, n=1, cutoff=0 if name.startswith("on_") else 0.8):
-                complaint = f"{cls.__name__}.{name} is not a hook of {base.__name__}. Did you mean `{hook}`?"
-                nearly_equal = difflib.get_close_matches(name, [hook], cutoff=0.9) and hook not in _LATER_HOOKS
-                if nearly_equal or name.startswith("on_"):
-                    raise TypeError(complaint)
-                if hook not in vars(cls):
-                    warnings.warn(complaint, stacklevel=1)
+                if name.startswith("on_") or hook not in vars(cls):
+                    raise TypeError(
+                        f"{cls.__name__}.{name} is not a hook of {base.__name__}. Did you mean `{hook}`? If it is a "
+                        "helper, begin its name with an underscore."
+                    )
 
 
 class ClientCallback(Configured, ABC):
@@ -169,8 +161,7 @@ class Algorithm(Configured):
 
 def check_fit(algorithm: Algorithm, runtime: Runtime) -> None:
     """Refuse a model that lacks what the algorithm needs, and work by client that leaves out one who trains."""
-    needs = algorithm.callback.needs
-    if isinstance(needs, tuple | list | set) and needs:  # An older subclass may mean something else by the name.
+    if needs := algorithm.callback.needs:
         check_needs(type(algorithm).__name__, needs, runtime)
     for work in vars(algorithm.callback).values() if algorithm.aggregator._trains_clients else ():
         if isinstance(work, Work) and work.varies:

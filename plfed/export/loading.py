@@ -89,11 +89,7 @@ class Export:
                 "The run's data was read by code of its own, which an export cannot hold. Predict with the run "
                 "instead, or give prepared inputs to `load_export(...).outputs`."
             )
-        if (
-            self.manifest["format_version"] == 1
-            and self.preprocessing["reader"]["kind"] == "table"
-            and not input_format
-        ):
+        if self.preprocessing["reader"].get("lacks_format") and not input_format:
             log.warning(
                 "An export of format 1 does not hold the run's `client_column`, `missing_values`, `decimal` or "
                 "`date_format`. Give any that it had in `input_format`, or export the run again."

@@ -1,4 +1,4 @@
-"""The two JSON files of an export, and the reading of each version of their format."""
+"""The two JSON files of an export."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from plfed.data.io.files import existing
 from plfed.data.io.text import read_text
+from plfed.runs.migration import migrate_export
 
 FORMAT_VERSION = 2
 MANIFEST, PREPROCESSING, SHARED = "manifest.json", "preprocessing.json", "shared/global.safetensors"
@@ -24,8 +25,7 @@ def read_export(folder: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
             f"{folder} has format version {manifest['format_version']}, and this plfed reads up to {FORMAT_VERSION}. "
             "Upgrade plfed."
         )
-    preprocessing = _read(folder / PREPROCESSING)
-    return _from_version_1(manifest, preprocessing) if manifest["format_version"] == 1 else (manifest, preprocessing)
+    return migrate_export(manifest, _read(folder / PREPROCESSING))
 
 
 def _read(file: Path, *keys: str) -> dict[str, Any]:
@@ -36,30 +36,6 @@ def _read(file: Path, *keys: str) -> dict[str, Any]:
     if not isinstance(contents, dict) or not contents.keys() >= set(keys):
         raise ValueError(f"{file} is damaged, or is not an export's. Copy the export again.")
     return contents
-
-
-def _from_version_1(manifest: dict[str, Any], preprocessing: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Version 1 does not describe the task or the reader. Both follow from the model's arguments and the rule."""
-    arguments, names = manifest["model"].get("init_args") or {}, preprocessing.get("class_names")
-    vocabulary, shape = preprocessing.get("vocabulary"), preprocessing.get("input_shape", [])
-    info = {
-        "input_shape": shape,
-        "num_classes": arguments.get("num_classes") or (len(names) if names else None),
-        "num_targets": arguments.get("num_targets") or len(preprocessing.get("target_mean", [0])),
-        "vocab_size": arguments.get("vocab_size") or (len(vocabulary) if vocabulary else None),
-        **{key: preprocessing.get(key) for key in ("class_names", "target_mean", "target_std")},
-    }
-    reader: dict[str, Any]
-    if "columns" in preprocessing:
-        reader = {"kind": "table"}
-    elif vocabulary:
-        tokenizer = preprocessing.get("tokenizer")
-        reader = {"kind": "characters"} if tokenizer is None else {"kind": "words", "tokenizer": tokenizer}
-    else:
-        dtype = "uint8" if "normalize" in preprocessing else "int64" if info["vocab_size"] else "float32"
-        reader = {"kind": "arrays", "shape": shape, "dtype": dtype}
-    made = {"info": info, "from_config": "init_args" in manifest["model"], "seed": 0}
-    return manifest | made | dict.fromkeys(("output", "base", "layers")), preprocessing | {"reader": reader}
 
 
 def of_clients(preprocessing: dict[str, Any], clients: Any) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from plfed.client import ClientModule, arguments_of, overrides
 from plfed.data import DataInfo, FederatedDataModule
 from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.metrics.outputs import OutputFormat
+from plfed.runs.migration import Migration
 from plfed.scoring.output_formats import prediction_format
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.stand_in import TrainerStandIn
@@ -40,6 +41,7 @@ def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
         "model": spec,
         "from_config": trainer.config_text is not None,
         "seed": simulation.options.seed,
+        "revision": trainer._run.migration.revision,
         "info": plain | {"targets": _StoredTargets.describe(info, module)},
         "output": (form := output_format(simulation)) and asdict(form),
         "base": simulation.model.layout.base_description,
@@ -149,6 +151,7 @@ def make_module(manifest: dict[str, Any], given: ClientModule | None) -> ClientM
     with preserved_rng():
         seed_globals(derive_seed(manifest["seed"], "model"))
         module = _instantiate(manifest) if given is None else given
+        Migration(manifest["revision"], manifest["seed"]).attributes(module)
         seed_globals(derive_seed(manifest["seed"], "model"))
         with TrainerStandIn(module, FederatedDataModule()).lent():
             if overrides(module, "build"):
@@ -169,7 +172,7 @@ def _instantiate(manifest: dict[str, Any]) -> ClientModule:
         ) from None
     if not (isinstance(kind, type) and issubclass(kind, ClientModule)):
         raise TypeError(f"The export names {path} as its model, which is no ClientModule. Export the run again.")
-    if "init_args" not in manifest["model"] and not manifest["from_config"] and manifest["format_version"] > 1:
+    if "init_args" not in manifest["model"] and not manifest["from_config"]:
         raise ValueError(f"The {kind.__name__} was made from Python objects, which an export cannot hold. {_BY_HAND}")
     # The export has every trained tensor, so the file or download that training started from is not needed.
     starts_from_weights = path.startswith("plfed.") and arguments.get("weights") and manifest["base"] is None

@@ -38,6 +38,7 @@ class SupervisedModel(ClientModule):
     """
 
     _class_weight: Tensor | None
+    _reads_label_rows = True  # Whether float rows of 0 and 1 may be classes.
 
     def __init__(
         self,

@@ -7,16 +7,10 @@ from typing import Any
 from torch import nn
 
 from plfed.backends.simulation import Simulation
-from plfed.client import reads_label_rows
-from plfed.utils.configured import completed, describe, differences
+from plfed.runs.migration import migrate_identity
+from plfed.utils.configured import describe, differences
 from plfed.utils.devices import determinism
 from plfed.utils.frozen_base import check_same_base
-
-# What a checkpoint that lacks one of these settings was trained with.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "fixed": {"privacy": None, "compression": None},
-    "advisory": {"deterministic": False, "clients_per_round": None},
-}
 
 
 def identify(simulation: Simulation) -> dict[str, Any]:
@@ -29,7 +23,6 @@ def _settings(simulation: Simulation) -> dict[str, Any]:
     layers = (layer for layer in simulation.model.module.modules() if type(layer).__module__.startswith("torch.nn"))
     return {
         "data_class": type(data).__name__,
-        "label_rows": reads_label_rows(simulation.model.module),
         "base": layout.base_description,
         "fixed": {
             "seed": options.seed,
@@ -81,8 +74,7 @@ def _name(layer: nn.Module) -> str:
 
 def check_same_run(saved: dict[str, Any], simulation: Simulation, training: bool) -> None:
     settings = _settings(simulation)
-    current, saved = describe(settings), completed(saved, settings)
-    saved |= {part: defaults | saved[part] for part, defaults in DEFAULTS.items()}
+    current, saved = describe(settings), migrate_identity(saved, settings)
     check_same_base(saved.get("base"), current["base"])
     if changes := differences(saved["fixed"], current["fixed"]):
         raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from plfed.backends.simulation import Simulation
-from plfed.client import ClientModule, read_targets_as_stored, reads_label_rows
+from plfed.client import ClientModule
 from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
 from plfed.core.options import Options
@@ -16,6 +16,7 @@ from plfed.data import FederatedDataModule
 from plfed.runs.checkpoint import Checkpoint, Progress
 from plfed.runs.folder import PYTHON_NOTE, RunFolder
 from plfed.runs.identity import check_same_run, identify
+from plfed.runs.migration import Migration
 from plfed.runs.results import client_rows, mean_of_last_rounds, summarize
 from plfed.runs.saving import Saver
 from plfed.scoring.client_models import ClientModels
@@ -35,6 +36,7 @@ class Run:
     checkpoint: Checkpoint | None = None
     callback_states: dict[str, Any] = field(default_factory=dict)
     newcomers: ClientModels | None = None
+    migration: Migration = field(default_factory=Migration)
 
     @classmethod
     def open(
@@ -49,11 +51,17 @@ class Run:
         training: bool,
     ) -> "Run":
         """Set a run up, at its start or at ``checkpoint``. Only a run that trains spills into its folder."""
+        migration = Migration() if checkpoint is None else Migration.of_run(checkpoint.identity)
+        migration.attributes(model)
+        migration.attributes(data, checkpoint and checkpoint.data_state())
+        if checkpoint is not None:
+            stored = checkpoint.identity["fixed"] | checkpoint.identity["advisory"]
+            algorithm = migration.arguments(algorithm, stored["algorithm"])
+            options = migration.arguments(options, stored, "FederatedTrainer")
         if checkpoint is not None and type(data).__name__ == checkpoint.identity["data_class"]:
             data.read_as_stored(checkpoint.data_state())
         if checkpoint is not None and not training:
             adopt_state(data, checkpoint.identity["data_class"], checkpoint.data_state())
-        read_targets_as_stored(model, checkpoint is None or checkpoint.identity.get("label_rows", False))
         data.keep_text(model.reads_text)
         _prepare(model, data, options.seed, ranks)
         scratch = folder.path if folder is not None and training else None
@@ -65,17 +73,18 @@ class Run:
         check_same_run(checkpoint.identity, simulation, training)
         progress = checkpoint.progress
         simulation.load_state_dict(checkpoint.simulation_state(ranks), progress.history)
-        return cls(simulation, folder, progress, checkpoint, checkpoint.callback_states(simulation.model.layout.whole))
+        states = checkpoint.callback_states(simulation.model.layout.whole)
+        return cls(simulation, folder, progress, checkpoint, states, migration=migration)
 
     def with_objects(self, model: ClientModule, data: FederatedDataModule) -> "Run":
         """This run, on another instance of its model or its data."""
         old = self.simulation
         if model is old.model.module and data is old.data:
             return self
+        self.keep_settings(model, data)
         if data is not old.data and type(data) is type(old.data):
             data.read_as_stored(old.data.state_dict())
         data.keep_text(model.reads_text)
-        read_targets_as_stored(model, reads_label_rows(old.model.module))
         _prepare(None if model is old.model.module else model, data, old.options.seed, old.ranks)
         new = Simulation(
             model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.model.layout.values()
@@ -83,6 +92,11 @@ class Run:
         check_same_run(identify(old), new, training=False)
         new.load_state_dict(old.state_dict(), self.progress.history)
         return Run(new, self.folder, self.progress)
+
+    def keep_settings(self, model: ClientModule, data: FederatedDataModule) -> None:
+        """Give other instances of the model and the data any former defaults that this run keeps."""
+        self.migration.attributes(model)
+        self.migration.attributes(data)
 
     def models(self, client: str | None = None, new: bool = False) -> ClientModels:
         """The trained clients' models; or the adapted clients', if ``new`` or if only they include ``client``."""
@@ -95,7 +109,8 @@ class Run:
     def begin(self, config: str | None, goes_on: bool) -> Saver:
         """Bring the folder in line with the checkpoint that training starts from, if any."""
         assert self.folder is not None
-        folder, identity = self.folder, identify(self.simulation)
+        folder, identity = self.folder, identify(self.simulation) | {"revision": self.migration.revision}
+        config = config and self.migration.config_text(config)
         saver = Saver(folder.checkpoints, self.simulation, identity, self.checkpoint)
         settings = identity["fixed"] | identity["advisory"]
 

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from plfed.runs.folder import PYTHON_NOTE, is_run_folder
+from plfed.runs.migration import Migration, migrate_study, revision_of_study
 from plfed.study.configs import Config, key_paths, with_setting
 from plfed.utils.atomic import replace_file
 from plfed.utils.checks import check_choice
@@ -61,7 +62,7 @@ class Design:
 
     metrics: list[str] = field(default_factory=list)
     select: str = "last"
-    version: int = FORMAT_VERSION
+    pooled: bool = False
 
     def __post_init__(self) -> None:
         check_choice("select", self.select, ("last", "best"))
@@ -113,12 +114,10 @@ def study_lock(folder: Path) -> AbstractContextManager[bool]:
 def read_study(folder: Path) -> tuple[list[Trial], Design]:
     """The study's runs, with the settings that searches have proposed so far, and its design."""
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (version := manifest["format_version"]) == 1:
-            manifest |= {"metrics": [manifest["metric"]] if manifest["metric"] else [], "select": "last"}
-        if version <= FORMAT_VERSION:
+        manifest = migrate_study(json.loads((folder / MANIFEST).read_bytes()))
+        if (version := manifest["format_version"]) <= FORMAT_VERSION:
             trials = [as_proposed(folder, Trial(**run)) for run in manifest["runs"]]
-            return trials, Design(manifest["metrics"], manifest["select"], version)
+            return trials, Design(manifest["metrics"], manifest["select"], manifest["pooled"])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{folder / MANIFEST} is damaged. Repeat the `plfed compare` command to renew it.") from error
     raise ValueError(f"{folder} has format version {version}, which this release does not read. Upgrade plfed.")
@@ -129,6 +128,18 @@ def as_proposed(folder: Path, trial: Trial) -> Trial:
     if trial.number is None:
         return trial
     return replace(trial, setting=read_json(folder / trial.folder / CHOICES).get("setting", {}))
+
+
+def with_stored_defaults(planned: Planned, folder: Path) -> Planned:
+    """The runs, with the former defaults that the study in ``folder`` began under. Added runs take them too."""
+    revision, runs = revision_of_study(read_json(folder / MANIFEST)), []
+    stored = {trial.folder: saved_config(folder / trial.folder) for trial, _ in planned if Migration(revision).is_due}
+    alike = {name.partition("/seed-")[0]: config for name, config in stored.items() if config}
+    for trial, config in planned:
+        old = stored.get(trial.folder) or alike.get(trial.folder.partition("/seed-")[0])
+        kept = Migration(revision, trial.seed).config(config, old or next(iter(alike.values()), None))
+        runs.append((trial, with_setting(kept, trial.setting) if kept != config else config))
+    return runs
 
 
 def lay_out(folder: Path, planned: Planned, design: Design, complete: Callable[[Config], Config] = dict) -> None:
@@ -167,6 +178,7 @@ def lay_out(folder: Path, planned: Planned, design: Design, complete: Callable[[
                 write_run(folder, trial, config, design)
         listed = [asdict(trial) for trial, _ in planned]
         manifest = {"format_version": FORMAT_VERSION, "metrics": design.metrics, "select": design.select}
+        manifest["revision"] = revision_of_study(read_json(folder / MANIFEST))
         replace_file(folder / MANIFEST, json.dumps(manifest | {"runs": listed}, indent=1, ensure_ascii=False) + "\n")
 
 

@@ -44,7 +44,7 @@ def describe(value: Any) -> Any:
     """``value`` as JSON that is the same in every process. What cannot be described is known by its type."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if (arguments := _arguments(value)) is not None:
+    if (arguments := arguments_of(value)) is not None:
         return {"class": type(value).__name__, **describe(arguments)}
     if isinstance(value, Integral | Real):
         return int(value) if isinstance(value, Integral) else float(value)
@@ -68,7 +68,8 @@ def describe(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def _arguments(value: Any) -> dict[str, Any] | None:
+def arguments_of(value: Any) -> dict[str, Any] | None:
+    """What a :class:`Configured` object or a dataclass was made with."""
     if isinstance(value, Configured):
         return value._arguments
     if is_dataclass(value) and not isinstance(value, type):
@@ -76,26 +77,7 @@ def _arguments(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def completed(saved: Any, value: Any) -> Any:
-    """``saved``, a description of ``value`` that an earlier version wrote, as this version would have written it.
-
-    An argument that it lacks had its default. What it knows by type alone cannot be compared, and is taken to agree.
-    """
-    if isinstance(saved, str) and not isinstance(value, str) and saved == type(value).__name__:
-        return describe(value)
-    if isinstance(saved, list) and isinstance(value, tuple | list) and len(saved) == len(value):
-        return list(map(completed, saved, value))
-    if not isinstance(saved, dict):
-        return saved
-    if (arguments := _arguments(value)) is not None and saved.get("class") == type(value).__name__:
-        defaults = {name: describe(default) for name, default in _defaults(type(value)).items() if name in arguments}
-        return defaults | completed(saved, arguments)
-    if isinstance(value, Mapping):
-        return {key: completed(item, value[key]) if key in value else item for key, item in saved.items()}
-    return saved
-
-
-def _defaults(cls: type) -> dict[str, Any]:
+def defaults_of(cls: type) -> dict[str, Any]:
     """The defaults of a constructor's arguments, with those of its bases, to which it may pass ``**kwargs``."""
     constructors = [vars(base)["__init__"] for base in reversed(cls.__mro__) if "__init__" in vars(base)]
     parameters = [p for constructor in constructors for p in inspect.signature(constructor).parameters.values()]

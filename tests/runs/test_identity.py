@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from plfed.algorithms import Algorithm, Averaging, FedAvgClient, Work
-from plfed.utils.configured import completed, describe, differences
+from plfed.runs.migration import completed
+from plfed.utils.configured import describe, differences
 from tests.runs.federation import fit
 
 

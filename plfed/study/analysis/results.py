@@ -59,10 +59,10 @@ class Results:
         self.metric = self.metrics[0]
         self.score, self.headline = (f"{self.split}/personal/{name}" for name in (self.metric, leading(self.metric)))
         self.sign = self.direction(self.metric)
-        # A report in another metric keeps the settings that the study chose. Format 1 chose by pooled scores.
+        # A report in another metric keeps the settings that the study chose.
         self.criterion = criterion(asked, known)
         chosen_by = plain_name(self.criterion.removeprefix("val/personal/"))
-        if self.design.version == 1:
+        if self.design.pooled:
             self.criterion = f"val/personal/{chosen_by}"
         self.entries = choose(self.candidates, self.criterion, self.direction(chosen_by))
         local = (entry for entry in self.entries if entry.runs and entry.runs[0].algorithm == "Local")

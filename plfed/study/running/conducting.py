@@ -28,6 +28,7 @@ from plfed.study.folder import (
     lay_out,
     saved_config,
     study_lock,
+    with_stored_defaults,
     write_run,
 )
 from plfed.study.reporting.tables import Table
@@ -56,6 +57,7 @@ def open_study(
 ) -> tuple[Path, Planned]:
     """Make or reopen the study's folder, and return it with its runs. One that holds other results is refused."""
     folder = output or ranks.on_first(lambda: new_run_folder("study"))
+    planned = ranks.on_first(partial(with_stored_defaults, planned, folder))
     planned = ranks.on_first(partial(with_fair_local, planned, folder))
     finished = ranks.on_first(lambda: [run for run in planned if is_finished(folder / run[0].folder)])
     if finished:
