@@ -6,7 +6,7 @@ from torch import nn
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Algorithm, Amount, Cohort, PartLike, Server, State, Weights, Work
+from plfed.algorithms.protocol import Algorithm, Amount, Cohort, PartLike, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
 
 
@@ -27,7 +27,7 @@ class FedBNClient(SplitClient):
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
         w = super().personalize(cohort, message)
-        return cohort.refresh_statistics(w) if self.refresh_statistics else w
+        return cohort.refresh_statistics(w) if self.refresh_statistics and w.select(is_norm).buffers else w
 
     def initial_state(self, model: Weights) -> State:
         if not model.select(is_norm).part:
@@ -35,22 +35,6 @@ class FedBNClient(SplitClient):
                 "The model has no normalisation layers, so FedBN is FedAvg. Add BatchNorm to it.", stacklevel=1
             )
         return super().initial_state(model)
-
-
-class StaleStatisticsServer(Averaging):
-    """The usual server, which warns where clients are scored with statistics from many rounds ago."""
-
-    privacy_levels = ("client", "sample")
-
-    def initial_state(self, server: Server) -> State:
-        if server.num_sampled < server.num_clients and server.initial.select(is_norm).buffers:
-            warnings.warn(
-                "Under FedBN a client's BatchNorm statistics date from its last visit, while the shared layers move "
-                "on, which can cost ten points of accuracy. Set `refresh_statistics=True` to recompute them for "
-                "predictions, or `False` to keep them without this warning.",
-                stacklevel=1,
-            )
-        return super().initial_state(server)
 
 
 class FedBN(Algorithm):
@@ -65,8 +49,7 @@ class FedBN(Algorithm):
         reducer: Combines the updates (default: the mean, weighted by samples).
         server_optimizer: Applies the combined update with a torch optimizer.
         refresh_statistics: Whether a client recomputes its BatchNorm statistics on its training data, under the
-            server's current layers, before it predicts. Training is the same either way. If this is not set, it does
-            not, and a run that samples clients warns of that.
+            server's current layers, before it predicts. Training is the same either way.
     """
 
     def __init__(
@@ -75,9 +58,7 @@ class FedBN(Algorithm):
         steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
-        refresh_statistics: bool | None = None,
+        refresh_statistics: bool | None = True,
     ) -> None:
-        server = (StaleStatisticsServer if refresh_statistics is None else Averaging)(
-            is_not_norm, reducer, server_optimizer
-        )
+        server = Averaging(is_not_norm, reducer, server_optimizer)
         super().__init__(FedBNClient(Work.of(epochs, steps), is_norm, bool(refresh_statistics)), server)

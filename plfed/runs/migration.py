@@ -4,6 +4,7 @@ A run, a study and an export each record the ``revision`` of the defaults that t
 are continued. To change a default, add a row to ``CHANGED``.
 """
 
+import inspect
 import pkgutil
 from collections.abc import Collection, Mapping
 from dataclasses import is_dataclass, replace
@@ -24,6 +25,7 @@ class Changed(NamedTuple):
         classes: The names of the classes that have the setting, with spaces between them. Subclasses count.
         setting: An argument of an algorithm, of the trainer, or of an object that either is given. For a model or a
             data module it is also an attribute, which is set before ``build`` or ``setup`` and must take effect there.
+            Where users have no reason to choose the former behaviour, it is a private attribute of any of the three.
         was: The former default, or the value that gives the former behaviour if the setting is new. A function works it
             out from the stored arguments and the ``"seed"``.
         now: Today's default.
@@ -39,7 +41,7 @@ class Changed(NamedTuple):
 
 CHANGED = (
     Changed("SupervisedModel", "_reads_label_rows", was=False, now=True, revision=1),
-    # Release 0.3.0
+    Changed("FedBN", "refresh_statistics", was=None, now=True, revision=2),
 )
 
 
@@ -68,13 +70,14 @@ class Migration:
         if own is None or not isinstance(stored, dict) or (stored.get("class") != type(value).__name__ and not kind):
             return value
         changes = {name: new for name in own if (new := self.arguments(own[name], stored.get(name))) is not own[name]}
-        changes |= self._kept([kind] if kind else _names(type(value)), defaults_of(type(value)) | own, stored)
+        passed_on = defaults_of(type(value)) if inspect.getfullargspec(type(value)).varkw else {}
+        changes |= self._kept([kind] if kind else _names(type(value)), passed_on | own, stored)
         if not changes:
             return value
         return replace(value, **changes) if is_dataclass(value) else type(value)(**own | changes)  # type: ignore[type-var]
 
     def attributes(self, value: Any, stored: Any = None) -> None:
-        """Give a model or a data module the former defaults in place. Any that it had from another run are undone."""
+        """Give a model, data module or algorithm the former defaults in place, and undo any from another run."""
         earlier = vars(value).pop("_own_settings", {})
         own = {row.setting: getattr(value, row.setting) for row in self._rows if hasattr(value, row.setting)} | earlier
         kept = self._kept(_names(type(value)), own, stored if isinstance(stored, dict) else {})

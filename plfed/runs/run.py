@@ -58,6 +58,7 @@ class Run:
             stored = checkpoint.identity["fixed"] | checkpoint.identity["advisory"]
             algorithm = migration.arguments(algorithm, stored["algorithm"])
             options = migration.arguments(options, stored, "FederatedTrainer")
+        migration.attributes(algorithm)
         if checkpoint is not None and type(data).__name__ == checkpoint.identity["data_class"]:
             data.read_as_stored(checkpoint.data_state())
         if checkpoint is not None and not training:

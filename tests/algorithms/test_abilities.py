@@ -165,6 +165,6 @@ def test_work_from_the_command_line_resumes(text, amount):
 
 
 @pytest.mark.parametrize(("name", "hook"), [("newcomers_message", "newcomer_message"), ("init_state", "initial_state")])
-def test_a_method_that_resembles_a_hook_is_warned_of(name, hook):
-    with pytest.warns(UserWarning, match=f"Did you mean `{hook}`"):
-        type("Older", (a.Averaging,), {name: lambda self: None})
+def test_a_method_that_resembles_a_hook_is_refused(name, hook):
+    with pytest.raises(TypeError, match=f"Did you mean `{hook}`"):
+        type("Misspelt", (a.Averaging,), {name: lambda self: None})

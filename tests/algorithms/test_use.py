@@ -221,9 +221,7 @@ def test_planted_clusters_are_recovered(algorithm, rounds):
 
 
 def test_fedbn_refreshes_its_statistics_for_predictions_alone():
-    with pytest.warns(UserWarning, match="refresh_statistics=True"):
-        stale = run(a.FedBN(), participation=2 / 3)
-    fresh = run(a.FedBN(refresh_statistics=True), participation=2 / 3)
+    stale, fresh = (run(kind, participation=2 / 3) for kind in (a.FedBN(refresh_statistics=False), a.FedBN()))
     assert_close(fresh.global_state_dict(), stale.global_state_dict(), 0)
     for client, state in fresh.client_state_dicts():
         inputs = F.linear(DATA[client][0], state["body.0.weight"], state["body.0.bias"])

@@ -2,10 +2,13 @@
 
 import json
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from plfed import algorithms
+from plfed.runs import migration
 from tests.release import interface, runs
 
 PINS = Path(__file__).parents[1] / "fixtures/release-3f10ede"
@@ -26,7 +29,8 @@ def test_every_call_that_was_valid_still_is(name):
         assert [a[0] for a in current[member] if a[1].startswith("POSITIONAL")][: len(positional)] == positional
         defaults = {argument: default for argument, _, default in current[member]}
         for argument, _, default in released:
-            assert default in (defaults.pop(argument), "required"), f"{member}({argument})"
+            migrated = [repr(row.was) for row in migration.CHANGED if row.setting == argument]
+            assert default in (defaults.pop(argument), "required", *migrated), f"{member}({argument})"
         added = [a for a, kind, _ in current[member] if defaults.get(a) == "required" and not kind.startswith("VAR")]
         assert not added, f"{member} has new required arguments"
 
@@ -42,7 +46,14 @@ def test_every_option_remains(command):
 
 @pytest.mark.parametrize("executor", ["auto", "loop"])
 @pytest.mark.parametrize("case", RESULTS)
-def test_a_seeded_run_gives_the_released_numbers(case, executor):
+def test_a_seeded_run_gives_the_released_numbers(case, executor, monkeypatch):
+    """It is given the release's defaults."""
+    name = case.partition("-")[0]
+    former = {
+        row.setting: row.was for row in migration.CHANGED if name in row.classes.split() and row.setting[0] != "_"
+    }
+    monkeypatch.setattr(algorithms, name, partial(getattr(algorithms, name), **former))
+    monkeypatch.setattr(migration, "REVISION", 0)
     assert_as_released(runs.run(case, "run", executor=executor), case)
 
 
