@@ -7,19 +7,33 @@ import re
 from contextlib import redirect_stdout, suppress
 from io import StringIO
 
-PACKAGES = ("", ".algorithms", ".callbacks", ".cli", ".data", ".export", ".models", ".study", ".testing")
-NAMED_IN_CONFIGS = ("plfed.algorithms", "plfed.models")
+PACKAGES = (
+    *("algorithms", "callbacks", "cli", "compression", "data", "export"),
+    *("metrics", "models", "privacy", "study", "testing"),
+)
+FOR_CONTRIBUTORS = ("architecture.md", "contributing.md")
+MADE_BY_THE_ENGINE = ("Batch", "Cohort", "Evaluation", "Export", "LoraLayer", "Part", "Server", "Task", "Uploads")
 
 
 def public_names():
-    """Every ``__all__``, and whatever the modules that configs and exports name define."""
-    names = [f"plfed{p}:{name}" for p in PACKAGES for name in importlib.import_module(f"plfed{p}").__all__]
-    for package in map(importlib.import_module, NAMED_IN_CONFIGS):
-        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-            members = vars(importlib.import_module(found.name)).items()
-            own = [name for name, value in members if getattr(value, "__module__", None) == found.name]
-            names += [f"{found.name}:{name}" for name in own if not name.startswith("_")]
-    return names
+    packages = ["plfed", *(f"plfed.{name}" for name in PACKAGES)]
+    return [f"{package}:{name}" for package in packages for name in importlib.import_module(package).__all__]
+
+
+def documented(checkout):
+    """Every ``__all__``, with the methods that the manual names, and the paths by which configs name those classes."""
+    pages = [checkout / "README.md", *checkout.glob("docs/**/*.md")]
+    manual = "".join(page.read_text(encoding="utf-8") for page in pages if page.name not in FOR_CONTRIBUTORS)
+    shown = {"", *re.findall(r"(?:[.`]|def )(\w+)", manual)}
+    found = {}
+    for path in public_names():
+        value, name = pkgutil.resolve_name(path), path.partition(":")[2]
+        found[path] = {member: own for member, own in members(path).items() if member in shown}
+        if name in MADE_BY_THE_ENGINE:  # A program is handed these, and does not construct them.
+            del found[path][""]
+        if getattr(value, "__module__", "").startswith(("plfed.algorithms.", "plfed.models.")):
+            found[f"{value.__module__}:{name}"] = {}
+    return found
 
 
 def members(path):

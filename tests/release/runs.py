@@ -85,6 +85,10 @@ def run(case, run_dir, rounds=ROUNDS, ckpt_path=None, executor="auto"):
         **VARIANTS.get(case, {}),
     )
     trainer.fit(model, federation(name == "LinearFedRep"), getattr(algorithms, name)(), ckpt_path)
+    return numbers(trainer)
+
+
+def numbers(trainer):
     found = {key: value for key, value in trainer.test(verbose=False).items() if key.endswith(("loss", "accuracy"))}
     for client, state in trainer.client_state_dicts():
         values = torch.cat([state[key].flatten().double() for key in sorted(state)])
