@@ -10,6 +10,8 @@ from pathlib import Path
 log = logging.getLogger("plfed")
 
 _OF_THE_JOB = ("SLURM_", "TORCHELASTIC_", "MASTER_", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "RANK", "WORLD_SIZE")
+_SHELLS = ("bash", "interactive")
+_SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers salloc's own shell, and the like, from here.
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def requeue() -> None:
 
 def slurm_job() -> str | None:
     """The id of the SLURM batch job that this process belongs to, if any."""
-    if _is_interactive():
+    if _is_interactive() or os.environ.get("SLURM_JOB_NAME") in _SHELLS:
         return None
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
         return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
@@ -98,5 +100,10 @@ def slurm_job() -> str | None:
 
 
 def _is_interactive() -> bool:
-    """Lightning's rule: in a job of one of these names, the user starts the processes."""
-    return os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    """Whether this is a shell in an allocation, where the user starts the processes, and no task of an srun step."""
+    env = os.environ
+    if "SLURM_PROCID" not in env or int(env.get("SLURM_STEP_ID", 0)) >= _SPECIAL_STEPS:
+        return True
+    if "SLURM_STEP_ID" in env and int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1))) > 1:
+        return "SLURM_PTY_PORT" in env and os.isatty(0)  # Steps inherit the name and the port of their shell.
+    return env.get("SLURM_JOB_NAME") in _SHELLS

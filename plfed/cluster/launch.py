@@ -47,7 +47,9 @@ def make_fabric(accelerator: str, devices: Devices, num_nodes: int | str, timeou
     fabric = _fabric(accelerator, devices, nodes or 1)
     if not isinstance(fabric.strategy, DDPStrategy):
         return fabric
-    return Fabric(accelerator=accelerator, devices=devices, num_nodes=nodes or 1, strategy=_Strategy(timeout))
+    # Fabric would take a shell in an allocation for one of its tasks.
+    strategy = _Strategy(timeout, cluster_environment=LightningEnvironment() if "SLURM_NTASKS" in os.environ else None)
+    return Fabric(accelerator=accelerator, devices=devices, num_nodes=nodes or 1, strategy=strategy)
 
 
 def _fabric(accelerator: str, devices: Devices, nodes: int = 1) -> Fabric:

@@ -72,9 +72,23 @@ def test_a_wrong_world_size_is_refused(enter, environment, options, message):
         trainer(**options)
 
 
-def test_an_interactive_slurm_job_starts_its_own_ranks(enter):
-    enter(slurm(tasks=1, JOB_NAME="bash"))
+@pytest.mark.parametrize(
+    "environment",
+    [
+        slurm(tasks=1, JOB_NAME="bash"),
+        slurm(tasks=4, STEP_ID=4294967290),
+        {"SLURM_JOB_ID": "41", "SLURM_JOB_NAME": "study", "SLURM_NTASKS": "4"},
+    ],
+)
+def test_a_shell_in_an_allocation_starts_its_own_ranks(enter, environment):
+    enter(environment)
     assert trainer(devices=2).fabric.world_size == 2
+
+
+def test_srun_within_salloc_has_started_the_ranks(enter):
+    enter(slurm(tasks=4, JOB_NAME="interactive", STEP_ID=0, STEP_NUM_TASKS=4))
+    with pytest.raises(ValueError, match="but SLURM started 4"):
+        trainer(devices=1)
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
