@@ -56,7 +56,10 @@ class LogToLoggers(Callback):
     def log_scores(self, trainer: FederatedTrainer, scores: Mapping[str, float]) -> None:
         """Log the scores of ``validate`` or ``test``."""
         if not self._fitting:
-            self._track(trainer)
+            if self._tracked.folder is None or self._tracked.folder != trainer.run_dir:
+                self._track(trainer)
+            else:
+                self._tracked.enter()
         for logger in self._writers(trainer):
             logger.log_metrics(dict(scores), trainer.current_round)
             if not self._fitting:

@@ -6,16 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from lightning.fabric.loggers import Logger
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 
 from plfed.cluster.environment import slurm_job
 from plfed.utils.atomic import replace_file
-from plfed.utils.internals import mlflow_client, suggest_run_id
+from plfed.utils.internals import is_in_run, leave_run, mlflow_client, suggest_run_id
 
 FILE = "loggers.json"
 Tracker = MLFlowLogger | WandbLogger
+# Like `wandb.run`, these belong to the process: the runs that plfed opened, and the MLflow loggers that it led there.
+_STARTED: set[str] = set()
+_OPENED: WeakSet[Tracker] = WeakSet()
 
 
 class TrackedRuns:
@@ -30,7 +34,9 @@ class TrackedRuns:
         trackers = [logger for logger in loggers if isinstance(logger, Tracker)]
         kinds = ["mlflow" if isinstance(logger, MLFlowLogger) else "wandb" for logger in trackers]
         self._trackers = {f"{kind}:{kinds[: i + 1].count(kind)}": trackers[i] for i, kind in enumerate(kinds)}
+        self.folder: Path | None = None
         self._saved: dict[str, str] = {}
+        self._ids: dict[str, str] = {}
         self._rounds: dict[Logger, int] = {}
 
     def reopen(self, folder: Path, rounds: int) -> None:
@@ -39,12 +45,15 @@ class TrackedRuns:
             saved = json.loads((folder / FILE).read_bytes())
             if rounds or saved["settings"] == json.loads(json.dumps(self.settings)):
                 self._saved = dict(saved["runs"])
-        for key, logger in self._trackers.items():
-            if key in self._saved and _exists(logger, self._saved[key]):
-                suggest_run_id(logger, self._saved[key])
+        self.folder, self._ids = folder, self._saved
+        self.enter()
+
+    def enter(self) -> None:
+        """Point the loggers at these runs, which another fit may have led them away from."""
+        self._ids = {key: _point(logger, self._ids.get(key)) for key, logger in self._trackers.items()}
 
     def remember(self, folder: Path) -> None:
-        if runs := {key: _run_id(logger) for key, logger in self._trackers.items()}:
+        if runs := self._ids:
             replace_file(folder / FILE, json.dumps({"runs": self._saved | runs, "settings": self.settings}, indent=2))
 
     def continues(self, logger: Logger) -> bool:
@@ -71,6 +80,26 @@ class TrackedRuns:
         if isinstance(logger, WandbLogger) and slurm_job():
             logger.experiment.mark_preempting()
             logger.experiment.finish(exit_code=1)  # With 0, W&B would take the run for complete.
+
+
+def _point(logger: Tracker, run_id: str | None) -> str:
+    """Open the run ``run_id``, or a new one. Lightning's loggers would stay in whichever an earlier fit left open."""
+    if isinstance(logger, WandbLogger):
+        import wandb
+
+        if wandb.run is not None and wandb.run.id in _STARTED - {run_id}:
+            wandb.finish()
+        if is_in_run(logger) and _run_id(logger) in _STARTED and logger.experiment is not wandb.run:
+            leave_run(logger)
+        is_users = wandb.run is not None or is_in_run(logger)
+    elif not (is_users := is_in_run(logger) and logger not in _OPENED):
+        leave_run(logger)
+        _OPENED.add(logger)
+    if run_id is not None and _exists(logger, run_id):
+        suggest_run_id(logger, run_id)
+    if not is_users:
+        _STARTED.add(_run_id(logger))
+    return _run_id(logger)
 
 
 def _run_id(logger: Tracker) -> str:

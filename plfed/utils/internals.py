@@ -115,7 +115,19 @@ def suggest_run_id(logger: MLFlowLogger | WandbLogger, run_id: str) -> None:
     if isinstance(logger, MLFlowLogger):
         logger._run_id = logger._run_id or run_id
     elif logger._experiment is None and not logger._wandb_init.get("id"):
-        logger._wandb_init["id"] = logger._id = run_id
+        logger._wandb_init["id"] = run_id
+
+
+def leave_run(logger: MLFlowLogger | WandbLogger) -> None:
+    """Make ``logger`` open a run anew when it is next used. W&B's keeps an id that it was made with."""
+    if isinstance(logger, MLFlowLogger):
+        logger._run_id, logger._initialized = None, False
+    else:
+        logger._experiment, logger._wandb_init["id"] = None, logger._id
+
+
+def is_in_run(logger: MLFlowLogger | WandbLogger) -> bool:
+    return (logger._run_id if isinstance(logger, MLFlowLogger) else logger._experiment) is not None
 
 
 def mlflow_client(logger: MLFlowLogger) -> Any:

@@ -3,6 +3,7 @@
 import json
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
@@ -98,6 +99,36 @@ def test_a_branch_another_store_and_a_given_run_are_not_the_folders_run():
     assert runs_of(elsewhere) == [("FINISHED", [3])]
     fit(FedAvg(), 2, "run", "last", logger=mlflow(run_id=mlflow().run_id))
     assert runs_of(logger) == [("FINISHED", [1]), ("FINISHED", [2]), ("FINISHED", [2])]
+
+
+def test_one_logger_gives_two_fits_two_runs_in_the_local_store(monkeypatch):
+    pytest.importorskip("mlflow")
+    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE")
+    logger = MLFlowLogger(tracking_uri=f"sqlite:///{Path('mlflow.db').absolute()}")
+    for rounds, folder in ((1, "a"), (2, "b"), (3, "a")):
+        fit(FedAvg(), rounds, folder, "last", logger=logger)
+    assert runs_of(logger) == [("FINISHED", [1, 2, 3]), ("FINISHED", [1, 2])]
+
+
+def test_each_folder_has_its_own_wandb_run_unless_the_user_opened_one(monkeypatch):
+    wandb, opened = pytest.importorskip("wandb"), []
+
+    def start(id=None, **_):
+        opened.append(id or f"new{len(opened)}")
+        wandb.run = mock.MagicMock(id=opened[-1])
+        return wandb.run
+
+    monkeypatch.setattr(wandb, "run", None)
+    monkeypatch.setattr(wandb, "init", start)
+    monkeypatch.setattr(wandb, "finish", lambda: setattr(wandb, "run", None))
+    first = fit(FedAvg(), 1, "a", logger=(logger := WandbLogger()))
+    first.test(verbose=False)
+    fit(FedAvg(), 1, "b", logger=WandbLogger())
+    fit(FedAvg(), 1, "c", logger=logger)
+    first.test(verbose=False)
+    start("the user's")
+    fit(FedAvg(), 1, "d", logger=WandbLogger())
+    assert opened == ["new0", "new1", "new2", "new0", "the user's"]
 
 
 def with_wandb(stop_after):
