@@ -19,6 +19,7 @@ from plfed.training.log import as_scalar, is_batch_mean
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import run_head
 from plfed.training.objective import Features, Objective
+from plfed.utils.devices import weights_left_in_place
 from plfed.utils.seeding import python_rng_state
 
 Loss = Callable[..., Any]
@@ -224,7 +225,7 @@ def stacked(model: BoundModule, batch: Batch | None = None) -> Iterator[Stack]:
     before, model.context.stacked = watches and python_rng_state(), True
     try:
         guard = model.attributes.unchanged() if watches else nullcontext()
-        with guard, model.precision.under_vmap(), BatchingRules(stack):
+        with weights_left_in_place(model.module), guard, model.precision.under_vmap(), BatchingRules(stack):
             yield stack
     finally:
         model.context.stacked = False

@@ -21,6 +21,7 @@ from plfed.utils.host_memory import host_memory
 log = logging.getLogger("plfed")
 
 HOST = torch.device("cpu")
+PINNED_BYTES = 256 * 2**20  # More than a batch, so that only whole data sets go in pieces.
 Determinism = bool | Literal["warn"]
 
 
@@ -106,7 +107,13 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
     backend, copies = torch.get_device_module(device), _copy_stream(device)
     with backend.stream(copies):
-        moved = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        if tensor.nbytes <= PINNED_BYTES:
+            moved = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        else:  # torch keeps pinned blocks for good, and can reuse one only when its copy has ended.
+            moved, step = torch.empty(tensor.shape, dtype=tensor.dtype, device=device), PINNED_BYTES // tensor.itemsize
+            for target, piece in zip(moved.view(-1).split(step), tensor.reshape(-1).split(step), strict=True):
+                target.copy_(piece.pin_memory(), non_blocking=True)
+                copies.synchronize()
     (steps := backend.current_stream(device)).wait_stream(copies)
     moved.record_stream(steps)
     return moved
@@ -165,6 +172,19 @@ def recurrent_kernels(
     if has_cudnn(device) and (backward_in_eval or autocast_dtype == torch.bfloat16):
         return _switched_off(torch.backends.cudnn)
     return _switched_off(torch.backends.mkldnn) if is_host(device) and autocast_dtype else nullcontext()
+
+
+@contextmanager
+def weights_left_in_place(module: torch.nn.Module) -> Iterator[None]:
+    """On CUDA, recurrent layers move new weights into one buffer, which fails for those that ``vmap`` made."""
+    layers = [own for own in module.modules() if isinstance(own, torch.nn.RNNBase)]
+    for layer in layers:
+        vars(layer)["flatten_parameters"] = lambda: None
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("flatten_parameters", None)
 
 
 @contextmanager

@@ -198,7 +198,7 @@ def _autocast(operation, dtype=None):
 
 
 def _module():
-    stream = SimpleNamespace(wait_stream=lambda other: None)
+    stream = SimpleNamespace(wait_stream=lambda other: None, synchronize=_wait)
     return SimpleNamespace(
         is_available=lambda: True,
         is_initialized=lambda: True,

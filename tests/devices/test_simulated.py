@@ -146,6 +146,17 @@ def test_the_room_of_resident_data_is_given_back():
     assert on_device(resident) == ["sim", "cpu", "sim"]
 
 
+def uploaded_in_pieces():
+    device, pin, sizes = simulated.install(), torch.Tensor.pin_memory, []
+    devices.PINNED_BYTES, torch.Tensor.pin_memory = 40, lambda own: sizes.append(own.nbytes) or pin(own)
+    return devices.upload(torch.arange(24.0).view(4, 6).T, device).cpu(), sizes
+
+
+def test_a_data_set_is_pinned_a_bounded_piece_at_a_time():
+    moved, sizes = on_device(uploaded_in_pieces)
+    assert moved.equal(torch.arange(24.0).view(4, 6).T) and sizes == [40, 40, 16]
+
+
 def around_a_body_on_the_device():
     model = models.GaussianModel(nn.Linear(6, 4).to(simulated.install()), width=2)
     model.build(scenarios.vectors(1, 4).info)

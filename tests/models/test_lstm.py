@@ -2,9 +2,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import TensorDataset
 
+from plfed import FederatedDataModule, FederatedTrainer
+from plfed.algorithms import FedAvg
 from plfed.data import DataInfo
-from plfed.models import LSTM
+from plfed.models import LSTM, SplitModel
 
 TOKENS = torch.tensor([[3, 1, 4, 1], [5, 2, 0, 0], [6, 0, 0, 0]])
 
@@ -53,3 +56,23 @@ def test_word_vectors_are_frozen_and_follow_the_vocabulary():
 def test_data_that_is_not_text_is_refused():
     with pytest.raises(ValueError, match="vocab_size"):
         LSTM().build(DataInfo((20,), 2))
+
+
+def test_a_stock_recurrent_layer_is_batched_where_cudnn_would_move_its_weights(monkeypatch):
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.out = nn.GRU(3, 4, batch_first=True), nn.Linear(4, 2)
+
+        def forward(self, x):
+            return self.out(self.gru(x)[0][:, -1])
+
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda self: [w.data_ptr() for w in self._flat_weights])
+    torch.manual_seed(0)
+    sites = {name: TensorDataset(torch.randn(8, 5, 3), torch.arange(8) % 2) for name in "abc"}
+    model, found = SplitModel(Reader(), head="out"), []
+    for executor in ("batched", "loop"):
+        trainer = FederatedTrainer(1, barebones=True, executor=executor, precision="64-true")
+        trainer.fit(model, FederatedDataModule.from_clients(sites), FedAvg())
+        found.append(trainer.global_state_dict())
+    torch.testing.assert_close(*found)
