@@ -91,6 +91,14 @@ class Averaging(Aggregator):
         state: dict[str, Any] = {"model": shared_part(server, self.part)}
         return state if self.server_optimizer is None else state | {"optimizer": {}}
 
+    def select(self, server: Server) -> Sequence[int]:
+        if self.part == "body" and not ~server.state["model"].part:
+            raise ValueError(
+                "This algorithm keeps the head private, and the model has none, so it would be FedAvg. Use that; or "
+                "give a language model a `lora_rank`, with `personal` set to lora_b or adapter."
+            )
+        return super().select(server)
+
     def aggregate(self, server: Server, uploads: Uploads) -> None:
         self.move_towards(server, self.reduce(server, server.state["model"], uploads))
 

@@ -1,5 +1,6 @@
 """The arithmetic of a run: the weights' type, autocast and loss scaling."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,7 @@ class Precision:
     """One of Lightning's precision settings. Weights, corrections and averages never drop below float32."""
 
     name: str = "32-true"
+    float16_base: bool = False
 
     @classmethod
     def parse(cls, value: str | int) -> "Precision":
@@ -48,17 +50,17 @@ class Precision:
         """The type that the weights are converted to; ``None`` keeps the module's own."""
         return torch.float64 if self.name == "64-true" else None
 
-    def for_weights(self, dtype: torch.dtype) -> "Precision":
-        """The precision really in use when the weights have ``dtype``."""
+    def for_weights(self, dtype: torch.dtype, base: Iterable[torch.Tensor] = ()) -> "Precision":
+        """The precision really in use when the weights have ``dtype``, beside the tensors of a frozen ``base``."""
         if dtype != torch.float64:
-            return self
+            return Precision(self.name, any(tensor.dtype == torch.float16 for tensor in base))
         if _AUTOCAST[self.name] is not None:
             raise ValueError(f"`precision` is {self.name}, but the model is in float64. Call `model.float()` first.")
         return Precision("64-true")
 
     @property
     def scales_loss(self) -> bool:
-        return self.name == "16-mixed"
+        return self.name == "16-mixed" or self.float16_base
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:

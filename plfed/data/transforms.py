@@ -39,11 +39,14 @@ class CropAndFlip:
     def __init__(self, padding: int = 4, flip: bool = True, fill: int = 0) -> None:
         self.padding, self.flip, self.fill = padding, flip, fill
 
-    def __call__(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
+    def __call__(self, inputs: Tensor, generator: torch.Generator, *others: torch.Generator) -> Tensor:
+        """With ``others``, each generator draws for an equal share of the images, in turn."""
+        generators = generator, *others
         count, _, height, width = inputs.shape
         span = 2 * self.padding + 1
         # One even range serves the two offsets and the coin, so that one draw and one transfer are enough.
-        draws = upload(torch.randint(2 * span, (3, count), generator=generator), inputs.device)
+        drawn = [torch.randint(2 * span, (3, count // len(generators)), generator=own) for own in generators]
+        draws = upload(torch.cat(drawn, 1), inputs.device)
         top, left, _ = draws // 2
         windows = F.pad(inputs, [self.padding] * 4, value=self.fill).unfold(2, height, 1).unfold(3, width, 1)
         crops = windows[torch.arange(count, device=inputs.device), :, top, left]

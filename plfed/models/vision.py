@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plfed.data.info import DataInfo
+from plfed.models.pretrained.pixels import Cast, Pixels, Preprocess
 from plfed.models.split import WrappedModel
 from plfed.models.surgery import load_weights, without
 from plfed.utils.checks import check_count
@@ -27,9 +28,12 @@ class TorchvisionModel(WrappedModel):
         head: The names of the submodules that form the head. The default is the last layer.
         weights: ``DEFAULT`` or another of torchvision's names for weights to download, or a safetensors or PyTorch
             file, or an export's folder. The default is a random start.
-        image_size: The side that images are resized to before they enter the network.
+        image_size: The side that images are resized to before they enter the network, in place of the weights' own.
         num_classes: The number of classes. Give it to build the network without data. Data with more enlarges the head.
+        preprocess: Whether weights that torchvision names get images resized and normalised as in their training.
     """
+
+    _entry: "_AsRGB"
 
     def __init__(
         self,
@@ -38,12 +42,13 @@ class TorchvisionModel(WrappedModel):
         weights: str | None = None,
         image_size: int | None = None,
         num_classes: int | None = None,
+        preprocess: bool = True,
         **kwargs: Any,
     ) -> None:
         from torchvision import models
 
         super().__init__(**kwargs)
-        self.name, self.weights, self._head_choice = name.lower(), weights, head
+        self.name, self.weights, self._head_choice, self.preprocess = name.lower(), weights, head, preprocess
         if self.name not in (names := models.list_models(models)):
             choices = ", ".join(get_close_matches(self.name, names, n=5) or names)
             raise ValueError(f"torchvision has no classifier called {name!r}. Try one of: {choices}.")
@@ -66,6 +71,10 @@ class TorchvisionModel(WrappedModel):
         info = self._take_task(info, self._least_classes)
         self.regression = info.num_classes is None
         self._resize(info.num_targets if info.num_classes is None else max(info.num_classes, self._least_classes))
+        if (self._entry.steps is not None) != bool(self._download and self.preprocess):
+            self._set_entry()
+        if self._entry.steps is not None:
+            self._entry.steps[0].expect(info, self.name)
         training = self.training
         try:
             with torch.no_grad():
@@ -90,13 +99,30 @@ class TorchvisionModel(WrappedModel):
             load_weights(network, self.weights, replaceable=(name, *_SIDE_OUTPUTS))
         self._outputs = outputs
         vars(self)["network"] = network  # Its layers are registered below, through the body and the head.
+        vars(self)["_entry"] = _AsRGB(self.image_size)
+        self._set_entry()
         if self.head_names == (name,) and isinstance(old, nn.Linear):
             # As a true `head(body(x))`, the body's features can be computed once and kept.
-            self.body = nn.Sequential(_AsRGB(self.image_size), without(network, name))
+            self.body = nn.Sequential(self._entry, without(network, name))
             self.head = network.get_submodule(name)
         else:
-            self.body, self.head = _AsRGB(self.image_size), network
+            self.body, self.head = self._entry, network
             vars(self)["parts"] = self._nested_parts
+
+    def _set_entry(self) -> None:
+        """What images pass through before the network."""
+        from torchvision import models
+        from torchvision.transforms import v2
+
+        if not (self._download and self.preprocess):
+            self._entry.steps = None
+            return
+        own, side = models.get_model_weights(self.name)[self._download].transforms(), self.image_size
+        steps = [
+            v2.Resize((side, side) if side else own.resize_size, own.interpolation),
+            v2.CenterCrop(side or own.crop_size),
+        ]
+        self._entry.steps = nn.Sequential(Pixels(Preprocess(v2.Compose(steps), own.mean, own.std)), Cast(self.network))
 
     def _new_network(self) -> nn.Module:
         from torchvision import models
@@ -116,11 +142,15 @@ class TorchvisionModel(WrappedModel):
 
 
 class _AsRGB(nn.Module):
+    steps: Any
+
     def __init__(self, size: int | None) -> None:
         super().__init__()
         self.size = size
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.steps is not None:
+            return self.steps(images)
         if self.size is not None and images.shape[-2:] != (self.size, self.size):
             images = F.interpolate(images, self.size, mode="bilinear", antialias=self.size < images.shape[-1])
         return images.expand(-1, 3, -1, -1)

@@ -40,6 +40,8 @@ class Changed(NamedTuple):
 
 
 CHANGED = (
+    Changed("TorchvisionModel", "preprocess", was=False, now=True, revision=2),
+    Changed("TransformersModel", "_default_length", was=512, now=10**9, revision=2),
     Changed("SupervisedModel", "_reads_label_rows", was=False, now=True, revision=1),
     Changed("FedBN", "refresh_statistics", was=None, now=True, revision=2),
 )

@@ -18,6 +18,7 @@ from plfed.data import FederatedDataModule
 from plfed.data.samples.batches import INPUT_KEYS, TARGET_KEYS
 from plfed.data.samples.loaders import TRANSFER_HOOKS, OwnSample, is_own
 from plfed.data.samples.tensors import TensorRows, tensor_rows
+from plfed.data.transforms import CropAndFlip
 from plfed.training.module.binding import BoundModule
 from plfed.utils.devices import free_memory, has_float64, is_host, upload
 from plfed.utils.internals import tree_flatten, tree_leaves
@@ -123,7 +124,10 @@ class BatchLoader:
         augment, transform = self.data.augment, self.data.transform
         if augment is not None and batch is not None:
             generators = (torch.Generator().manual_seed(batch.seed(i, "augment")) for i in range(len(batch)))
-            samples = map_inputs(samples, lambda x: torch.cat(list(map(augment, x.chunk(len(batch)), generators))))
+            if type(augment) is CropAndFlip:
+                samples = map_inputs(samples, lambda x: augment(x, *generators))
+            else:
+                samples = map_inputs(samples, lambda x: torch.cat(list(map(augment, x.chunk(len(batch)), generators))))
         return samples if transform is None else map_inputs(samples, transform)
 
     def cast(self, tensor: Tensor) -> Tensor:

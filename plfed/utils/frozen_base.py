@@ -23,11 +23,13 @@ class FrozenBase:
         keys: Their keys in the module's state dict.
         adapted: Whether trainable layers lie among them. They then run in training mode, so that dropout and
             activation checkpointing work. Normalisation statistics stay as they are in either case.
+        revision: The Hub's branch, tag or commit, if one was named.
     """
 
     name: str
     keys: frozenset[str]
     adapted: bool = False
+    revision: str | None = None
 
     def describe(self, state: Mapping[str, Any]) -> dict[str, str]:
         """The name, and a checksum of the types, shapes and values that the module's ``state`` holds under the keys."""
@@ -36,7 +38,9 @@ class FrozenBase:
             tensor = state[key].detach().cpu().contiguous()
             digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
             digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        return {"name": self.name, "sha256": digest.hexdigest()}
+        return {"name": self.name, "sha256": digest.hexdigest()} | (
+            {"revision": self.revision} if self.revision else {}
+        )
 
 
 def describe_base(module: nn.Module) -> dict[str, str] | None:

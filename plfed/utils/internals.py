@@ -160,3 +160,8 @@ def merge_states(metric: Metric, states: list[dict[str, Any]]) -> None:
 
 def relu_backward(gradient: Tensor, inputs: Tensor) -> Tensor:
     return torch.ops.aten.threshold_backward.default(gradient, inputs, 0)
+
+
+def assert_later(condition: Tensor, message: str) -> None:
+    """Fail when the device reaches a false ``condition``, so that the host need not wait for it."""
+    torch._assert_async(condition, message)

@@ -31,3 +31,9 @@ def test_augmentation_draws_from_its_generator_alone():
     assert torch.equal(first, second)
     assert torch.equal(torch.get_rng_state(), before)
     assert torch.equal(CropAndFlip(padding=0, flip=False)(batch, torch.Generator()), batch)
+
+
+def test_clients_that_are_augmented_in_one_call_get_what_each_would_alone():
+    images, augment = torch.arange(6 * 16, dtype=torch.uint8).view(6, 1, 4, 4), CropAndFlip(2)
+    first, second = ([torch.Generator().manual_seed(seed) for seed in range(3)] for _ in range(2))
+    assert augment(images, *first).equal(torch.cat(list(map(augment, images.chunk(3), second))))

@@ -6,6 +6,7 @@ from torchvision import models
 from plfed.client import overrides
 from plfed.data import DataInfo
 from plfed.models import TorchvisionModel
+from plfed.runs.migration import Migration
 
 SMALL = "shufflenet_v2_x0_5"
 
@@ -36,6 +37,25 @@ def test_pretrained_weights_fill_the_body_whether_downloaded_or_local(monkeypatc
         model = TorchvisionModel(SMALL, weights=weights, freeze_body=True, num_classes=3)
         assert torch.equal(model.state_dict()["conv1.0.weight"], stored["conv1.0.weight"])
         assert [tuple(p.shape) for p in model.parameters() if p.requires_grad] == [(3, 1024), (3,)]
+
+
+def test_named_weights_get_images_as_they_were_trained_on_them_unless_a_stored_run_did_not(monkeypatch):
+    weights = models.get_model_weights(SMALL).DEFAULT
+    monkeypatch.setattr(
+        models.WeightsEnum, "get_state_dict", lambda *args, **kwargs: models.get_model(SMALL).state_dict()
+    )
+    model, seen = TorchvisionModel(SMALL, weights="DEFAULT", num_classes=2).eval(), []
+    model.network.conv1.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    pixels = torch.randint(256, (1, 3, 40, 32), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    info, given = DataInfo((3, 40, 32), 2, pixel_mean=(0.5,), pixel_std=(0.5,)), pixels / 127.5 - 1
+    model.build(info)
+    model(given)
+    # torchvision's two resizing kernels round differently, by one shade in 255.
+    torch.testing.assert_close(seen[-1], weights.transforms()(pixels), atol=1.01 / 255 / 0.224, rtol=0)
+    Migration(1).attributes(model)
+    model.build(info)
+    model(given)
+    assert seen[-1].equal(given)
 
 
 def test_a_new_label_set_changes_the_last_layer_only():

@@ -69,12 +69,11 @@ def test_a_language_model_learns_responses_and_writes_them(saved):
     name = saved("gpt2")
     model = f"--model TransformersModel --model.name {name} --model.lr 0.01"
     data = f"{REVIEWS} --data.label_column null --data.pair_column reply --data.batch_size 8"
-    with pytest.warns(UserWarning, match="no task head"):
-        run(f"fit {model} --model.max_new_tokens 3 --algorithm FedAvg {data} --trainer.max_rounds 15 {QUIET}")
-        run("export --config run --output models")
-        run("predict --export models --client site0 --input new.txt --output out.csv")
-        with pytest.raises(ValueError, match="continuing prompts"):
-            run("predict --config run")
+    run(f"fit {model} --model.max_new_tokens 3 --algorithm FedAvg {data} --trainer.max_rounds 15 {QUIET}")
+    run("export --config run --output models")
+    run("predict --export models --client site0 --input new.txt --output out.csv")
+    with pytest.raises(ValueError, match="continuing prompts"):
+        run("predict --config run")
     own, tokenizer = hf.AutoModelForCausalLM.from_pretrained(name), hf.AutoTokenizer.from_pretrained(name)
     own.load_state_dict(load_file("models/site0.safetensors"))
     for text, row in zip(TEXTS, rows("out.csv"), strict=True):

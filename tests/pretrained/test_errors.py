@@ -7,7 +7,6 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-import torch
 
 from plfed.algorithms import FedAvg, FedPer
 from plfed.data import Digits
@@ -109,6 +108,5 @@ def test_data_of_the_wrong_kind(saved):
 
 
 def test_a_language_model_has_no_task_head_to_keep(saved):
-    with pytest.warns(UserWarning, match="has no task head"):
-        fitted = fit(TransformersModel(saved("gpt2"), lora_rank=2, personal="head"), clients(labelled=False), FedPer())
-    torch.testing.assert_close(fitted.client_state_dict("a"), fitted.client_state_dict("b"))
+    with pytest.raises(ValueError, match="keeps the head private, and the model has none"):
+        fit(TransformersModel(saved("gpt2"), lora_rank=2, personal="head"), clients(labelled=False), FedPer())

@@ -27,7 +27,7 @@ class Lora:
     freeze_a: bool
     second: bool
 
-    def apply(self, peft: Any, network: nn.Module, head: Sequence[str]) -> nn.Module:
+    def apply(self, peft: Any, network: nn.Module, head: Sequence[str], revision: str | None) -> nn.Module:
         """``network`` as a ``PeftModel`` in which only the adapters train. The ``head`` gets none."""
         layers = {name: layer for name, layer in network.named_modules() if _can_be_adapted(layer)}
         spared = [name for name in layers if is_within(name, head)]
@@ -45,7 +45,7 @@ class Lora:
                 fan_in_fan_out=transposed,
             )
 
-        adapted = peft.get_peft_model(network, config(), SHARED)
+        adapted = peft.get_peft_model(network, config(), SHARED, revision=revision)
         if self.second:
             adapted.add_adapter(PERSONAL, config())
             adapted.base_model.set_adapter([SHARED, PERSONAL])
@@ -83,7 +83,9 @@ def is_within(name: str, modules: Collection[str]) -> bool:
     return f"{name}.".startswith(tuple(f"{module}." for module in modules))
 
 
-def find_base(network: nn.Module, name: str, own: Collection[str], adapted: bool) -> FrozenBase | None:
+def find_base(
+    network: nn.Module, name: str, own: Collection[str], adapted: bool, revision: str | None = None
+) -> FrozenBase | None:
     """The network's frozen tensors, but for the adapters' and those of the modules or tensors ``own``."""
     state = network.state_dict(keep_vars=True)
     kept = {id(tensor) for key, tensor in state.items() if is_within(key, own) or ".lora_" in key}
@@ -92,7 +94,7 @@ def find_base(network: nn.Module, name: str, own: Collection[str], adapted: bool
         for key, value in state.items()
         if isinstance(value, Tensor) and not (value.requires_grad or id(value) in kept)
     )
-    return FrozenBase(name, keys, adapted) if keys else None
+    return FrozenBase(name, keys, adapted, revision) if keys else None
 
 
 def train_in_float32(layer: nn.Module) -> None:

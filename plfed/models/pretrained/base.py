@@ -1,6 +1,5 @@
 """What the pretrained models share: adapters, the choice of what is personal, the frozen base and AdamW."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -44,6 +43,7 @@ class PretrainedModel(WrappedModel):
     """
 
     extra: str
+    revision: str | None = None
 
     def __init__(
         self,
@@ -125,14 +125,16 @@ class PretrainedModel(WrappedModel):
         if self._float == torch.float64:
             network.double()
         if self._lora is not None:
-            network = self._lora.apply(require("peft", self.extra), network, head)
+            network = self._lora.apply(require("peft", self.extra), network, head, self.revision)
             head = [PREFIX + name for name in head]
         elif self.freeze_body:
             network.requires_grad_(False)
         for name in head:
             train_in_float32(network.get_submodule(name).requires_grad_(True))
         self.head_names = (*head, *self._personal_layers(network, bool(head)))
-        self.frozen_base = find_base(network, self.name, head, self._lora is not None) if self._frozen else None
+        self.frozen_base = (
+            find_base(network, self.name, head, self._lora is not None, self.revision) if self._frozen else None
+        )
         if self.weights is not None:
             load_weights(network, self.weights, replaceable=head, base=self.frozen_base)
         self._outputs = outputs
@@ -143,12 +145,6 @@ class PretrainedModel(WrappedModel):
             return factors(network, "lora_A", PERSONAL) + factors(network, "lora_B", PERSONAL)
         if self.personal == "lora_b" or (self.personal is None and not has_head and self._lora is not None):
             return factors(network, "lora_B")
-        if not has_head:
-            warnings.warn(
-                "A language model has no task head, so an algorithm that keeps the head private keeps nothing. "
-                "Set `lora_rank`, and `personal` to lora_b or adapter.",
-                stacklevel=1,
-            )
         return []
 
     def configure_optimizers(self) -> Any:

@@ -1,11 +1,19 @@
 """Gives a pretrained network its images as it was trained on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from plfed.data.info import DataInfo
+from plfed.utils.devices import is_host, upload
+from plfed.utils.internals import assert_later
+
+_NOT_PIXELS = (
+    "The model normalises images itself, and these are not in [0, 1]. Give it 8-bit pixels or values in [0, 1]; or set "
+    "`preprocess=False` for images that are prepared already."
+)
 
 
 class Pixels(nn.Module):
@@ -36,11 +44,41 @@ class Pixels(nn.Module):
         if images.dtype == torch.uint8:
             return images
         if self._normalised is not None:
-            mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in self._normalised)
+            mean, std = _by_channel(self._normalised, images)
             images = images * std + mean
-        elif not torch.compiler.is_exporting() and (images.min() < -1e-3 or images.max() > 1 + 1e-3):
-            raise ValueError(
-                "The model normalises images itself, and these are not in [0, 1]. Give it 8-bit pixels or values in "
-                "[0, 1]; or set `preprocess=False` for images that are prepared already."
-            )
+        elif not torch.compiler.is_exporting():
+            fits = (images.min() >= -1e-3) & (images.max() <= 1 + 1e-3)
+            if not is_host(images.device):
+                assert_later(fits, _NOT_PIXELS)
+            elif not fits:
+                raise ValueError(_NOT_PIXELS)
         return (images * 255).round().clamp(0, 255).to(torch.uint8)
+
+
+@dataclass
+class Preprocess:
+    """Resizes 8-bit images, and normalises them."""
+
+    resize: Callable[[Tensor], Tensor]
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        images = self.resize(pixels) / 255
+        mean, std = _by_channel((self.mean, self.std), images)
+        return (images - mean) / std
+
+
+class Cast(nn.Module):
+    """Brings images to the type of the network's first layer."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        vars(self)["network"] = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.to(next(vars(self)["network"].parameters()).dtype)
+
+
+def _by_channel(rows: Sequence[Sequence[float]], like: Tensor) -> list[Tensor]:
+    return [upload(torch.tensor(row, dtype=like.dtype), like.device).view(-1, 1, 1) for row in rows]

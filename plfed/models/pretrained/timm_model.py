@@ -1,18 +1,16 @@
 """timm's image networks, by name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from plfed.data.info import DataInfo
 from plfed.models.pretrained.base import PretrainedModel
 from plfed.models.pretrained.loading import check_available, explained, require
-from plfed.models.pretrained.pixels import Pixels
+from plfed.models.pretrained.pixels import Cast, Pixels, Preprocess
 from plfed.models.surgery import without
 from plfed.utils.checks import check_count
 
@@ -60,11 +58,11 @@ class TimmModel(PretrainedModel):
         timm, inner = require("timm", self.extra), getattr(network, "get_base_model", lambda: network)()
         settings = timm.data.resolve_data_config({"img_size": self.image_size}, model=inner)
         resize = _as_with_pillow(timm.data.create_transform(**settings, normalize=False))
-        pixels = Pixels(_Preprocess(resize, settings["mean"], settings["std"]) if self.preprocess else None)
+        pixels = Pixels(Preprocess(resize, settings["mean"], settings["std"]) if self.preprocess else None)
         pixels.channels = settings["input_size"][0]
         vars(self)["network"] = network  # Its layers are registered below, through the body and the head.
         vars(self).pop("parts", None)
-        entry = nn.Sequential(pixels, _Cast(network))
+        entry = nn.Sequential(pixels, Cast(network))
         if self._ends_in_head(network, entry, settings["input_size"]):
             # As a true `head(body(x))`, a frozen body's features can be computed once and kept.
             self.body = entry.append(without(network, self.head_names[0]))
@@ -97,29 +95,6 @@ def _as_with_pillow(pipeline: Any) -> Any:
     steps = pipeline.transforms
     pipeline.transforms = [v2.Resize(s.size, s.interpolation) if isinstance(s, Resize) else s for s in steps]
     return pipeline
-
-
-@dataclass
-class _Preprocess:
-    resize: Callable[[Tensor], Tensor]
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        images = self.resize(pixels) / 255
-        mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
-        return (images - mean) / std
-
-
-class _Cast(nn.Module):
-    """Brings images to the type of the network's first layer."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        vars(self)["network"] = network
-
-    def forward(self, images: Tensor) -> Tensor:
-        return images.to(next(vars(self)["network"].parameters()).dtype)
 
 
 def _source(timm: Any, name: str) -> str:

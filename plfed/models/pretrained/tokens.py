@@ -18,10 +18,10 @@ def is_texts(value: Any) -> bool:
 
 
 class Tokens:
-    """A Transformers tokenizer, which cuts texts at ``max_length`` tokens and says so."""
+    """A tokenizer that cuts texts at ``max_length`` and says so. It pads a classifier's on ``side``."""
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
-        self.tokenizer, self.max_length, self._warned = tokenizer, max_length, False
+    def __init__(self, tokenizer: Any, max_length: int, side: str = "right") -> None:
+        self.tokenizer, self.max_length, self._side, self._warned = tokenizer, max_length, side, False
 
     def encode(self, texts: Sequence[str], others: Sequence[str] | None = None) -> dict[str, Tensor]:
         """The inputs of a classifier, for texts or pairs of them."""
@@ -32,8 +32,8 @@ class Tokens:
             encoded = self.tokenizer(*columns, truncation=True, max_length=self.max_length)
         if empty := [text for text, ids in zip(texts, encoded["input_ids"], strict=True) if not ids]:
             raise ValueError(f"The text {empty[0]!r} has no tokens, so there is nothing to classify. Leave it out.")
-        inputs = {name: _padded(rows, 0) for name, rows in encoded.items()}
-        return inputs | self._masked(encoded["input_ids"])
+        inputs = {name: _padded(rows, 0, self._side) for name, rows in encoded.items()}
+        return inputs | self._masked(encoded["input_ids"], self._side)
 
     def to_learn(self, prompts: Sequence[str], texts: Sequence[str]) -> tuple[dict[str, Tensor], Tensor]:
         """The inputs and labels of a language model that writes each text after its prompt, which is not learnt.

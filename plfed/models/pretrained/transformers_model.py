@@ -20,9 +20,10 @@ from plfed.models.pretrained.loading import check_available, explained, require
 from plfed.models.pretrained.pixels import Pixels
 from plfed.models.pretrained.tokens import Tokens, is_texts
 from plfed.utils.checks import check_choice, check_count
+from plfed.utils.devices import upload
 
 Task = Literal["auto", "classification", "regression", "causal_lm"]
-DEFAULT_MAX_LENGTH = 512
+NO_LIMIT = 10**9
 
 
 class TransformersModel(PretrainedModel):
@@ -34,13 +35,14 @@ class TransformersModel(PretrainedModel):
         name: The model's name on the Hugging Face Hub, or a folder that ``save_pretrained`` wrote.
         task: With ``auto`` the data decides: by its classes, by its numbers, or by having no labels, which makes a
             causal language model.
-        max_length: The most tokens of a text that are read. The default is 512, or the model's limit if that is lower.
+        max_length: The most tokens of a text that are read. The default is the model's own limit.
         max_new_tokens: The most tokens that a language model writes when it predicts.
         revision: The Hub's branch, tag or commit.
         trust_remote_code: Whether to run the Python code that comes with the model.
     """
 
     extra = "transformers"
+    _default_length = NO_LIMIT
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class TransformersModel(PretrainedModel):
         self.task = check_choice("task", task, get_args(Task))
         self.max_length = None if max_length is None else check_count("max_length", max_length, 4)
         self.max_new_tokens = check_count("max_new_tokens", max_new_tokens)
+        self.revision = revision
         self._origin = {"revision": revision, "trust_remote_code": trust_remote_code}
         require("transformers", self.extra)
         check_available(self.name, revision)
@@ -88,7 +91,8 @@ class TransformersModel(PretrainedModel):
 
     @cached_property
     def _limit(self) -> int:
-        return min(self.tokenizer.model_max_length, getattr(self._config, "max_position_embeddings", None) or 10**9)
+        limits = self.tokenizer.model_max_length, getattr(self._config, "max_position_embeddings", None) or 0
+        return min([NO_LIMIT, *(limit for limit in limits if limit > 0)])
 
     @cached_property
     def _tokens(self) -> Tokens:
@@ -96,7 +100,10 @@ class TransformersModel(PretrainedModel):
             raise ValueError(
                 f"`max_length` is {self.max_length}. Give at most {self._limit}, which {self.name} can read."
             )
-        return Tokens(self.tokenizer, self.max_length or min(self._limit, DEFAULT_MAX_LENGTH))
+        # RoBERTa and its like count two positions that no token can take, as in 514.
+        length = self.max_length or min(self._limit - self._limit % 4, self._default_length)
+        by_last = getattr(self._config, "summary_type", None) == "last"  # Elsewhere, left padding shifts positions.
+        return Tokens(self.tokenizer, length, "left" if by_last else "right")
 
     @property
     def writes_text(self) -> bool:
@@ -104,6 +111,7 @@ class TransformersModel(PretrainedModel):
         return self._outputs == 0
 
     def build(self, info: DataInfo) -> None:
+        vars(self).pop("_tokens", None)
         if self.pixels is not None:
             self.pixels.expect(info, self.name)
         elif info.vocab_size is not None or len(info.input_shape) > 1:
@@ -137,6 +145,10 @@ class TransformersModel(PretrainedModel):
             raise ValueError(
                 f"{self.name} lacks {len(lacking)} tensors of {type(network).__name__}, such as {lacking[0]}, which "
                 "would be random. Choose a model that suits the task."
+            )
+        if not outputs:  # The checkpoint's penalties, beams and the like would change which tokens are predicted.
+            network.generation_config = self._library.GenerationConfig(
+                eos_token_id=network.generation_config.eos_token_id
             )
         if hasattr(network.config, "use_cache"):
             network.config.use_cache = False
@@ -175,7 +187,7 @@ class TransformersModel(PretrainedModel):
             inputs, target = self._tokens.to_learn(
                 *((inputs, target) if is_texts(target) else ([""] * len(inputs), inputs))
             )
-            return self._on_device(inputs), target.to(self.device)
+            return self._on_device(inputs), upload(target, self.device)
         return inputs if self._outputs is None else self._encoded(inputs), target
 
     def _encoded(self, inputs: Any) -> Any:
@@ -186,7 +198,7 @@ class TransformersModel(PretrainedModel):
         return self._on_device(self._tokens.encode(*columns))
 
     def _on_device(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        return {name: upload(tensor, self.device) for name, tensor in inputs.items()}
 
     def forward(self, inputs: Any) -> Tensor:
         """The logits for images, for a list of texts, for two lists that form pairs, or for tokenized texts."""
@@ -254,7 +266,7 @@ def task_head(network: Any) -> list[str]:
 
 def _pixel_values(processor: Any, pixels: Tensor) -> Tensor:
     encoded = processor(pixels, input_data_format="channels_first", return_tensors="pt")
-    return encoded["pixel_values"].to(pixels.device)
+    return upload(encoded["pixel_values"], pixels.device)
 
 
 @contextmanager

@@ -40,7 +40,7 @@ class BoundModule:
     ) -> None:
         self.module, self.device = module, device
         self.layout = Layout(module, device, precision.dtype, movable)
-        self.precision = precision.for_weights(self.layout.dtype)
+        self.precision = precision.for_weights(self.layout.dtype, self.layout.base.values())
         self.context, self.rounds = context_of(module), RoundCounter()
         self.trainer = TrainerStandIn(module, FederatedDataModule())
         self.modes, self.attachments = Modes(module, self.layout), 0
