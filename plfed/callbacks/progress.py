@@ -86,5 +86,5 @@ def print_scores(scores: Mapping[str, float], title: str) -> None:
 def _score_of(name: str, scores: Mapping[str, float]) -> str:
     """The score whose row a figure stands in. One that has no pooled value is known by its spread."""
     stem, _, end = name.rpartition("_")
-    is_spread = f"_{end}" in SPREAD and (stem in scores or f"{stem}_worst10" in scores)
+    is_spread = f"_{end}" in SPREAD and (stem in scores or f"{stem}_std" in scores)
     return stem if is_spread or end == "undefined" else name

@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch.optim import Optimizer, lr_scheduler
 
 from plfed.client import ClientModule
-from plfed.scoring.accumulation import higher_is_better
+from plfed.metrics.directions import higher_is_better, unknown_direction
 from plfed.training.optimization.optimizers import parse_optimizers
 
 
@@ -18,7 +18,7 @@ class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
 
     Args:
         monitor: A column of ``metrics.csv``, such as ``val/personal/accuracy``.
-        mode: Whether ``min`` or ``max`` is better. The default follows the score's name.
+        mode: Whether ``min`` or ``max`` is better. A standard score, such as a loss or an accuracy, needs none.
     """
 
     def __init__(
@@ -28,7 +28,9 @@ class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
         mode: Literal["min", "max"] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(optimizer, mode=mode or ("max" if higher_is_better(monitor, {}) else "min"), **kwargs)
+        if (higher := higher_is_better(monitor) if mode is None else mode == "max") is None:
+            raise ValueError(unknown_direction(monitor))
+        super().__init__(optimizer, mode=mode or ("max" if higher else "min"), **kwargs)
         self.monitor = monitor
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from plfed.backends.simulation import Simulation
 from plfed.core.algorithm import Algorithm
 from plfed.core.options import Options
+from plfed.metrics import directions
 from plfed.runs.run import Run
 from plfed.scoring import accumulation
 from plfed.scoring.client_models import ClientModels
@@ -72,11 +73,14 @@ class RunView:
         """From ``on_round_end``: save this round, and keep it as the checkpoint ``best``."""
         self._run.progress.best_round = self.current_round
 
-    def higher_is_better(self, name: str) -> bool:
-        """The direction of the score with this full name."""
+    def higher_is_better(self, name: str) -> bool | None:
+        """The direction of the score with this full name, or ``None`` if it is neither declared nor a standard one."""
         metrics = accumulation.named_metrics(self._simulation.model.module.configure_metrics())
-        metric = name.split("/", 2)[-1].removesuffix("_mean").removesuffix("_worst10")
-        return not name.endswith("_std") and accumulation.higher_is_better(metric, metrics)
+        metric = metrics.get(directions.OVER_CLIENTS.sub("", name.split("/", 2)[-1]))
+        if metric is not None and metric.higher_is_better is not None:
+            return metric.higher_is_better
+        latest = next((row for row in reversed(self.history) if name in row), None)
+        return False if name.endswith("_std") else directions.higher_is_better(name, latest)
 
     @property
     def _run(self) -> Run:

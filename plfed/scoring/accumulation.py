@@ -16,13 +16,13 @@ from torchmetrics import Metric, MetricCollection
 
 from plfed.client import Metrics
 from plfed.cluster.ranks import Ranks
+from plfed.metrics.directions import higher_is_better
 from plfed.utils.devices import download
 
 COMPUTED = "computed"  # The reduction of a score that was worked out once from all of a client's samples.
 REDUCTIONS = {"mean": np.add, "sum": np.add, "max": np.maximum, "min": np.minimum}
 UNDEFINED = "_undefined"
 _ROWS_AT_ONCE = 4096
-_LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|mape|nll|bce|brier|ece\b|perplexity|distance", re.IGNORECASE)
 
 
 def named_metrics(configured: Metrics) -> dict[str, Metric]:
@@ -37,18 +37,13 @@ def named_metrics(configured: Metrics) -> dict[str, Metric]:
     return dict(configured)
 
 
-def higher_is_better(name: str, metrics: Mapping[str, Metric]) -> bool:
-    """A score's direction: its metric's own, or else what its name suggests."""
-    declared = metrics[name].higher_is_better if name in metrics else None
-    return not _LOWER_IS_BETTER.search(name) if declared is None else declared
-
-
-def spread(name: str, values: Sequence[float] | np.ndarray, higher: bool) -> dict[str, float]:
-    """The mean over clients, its standard deviation (of the population), and the mean of the worst tenth."""
+def spread(name: str, values: Sequence[float] | np.ndarray, higher: bool | None) -> dict[str, float]:
+    """The mean over clients, its standard deviation (of the population) and, given a direction, the worst tenth's."""
     ordered, tenth = np.sort(values), math.ceil(len(values) / 10)
     with np.errstate(invalid="ignore", over="ignore"):
         figures = ordered.mean(), ordered.std(), (ordered[:tenth] if higher else ordered[-tenth:]).mean()
-    return {f"{name}_{end}": float(value) for end, value in zip(("mean", "std", "worst10"), figures, strict=True)}
+    ends = ("mean", "std") if higher is None else ("mean", "std", "worst10")
+    return {f"{name}_{end}": float(value) for end, value in zip(ends, figures, strict=False)}
 
 
 def scalars_of(name: str, result: Any) -> Iterator[tuple[str, Tensor | None]]:
@@ -72,7 +67,7 @@ class Column:
 
     clients: np.ndarray
     values: np.ndarray
-    higher: bool
+    higher: bool | None
     pooled: float | None
     undefined: int
 
@@ -181,7 +176,7 @@ class ScoreTable:
         found: dict[str, Column] = {}
         for (name, reduction), pieces in sorted(entries.items(), key=lambda item: item[0][1] != COMPUTED):
             if name not in found:
-                direction = higher.get(name, higher_is_better(name, {}))
+                direction = higher.get(name, higher_is_better(name))
                 found[name] = self._column(name, reduction, np.concatenate(pieces, axis=1), direction)
         for column in found.values() if alone else ():
             column.pooled = float(column.values[0]) if len(column.values) else None
@@ -190,7 +185,7 @@ class ScoreTable:
                 found[name] = Column(np.empty(0, int), np.empty(0), True, value, 0)
         return found
 
-    def _column(self, name: str, reduction: str, entries: np.ndarray, higher: bool) -> Column:
+    def _column(self, name: str, reduction: str, entries: np.ndarray, higher: bool | None) -> Column:
         owners, values, weights = entries[:, entries[0].argsort(kind="stable")]
         clients, starts = np.unique(owners.astype(int), return_index=True)
         with np.errstate(invalid="ignore", divide="ignore"):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from plfed.scoring.accumulation import higher_is_better
+from plfed.metrics.directions import higher_is_better
 
 # Pooled over clients, these reward a personal model for knowing how common a class is at its own client.
 RANKING_METRICS = ("auroc", "average_precision")
@@ -60,4 +60,4 @@ def direction(summaries: Iterable[Mapping[str, Any]], metric: str) -> int:
             mean, worst = summary.get(f"{name}_mean"), summary.get(f"{name}_worst10")
             if mean is not None and worst is not None and not math.isclose(mean, worst):
                 return 1 if worst < mean else -1
-    return 1 if higher_is_better(metric, {}) else -1
+    return 1 if higher_is_better(metric) is not False else -1

@@ -65,6 +65,30 @@ def test_early_stopping_keeps_its_count_and_its_decision_through_a_resume():
         assert scripted(max_rounds, "run", "last", callbacks=stopping).current_round == expected
 
 
+class Logs(Scripted):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def validation_step(self, batch, batch_idx):
+        self.log(self.name, VAL[self.current_round - 1])
+
+
+@pytest.mark.parametrize(("name", "last"), [("val_iou", 3), ("cherry_accuracy", 3), ("val/dice_loss", 2)])
+def test_a_logged_name_is_monitored_in_the_direction_of_its_standard_score(name, last):
+    assert fit(FedAvg(), 6, model=Logs(name), callbacks=EarlyStopping(name, patience=1)).current_round == last
+
+
+@pytest.mark.parametrize("name", ["regret", "accuracy_drop", "neg_loss", "terrain"])
+def test_another_scores_direction_is_never_guessed(name):
+    with pytest.raises(ValueError, match=f"higher val/personal/{name} is better. Set `mode`"):
+        fit(FedAvg(), 2, "stopped", model=Logs(name), callbacks=EarlyStopping(name))
+    fitted = fit(FedAvg(), 2, model=Logs(name))
+    assert f"val/personal/{name}_worst10" not in fitted.history[-1]
+    with pytest.raises(FileNotFoundError):
+        fitted.validate(ckpt_path="best")
+
+
 def test_what_cannot_be_monitored_is_refused():
     with pytest.raises(ValueError, match="selected on test data"):
         EarlyStopping("test/personal/accuracy")
