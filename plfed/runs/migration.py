@@ -43,6 +43,7 @@ CHANGED = (
     Changed("TorchvisionModel", "preprocess", was=False, now=True, revision=2),
     Changed("TransformersModel", "_default_length", was=512, now=10**9, revision=2),
     Changed("SupervisedModel", "_reads_label_rows", was=False, now=True, revision=1),
+    Changed("Table HuggingFace Sent140", "_rules", was=2, now=3, revision=2),
     Changed("FedBN", "refresh_statistics", was=None, now=True, revision=2),
 )
 

@@ -1,4 +1,4 @@
-"""Whatever drops, merges or retypes a table's values is reported, and an option overrides it."""
+"""A table's cells are read as they are meant, or refused with the option that settles the doubt."""
 
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plfed.data import Table
-from plfed.data.io.tables import delimited, rows
+from plfed.data.io.tables import rows
 from plfed.data.overview import show_partition
 from tests.data.test_table import PROPERTY, column_of, load, stacked
 
@@ -19,6 +19,7 @@ def table(cells, labels=(0, 1), header="site,x,y"):
 
 
 def columns(data):
+    data.setup()
     return {column["name"]: column for column in data.preprocessing()["columns"]}
 
 
@@ -115,9 +116,11 @@ def test_a_gap_is_never_a_class_or_a_category(code, task, caplog):
 
 
 def test_merged_spellings_are_reported_and_can_be_kept_apart(caplog):
+    assert columns(load(table(["East", "EAST", "NA"])))["x"]["categories"] == [None, "east"]
+    assert "'East' = 'EAST'" in caplog.text and "count as empty: 'NA'" in caplog.text
     content = table(["AA", "Aa", "aa", "NA"], ["Rr", "RR", "x", "x"])
-    assert columns(load(content))["x"]["categories"] == [None, "aa"]
-    assert all(text in caplog.text for text in ("'AA' = 'Aa' = 'aa'", "'Rr' = 'RR'", "count as empty: 'NA'"))
+    with pytest.raises(ValueError, match=r"'Rr' = 'RR'.*`exact_columns`"):
+        load(content)
     caplog.clear()
     data = load(content, exact_columns=["x", "y"])
     assert (columns(data)["x"]["categories"], data.info.class_names) == (["AA", "Aa", "NA", "aa"], ("RR", "Rr", "x"))
@@ -131,15 +134,62 @@ def test_a_dash_beside_a_plus_is_a_result():
 
 
 @pytest.mark.parametrize(
-    "cells", [["72 kg", "80 kg"], ["14:35", "9:10"], ["2024-03", "2024-04"], ["<0.5"] * 20 + list(range(12))]
+    ("cells", "expected", "unit"),
+    [
+        (["72 kg", "80,5kg", "NA", "0"], [72, 80.5, None, 0], "kg"),
+        (["1 day", "1 200 days"], [1, 1200], "day"),
+        (["-3.5°C", "1°C"], [-3.5, 1], "°C"),
+        (["22 kg/m2", "31 kg/m2"], [22, 31], "kg/m2"),
+        (["$3", "4 USD", "5"], [3, 4, 5], "$"),
+        (["50%", "0"], [0.5, 0], "%"),
+    ],
 )
-def test_measurements_that_become_categories_are_reported(cells, caplog):
-    load(table(cells), categorical_columns=["x"])
-    assert not caplog.text
-    load(table(cells))
-    assert "Column 'x': it counts as" in caplog.text
-    with pytest.raises(ValueError, match=r"row 2.*not a number"):
-        load(table(cells), numeric_columns=["x"])
+def test_amounts_of_one_unit_are_numbers(cells, expected, unit, caplog):
+    assert column_of(cells) == pytest.approx(expected, abs=1e-4)
+    assert (columns(Table("t.csv", "y", "site"))["x"]["unit"], caplog.text) == (unit, "")
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["$20", "¥3000"], r"row 2: column 'x' holds '\$20', and .*row 3.*'¥3000', in another unit"),
+        (["50%", "50"], "another unit"),
+        (["72 kg", "160 lb"], "another unit"),
+        (["5k", "500"], "another unit"),
+        ([f"14:{minute}" for minute in range(10, 30)] * 2, "`date_format`"),
+        (["<0.5"] * 20 + list(range(12)), "seem to be amounts"),
+        (["train", "TEST", ""], "`split_column`"),
+        (["31.01.65", "01.02.70"], "'31.01.65', of either century"),
+    ],
+)
+def test_a_doubtful_column_is_refused_until_it_is_declared(cells, message):
+    with pytest.raises(ValueError, match=message):
+        load(table(cells))
+    assert len(columns(load(table(cells), categorical_columns=["x"]))["x"]["categories"]) == len(set(cells))
+
+
+@pytest.mark.parametrize("cells", [["1st", "2nd"], ["1 low", "2 mid", "3 high"], ["18-24", "65+"], ["4G", "wifi"]])
+def test_a_few_levels_that_begin_with_digits_are_categories(cells, caplog):
+    assert (len(columns(load(table(cells)))["x"]["categories"]), caplog.text) == (len(cells), "")
+
+
+def test_labels_and_new_rows_keep_to_one_unit():
+    with pytest.raises(ValueError, match=r"column 'y'.*another unit"):
+        load(table([1, 2], ["$2.5", "€3.5"]))
+    data = load(table(["10 kg", "30 kg"]))
+    Path("new.csv").write_text("x\n40\n")
+    assert data.read_inputs("new.csv").dataset.tensors[0].tolist() == [[2]]
+    Path("new.csv").write_text("x\n40 lb\n")
+    with pytest.raises(ValueError, match="'40 lb', but the training rows had kg"):
+        data.read_inputs("new.csv")
+
+
+@pytest.mark.parametrize("other", ["North", "Total"])
+def test_a_slip_is_no_client(other):
+    content = f"site,x,y\n{other},1,0\nnorth,2,1\n"
+    with pytest.raises(ValueError, match=rf"column 'site'.*'{other}'.*`exact_columns`"):
+        load(content)
+    assert set(load(content, exact_columns=["site"]).clients.train) == {other, "north"}
 
 
 def test_months_and_times_are_read_by_a_date_format():
@@ -152,11 +202,7 @@ def test_months_and_times_are_read_by_a_date_format():
     ("cells", "options", "message"),
     [
         (list("ppqqr"), {"max_categories": 2}, "1 rare categories, in 1 training rows, get no input"),
-        (["50%", "50"], {}, "50% counts as 0.5"),
-        (["$3", "€3"], {}, "Not all cells have that unit"),
         (["1", "unknown", "2"], {}, "count as empty: 'unknown'"),
-        (["train", "test"], {}, "`split_column`"),
-        (["31.01.65", "01.02.70"], {}, "1969 to 2068"),
     ],
 )
 def test_other_changes_are_reported(cells, options, message, caplog):
@@ -186,14 +232,14 @@ def test_a_merged_cell_counts_in_each_of_its_rows():
 def test_a_long_file_is_refused_before_its_rows_are_read(monkeypatch):
     monkeypatch.setattr(rows, "MAX_CELLS", 900)
     assert len(load(table(range(300)) + "\n" * 2000).clients.train["a"]) == 300
-    monkeypatch.delattr(delimited, "collect")
+    monkeypatch.delattr(rows, "_data_rows")
     with pytest.raises(ValueError, match="more than 900 cells"):
         load(table(range(500)))
 
 
 def test_partition_shows_what_every_column_became(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    lines = [f"a;p{row};{row},5;{['Aa', 'aa'][row % 2]};13.01.2024;x;{row % 2}" for row in range(30)]
+    lines = [f"a;p{row};{row},5;{['Ab', 'ab'][row % 2]};13.01.2024;x;{row % 2}" for row in range(30)]
     show_partition(load("\n".join(["site;id;kg;gene;seen;note;y", *lines]), ignore_columns=["note"]))
     assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line.strip()][1:10] == [
         "t.csv ascii, semicolons, header in row 1, decimal comma, dates as %d.%m.%Y",
@@ -201,7 +247,7 @@ def test_partition_shows_what_every_column_became(capsys, monkeypatch):
         "site the client",
         "id left out; it holds another text in nearly every row, as an identifier does",
         "kg a number from 0.5 to 29.5",
-        "gene 1 category: aa; different spellings count as one: 'Aa' = 'aa'",
+        "gene 1 category: ab; different spellings count as one: 'Ab' = 'ab'",
         "seen a date from 2024-01-13 to 2024-01-13",
         "y the label: 2 classes",
         "note not read",

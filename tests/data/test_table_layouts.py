@@ -25,6 +25,8 @@ def site(*values):
         ("north.csv", "north_test.csv", "north_val.csv", "south.csv"),
         ("north_train.csv", "north-TEST.csv", "north.dev.tsv", "south.txt"),
         ("train/north.csv", "test/north.csv", "val/north_val.csv", "train/south.csv"),
+        ("north/train.csv", "north/test.csv", "north/data_val.csv", "south/data.csv"),
+        ("train/north/a.csv", "test/north/a.csv", "val/north/a.csv", "train/south/a.csv"),
     ],
 )
 def test_files_are_split_by_their_names(names):
@@ -34,9 +36,9 @@ def test_files_are_split_by_their_names(names):
     assert data.preprocessing()["columns"][0]["mean"] == 2.5
 
 
-def test_a_name_need_not_mean_a_split(caplog):
-    assert list(folder({"blood_test.csv": site(1, 2), "scan.csv": site(3)}).clients.train) == ["blood_test", "scan"]
-    assert "give it as `test_path`" in caplog.text
+def test_a_name_that_may_mean_a_split_is_refused():
+    with pytest.raises(ValueError, match=r"blood_test\.csv.*`test_path`.*`splits_by_name`"):
+        folder({"blood_test.csv": site(1, 2), "scan.csv": site(3)})
     assert len(folder({"scan_test.csv": site(4)}, splits_by_name=False).clients.train) == 3
 
 
@@ -63,10 +65,12 @@ def test_no_message_advises_training_on_test_rows():
         load("site,x,y\na,1,0\nb,2,1\n", test_path="t.csv")
 
 
-def test_what_a_folder_holds_besides_is_reported(caplog):
-    data = folder({"a.csv": site(1, 2), "b.csv.gz": "", "notes.txt": "Ask Monday.", "README.txt": "Two sites."})
+@pytest.mark.parametrize("name", ["b.csv.gz", "b.jsonl", "b.txt"])
+def test_no_clients_file_is_passed_over(name):
+    data = folder({"a.csv": site(1, 2), "a.csv.gz": "", "schema.json": "{}", "README.txt": "Two sites."})
     assert list(data.clients.train) == ["a"]
-    assert "b.csv.gz" in caplog.text and "notes.txt" in caplog.text and "README" not in caplog.text
+    with pytest.raises(ValueError, match=rf"{name}.*client's table"):
+        folder({name: "x,outcome\n1,0\n"})
 
 
 def test_a_split_column():

@@ -3,22 +3,18 @@
 import csv
 import io
 import sys
+import zipfile
 from datetime import date
 from pathlib import Path
-from unittest import mock
 
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pyarrow import parquet
 
 from plfed.data import Table
-from plfed.data.io.tables import delimited
 from plfed.data.io.tables.files import read_sheet
 from plfed.data.io.tables.formats import TableFile
 from plfed.data.io.tables.header import Wanted
-from tests.data.test_table import PROPERTY
 
 HEADER = ["site", "body weight", "ward", "seen", "outcome"]
 ROWS = [
@@ -47,6 +43,7 @@ def workbook(*pages):
         page = book.create_sheet()
         for row in rows:
             page.append(row)
+    book.create_chartsheet().add_chart(sys.modules["openpyxl.chart"].BarChart())
     book.save(stream)
     return stream.getvalue()
 
@@ -115,46 +112,48 @@ def test_damaged_and_foreign_files_are_refused(start, message):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    monkeypatch.setitem(sys.modules, "python_calamine", None)
     with pytest.raises(ImportError, match=r"\[excel\]"):
         read(b"PK\3\4")
 
 
-ODD_CELLS = [
-    "1",
-    "2",
-    "a",
-    " a",
-    "",
-    " ",
-    '"a,b"',
-    '"a""b"',
-    '"a\nb"',
-    ' "a,b"',
-    '"',
-    'a"b',
-    "é",
-    "Total",
-    "x",
-    "#",
-    "\0",
-]
-ODD_LINES = st.lists(st.sampled_from(ODD_CELLS), min_size=3, max_size=3).map(",".join) | st.sampled_from(
-    ["", "x,y,z", "note", "1,2,3,", "1,2,3,4", "Total,1,2", "1,2,3", "1,2,3"]
+def test_a_cell_may_be_long_and_span_lines():
+    remark = "a, b\n" * 40_000 + "c"
+    Path("t.csv").write_text(f'x,y\n"{remark}",0\nd,1\n')
+    sheet = read_sheet(TableFile(Path("t.csv")), Wanted(["y"]))
+    assert (sheet.columns["x"].texts(), sheet.lines.tolist()) == ([remark, "d"], [2, 40_003])
+
+
+def test_a_file_in_two_encodings_is_refused_until_one_is_named():
+    with pytest.raises(ValueError, match=r"partly UTF-8.*`encoding`"):
+        read(text().encode() + text().encode("cp1252"))
+    alike = text().replace("west", "„groß“")  # In Windows-1252, its last two bytes are a letter of UTF-8.
+    assert read(alike.encode("cp1252"), encoding="cp1252") == read(alike)
+
+
+@pytest.mark.parametrize(
+    ("cell", "weight"),
+    [
+        ("><f>1+2</f><v>3</v>", 3),
+        (' t="str"><f>""</f><v></v>', None),
+        (' t="e"><f>1/0</f><v>#DIV/0!</v>', None),
+        ("><v>0</v>", 0),
+        ("><f>1+2</f><v/>", "refused"),
+        ('><f t="shared" si="0"/>', "refused"),
+        ("><f>1+2</f><v>0</v>", "refused"),  # As XlsxWriter saves it, in a workbook that is marked as not computed.
+    ],
 )
+def test_a_formula_counts_as_its_stored_value_or_is_refused(cell, weight):
+    def rows(weight):
+        return [[ROWS[0][0], weight, *ROWS[0][2:]], *ROWS[1:]]
 
-
-@settings(PROPERTY, max_examples=200)
-@given(st.lists(ODD_LINES, max_size=5), st.sampled_from([1, 12, 1000]), st.booleans())
-def test_blocks_of_lines_are_read_as_single_lines_are(lines, block, to_predict):
-    Path("t.csv").write_text("\n".join(["x,y,z", *["1,2,3"] * 100, *lines]), encoding="utf-8")
-
-    def cells(**changes):
-        try:
-            with mock.patch.multiple(delimited, **changes):
-                sheet = read_sheet(TableFile(Path("t.csv")), Wanted(["y"], to_predict=to_predict))
-        except ValueError as error:
-            return str(error)
-        return sheet.lines.tolist(), [column.texts() for column in sheet.columns.values()]
-
-    assert cells(_BLOCK=block) == cells(_regular_block=lambda *_: None)
+    old, stream = zipfile.ZipFile(io.BytesIO(workbook([["=1+1"]], [HEADER, *rows(70.5)]))), io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b' t="n"><v>70.5</v>', cell.encode()))
+    if weight == "refused":
+        with pytest.raises(ValueError, match=r"row 2: column 'body weight'.*formula with no stored value"):
+            read(stream.getvalue())
+        assert read(stream.getvalue(), ignore_columns=["body weight"])[1].input_shape == (4,)
+    else:
+        assert read(stream.getvalue()) == read(text(rows=rows(weight)))

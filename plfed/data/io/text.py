@@ -1,7 +1,7 @@
 """Reads text files however an editor or a spreadsheet saved them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import TextIOWrapper
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,7 @@ import chardet
 from plfed.data.io.files import existing
 
 MAX_TEXT_BYTES = 4 * 2**30
-UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "latin-1")
 
 
 def read_text(path: str | PathLike[str]) -> str:
@@ -22,32 +22,19 @@ def read_text(path: str | PathLike[str]) -> str:
         FileNotFoundError: If there is no such file.
         ValueError: If the file is not text, is cut short or is larger than 4 GiB.
     """
-    with opened_text(file := existing_file(path)) as stream:
-        text = stream.read()
-    if "\0" in text:
-        raise _not_text(file, text.count("\n", 0, text.index("\0")) + 1)
-    return text.lstrip("\ufeff")
+    return text_and_encoding(existing_file(path))[0]
 
 
-def opened_text(
-    file: Path, encoding: str | None = None, start: IO[bytes] | None = None
-) -> AbstractContextManager[TextIOWrapper]:
-    """A text file to be read as :func:`read_text` does, or in ``encoding``. With ``start``, that piece of it alone."""
+def text_and_encoding(file: Path, encoding: str | None = None) -> tuple[str, str]:
+    """What :func:`read_text` gives, or the text in ``encoding``; and the encoding's name."""
     if (size := file.stat().st_size) > MAX_TEXT_BYTES:
         raise ValueError(f"{file} holds {size / 2**30:.1f} GiB, and the limit for a text file is 4 GiB. Split it.")
-    return decoded(start or file.open("rb"), file, size + 1, errors="replace" if start else "strict", encoding=encoding)
-
-
-def without_zero_bytes(lines: Iterable[str], file: Path, first: int = 1) -> Iterator[str]:
-    """A file's lines from line ``first``. The file is refused at the first sign that it is not text."""
-    for number, line in enumerate(lines, first):
-        if "\0" in line:
-            raise _not_text(file, number)
-        yield line
-
-
-def _not_text(file: Path, line: int) -> ValueError:
-    return ValueError(f"{file} is not a text file: line {line} holds a zero byte. Save it as UTF-8 text.")
+    with decoded(file.open("rb"), file, size + 1, encoding=encoding) as stream:
+        text = stream.read()
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{file} is not a text file: line {line} holds a zero byte. Save it as UTF-8 text.")
+    return text.lstrip("\ufeff"), stream.encoding.lower()
 
 
 def existing_file(path: str | PathLike[str]) -> Path:
@@ -59,26 +46,16 @@ def existing_file(path: str | PathLike[str]) -> Path:
 
 @contextmanager
 def decoded(
-    binary: IO[bytes],
-    name: object,
-    examined: int = 2**28,
-    legacy: Sequence[str] = ("cp1252", "latin-1"),
-    errors: str = "strict",
-    encoding: str | None = None,
+    binary: IO[bytes], name: object, examined: int = 2**28, errors: str = "strict", encoding: str | None = None
 ) -> Iterator[TextIOWrapper]:
     """A stream of bytes as text, in ``encoding`` or in the one that its first ``examined`` bytes have. Closes it."""
     with binary:
-        encoding = (
-            encoding
-            or chardet.detect(
-                binary.read(examined),
-                max_bytes=examined,
-                include_encodings=(*UNICODE, *legacy),
+        if encoding is None:
+            encoding = chardet.detect(
+                binary.read(examined), max_bytes=examined, include_encodings=_ENCODINGS, no_match_encoding="utf-8",
                 prefer_superset=True,
-                no_match_encoding="utf-8",
-            )["encoding"]
-        )
-        binary.seek(0)
+            )["encoding"]  # fmt: skip
+            binary.seek(0)
         try:
             yield TextIOWrapper(binary, encoding or "utf-8", errors)
         except UnicodeDecodeError as error:

@@ -193,9 +193,8 @@ class HuggingFace(WordDataModule):
             report_unlabelled(sheet, targets)
         self._first_test = training
         self.class_names, sheet = targets.class_names, sheet.take(targets.present)
-        owners = (
-            None if self.client_column is None else read_owners(sheet, sheet.columns[column_key(self.client_column)])
-        )
+        owner = None if self.client_column is None else sheet.columns[column_key(self.client_column)]
+        owners = None if owner is None else read_owners(sheet, owner, self._values(sheet))
         return targets, owners, int(targets.present[:training].sum())
 
     def _texts(

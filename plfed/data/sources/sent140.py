@@ -1,18 +1,17 @@
 """Sentiment140: tweets by author."""
 
-import codecs
 import csv
 import logging
 import zipfile
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from sys import intern
 from typing import IO, Any
 
 import numpy as np
 
-from plfed.data.io.files import check_size, existing, is_stray, visible_files
+from plfed.data.io.files import CURRENT_RULES, check_size, existing, is_stray, visible_files
 from plfed.data.io.text import MAX_TEXT_BYTES, decoded
 from plfed.data.partitions import Samples
 from plfed.data.sources.leaf import leaf_blocks, leaf_files
@@ -23,6 +22,8 @@ log = logging.getLogger(__name__)
 Tweets = Iterator[tuple[str, str, int]]
 _POLARITIES = {"0": 0, "4": 1}
 _NEUTRAL = "2"
+# The vocabulary of a run of release 0.2.0 was read as UTF-8, with each stray byte as its Windows-1252 letter.
+_STORED_LETTERS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
 
 
 class Sent140(WordDataModule):
@@ -53,10 +54,10 @@ class Sent140(WordDataModule):
     def _splits(self) -> list[Tweets]:
         root = existing(self.root)
         if root.is_file() and root.suffix.lower() != ".json":
-            return [_raw_tweets(root)]
+            return [_raw_tweets(root, self._rules)]
         for suffix in (".csv", ".zip") if root.is_dir() else ():
             if name := _training_file([file.name for file in visible_files(root, [suffix], recursive=False)]):
-                return [_raw_tweets(root / name)]
+                return [_raw_tweets(root / name, self._rules)]
         try:
             return [_leaf_tweets(files) for files in leaf_files(root)]
         except FileNotFoundError:
@@ -72,10 +73,10 @@ def _training_file(names: list[str]) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
-def _raw_tweets(file: Path) -> Tweets:
+def _raw_tweets(file: Path, rules: int) -> Tweets:
     if file.suffix.lower() != ".zip":
         check_size(file, file.stat().st_size, MAX_TEXT_BYTES)
-        yield from _csv_tweets(file.open("rb"), file)
+        yield from _csv_tweets(file.open("rb"), file, rules)
         return
     try:
         with zipfile.ZipFile(file) as archive:
@@ -83,26 +84,21 @@ def _raw_tweets(file: Path) -> Tweets:
             if (name := _training_file(names)) is None:
                 raise ValueError(f"{file} holds no training CSV. Give Sentiment140's trainingandtestdata.zip.")
             check_size(file / name, archive.getinfo(name).file_size, MAX_TEXT_BYTES)
-            yield from _csv_tweets(archive.open(name), file / name)
+            yield from _csv_tweets(archive.open(name), file / name, rules)
     except zipfile.BadZipFile as error:
         raise ValueError(f"Cannot read {file}: {error}. Fetch it again.") from None
 
 
-def _stray_byte(error: Any) -> tuple[str, int]:
-    """The published file is UTF-8, but for some bytes of Windows-1252."""
-    byte = error.object[error.start]
-    return bytes([byte]).decode("cp1252", "ignore") or chr(byte), error.start + 1
-
-
-codecs.register_error("plfed-sent140", _stray_byte)
-
-
-def _csv_tweets(binary: IO[bytes], file: Path) -> Tweets:
+def _csv_tweets(binary: IO[bytes], file: Path, rules: int) -> Tweets:
     neutral, started = 0, False
-    with decoded(binary, file, 2**20, legacy=(), errors="plfed-sent140") as stream:
-        top = stream.readlines(20_000)
+    with decoded(binary, file, 2**20, errors="replace") as stream:
+        lines: Iterator[str] = stream
+        if rules != CURRENT_RULES and not stream.encoding.lower().startswith(("utf-16", "utf-32")):
+            stream.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+            lines = (line.translate(_STORED_LETTERS) for line in stream)
+        top = list(islice(lines, 150))
         separator = max(",;\t", key=lambda mark: sum(line.lstrip('"')[1:].lstrip('"')[:1] == mark for line in top))
-        rows = csv.reader(chain(top, stream), delimiter=separator, skipinitialspace=True, strict=True)
+        rows = csv.reader(chain(top, lines), delimiter=separator, skipinitialspace=True, strict=True)
         try:
             for row in rows:
                 polarity = row[0].strip() if row else ""

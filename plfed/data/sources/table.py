@@ -10,9 +10,8 @@ import numpy as np
 
 from plfed.data.encoded import EncodedDataModule
 from plfed.data.inputs import Inputs, Request
-from plfed.data.io.files import FIRST_RULES
 from plfed.data.io.tables.files import read_sheets
-from plfed.data.io.tables.folders import SPLITS, find_splits, table_files
+from plfed.data.io.tables.folders import SPLITS, find_splits
 from plfed.data.io.tables.formats import FileFormat, TableFile, expectation, summarize
 from plfed.data.io.tables.header import Wanted
 from plfed.data.io.tables.sheet import Column, Sheet, column_key, listed
@@ -171,13 +170,7 @@ class Table(EncodedDataModule):
         return values.sheet.columns[column_key(name)]
 
     def _files(self) -> list[TableFile]:
-        if self._rules == FIRST_RULES:
-            tested = [] if self.test_path is None else table_files(self.test_path, loose=False)
-            files = table_files(self.path, loose=False) + [
-                TableFile(f.path, split="test", owner=f.owner) for f in tested
-            ]
-        else:
-            files = find_splits(self.path, self.test_path, self.splits_by_name and self.split_column is None)
+        files = find_splits(self.path, self.test_path, self.splits_by_name and self.split_column is None, self._rules)
         trained = self._pinned.get("formats", {}) if self._pinned and not self._reopened else {}
         names = {name for file in files for name in file.names}
         if unknown := [name for name in self.formats if name not in names]:
@@ -232,7 +225,7 @@ class Table(EncodedDataModule):
         files = {source: sheet.files[source] for source in np.unique(sources).tolist()}
         if self.client_column is not None and not files.keys() <= self._ownerless:
             part = sheet.take(rows)
-            return read_owners(part, part.columns[column_key(self.client_column)])
+            return read_owners(part, part.columns[column_key(self.client_column)], self.encoder.values)
         if self.client_column is None and not Path(self.path).expanduser().is_dir():
             if isinstance(self.partition, Natural):
                 raise ValueError(

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from plfed.data.encoded import Rule, standardisation
-from plfed.data.io.files import check_size
+from plfed.data.io.files import CURRENT_RULES, check_size
 from plfed.data.io.tables.categories import Categories, positions
 from plfed.data.io.tables.folders import SPLITS
+from plfed.data.io.tables.formats import refuse
 from plfed.data.io.tables.sheet import Column, column_key, matches
 from plfed.data.io.tables.values import Values, examples
 
 log = logging.getLogger(__name__)
 
 _FEWEST_IDENTIFIERS = 20
-_MEASURED = r"^[<>≤≥~]?=?\s*[+-]?[.,]?\d"
+_MEASURED = r"^[<>≤≥~]?=?\s*[+-]?[$€£]?[.,]?\d[\d.,:/\s-]*\D*$"
 FORMULA = (
     "Each column in turn. A number gives (value - mean) / std, or 0 if missing, and then, with flag_missing, 1 if "
     "missing and 0 if not; a date is the number of days since 1970. A category gives one value for each of "
@@ -60,8 +61,6 @@ class TableEncoder:
             read = self.values.required_numbers if kind == "number" else self.values.numbers
             numbers = None if kind == "category" else read(column)
             described = self._categories(column, rows) if numbers is None else self._numbers(column, numbers[rows])
-            if numbers is not None and self.features.count(key) == 1:
-                self.values.settle(column, numbers)
             if isinstance(described, str):
                 self.values.remark(column, f"it {described}")
                 advice = " To use it, list it in `categorical_columns`." * (numbers is None)
@@ -77,10 +76,9 @@ class TableEncoder:
         values.report_gaps(column, values.number_gaps(column), numeric=True)
         if (found := _statistics(numbers)) is None:
             return "is empty in the training rows"
-        if not (dated := values.holds_dates(column)):
-            values.report_units(column)
-        shared = found if self.scaling == "pooled" else {}
-        return {"kind": "date" if dated else "number", **shared, "flag_missing": bool(np.isnan(numbers).any())}
+        dated, shared = values.holds_dates(column), found if self.scaling == "pooled" else {}
+        unit = {} if dated or values.rules != CURRENT_RULES else {"unit": values.unit(column)}
+        return {"kind": "date" if dated else "number", **shared, **unit, "flag_missing": bool(np.isnan(numbers).any())}
 
     def _categories(self, column: Column, rows: np.ndarray) -> dict[str, Any] | str:
         values, guessed = self.values, column_key(column.name) not in self.kinds
@@ -98,29 +96,29 @@ class TableEncoder:
             remark = f"{len(counts) - len(kept):,} rare categories, in {lost:,} training rows, get no input"
             values.remark(column, remark, f"Raise `max_categories` from {self.max_categories} to give them one.")
         if guessed:
-            self._report_doubts(column, gaps, list(counts))
+            self._refuse_doubts(column, gaps, list(counts))
         exact = {"exact": True} if values.is_exact(column) else {}
         return {"kind": "category", "categories": [key or None for key in sorted(kept)], **exact}
 
-    def _report_doubts(self, column: Column, gaps: np.ndarray, keys: list[str]) -> None:
-        """Warn of categories that may be meant as something else."""
-        uses = column.uses() * ~gaps
-        measured = matches(column.cells, _MEASURED) & (uses > 0)
-        if 2 * uses[measured].sum() > uses.sum() or len(pc.unique(column.cells.filter(measured))) > 10:
-            self.values.remark(
-                column,
-                f"it counts as {len(keys):,} categories, although it has cells such as {examples(column, measured)}",
-                "If they are categories, list it in `categorical_columns`. For amounts, write plain numbers or list "
-                "the other texts in `missing_values`; for months or times, set `date_format`.",
+    def _refuse_doubts(self, column: Column, gaps: np.ndarray, keys: list[str]) -> None:
+        """Refuse categories that seem to be meant as something else."""
+        used = (column.uses() > 0) & ~gaps
+        measured = matches(column.cells, _MEASURED) & used
+        amounts, texts = (len(pc.unique(column.cells.filter(cells))) for cells in (measured, used))
+        if amounts > max(10, texts / 2):
+            advice = (
+                "amounts. Write them as numbers of one unit, or list the other texts in `missing_values`. For months "
+                "or times, set `date_format`"
             )
-        if len({SPLITS.get(key) for key in keys}) > 1 and all(key in SPLITS for key in keys):
-            advice = "Give it as `split_column`, or test rows are trained on."
-            self.values.remark(column, "it is learned from, although it seems to name each row's split", advice)
+        elif len({SPLITS.get(key) for key in keys if key}) > 1 and all(key in SPLITS for key in keys if key):
+            advice = "the rows' splits. Give it as `split_column`, or test rows are trained on"
+        else:
+            return
+        holds = f"{self.values.sheet.name}: column {column.name!r} holds {examples(column, used)}"
+        otherwise = "If they are categories, list it in `categorical_columns`."
+        refuse(self.values.rules, f"{holds}, which seem to be {advice}. {otherwise}")
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
-        for item in rule["columns"]:
-            if item["kind"] != "category" and (column := self.values.sheet.columns.get(column_key(item["name"]))):
-                self.values.settle(column, self.values.required_numbers(column))
         if rule.get("scaling") != "client":
             return encode_rows(self.values, rule, pooled_scale)
         clients = self.rows_by_client()
@@ -194,6 +192,8 @@ def encode_rows(values: Values, rule: Rule, scales: Scales) -> Tensor:
                 f"{sheet.name}: column {column.name!r} held {item['kind']}s in training, and does not here. Write it "
                 "the same way."
             )
+        if "unit" in item:
+            values.unit(column, item["unit"])
         for rows, scale in scales(item, numbers):
             if scale is not None:
                 block[rows, 0] = np.nan_to_num((numbers[rows] - scale["mean"]) / scale["std"])

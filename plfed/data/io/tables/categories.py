@@ -1,9 +1,11 @@
 """Groups a column's cells into categories."""
 
+import re
 from collections import Counter
 
 import numpy as np
 
+from plfed.data.io.tables.formats import refuse
 from plfed.data.io.tables.sheet import Column
 from plfed.data.io.tables.values import Values, category_key
 
@@ -30,6 +32,11 @@ class Categories:
         if merged:
             listed = "; ".join(" = ".join(map(repr, list(own)[:4])) for own in merged[:3]) + "; ..." * (len(merged) > 3)
             advice = "To keep them apart, list the column in `exact_columns`."
+            if any(all(re.fullmatch(r"(?i)(([a-z])\2)+", text) for text in own) for own in merged):
+                where = f"{self.values.sheet.name}: column {self.column.name!r}"
+                refuse(
+                    self.values.rules, f"{where} has {listed}, which may be genotypes. {advice} Or spell them alike."
+                )
             self.values.remark(self.column, f"different spellings count as one: {listed}", advice)
 
 

@@ -1,7 +1,6 @@
 """Reads a CSV, TSV, JSON Lines, Parquet or xlsx file into cells."""
 
 import json
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -10,32 +9,25 @@ import pyarrow.compute as pc
 
 from plfed.data.io.tables.delimited import read_delimited
 from plfed.data.io.tables.folders import check_distinct, is_loose
-from plfed.data.io.tables.formats import TableFile
+from plfed.data.io.tables.formats import TableFile, refuse
 from plfed.data.io.tables.header import NoSuchTable, Wanted
 from plfed.data.io.tables.rows import check_cells
 from plfed.data.io.tables.sheet import Column, Sheet, as_cell, as_text, change, matches
 from plfed.data.io.tables.workbooks import read_workbook
 from plfed.data.io.text import existing_file, read_text
 
-log = logging.getLogger(__name__)
-
 
 def read_sheets(files: list[TableFile], wanted: Wanted, in_folder: bool) -> list[Sheet]:
-    """Read each file. In a folder, a ``.txt`` or ``.data`` file that is no such table is passed over."""
-    sheets, errors = [], []
+    """Read each file. In a folder, a ``.txt`` or ``.data`` file may be no table at all."""
+    sheets = []
     for file in files:
         try:
             sheets.append(read_sheet(file, wanted))
         except NoSuchTable as error:
             if not (in_folder and is_loose(file.path)):
                 raise
-            errors.append(error)
-    if errors and not any(sheet.files[0].split == "train" for sheet in sheets):
-        raise errors[0]
-    for passed in errors:
-        log.warning("Passed over a file. %s", passed)
+            refuse(wanted.rules, f"{error} If it is no client's table, move it out of the folder.")
     check_distinct([sheet.files[0] for sheet in sheets])
-    pa.default_memory_pool().release_unused()
     return sheets
 
 

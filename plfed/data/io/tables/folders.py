@@ -4,8 +4,8 @@ import logging
 import re
 from pathlib import Path
 
-from plfed.data.io.files import existing, subfolder, visible_files
-from plfed.data.io.tables.formats import TableFile
+from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, existing, is_stray, subfolder, visible_files
+from plfed.data.io.tables.formats import TableFile, refuse
 from plfed.data.io.tables.sheet import tidy
 
 log = logging.getLogger(__name__)
@@ -16,22 +16,30 @@ LOOSE_SUFFIXES = (".txt", ".data", ".dat")
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _UNREAD_SUFFIXES = (".gz", ".zip", ".json", ".jsonl", ".sav", ".dta", ".sas7bdat", ".feather", ".xlsb", ".numbers")
-_ABOUT = re.compile(r"read ?me|licen[cs]e|copying|citation", re.IGNORECASE)
+_ABOUT = re.compile(r"read ?me|licen[cs]e|copying|citation|schema|partition", re.IGNORECASE)
 _WORD = "|".join(SPLITS)
 _NAMED_SPLIT = re.compile(rf"(?:(.+)[ ._-])?({_WORD})|({_WORD})[ ._-](.+)", re.IGNORECASE)
 
 
-def table_files(path: str | Path, loose: bool = True) -> list[TableFile]:
-    """The file at ``path``, or the tables in the folder there, each owned by the client of its name."""
+def table_files(path: str | Path, rules: int = CURRENT_RULES) -> list[TableFile]:
+    """The file at ``path``, or the tables in the folder there, each owned by the client of its name or subfolder."""
     if not (folder := existing(path)).is_dir():
         return [TableFile(folder, owner=tidy(folder.stem))]
-    found = visible_files(folder, SUFFIXES + LOOSE_SUFFIXES * loose, recursive=False)
-    found = [file for file in found if not (is_loose(file) and _ABOUT.search(file.stem))]
+    found = [TableFile(file, owner=tidy(file.stem)) for file in _tables(folder, rules)]
+    for site in [] if found else sorted(own for own in folder.iterdir() if own.is_dir() and not is_stray(own.name)):
+        found += [TableFile(file, owner=tidy(site.name)) for file in _tables(site, rules)]
     if not found:
-        raise FileNotFoundError(f"{folder} holds no .csv, .tsv, .parquet or .xlsx file. Give one file a client.")
-    if unread := [file.name for file in visible_files(folder, _UNREAD_SUFFIXES, recursive=False)]:
-        log.warning("%s: passed over %s. Save any that is a client's table as CSV.", folder, ", ".join(unread[:5]))
-    return [TableFile(file, owner=tidy(file.stem)) for file in found]
+        raise FileNotFoundError(f"{folder} holds no .csv, .tsv, .parquet or .xlsx file. Give each client one.")
+    return found
+
+
+def _tables(folder: Path, rules: int) -> list[Path]:
+    found = visible_files(folder, SUFFIXES + LOOSE_SUFFIXES * (rules != FIRST_RULES), recursive=False)
+    found = [file for file in found if not (is_loose(file) and _ABOUT.search(file.stem))]
+    for file in visible_files(folder, _UNREAD_SUFFIXES, recursive=False):
+        if not _ABOUT.search(file.stem) and not any(file.stem in (own.stem, own.name) for own in found):
+            refuse(rules, f"Cannot read {file}. If it is a client's table, save it as CSV; otherwise move it away.")
+    return found
 
 
 def is_loose(file: Path) -> bool:
@@ -49,31 +57,33 @@ def check_distinct(files: list[TableFile]) -> None:
             )
 
 
-def find_splits(path: str | Path, test_path: str | Path | None, by_name: bool) -> list[TableFile]:
+def find_splits(path: str | Path, test_path: str | Path | None, by_name: bool, rules: int) -> list[TableFile]:
     """The training files, then the test files, then the validation files.
 
     With ``by_name``, ``north_test.csv`` beside ``north.csv`` holds north's test rows, and so does ``test/north.csv``
-    beside ``train/north.csv``. A lone test file that is named after no client has no owner.
+    beside ``train/north.csv``, or ``north/test.csv``. A lone test file that is named after no client has no owner.
     """
     top = existing(path)
+    given = [] if test_path is None else _as_split(test_path, "test", rules)
+    if rules == FIRST_RULES:
+        return table_files(top, rules) + given
     if by_name and top.is_dir() and not visible_files(top, SUFFIXES, recursive=False) and subfolder(top, "train"):
         folders = [(folder, split) for name, split in SPLITS.items() if (folder := subfolder(top, name))]
-        files = [file for folder, split in folders for file in _as_split(folder, split)]
+        files = [file for folder, split in folders for file in _as_split(folder, split, rules)]
     else:
-        files = table_files(top)
-    given = [] if test_path is None else _as_split(test_path, "test")
+        files = table_files(top, rules)
     held = {file.path.resolve() for file in given}
     if not (files := [file for file in files if file.path.resolve() not in held]):
         raise ValueError(f"`test_path` is {test_path}, which is all of the training data too. Give other rows.")
     if by_name and all(file.split == "train" for file in files):
-        _split_by_name(files)
+        _split_by_name(files, rules)
     files += given
     _pair(files)
     return sorted(files, key=lambda file: ("train", "test", "val").index(file.split))
 
 
-def _as_split(path: str | Path, split: str) -> list[TableFile]:
-    return [TableFile(file.path, split=split, owner=file.owner) for file in table_files(path)]
+def _as_split(path: str | Path, split: str, rules: int) -> list[TableFile]:
+    return [TableFile(file.path, split=split, owner=file.owner) for file in table_files(path, rules)]
 
 
 def _parts(name: str | None) -> tuple[str, str | None]:
@@ -83,9 +93,9 @@ def _parts(name: str | None) -> tuple[str, str | None]:
     return match[1] or match[4] or "", SPLITS[(match[2] or match[3]).lower()]
 
 
-def _split_by_name(files: list[TableFile]) -> None:
+def _split_by_name(files: list[TableFile], rules: int) -> None:
     """Set test and validation files apart, if one of them has a partner or is called just that. blood_test has none."""
-    parts = [_parts(file.owner) for file in files]
+    parts = [_parts(file.owner if _parts(file.owner)[1] else tidy(file.path.stem)) for file in files]
     trained = {base for base, split in parts if split in (None, "train")}
     others = [(file, base, split) for file, (base, split) in zip(files, parts, strict=True) if split in ("val", "test")]
     if trained and any(base in trained or not base for _, base, _ in others):
@@ -94,7 +104,8 @@ def _split_by_name(files: list[TableFile]) -> None:
         message = "%s: %s are held out, as their names say. If they are clients, set `splits_by_name` to false."
         log.info(message, files[0].path.parent, ", ".join(file.path.name for file, _, _ in others[:5]))
     elif others and len(files) > 1:
-        log.warning("%s is trained on. If it holds test rows, give it as `test_path`.", others[0][0].path)
+        advice = "If so, give it as `test_path`; if it is a client, set `splits_by_name` to false."
+        refuse(rules, f"{others[0][0].path} is named as if it held test rows. {advice}")
 
 
 def _pair(files: list[TableFile]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from plfed.data.io.files import CURRENT_RULES
 from plfed.utils.checks import check_choice
 
 MIXED = "mixed"
@@ -90,6 +91,12 @@ class TableFile:
         words += [f"dates as {own}" for own in dict.fromkeys(self.shown["date_format"].values())]
         role = [] if self.split == "train" else ["test rows" if self.split == "test" else "validation rows"]
         return ", ".join([*role, *self.layout, *words])
+
+
+def refuse(rules: int, message: str) -> None:
+    """Refuse what may be misread. A stored run whose ``rules`` let it pass goes on reading as it did."""
+    if rules == CURRENT_RULES:
+        raise ValueError(message)
 
 
 def agreed(values: Iterable[str | None]) -> str | None:

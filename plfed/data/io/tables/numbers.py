@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from plfed.data.io.tables.sheet import change, in_pieces, matches
+from plfed.data.io.tables.sheet import change, matches
 
 # What a cell shows of the decimal mark: 12 is the same with EITHER, 1.5 needs a POINT, and 1.234 is UNCLEAR.
 EITHER, POINT, COMMA, UNCLEAR = range(4)
@@ -34,13 +34,6 @@ class Readings(NamedTuple):
 
 def read_numbers(cells: pa.Array, stored: np.ndarray | None = None) -> Readings:
     """Read the ``cells`` that have no number in ``stored``. They may have grouping, a currency or a percent."""
-    pieces = [_read_piece(cells[own], None if stored is None else stored[own]) for own in in_pieces(len(cells))]
-    if all(np.isnan(piece.values).all() for piece in pieces):  # A column of text then takes no further memory.
-        return Readings(np.broadcast_to(np.nan, len(cells)), np.zeros(len(cells), np.int8), np.empty(0))
-    return Readings(*map(np.concatenate, zip(*pieces, strict=True)))
-
-
-def _read_piece(cells: pa.Array, stored: np.ndarray | None) -> Readings:
     point = np.full(len(cells), np.nan) if stored is None else stored.copy()
     comma, written = point.copy(), np.flatnonzero(np.isnan(point))
     cells = cells.take(written) if len(written) < len(cells) else cells
@@ -61,10 +54,6 @@ def _read_piece(cells: pa.Array, stored: np.ndarray | None) -> Readings:
     unclear = has_point & has_comma & (point != comma)
     marks = np.select([unclear, has_point & ~has_comma, has_comma & ~has_point], [UNCLEAR, POINT, COMMA], EITHER)
     return Readings(np.where(has_point, point, comma), marks.astype(np.int8), comma[unclear])
-
-
-def _contains(texts: pa.Array, piece: str) -> np.ndarray:
-    return pc.match_substring(texts, piece).to_numpy(zero_copy_only=False)
 
 
 def _floats(plain: pa.Array) -> np.ndarray:
@@ -97,7 +86,7 @@ def _bare(texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
 def _with_mark(texts: pa.Array, decimal: str) -> np.ndarray:
     group = "," if decimal == "." else "."
     grouped = rf"^[+-]?[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}}([{decimal}]\d*)?$"
-    valid = ~_contains(texts, group) | matches(texts, grouped)
+    valid = ~matches(texts, f"[{group}]") | matches(texts, grouped)
     texts = pc.replace_substring(pc.replace_substring(texts, group, ""), decimal, ".")
     valid &= matches(texts, PLAIN)
     values = np.full(len(texts), np.nan)

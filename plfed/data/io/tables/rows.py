@@ -3,27 +3,24 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from plfed.data.io.files import FIRST_RULES
 from plfed.data.io.tables.formats import TableFile
 from plfed.data.io.tables.header import NAMELESS, TITLE_ROWS, Header, NoSuchTable, Wanted, filled
-from plfed.data.io.tables.sheet import Column, Sheet, column_key, matches, tidy
+from plfed.data.io.tables.sheet import Column, Sheet, column_key, tidy
 
 log = logging.getLogger(__name__)
 
 MAX_CELLS = 100_000_000
-_CHUNK_CELLS = 20_000
 _SUMS = frozenset({"total", "totals", "grand total", "grand totals", "sum", "summe", "gesamt"})
 TOTALS = _SUMS | {"subtotal", "average", "avg", "mean", "median", "mittelwert", "durchschnitt", "moyenne"}
 
-# A row's number and its cells; or the number of a block's first row, and the block as an Arrow table.
-Row = tuple[int, Any]
+Row = tuple[int, list[Any]]  # A row's number and its cells.
 Rows = Iterator[Row]
 
 
@@ -35,8 +32,8 @@ def check_cells(file: TableFile, cells: int) -> None:
         )
 
 
-def collect(file: TableFile, rows: Rows, wanted: Wanted, typed: bool = False) -> Sheet:
-    """The wanted columns of ``rows``, each given with its number. Unless ``typed``, all cells are text."""
+def collect(file: TableFile, rows: Rows, wanted: Wanted, counts: tuple[int, int] | None = None) -> Sheet:
+    """The wanted columns of ``rows``. For a text file, ``counts`` are those of its lines and its separators."""
     top = list(islice(rows, TITLE_ROWS))
     if not any(filled(row) for _, row in top):
         raise NoSuchTable(f"{file.path} is empty. Give a table with a header and rows.")
@@ -44,57 +41,25 @@ def collect(file: TableFile, rows: Rows, wanted: Wanted, typed: bool = False) ->
     names = [tidy(cell) for cell in header.names]
     selected = wanted.select(file, names)
     _report_top(file, top, header, wanted)
+    if counts:  # A line may be empty or a part of a cell, so the separators have a say.
+        check_cells(file, (min(counts[0], counts[1] // max(len(names) - 1, 1)) - TITLE_ROWS) * len(selected))
     pieces: dict[str, list[Any]] = {key: [] for key in selected}
-    lines, count = [], 0
-    for numbers, cells in _chunks(_data_rows(file, chain(top[header.end :], rows), header.names, wanted), len(names)):
-        lines.append(numbers)
-        check_cells(file, (count := count + len(numbers)) * len(selected))
+    data, lines, count = _data_rows(file, chain(top[header.end :], rows), header.names, wanted), [], 0
+    while chunk := list(islice(data, 250)):
+        check_cells(file, (count := count + len(chunk)) * len(selected))
+        lines.append(np.array([line for line, _ in chunk], np.int32))
+        cells = list(zip(*(row for _, row in chunk), strict=False))
         for key, index in selected.items():
-            pieces[key].append(cells[index] if typed else pa.array(cells[index], pa.string()))
+            pieces[key].append(pa.array(cells[index], pa.string()) if counts else cells[index])
     if not lines:
         raise ValueError(f"{file.path} has a header and no rows. Add rows, or remove the file.")
     columns = {
-        key: Column.of_values(str(names[index]), list(chain(*pieces.pop(key))))
-        if typed
-        else Column.of_texts(str(names[index]), pa.chunked_array(pieces.pop(key)))
+        key: Column.of_texts(str(names[index]), pa.chunked_array(pieces.pop(key)))
+        if counts
+        else Column.of_values(str(names[index]), list(chain(*pieces.pop(key))))
         for key, index in selected.items()
     }
     return Sheet.of(file, columns, np.concatenate(lines))
-
-
-def _chunks(rows: Rows, width: int) -> Iterator[tuple[np.ndarray, list[Any]]]:
-    """Some rows at a time: their numbers, and their cells by column."""
-    for are_blocks, group in groupby(rows, lambda item: isinstance(item[1], pa.Table)):
-        while chunk := list(islice(group, 1 if are_blocks else max(_CHUNK_CELLS // width, 200))):
-            numbers, contents = zip(*chunk, strict=True)
-            if are_blocks:
-                cells = [column.combine_chunks() for column in contents[0].columns]
-                yield np.arange(len(cells[0]), dtype=np.int32) + numbers[0], cells
-            else:
-                yield np.array(numbers, np.int32), list(zip(*contents, strict=False))
-
-
-def _checked_blocks(rows: Rows, header: Sequence[Any], first: int) -> Rows:
-    """The rows, with a block taken apart unless it is plain that all of its rows hold data."""
-    for line, row in rows:
-        if not isinstance(row, pa.Table) or _holds_data_only(row, header, first):
-            yield line, row
-        else:
-            columns = (pc.ascii_ltrim(column, " ").to_pylist() for column in row.columns)
-            yield from enumerate(zip(*columns, strict=True), line)
-
-
-def _holds_data_only(block: pa.Table, header: Sequence[Any], first: int) -> bool:
-    if block.num_columns != len(header):
-        return False
-    words = pa.array([*TOTALS, header[first].strip().lower().rstrip(":")])
-    if pc.any(pc.is_in(pc.utf8_rtrim(pc.utf8_lower(pc.utf8_trim_whitespace(block[first])), ":"), words)).as_py():
-        return False
-    blank = np.ones(len(block), bool)
-    for column in block.columns[: 0 if len(header) > 1 else None : -1]:
-        if not (blank := blank & ~matches(column, r"[^\s\p{Z}\p{C}]")).any():
-            return True
-    return False
 
 
 def _report_top(file: TableFile, top: list[Row], header: Header, wanted: Wanted) -> None:
@@ -120,9 +85,8 @@ def _data_rows(file: TableFile, rows: Rows, header: Sequence[Any], wanted: Wante
     held: list[tuple[str, Row]] = []
     seen: set[str] = set()
     notes: list[int] = []
-    for line, row in _checked_blocks(rows, header, first):
-        is_block = isinstance(row, pa.Table)
-        if not is_block and (len(row) != width or row[0] == header[0] or not last or not str(row[last]).strip()):
+    for line, row in rows:
+        if len(row) != width or row[0] == header[0] or not last or not str(row[last]).strip():
             if list(row) == list(header) or not (filled(row) or (wanted.to_predict and len(row) > last)):
                 continue
             if skip and _is_note(row, named, wanted.to_predict):
@@ -133,7 +97,7 @@ def _data_rows(file: TableFile, rows: Rows, header: Sequence[Any], wanted: Wante
                     f"{file.path}, row {line}: the header has {last + 1} cells and this row has {len(row)}. Give each "
                     "row a cell for each column, and put quotes around a cell that contains the separator."
                 )
-        if not is_block and (word := str(row[first]).strip().lower().removesuffix(":")) in totals:
+        if (word := str(row[first]).strip().lower().removesuffix(":")) in totals:
             held.append((word, (line, row)))
             continue
         if held:

@@ -42,15 +42,6 @@ def as_text(cell: Any) -> str:
     return str(cell)
 
 
-def in_pieces(length: int) -> list[slice]:
-    """At least one slice. Working on a piece of a long column at a time keeps the intermediate results small."""
-    return [slice(start, start + 50_000) for start in range(0, max(length, 1), 50_000)]
-
-
-def _text_type(nbytes: int) -> pa.DataType:
-    return pa.string() if nbytes < 2**30 else pa.large_string()
-
-
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     """Which of the texts contain the regular expression."""
     return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
@@ -81,7 +72,7 @@ class Column:
 
     @staticmethod
     def of_texts(name: str, texts: pa.ChunkedArray) -> "Column":
-        encoded = texts.cast(_text_type(texts.nbytes)).combine_chunks().dictionary_encode()
+        encoded = texts.cast(pa.large_string()).combine_chunks().dictionary_encode()
         cells = pc.ascii_trim_whitespace(encoded.dictionary)
         unusual = ~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)
         pa.default_memory_pool().release_unused()
@@ -105,8 +96,7 @@ class Column:
         numbers = None
         if any(part.numbers is not None for part in parts):
             numbers = np.concatenate([np.full(len(p.cells), np.nan) if p.numbers is None else p.numbers for p in parts])
-        kind = _text_type(sum(part.cells.nbytes for part in parts))
-        return Column(parts[0].name, pa.concat_arrays([part.cells.cast(kind) for part in parts]), codes, numbers, ends)
+        return Column(parts[0].name, pa.concat_arrays([part.cells for part in parts]), codes, numbers, ends)
 
     def uses(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """How many of the rows hold each cell."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from plfed.data.io.files import natural_key
 from plfed.data.io.tables.categories import Categories, positions
+from plfed.data.io.tables.formats import refuse
 from plfed.data.io.tables.rows import TOTALS
 from plfed.data.io.tables.sheet import Column, Sheet
 from plfed.data.io.tables.values import Values
@@ -37,7 +38,7 @@ def read_targets(values: Values, column: Column, task: Task, known: Sequence[str
     gaps = values.number_gaps(column) if numeric else values.category_gaps(column)
     values.report_gaps(column, gaps, numeric)
     if numbers is not None and (task == "regression" or not _are_classes(values.sheet, column, numbers)):
-        values.report_units(column)
+        values.unit(column)
         targets = Targets(numbers.astype(np.float32)[:, None], None, ~np.isnan(numbers))
     else:
         targets = _classes(values, column, gaps, task, known)
@@ -87,19 +88,20 @@ def _classes(values: Values, column: Column, gaps: np.ndarray, task: Task, known
     return Targets(labels.astype(np.int64), tuple(names), labels >= 0)
 
 
-def read_owners(sheet: Sheet, column: Column) -> list[str]:
-    """Each row's client id. It is text exactly as written: ``007``, ``7`` and ``NA`` are three clients."""
+def read_owners(sheet: Sheet, column: Column, values: Values | None = None) -> list[str]:
+    """Each row's client id, as written: ``007``, ``7`` and ``NA`` are three. With ``values``, slips are refused."""
     used = np.flatnonzero(column.uses())
     ids = column.cells.take(used).to_pylist()
     if "" in ids:
         raise ValueError(
             f"{sheet.quote(column, used[ids.index('')])}, which is no client id. Fill it in, or delete the row."
         )
-    if total := next((client for client in ids if client.lower().removesuffix(":") in TOTALS), None):
-        log.warning("%r counts as a client. If its rows are totals, delete them.", total)
     seen: dict[str, str] = {}
-    for client in ids:
-        if (other := seen.setdefault(client.casefold(), client)) != client:
-            log.warning("%r and %r differ in letter case only, and count as two clients.", other, client)
-            break
+    for cell, client in zip(used, ids, strict=True):
+        other = seen.setdefault(client.casefold(), client)
+        total = client.lower().removesuffix(":") in TOTALS and sheet.files[0].format.skip_notes
+        if values and not values.is_exact(column) and (total or other != client):
+            slip = "a total. Delete such rows" if total else f"{other!r}. Spell them alike"
+            advice = "or list the column in `exact_columns` if that is a client of its own"
+            refuse(values.rules, f"{sheet.quote(column, cell)}, which seems to be {slip}, {advice}.")
     return column.texts()

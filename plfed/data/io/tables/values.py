@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES
-from plfed.data.io.tables.dates import DATE_FORMATS, Dates, is_date
-from plfed.data.io.tables.formats import MIXED, TableFile, agreed
-from plfed.data.io.tables.numbers import COMMA, CURRENCY, POINT, UNCLEAR, Readings, read_numbers
+from plfed.data.io.tables.dates import DATE_FORMATS, DATE_LIKE, read_days
+from plfed.data.io.tables.formats import MIXED, TableFile, agreed, refuse
+from plfed.data.io.tables.numbers import COMMA, PLAIN, POINT, UNCLEAR, Readings, read_numbers
 from plfed.data.io.tables.sheet import Column, Sheet, column_key, matches
+from plfed.data.io.tables.units import have_units, units_of, without_units
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,8 @@ _ERRORS = frozenset({"#div/0!", "#value!", "#ref!", "#num!"})
 _MORE_ERRORS = frozenset({"#name?", "#null!"})
 # These are gaps among numbers, but "none" is a fair category.
 _WORDS = frozenset({"none", "missing", "unknown"})
+_ANY_GAP = MISSING | _WORDS | _ERRORS | _MORE_ERRORS
+_YEAR_2040 = 25_567  # In days since 1970.
 _PER_FILE = "for all files, or in `formats` for this one"
 
 
@@ -55,29 +58,21 @@ class Values:
     def __init__(
         self, sheet: Sheet, missing: Collection[str] = (), exact: Collection[str] = (), rules: int = CURRENT_RULES
     ) -> None:
-        self.sheet, self.exact, self.first_rules = sheet, set(map(column_key, exact)), rules == FIRST_RULES
+        self.sheet, self.exact = sheet, set(map(column_key, exact))
+        self.rules, self.first_rules = rules, rules == FIRST_RULES
         self.missing = {"", *(str(value).strip().lower() for value in missing)}
         codes = read_numbers(pa.array(list(self.missing)))
         self._codes = codes.values[~np.isnan(codes.values) & (codes.marks != COMMA)]
         self.remarks: dict[str, dict[str, None]] = {}
         self._readings: dict[str, Readings] = {}
         self._dated: dict[str, bool] = {}
-        self._settled: dict[str, np.ndarray] = {}
+        self._numbers: dict[str, np.ndarray] = {}
 
     def take(self, rows: np.ndarray) -> "Values":
         """The values of these rows only. Other rows' cells have no say in them."""
-        values, all_rows = copy(self), np.array_equal(rows, np.arange(len(self.sheet)))
-        values.sheet, values._dated, values._settled = self.sheet if all_rows else self.sheet.take(rows), {}, {}
+        values = copy(self)
+        values.sheet, values._dated, values._numbers = self.sheet.take(rows), {}, {}
         return values
-
-    def settle(self, column: Column, numbers: np.ndarray) -> None:
-        """Keep a column's :meth:`required_numbers` and :meth:`holds_dates`, and free the memory of its cells."""
-        self.holds_dates(column)
-        self._marks  # noqa: B018  It needs the cells of every column.
-        self._settled[column.name] = numbers
-        column.cells, column.codes = column.cells.take(np.arange(0)), np.arange(0)
-        self._readings.pop(column.name, None)
-        pa.default_memory_pool().release_unused()
 
     def remark(self, column: Column, remark: str, advice: str | None = None) -> None:
         """Note something about a column. With ``advice`` on how to override it, it is also a warning, given once."""
@@ -101,7 +96,7 @@ class Values:
 
     def number_gaps(self, column: Column) -> np.ndarray:
         """Which cells are empty, if the column holds numbers or dates. So are the cells of rows that were left out."""
-        words = self.missing | MISSING | _WORDS | _ERRORS | (set() if self.first_rules else _MORE_ERRORS)
+        words = self.missing | (_ANY_GAP - _MORE_ERRORS if self.first_rules else _ANY_GAP)
         gaps = self._coded(column) | (column.uses() == 0)
         if (others := np.isnan(self._read(column).values)).any():
             gaps |= others & _among(column, words)
@@ -131,12 +126,15 @@ class Values:
 
     def required_numbers(self, column: Column) -> np.ndarray:
         """Each row's number, with NaN for an empty cell. A date counts days since 1970."""
-        if column.name in self._settled:
-            return self._settled[column.name]
+        if column.name not in self._numbers:
+            self._numbers[column.name] = self._cell_numbers(column)
+        return self._numbers[column.name][column.codes]
+
+    def _cell_numbers(self, column: Column) -> np.ndarray:
         empty, readings = self.number_gaps(column), self._read(column)
         if (other := ~empty & np.isnan(readings.values)).any():
             if self.holds_dates(column):
-                return self._dates(column, empty)[column.codes]
+                return self._dates(column, empty)
             raise ValueError(
                 f"{self.sheet.quote(column, int(other.argmax()))}, which is not a number. Correct it, or add it to "
                 "`missing_values`. A column of codes belongs in `categorical_columns`, or for labels, set `task`."
@@ -147,32 +145,40 @@ class Values:
                 f"{self.sheet.quote(column, int(huge.argmax()))}, which is too large to train on. Correct it, or add "
                 "it to `missing_values`."
             )
-        return values[column.codes]
+        return values
 
-    def report_units(self, column: Column) -> None:
-        """Say that currencies were dropped and percentages divided. Cells that differ in these get a warning."""
-        used = ~self.number_gaps(column)
-        if not (signed := used & matches(column.cells, f"%|{CURRENCY}")).any():
-            return
-        units = pc.unique(pc.extract_regex(column.cells.filter(signed), f"(?P<unit>%|{CURRENCY})").field(0)).to_pylist()
-        mixed = len(units) > 1 or (units == ["%"] and (used & ~signed).any())
-        effects = ["50% counts as 0.5" if unit == "%" else f"{unit} is dropped" for unit in units]
-        self.remark(column, ", ".join(effects), "Not all cells have that unit: write them in one." if mixed else None)
+    def unit(self, column: Column, trained: str | None = None) -> str:
+        """The one unit of a column of numbers, if any. It must agree with the one that the model was ``trained`` on."""
+        cells = np.flatnonzero(~self.number_gaps(column) & (self._read(column).values != 0))
+        units = units_of(column.cells.take(cells))
+        quotes, unit = [self.sheet.quote(column, cells[at]) for at in units.values()], next(iter(units), trained or "")
+        if len(units) > 1:
+            advice = "Write one unit in all cells, or list a column of codes in `categorical_columns`."
+            refuse(self.rules, f"{quotes[0]}, and {quotes[1]}, in another unit. {advice}")
+        if trained not in (None, unit) and (unit or trained == "%"):
+            refuse(self.rules, f"{quotes[0]}, but the training rows had {trained or 'no unit'}. Write it as they did.")
+        if unit:
+            self.remark(column, "50% counts as 0.5" if unit == "%" else f"in {unit}")
+        return unit
 
     def holds_dates(self, column: Column) -> bool:
-        """Whether most of a column's first cells are dates."""
+        """Whether most of a column's first cells are dates. A plain number never is, as 20240131 may be an amount."""
         if column.name not in self._dated:
-            given = dict.fromkeys(file.format.date_format for file in self.sheet.files)
-            own = [date_format for date_format in given if date_format]
-            formats = [*own, *(DATE_FORMATS if None in given else ())]
-            texts = column.cells.take(np.flatnonzero(~self.number_gaps(column))[:100]).to_pylist()
-            self._dated[column.name] = 2 * sum(is_date(text, own, formats) for text in texts) > len(texts)
+            given = {file.format.date_format for file in self.sheet.files}
+            first = column.cells.take(np.flatnonzero(~self.number_gaps(column))[:100])
+            texts, like, own = np.array(first, object), matches(first, DATE_LIKE), list(filter(None, given))
+            days = [read_days(texts[like], [*own, *DATE_FORMATS * (None in given)])]
+            days.append(read_days(texts[~like & ~matches(first, PLAIN) & bool(own)], own))
+            self._dated[column.name] = 2 * np.isfinite(np.concatenate(days)).sum() > len(texts)
         return self._dated[column.name]
 
     def _read(self, column: Column) -> Readings:
         if column.name not in self._readings:
-            self._readings[column.name] = read_numbers(column.cells, column.numbers)
-            pa.default_memory_pool().release_unused()
+            readings = read_numbers(column.cells, column.numbers)
+            words = np.isnan(readings.values) & ~_among(column, self.missing | _ANY_GAP)
+            if self.rules == CURRENT_RULES and have_units(column.cells.filter(words)):
+                readings = read_numbers(without_units(column.cells), column.numbers)
+            self._readings[column.name] = readings
         return self._readings[column.name]
 
     def _coded(self, column: Column) -> np.ndarray:
@@ -235,9 +241,7 @@ class Values:
         semicolons = any(other.separator == ";" for other in (self.sheet.files if self.first_rules else [file]))
         if not points or semicolons or any("," in marks for marks in self._marks.values()):
             return None
-        if usual is None:
-            self.remark(column, "a cell such as 1.234 is read with a decimal point", "Set `decimal` to be sure.")
-        return "."
+        return "." if usual or self.rules != CURRENT_RULES else None
 
     @cached_property
     def _marks(self) -> dict[int, set[str]]:
@@ -259,13 +263,14 @@ class Values:
 
     def _dates_of_file(self, file: TableFile, column: Column, cells: np.ndarray) -> np.ndarray:
         """Read the dates in every format that fits them all, and insist that those formats agree."""
-        texts = column.cells if len(cells) == len(column.cells) else column.cells.take(cells)
-        dates, key, furthest = Dates(texts), column_key(column.name), 0
-        if dates.all_iso:
-            return dates.days(DATE_FORMATS[0])
+        texts, key, furthest = np.array(column.cells.take(cells), object), column_key(column.name), 0
+        if not np.isnan(read_days(texts[:1])[0]) and not np.isnan(days := read_days(texts)).any():
+            return days
         fitting: dict[str, np.ndarray] = {}
         for candidate in [file.format.date_format] if file.format.date_format else DATE_FORMATS:
-            if (failed := np.isnan(days := dates.days(candidate))).any():
+            days = read_days(texts[:100], [candidate])
+            days = days if np.isnan(days).any() else read_days(texts, [candidate])
+            if (failed := np.isnan(days)).any():
                 furthest = max(furthest, int(failed.argmax()))
             else:
                 fitting[candidate] = days
@@ -284,8 +289,9 @@ class Values:
             )
         if not others:
             file.shown["date_format"][key] = chosen
-        if "%y" in chosen:
-            self.remark(column, "a year of two digits is taken to lie in 1969 to 2068", "Write others in full.")
+        if "%y" in chosen and not file.format.date_format and days.max() > _YEAR_2040:
+            advice = f"Write the years in full, or set `date_format` to {chosen} if they lie in 1969 to 2068."
+            refuse(self.rules, f"{self.sheet.quote(column, cells[days.argmax()])}, of either century. {advice}")
         return days
 
 
