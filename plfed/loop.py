@@ -122,6 +122,7 @@ class FitLoop:
 
     def _score_round(self) -> dict[str, float]:
         trainer, simulation = self.trainer, self.simulation
+        self.run.models().check_for_divergence(self.progress.history[-1])
         scores = simulation.channel_figures()
         self._validation = None
         if type(simulation.data).diagnose is not FederatedDataModule.diagnose:

@@ -11,7 +11,7 @@ data:
     val_fraction: 0.1
 algorithm:
   class_path: FedAMP
-  init_args: {lam: 0.01, alpha: 0.01, sigma: 1.0, epochs: 1}
+  init_args: {lam: 0.001, alpha: 0.01, sigma: 1.0, epochs: 1}
 optimizer:
   class_path: torch.optim.SGD
   init_args: {lr: 0.1}

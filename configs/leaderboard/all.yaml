@@ -64,6 +64,6 @@ algorithms:
   - {algorithm: {class_path: CFL, init_args: {eps1: 0.4, eps2: 0.5, warmup_rounds: 2}}, trainer: *everyone}
   - FPFC: {lam: 0.1, part: head}
   - FedEM: {components: 3}
-  - FedAMP: {lam: 0.01, alpha: 0.01, sigma: 1.0}
+  - FedAMP: {lam: 0.001, alpha: 0.01, sigma: 1.0}
   - FedFomo: {models: 5}
   - FedMTL: {gamma: 0.001}

@@ -60,6 +60,11 @@ class APFLClient(ClientCallback):
         return self.personalize(cohort, message)
 
 
+def total_weight(a: float, steps: int) -> float:
+    """p_1 + ... + p_steps, where p_t = (t + a)²."""
+    return steps * a**2 + a * steps * (steps + 1) + steps * (steps + 1) * (2 * steps + 1) / 6
+
+
 class ConvexAPFLClient(APFLClient):
     """Step t, from 0, has the size 16 / (μ (t + a)), and the iterate after t steps has the weight p_t = (t + a)².
 
@@ -72,15 +77,11 @@ class ConvexAPFLClient(APFLClient):
         self.mu, self.tau = check_positive("strong_convexity", strong_convexity), work.steps or 0
         self.a = max(128 * check_range("smoothness", smoothness, self.mu) / self.mu, self.tau)
 
-    def total_weight(self, steps: int) -> float:
-        """p_1 + ... + p_steps."""
-        return steps * self.a**2 + self.a * steps * (steps + 1) + steps * (steps + 1) * (2 * steps + 1) / 6
-
     def initial_state(self, model: Weights) -> State:
         return super().initial_state(model) | {"offset": torch.zeros_like(model.params)}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
-        local, total = cohort.model(message["model"]), self.total_weight(cohort.round * self.tau)
+        local, total = cohort.model(message["model"]), total_weight(self.a, cohort.round * self.tau)
         share = torch.zeros_like(local.params)
         for batch in cohort.batches(self.work):
             t = (cohort.round - 1) * self.tau + batch.index
@@ -88,20 +89,20 @@ class ConvexAPFLClient(APFLClient):
             before = v.clone()
             self.step(cohort, batch, w, lr)
             w -= lr * cohort.grad(w, batch)
-            cohort.state["offset"][batch.rows] += self.total_weight(t) * (before - v)
+            cohort.state["offset"][batch.rows] += total_weight(self.a, t) * (before - v)
             share[batch.rows] += (t + 1 + self.a) ** 2 / total * w.params
         return {"model": local, "share": share}
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
-        v = cohort.state["model"] + cohort.state["offset"] / max(self.total_weight(cohort.round * self.tau), 1)
+        v = cohort.state["model"] + cohort.state["offset"] / max(total_weight(self.a, cohort.round * self.tau), 1)
         return v + (1 - self.alpha) * (message["model"] - v)
 
 
 class ConvexAPFLServer(Aggregator):
     """Trains the ``iterate``, and offers its weighted average as the global model."""
 
-    def __init__(self, client: ConvexAPFLClient) -> None:
-        self.client = client
+    def __init__(self, a: float, tau: int) -> None:
+        self.a, self.tau = a, tau
 
     def initial_state(self, server: Server) -> State:
         return {"model": server.initial.clone(), "iterate": server.initial.clone()}
@@ -110,7 +111,7 @@ class ConvexAPFLServer(Aggregator):
         self.aggregate(server, server.exchange(self.select(server), {"model": server.state["iterate"]}))
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
-        before, now = (self.client.total_weight(r * self.client.tau) for r in (server.round - 1, server.round))
+        before, now = (total_weight(self.a, r * self.tau) for r in (server.round - 1, server.round))
         if uploads:
             w, share = uploads.mean("model"), uploads.mean("share")
         else:  # Everyone dropped out, so the iterate stood still for the round's steps.
@@ -164,4 +165,4 @@ class APFL(Algorithm):
             )
         else:
             client = ConvexAPFLClient(work, alpha, strong_convexity, smoothness)
-            super().__init__(client, ConvexAPFLServer(client))
+            super().__init__(client, ConvexAPFLServer(client.a, client.tau))

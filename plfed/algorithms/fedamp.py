@@ -85,7 +85,7 @@ class FedAMP(Algorithm):
     Learning on Non-IID Data", 2021.
 
     Args:
-        lam: The weight λ of the pull; 0 is Local.
+        lam: The weight λ of the pull; 0 is Local. A pull λ/α much above 0.1 holds a client where it began.
         alpha: The step α towards the other models.
         sigma: The scale σ of the squared distances. Models much further apart than this ignore each other.
         epochs: Local epochs a round (default 1).
@@ -94,7 +94,7 @@ class FedAMP(Algorithm):
 
     def __init__(
         self,
-        lam: float = 0.1,
+        lam: float = 0.01,
         alpha: float = 0.1,
         sigma: float = 1.0,
         epochs: Amount | None = None,

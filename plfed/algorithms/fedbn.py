@@ -1,7 +1,5 @@
 """FedBN: normalisation layers stay with each client."""
 
-import warnings
-
 from torch import nn
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
@@ -29,13 +27,6 @@ class FedBNClient(SplitClient):
         w = super().personalize(cohort, message)
         return cohort.refresh_statistics(w) if self.refresh_statistics and w.select(is_norm).buffers else w
 
-    def initial_state(self, model: Weights) -> State:
-        if not model.select(is_norm).part:
-            warnings.warn(
-                "The model has no normalisation layers, so FedBN is FedAvg. Add BatchNorm to it.", stacklevel=1
-            )
-        return super().initial_state(model)
-
 
 class FedBN(Algorithm):
     """FedAvg, except that each client keeps the weights and statistics of its normalisation layers.
@@ -48,7 +39,7 @@ class FedBN(Algorithm):
         steps: Local steps a round, in place of epochs.
         reducer: Combines the updates (default: the mean, weighted by samples).
         server_optimizer: Applies the combined update with a torch optimizer.
-        refresh_statistics: Whether a client recomputes its BatchNorm statistics on its training data, under the
+        refresh_statistics: Whether a client recomputes its running statistics on its training data, under the
             server's current layers, before it predicts. Training is the same either way.
     """
 
@@ -62,3 +53,10 @@ class FedBN(Algorithm):
     ) -> None:
         server = Averaging(is_not_norm, reducer, server_optimizer)
         super().__init__(FedBNClient(Work.of(epochs, steps), is_norm, bool(refresh_statistics)), server)
+
+    def _check_effect(self, model: Weights) -> None:
+        if not model.select(is_norm).part:
+            raise ValueError(
+                "FedBN keeps normalisation layers on each client, and the model has none that trains. Add some, as "
+                "`batch_norm=True` does for a ready model, or use FedAvg."
+            )

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Work
+from plfed.algorithms.protocol import Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.models import GaussianHead
 from plfed.utils.checks import check_choice, check_count, check_range
@@ -26,6 +26,12 @@ class FedCRClient(SplitClient):
         super().__init__(work, "head")
         self.kl_weight, self.samples = check_range("kl_weight", kl_weight), check_count("samples", samples)
         self.geometric = check_choice("product", product, ("plain", "geometric")) == "geometric"
+
+    def initial_state(self, model: Weights) -> State:
+        head = next((slot.layer for slot in model.part.slots.values() if slot.side == "head"), None)
+        if not isinstance(head, GaussianHead):
+            raise TypeError("FedCR needs stochastic features. Use `plfed.models.GaussianModel`, which wraps any body.")
+        return super().initial_state(model)
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         w, (classes, width) = cohort.model(message["model"], cohort.state["model"]), message["mean"].shape
@@ -61,10 +67,7 @@ class FedCRClient(SplitClient):
 
 class FedCRServer(Averaging):
     def initial_state(self, server: Server) -> State:
-        head = next((slot.layer for slot in server.initial.part.slots.values() if slot.side == "head"), None)
-        if not isinstance(head, GaussianHead):
-            raise TypeError("FedCR needs stochastic features. Use `plfed.models.GaussianModel`, which wraps any body.")
-        zeros = server.initial.params.new_zeros(head.out_features, head.in_features)
+        zeros = torch.zeros_like(next(iter(server.initial.select("head").named().values())))  # [classes, Z]
         return super().initial_state(server) | {"mean": zeros, "variance": zeros + 1}
 
     def message(self, server: Server) -> State:

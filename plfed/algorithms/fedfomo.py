@@ -87,7 +87,8 @@ class FedFomoServer(Aggregator):
         return {"models": server.state["models"][torch.tensor(self.choose(server, clients), dtype=torch.long)]}
 
     def newcomer_message(self, server: Server) -> State:
-        return {"models": server.state["models"][: server.num_clients if self.models else 0]}
+        heard = [client for client, heard in enumerate(server.state["heard"]) if heard and self.models]
+        return {"models": server.state["models"][torch.tensor(heard, dtype=torch.long)]}
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
         chosen = torch.tensor(self.choose(server, uploads.clients), dtype=torch.long)

@@ -19,8 +19,8 @@ from plfed.utils.checks import check_range
 class L2SGDClient(ClientCallback):
     plain_steps = True
 
-    def __init__(self, lam: float, p: float) -> None:
-        self.lam, self.p = lam, p
+    def __init__(self, lam: float) -> None:
+        self.lam = lam
 
     def initial_state(self, model: Weights) -> State:
         return {"model": model}
@@ -30,7 +30,7 @@ class L2SGDClient(ClientCallback):
 
     def mix(self, cohort: Cohort, message: State) -> None:
         v = cohort.state["model"]
-        v += (1 - (1 - mixing_weight(cohort.lr, self.lam, self.p)) ** message["times"]) * (message["model"] - v)
+        v += (1 - (1 - mixing_weight(cohort.lr, self.lam, message["p"])) ** message["times"]) * (message["model"] - v)
 
     def adapt(self, cohort: Cohort, message: State, work: Work | None) -> Weights:
         mean, batches = message["model"], cohort.batches(work or Work(epochs=10))
@@ -50,21 +50,27 @@ def mixing_weight(lr: Tensor, lam: float, p: float) -> Tensor:
 class L2SGDServer(Aggregator):
     needs_everyone = True
 
-    def __init__(self, lam: float, p: float) -> None:
-        self.lam, self.p = lam, p
+    def __init__(self, lam: float, p: float | None) -> None:
+        self.lam, self.p = lam, None if p is None else check_range("p", p, 0, 1, "()")
+
+    def chance(self, server: Server) -> float:
+        """The default is no lower than keeps ω at 1."""
+        pull = float(server.lr.max()) * self.lam
+        return self.p or max(1 / max(server.epoch_steps, 2), pull / (1 + pull))
 
     def initial_state(self, server: Server) -> State:
-        mixing_weight(server.lr, self.lam, self.p)
+        mixing_weight(server.lr, self.lam, self.chance(server))
         return super().initial_state(server)
 
     def run_round(self, server: Server) -> None:
-        steps = int(server.random("local").geometric(self.p))
+        steps = int(server.random("local").geometric(self.chance(server)))
         self.aggregate(server, server.exchange(self.select(server), {"steps": steps}))
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
         server.state["model"] = uploads.mean("model")
-        times = int(server.random("mixing").geometric(1 - self.p))
-        server.exchange(uploads.clients, self.message(server) | {"times": times}, task="mix")
+        p = self.chance(server)
+        times = int(server.random("mixing").geometric(1 - p))
+        server.exchange(uploads.clients, self.message(server) | {"times": times, "p": p}, task="mix")
 
 
 class L2SGD(Algorithm):
@@ -79,9 +85,8 @@ class L2SGD(Algorithm):
 
     Args:
         lam: The penalty λ; 0 is Local.
-        p: The probability of a mixing step.
+        p: The probability of a mixing step. The default gives an epoch of local steps a round, on average.
     """
 
-    def __init__(self, lam: float = 0.1, p: float = 0.2) -> None:
-        lam, p = check_range("lam", lam), check_range("p", p, 0, 1, "()")
-        super().__init__(L2SGDClient(lam, p), L2SGDServer(lam, p))
+    def __init__(self, lam: float = 0.1, p: float | None = None) -> None:
+        super().__init__(L2SGDClient(check_range("lam", lam)), L2SGDServer(lam, p))

@@ -49,15 +49,12 @@ class EveryoneAlone(NoServer):
 class Local(Algorithm):
     """Each client trains its own model, and nothing is sent: v_k ← v_k − η g_k(v_k).
 
-    A client that works alone has no reason to wait until it is sampled, so ``everyone=True`` is the fair baseline.
-
     Args:
         epochs: Local epochs a round (default 1).
         steps: Local steps a round, in place of epochs.
-        everyone: Whether every client trains in every round, whatever the participation. If this is not set, everyone
-            trains in a study, and the sampled clients train in a single run.
+        everyone: Whether every client trains in every round, whatever the participation. Otherwise only the
+            sampled ones do, which is as much work as under FedAvg.
     """
 
-    def __init__(self, epochs: int | None = None, steps: int | None = None, everyone: bool | None = None) -> None:
+    def __init__(self, epochs: int | None = None, steps: int | None = None, everyone: bool | None = True) -> None:
         super().__init__(LocalClient(Work.of(epochs, steps)), EveryoneAlone() if everyone else NoServer())
-        self.epochs, self.steps, self.everyone = epochs, steps, everyone

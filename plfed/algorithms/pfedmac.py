@@ -1,6 +1,5 @@
 """pFedMac: personal models that correlate with the global one, optionally sparse and in three levels."""
 
-import warnings
 from itertools import groupby
 from typing import Any
 
@@ -12,8 +11,6 @@ from plfed.algorithms.pfedme import PFedMeClient, check_inner_step
 from plfed.algorithms.protocol import Algorithm, Amount, Cohort, Server, State, Weights, Work, average
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_count, check_positive, check_range
-
-SLOWEST_OUTER_RATE = 0.005
 
 
 class PFedMacClient(PFedMeClient):
@@ -36,19 +33,6 @@ class PFedMacClient(PFedMeClient):
 
     def outer_share(self, cohort: Cohort) -> Tensor | float:
         return super().outer_share(cohort) if self.outer_rate is None else self.outer_rate
-
-    def local_update(self, cohort: Cohort, message: State) -> State:
-        if (
-            cohort.round == 1
-            and self.outer_rate is None
-            and (rate := float(cohort.lr.max()) * self.lam) < SLOWEST_OUTER_RATE
-        ):
-            warnings.warn(
-                f"PFedMac's outer step takes the global model only {rate:.2%} of the way to a personal one (the "
-                "learning rate times `lam`), so it will hardly learn. Set `outer_rate`, to 0.1 for example.",
-                stacklevel=1,
-            )
-        return super().local_update(cohort, message)
 
     def inner_step(self, v: Weights, w: Weights, gradient: Tensor) -> None:
         v -= self.inner_lr * (gradient - self.lam * w.params + self.ridge * v.params)
@@ -92,10 +76,9 @@ class PFedMac(Algorithm):
     """pFedMe with the inner problem f_k(v) − λ ⟨v, w_k⟩ + (ν/2) ‖v‖² + γ ‖v‖₁::
 
         J times:  v ← soft(v − η_p [g(v; D) − λ w_k + ν v], η_p γ)
-        w_k ← w_k − η λ (w_k − v)
+        w_k ← w_k − ρ (w_k − v)
 
-    ν = λ is pFedMe. At ν = 0, the published method, the inner problem often has no minimum: keep λ small. The outer
-    step's ηλ is then tiny too, and the global model learns only with an ``outer_rate`` in its place.
+    At ν = 0, the published method, the inner problem often has no minimum, so λ is small. ν = λ with ρ = ηλ is pFedMe.
 
     Li et al., "Personalized Federated Learning via Maximizing Correlation with Sparse and Hierarchical Extensions",
     2021. The ridge, the soft threshold and the rule for the three levels are plfed's own reading.
@@ -114,7 +97,7 @@ class PFedMac(Algorithm):
         steps: The batches R of a round (default 20).
         reducer: Combines the updates (default: the mean, uniform).
         server_optimizer: Applies the combined update with a torch optimizer.
-        outer_rate: The share of the way to v that an outer step takes w_k, in place of ηλ. 0.1 works well.
+        outer_rate: The outer step ρ. ``None`` is the paper's ηλ, which at a small λ hardly moves the global model.
     """
 
     def __init__(
@@ -132,7 +115,7 @@ class PFedMac(Algorithm):
         steps: Amount | None = None,
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
-        outer_rate: float | None = None,
+        outer_rate: float | None = 0.1,
     ) -> None:
         client = PFedMacClient(
             Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, ridge, l1, outer_rate

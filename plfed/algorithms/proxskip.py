@@ -19,9 +19,6 @@ from plfed.utils.checks import check_range
 class ProxSkipClient(ClientCallback):
     plain_steps = True
 
-    def __init__(self, p: float) -> None:
-        self.p = p
-
     def initial_state(self, model: Weights) -> State:
         return {"iterate": model, "control": torch.zeros_like(model.params)}
 
@@ -32,23 +29,26 @@ class ProxSkipClient(ClientCallback):
 
     def synchronize(self, cohort: Cohort, message: State) -> None:
         w, h, mean = cohort.state["iterate"], cohort.state["control"], message["model"]
-        h += torch.where(cohort.lr > 0, self.p / cohort.lr * (mean - w), 0)
+        h += torch.where(cohort.lr > 0, message["p"] / cohort.lr * (mean - w), 0)
         w.load(mean)
 
 
 class ProxSkipServer(Aggregator):
     needs_everyone = True
 
-    def __init__(self, p: float) -> None:
-        self.p = p
+    def __init__(self, p: float | None) -> None:
+        self.p = None if p is None else check_range("p", p, 0, 1, "(]")
+
+    def chance(self, server: Server) -> float:
+        return self.p or 1 / server.epoch_steps
 
     def run_round(self, server: Server) -> None:
-        steps = int(server.random("coin").geometric(self.p))
+        steps = int(server.random("coin").geometric(self.chance(server)))
         self.aggregate(server, server.exchange(self.select(server), {"steps": steps}))
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
         server.state["model"] = uploads.mean("model")
-        server.exchange(uploads.clients, self.message(server), task="synchronize")
+        server.exchange(uploads.clients, self.message(server) | {"p": self.chance(server)}, task="synchronize")
 
 
 class ProxSkip(Algorithm):
@@ -61,9 +61,9 @@ class ProxSkip(Algorithm):
     Steps Provably Lead to Communication Acceleration! Finally!", 2022, where this form is called Scaffnew.
 
     Args:
-        p: The probability of communicating; 1 is gradient descent on the mean loss.
+        p: The probability of communicating; 1 is gradient descent on the mean loss. The default gives an epoch of
+            steps a round, on average.
     """
 
-    def __init__(self, p: float = 0.2) -> None:
-        p = check_range("p", p, 0, 1, "(]")
-        super().__init__(ProxSkipClient(p), ProxSkipServer(p))
+    def __init__(self, p: float | None = None) -> None:
+        super().__init__(ProxSkipClient(), ProxSkipServer(p))

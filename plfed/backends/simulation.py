@@ -1,6 +1,5 @@
 """One algorithm on one federation: its rounds, and the state that they lead to."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -11,7 +10,7 @@ from plfed.backends.exchange import DivergenceError, Exchange, RoundStats
 from plfed.client import ClientModule
 from plfed.cluster.interruption import Interruption
 from plfed.cluster.ranks import Ranks
-from plfed.core.algorithm import Algorithm, check_fit
+from plfed.core.algorithm import Aggregator, Algorithm, check_fit
 from plfed.core.channels import Channel, DropOuts
 from plfed.core.options import Options
 from plfed.core.packing import pack, unpack
@@ -89,12 +88,9 @@ class Simulation:
             self.server = Server(self.population, self._exchange)
             self.server.state = algorithm.aggregator.initial_state(self.server)
             self.channels = self._exchange.channels = self._open_channels()
-        if algorithm.callback.plain_steps and not optimizers.is_plain:
-            warnings.warn(
-                f"{type(algorithm).__name__} takes plain gradient steps: it uses the optimizer's learning rate "
-                "alone, and ignores momentum, weight decay and adaptive scaling.",
-                stacklevel=1,
-            )
+        is_personal = bool(template) or type(algorithm.aggregator).scoring_message is not Aggregator.scoring_message
+        self.adapts_unvisited = algorithm._adapts_unvisited and is_personal
+        self.population.has_state |= self.adapts_unvisited  # So that the store knows who has been visited.
 
     def _check_settings(self) -> None:
         options, aggregator = self.options, self.algorithm.aggregator

@@ -34,7 +34,7 @@ class ClientCallback(Configured, ABC):
     By convention a message's ``"model"`` is the server's weights, and a state's ``"model"`` is the client's own.
 
     Attributes:
-        plain_steps: Whether the rule assumes plain gradient steps. ``cohort.fit`` then uses the learning rate alone.
+        plain_steps: Whether the rule assumes plain gradient steps. Any other optimizer than plain SGD is then refused.
         needs: What the model and its data must offer, or be refused before training: ``"classes"``, ``"features"``
             (the head's input is one tensor), ``"one head"`` (the head is one module, which can run by itself), or a
             class of which the model must be an instance.
@@ -67,6 +67,7 @@ class ClientCallback(Configured, ABC):
     def adapt(self, cohort: Cohort, message: State, work: Work | None) -> Weights:
         """The models of clients that took no part in training. ``work`` is ``None`` unless the user chose it.
 
+        Those include a client that was never sampled, if clients keep a state or get a ``scoring_message``.
         The default fits whatever the server does not hold, for ten epochs.
         """
         weights = self.personalize(cohort, message)
@@ -150,6 +151,7 @@ class Algorithm(Configured):
     """
 
     moves_frozen: Collection[str] = ()
+    _adapts_unvisited = _refuses_idle_settings = True
 
     def __init__(self, callback: ClientCallback, aggregator: Aggregator) -> None:
         if not isinstance(callback, ClientCallback) or not isinstance(aggregator, Aggregator):
@@ -158,11 +160,22 @@ class Algorithm(Configured):
             )
         self.callback, self.aggregator = callback, aggregator
 
+    def _check_effect(self, model: Weights) -> None:
+        """Refuse a model on which the algorithm would be another one."""
+
 
 def check_fit(algorithm: Algorithm, runtime: Runtime) -> None:
     """Refuse a model that lacks what the algorithm needs, and work by client that leaves out one who trains."""
     if needs := algorithm.callback.needs:
         check_needs(type(algorithm).__name__, needs, runtime)
+    if algorithm._refuses_idle_settings:
+        algorithm._check_effect(runtime.layout.initial)
+        if algorithm.callback.plain_steps and not runtime.optimizers.is_plain:
+            raise ValueError(
+                f"{type(algorithm).__name__} is defined by plain gradient steps, and the model's "
+                f"{type(runtime.optimizers.template).__name__} does more. Use SGD without momentum or weight "
+                "decay, at a rate that suits plain SGD, such as `torch.optim.SGD(self.parameters(), lr=0.05)`."
+            )
     for work in vars(algorithm.callback).values() if algorithm.aggregator._trains_clients else ():
         if isinstance(work, Work) and work.varies:
             for client in runtime.loader.data.clients.train:

@@ -142,7 +142,9 @@ class Collector:
                     total = total[rows] if len(rows) < len(self._clients) else total
                 elif key not in self._summed:
                     total = total.div_(weight)
-                totals[name] = _like(total, header["forms"][name][1]).to(like.params.device)
+                dtype = header["forms"][name][1]
+                dtype = torch.int64 if key in self._summed and not dtype.is_floating_point else dtype
+                totals[name] = _like(total, dtype).to(like.params.device)
         state = unflatten_state(totals, parts)
         return Uploads(
             [self._clients[row] for row in rows],

@@ -1,6 +1,5 @@
 """The base of models that add layers of their own to any body."""
 
-import warnings
 from copy import deepcopy
 from typing import Any
 
@@ -9,20 +8,17 @@ from torch import Tensor, nn
 
 from plfed.client import ClientModule, overrides
 from plfed.data.info import DataInfo
-from plfed.models.base import BuiltModel, SupervisedModel
+from plfed.models.base import BuiltModel
 from plfed.models.dense import MLP
 from plfed.utils.checks import check_count
-
-_SETTINGS = ("lr", "momentum", "weight_decay", "metric_names", "class_weights")
-_METHODS = ("loss", "training_step", "configure_metrics", "configure_optimizers")
 
 
 class AroundBody(BuiltModel):
     """A model that is built around a copy of ``body``.
 
     Args:
-        body: Any module that gives features, or a client module such as ``CNN`` or ``SplitModel``, of which only the
-            layers before the head are taken. The default is ``MLP()``.
+        body: Any module that gives features, or a client module such as ``CNN`` or ``SplitModel``, of which the layers
+            before the head are taken, and any setting that is not given here. The default is ``MLP()``.
         body_features: The number of values that the body gives for a sample. It is needed only if a sample's input is
             not one tensor.
     """
@@ -35,23 +31,10 @@ class AroundBody(BuiltModel):
         self._source = [MLP() if body is None else body]  # In a list, so that it is no layer of this module.
         self.body_features = None if body_features is None else check_count("body_features", body_features)
         super().__init__(**kwargs)
-        if isinstance(body, SupervisedModel):
-            plain = SupervisedModel()
-            lost = [
-                name for name in _SETTINGS if getattr(body, name) not in (getattr(plain, name), getattr(self, name))
-            ]
-            if lost := lost + overrides(body, "training_step"):
-                self._warn_of(lost)
-        elif isinstance(body, ClientModule) and (lost := overrides(body, *_METHODS)):
-            self._warn_of(lost)
 
-    def _warn_of(self, lost: list[str]) -> None:
-        name = type(self).__name__
-        warnings.warn(
-            f"{name} takes only the layers of its `body`, so that one's {', '.join(lost)} will not apply. Give such "
-            f"settings to {name} itself, or subclass it.",
-            stacklevel=1,
-        )
+    def build(self, info: DataInfo) -> None:
+        self._take_settings(self._source[0])
+        super().build(info)
 
     def input_signature(self, info: DataInfo) -> Any:
         source = self._source[0]

@@ -1,6 +1,7 @@
 """What the ready models share: the task's loss and scores, SGD, and layers that are built to fit the data."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -18,6 +19,9 @@ from plfed.models.classes import check_class_weights, find_positive, read_labels
 from plfed.models.regression import Rescale, regression_metrics
 from plfed.models.surgery import load_weights
 from plfed.utils.checks import check_choice, check_count, check_range
+
+_OF_SGD = {"lr", "momentum", "weight_decay"}
+_OF_TASK = {"metric_names", "class_weights", "_multilabel_choice", "positive_class"}
 
 
 class SupervisedModel(ClientModule):
@@ -39,6 +43,8 @@ class SupervisedModel(ClientModule):
 
     _class_weight: Tensor | None
     _reads_label_rows = True  # Whether float rows of 0 and 1 may be classes.
+    _takes_body_settings = True
+    _optimizer_source: Sequence[ClientModule] = ()
 
     def __init__(
         self,
@@ -68,6 +74,24 @@ class SupervisedModel(ClientModule):
         needs_data = positive_class is not None or (self.class_weights and not listed)
         if needs_data and not overrides(self, "build"):
             vars(self)["build"] = self._take_task  # Only a model with a `build` makes the trainer look at the data.
+
+    def _take_settings(self, body: nn.Module) -> None:
+        """Take each setting that this model leaves at its default from the client module that it is built around."""
+        if not (isinstance(body, ClientModule) and self._takes_body_settings):
+            return
+        if lost := [n for n in ("loss", "training_step") if _is_users(body, n) and not _is_users(self, n)]:
+            raise ValueError(
+                f"{type(self).__name__} has a head of its own, so the `{lost[0]}` of its body, {type(body).__name__}, "
+                f"cannot apply. Define it in a subclass of {type(self).__name__}, or give the layers alone as `body`."
+            )
+        plain = SupervisedModel()
+        unset = {name for name in _OF_SGD | _OF_TASK if getattr(self, name) == getattr(plain, name)}
+        if getattr(body, "_has_own_optimizer", False) or _is_users(body, "configure_optimizers"):
+            self._optimizer_source, unset = [body] if unset >= _OF_SGD else [], unset - _OF_SGD
+        if isinstance(body, SupervisedModel):
+            vars(self).update({name: getattr(body, name) for name in unset})
+        if self.metric_names is None and _is_users(body, "configure_metrics") > _is_users(self, "configure_metrics"):
+            vars(self)["configure_metrics"] = body.configure_metrics
 
     def _take_task(self, info: DataInfo, least_classes: int | None = None, numbers: bool = False) -> DataInfo:
         """Settle the loss and the class weights, and return ``info`` with the classes that the head needs, if any.
@@ -133,6 +157,15 @@ class SupervisedModel(ClientModule):
         return metrics_by_name(self.metric_names, self._positive)
 
     def configure_optimizers(self) -> Any:
+        for twin in map(copy, self._optimizer_source):
+            vars(twin).update(_modules=self._modules, _parameters=self._parameters, _trainer=self._trainer)
+            try:
+                return twin.configure_optimizers()  # On this model's parameters.
+            except AttributeError as error:
+                name = type(self).__name__
+                raise ValueError(
+                    f"The body's optimizer names layers that {name} lacks. Give `lr` to {name}."
+                ) from error
         return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=self.momentum, weight_decay=self.weight_decay)
 
 
@@ -212,6 +245,10 @@ class BuiltModel(SupervisedModel):
             outputs = self._built_for[1]
             self.head.add_module("rescale", Rescale([0.0] * outputs, [1.0] * outputs, self._float).to(self.device))
         return super().load_state_dict(state_dict, *args, **kwargs)
+
+
+def _is_users(module: nn.Module, method: str) -> bool:
+    return not getattr(getattr(module, method), "__module__", "").startswith("plfed.")
 
 
 def check_sizes(name: str, sizes: Sequence[int]) -> tuple[int, ...]:

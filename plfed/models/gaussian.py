@@ -44,8 +44,8 @@ class GaussianModel(SupervisedModel):
     """Wraps any body so that it gives a Gaussian over ``width`` features, under a linear head.
 
     Args:
-        body: Any module that gives a vector for each sample, or a client module whose body is taken. The default is
-            the body of ``MLP()``.
+        body: Any module that gives a vector for each sample, or a client module whose body is taken, with any
+            setting that is not given here. The default is ``MLP()``.
         width: The number Z of stochastic features.
         body_features: The length of the body's output. Give it, with ``num_classes``, to build the layers without data.
         num_classes: The number of classes.
@@ -78,6 +78,7 @@ class GaussianModel(SupervisedModel):
         return source.body if isinstance(source := self._source[0], ClientModule) else source
 
     def build(self, info: DataInfo) -> None:
+        self._take_settings(self._source[0])
         info = self._take_task(info, self._least_classes)
         if info.num_classes is None:
             raise ValueError(

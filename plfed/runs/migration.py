@@ -45,6 +45,13 @@ CHANGED = (
     Changed("SupervisedModel", "_reads_label_rows", was=False, now=True, revision=1),
     Changed("Table HuggingFace Sent140", "_rules", was=2, now=3, revision=2),
     Changed("FedBN", "refresh_statistics", was=None, now=True, revision=2),
+    Changed("Local", "everyone", was=None, now=True, revision=2),
+    Changed("FedAMP", "lam", was=0.1, now=0.01, revision=2),
+    Changed("PFedMac", "outer_rate", was=None, now=0.1, revision=2),
+    Changed("ProxSkip L2SGD", "p", was=0.2, now=None, revision=2),
+    Changed("Algorithm", "_adapts_unvisited", was=False, now=True, revision=2),
+    Changed("Algorithm", "_refuses_idle_settings", was=False, now=True, revision=2),
+    Changed("SupervisedModel", "_takes_body_settings", was=False, now=True, revision=2),
 )
 
 

@@ -20,6 +20,7 @@ from plfed.runs.migration import Migration
 from plfed.runs.results import client_rows, mean_of_last_rounds, summarize
 from plfed.runs.saving import Saver
 from plfed.scoring.client_models import ClientModels
+from plfed.scoring.output_formats import check_default_loss
 from plfed.scoring.scoring import Scores, score
 from plfed.site.preparation import adopt_state, build_model, prepare_data
 
@@ -70,6 +71,7 @@ class Run:
         initial = None if checkpoint is None else checkpoint.initial()
         simulation = Simulation(model, data, data.clients, algorithm, options, ranks, scratch, initial)
         if checkpoint is None:
+            check_default_loss(simulation)
             return cls(simulation, folder)
         check_same_run(checkpoint.identity, simulation, training)
         progress = checkpoint.progress

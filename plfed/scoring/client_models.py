@@ -1,25 +1,36 @@
 """Hands out the clients' models, and their predictions."""
 
 import difflib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
+from plfed.backends.exchange import DivergenceError
 from plfed.backends.simulation import Simulation
-from plfed.core.weights import State, Weights
+from plfed.client import overrides
+from plfed.core.weights import State, Weights, finite_rows
 from plfed.site.cohort import Cohort
 from plfed.site.forward import predict
+from plfed.site.population import Visit
 from plfed.training.module.rules import PredictionRule, predicting_by, rule_of
 from plfed.utils.seeding import derive_seed
 
+DIVERGED_GROWTH = 100
+_SOUND_LOSSES: WeakKeyDictionary[Simulation, float] = WeakKeyDictionary()  # Up to these, a loss needs no second look.
+
 
 class ClientModels:
-    """The model that each client of ``simulation`` would use: by its algorithm's ``personalize``, or by ``rule``."""
+    """The model that each client of ``simulation`` would use: by ``rule``, or else by its algorithm's ``personalize``.
+
+    A client that has had no visit holds nothing but initial weights, so it gets its model as a new client does.
+    """
 
     def __init__(self, simulation: Simulation, rule: Callable[[Cohort, State], Weights] | None = None) -> None:
-        self.simulation, self.ids = simulation, simulation.ids
-        self._rule = rule or simulation.algorithm.callback.personalize
+        self.simulation, self.ids, self._rule = simulation, simulation.ids, rule
 
     def indices(self, clients: Sequence[str]) -> list[int]:
         index = {client: position for position, client in enumerate(self.ids)}
@@ -34,12 +45,51 @@ class ClientModels:
 
         Where they are ``RuledWeights``, a row must be run within ``predicting_by(rule_of(weights, row), module)``.
         """
-        simulation, aggregator = self.simulation, self.simulation.algorithm.aggregator
-        message = aggregator.message(simulation.server)
-        for visit in simulation.population.cohorts(simulation.population.share_scoring(clients), None):
+        return ((visit.members, weights) for visit, weights in self._visits(clients))
+
+    def _visits(self, clients: Sequence[int]) -> Iterator[tuple[Visit, Weights]]:
+        simulation, server, population = self.simulation, self.simulation.server, self.simulation.population
+        callback, aggregator = simulation.algorithm.callback, simulation.algorithm.aggregator
+        mine, message = population.share_scoring(clients), aggregator.message(server)
+        adapts = simulation.adapts_unvisited and simulation.round and self._rule is None
+        unvisited = {client for client in mine if adapts and client not in population.store.owners}
+        for visit in population.cohorts([client for client in mine if client not in unvisited], None):
             simulation.interruption.check()
-            own = aggregator.scoring_message(simulation.server, visit.members)
-            yield visit.members, self._rule(visit.cohort, message | own)
+            own = aggregator.scoring_message(server, visit.members)
+            yield visit, (self._rule or callback.personalize)(visit.cohort, message | own)
+        for visit in population.cohorts(sorted(unvisited), None):
+            simulation.interruption.check()
+            yield visit, callback.adapt(visit.cohort, aggregator.newcomer_message(server), None)
+
+    def check_for_divergence(self, figures: Mapping[str, float]) -> None:
+        """If a loss among ``figures`` is suspect, raise for any model that is far worse than the untrained one.
+
+        Both are measured on the client's training data. Simulated attacks and privacy's noise are no divergence.
+        """
+        simulation, sound = self.simulation, _SOUND_LOSSES.get(self.simulation, DIVERGED_GROWTH)
+        suspect = [x for name, x in figures.items() if name.endswith("/loss") and not x <= sound]
+        if not suspect or simulation.options.corruption or simulation.options.privacy:
+            return
+        has_own_step = overrides(simulation.model.module, "training_step")
+        largest = simulation.model.layout.initial.params.abs().max()
+
+        def diverged() -> Iterator[tuple[str, tuple[float, float]]]:
+            for visit, weights in self._visits(range(len(self.ids))):
+                cohort, shared = visit.cohort, simulation.global_model
+                models = [weights] if shared is None or ~shared.part else [weights, shared]
+                if has_own_step and all(model.params.abs().max() <= 10 * largest for model in models):
+                    continue  # The user's step may count its calls, so it is run only on this further evidence.
+                losses = torch.stack([cohort.losses(model) for model in models]).amax(0).tolist()
+                for client, loss, start in zip(cohort.ids, losses, cohort.losses(cohort.model()).tolist(), strict=True):
+                    if math.isfinite(start) and not loss <= DIVERGED_GROWTH * max(start, 1):
+                        yield client, (start, loss)
+
+        with simulation.model.attached():
+            found = self._gather(diverged())
+        if found:
+            start, loss = found[client := min(found)]
+            raise _divergence(client, f"its training loss has gone from {start:.3g} to {loss:.3g}")
+        _SOUND_LOSSES[simulation] = max([sound, *(10 * x for x in suspect if math.isfinite(x))])
 
     def each(self, clients: Sequence[str]) -> Iterator[tuple[str, Weights, PredictionRule | None]]:
         """As :meth:`cohorts`, a client at a time. The module is the user's own again whenever one is yielded."""
@@ -49,7 +99,10 @@ class ClientModels:
                 members, weights = next(cohorts, ([], None))
             if weights is None:
                 return
-            yield from ((self.ids[client], weights[row], rule_of(weights, row)) for row, client in enumerate(members))
+            for row, finite in enumerate(finite_rows({"model": weights}, len(members))):
+                if not finite:
+                    raise _divergence(self.ids[members[row]], "its weights are not finite")
+                yield self.ids[members[row]], weights[row], rule_of(weights, row)
 
     def state_dicts(self, clients: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """As :meth:`each`, under the module's own keys, with the tensors of the client's rule if it has one."""
@@ -88,3 +141,10 @@ class ClientModels:
 
     def _gather(self, own: Iterator[tuple[str, Any]]) -> dict[str, Any]:
         return {client: value for share in self.simulation.ranks.on_each(lambda: list(own)) for client, value in share}
+
+
+def _divergence(client: str, symptom: str) -> DivergenceError:
+    return DivergenceError(
+        f"The model of client {client!r} has diverged: {symptom}. Lower the learning rate, set `gradient_clip_val`, "
+        "or check the scale of that client's data."
+    )

@@ -1,6 +1,5 @@
 """Finds out what a model's output means, by watching it and its loss at work on a few training samples."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from plfed.backends.simulation import Simulation
-from plfed.client import overrides
+from plfed.client import loss_is_cross_entropy, overrides
 from plfed.core.weights import Weights
 from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.metrics.outputs import IGNORED_LABEL, OUTPUT_KINDS, OutputFormat, Task, tensors_in
@@ -110,6 +109,26 @@ def prediction_format(simulation: Simulation) -> OutputFormat | None:
     return None if probe is None else probe.form
 
 
+def check_default_loss(simulation: Simulation) -> None:
+    """Refuse to train with the default cross-entropy where a sample has several labels."""
+    module, data = simulation.model.module, simulation.data
+    if not loss_is_cross_entropy(module) or overrides(module, "training_step"):
+        return
+    with simulation.model.attached(), preserved_rng():
+        batch = next(simulation.runtime.loader.samples([*data.clients.train.values()][:1]).in_order(slice(0, 1), 1))[1]
+        target = module.split_batch(batch)[1]
+        is_row = isinstance(target, Tensor) and target.ndim == 2 and target.shape[1] > 1
+        probe = probe_step(simulation.runtime, "predict_step") if is_row else None
+        if probe is None or getattr(probe.example[0], "shape", ())[1:] != target.shape[1:]:
+            return
+        read = TargetReader(data.collate_fn, module.split_batch)
+        if TrainingTargets(data.clients.train.values(), read, target.shape[1:]).indicators == "multilabel":
+            raise ValueError(
+                "A sample has several labels or none, and cross-entropy lets exactly one class win. Use binary "
+                "cross-entropy: set `multilabel=True` on a ready model, or override `loss`."
+            )
+
+
 class _Prober:
     """``watched`` computes the loss too, where ``plain`` need not."""
 
@@ -167,13 +186,7 @@ class _Prober:
             return "binary" if single else "multiclass"
         adds_up = form.probabilities and not single and all(((draw.sum(1) - 1).abs() < 0.05).all() for draw in draws)
         if adds_up or (not single and used & _COMPETING and not used & _INDEPENDENT):
-            if labels and (target.sum(1) > 1).any():
-                warnings.warn(
-                    "A target has several labels, and the loss lets only one class win. Use binary cross-entropy: set "
-                    "`multilabel=True` on a ready model, or override `loss`.",
-                    stacklevel=1,
-                )
-            return "multiclass"
+            return None if labels and (target.sum(1) > 1).any() else "multiclass"
         if not labels:
             return None if used & _INDEPENDENT and not used & _DISTANCES else "regression"
         if not single and target.ndim == 2 and (target.sum(1) == 1).all() and self._is_one_hot(target):

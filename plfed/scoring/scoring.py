@@ -73,7 +73,9 @@ def score(models: ClientModels, split: str, label: str | None = None) -> Scores:
             columns["global"] = _Pass(models, split, "global", count, shared).run(cohorts)
 
     named = {f"{label or split}/{kind}/{name}": own for kind, found in columns.items() for name, own in found.items()}
-    return Scores.of(named, ids, np.flatnonzero(sizes))
+    scores = Scores.of(named, ids, np.flatnonzero(sizes))
+    models.check_for_divergence(scores.overall)
+    return scores
 
 
 def _blocks(simulation: Simulation, sizes: np.ndarray) -> list[list[int]]:

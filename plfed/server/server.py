@@ -77,6 +77,11 @@ class Server:
         return None if others or (momentum and self._options.keep_optimizer_state) else momentum
 
     @property
+    def epoch_steps(self) -> int:
+        """The steps that an epoch takes, on average over the clients."""
+        return self._runtime.model.trainer.steps_an_epoch
+
+    @property
     def task(self) -> Task:
         """The numbers of classes and of features."""
         return task_of(self._runtime)

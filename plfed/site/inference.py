@@ -19,7 +19,7 @@ from plfed.training.loader import Samples, TensorSamples
 from plfed.training.module.heads import HeadWatcher
 from plfed.training.objective import Evaluation, evaluation, stacked_evaluation
 from plfed.training.runtime import Runtime
-from plfed.utils.internals import BatchNorm, tree_map
+from plfed.utils.internals import tree_map
 
 Reading = Callable[[Any, Any], Any]
 """``fn(module, data)``, for one client's batch. Returns tensors."""
@@ -92,9 +92,10 @@ class Inference:
         return torch.stack(found).to(weights.params.dtype)
 
     def refresh_statistics(self, weights: Weights, batches: Iterable[Batch]) -> None:
-        """Replace each row's BatchNorm statistics by their mean over its batches, weighted by size."""
+        """Replace each row's running statistics by their mean over its batches, weighted by size."""
         slots, module = weights.part.slots, self._model.module
-        norms = {slots[name].layer for name in weights.buffers if isinstance(slots[name].layer, BatchNorm)}
+        layers: set[Any] = {slots[name].layer for name in weights.buffers}
+        norms = {layer for layer in layers if getattr(layer, "track_running_stats", False)}
         momenta, seen = {layer: layer.momentum for layer in norms}, [0] * len(self._ids)
         for batch in batches if norms else ():
             for single in batch.singles() if batch.size > 1 else ():  # One sample has no variance.

@@ -151,7 +151,9 @@ class Conformance:
             }
             trainer = FederatedTrainer(rounds, **defaults | options)
             data = federation(sizes, batch_size, self._regression)
-            trainer.fit(self._make_model(batch_norm), data, self._algorithm(), ckpt_path)
+            algorithm = self._algorithm()
+            algorithm._refuses_idle_settings = False  # One model serves every rule, with or without its momentum.
+            trainer.fit(self._make_model(batch_norm), data, algorithm, ckpt_path)
             yield trainer
 
 

@@ -14,8 +14,9 @@ SIZES = {"a": 6, "b": 9, "c": 15}
 
 
 class Network(ClientModule):
-    def __init__(self, classes=3):
+    def __init__(self, classes=3, sgd=SGD):
         super().__init__()
+        self.sgd = sgd
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             self.body = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Tanh())
@@ -23,7 +24,7 @@ class Network(ClientModule):
         self.double()
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), **SGD)
+        return torch.optim.SGD(self.parameters(), **self.sgd)
 
 
 def samples(sizes=SIZES, classes=3):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from plfed import DivergenceError
 from plfed.algorithms import (
     APFL,
     SCAFFOLD,
@@ -126,19 +127,19 @@ def test_pfedme_with_five_inner_steps():
 
 
 def test_pfedmac():
-    trainer = fit(PFedMac(0.5, inner_steps=45, inner_lr=0.52, server_lr=31, steps=1), 12)
+    trainer = fit(PFedMac(0.5, inner_steps=45, inner_lr=0.52, server_lr=31, steps=1, outer_rate=None), 12)
     assert_close(shared(trainer), (1.6222418358, -0.0423654016))
     expected = [(1.4695498676, -0.2559576346), (-0.1888790821, 1.9929390997), (3.5860547220, -1.8640776699)]
     assert_close(personal(trainer), expected)
 
 
 def test_pfedmac_on_five_batches():
-    trainer = fit(PFedMac(0.5, inner_steps=42, inner_lr=0.52, server_lr=6.7, steps=5), 10)
+    trainer = fit(PFedMac(0.5, inner_steps=42, inner_lr=0.52, server_lr=6.7, steps=5, outer_rate=None), 10)
     assert_close(shared(trainer), (1.6023225728, -0.0458113975))
 
 
 def test_sparse_pfedmac_has_exact_zeros():
-    algorithm = PFedMac(0.5, inner_steps=36, inner_lr=0.5, server_lr=25, l1=1.5, steps=1)
+    algorithm = PFedMac(0.5, inner_steps=36, inner_lr=0.5, server_lr=25, l1=1.5, steps=1, outer_rate=None)
     trainer = fit(algorithm, 15, data=federation(A * np.eye(2)))
     models = personal(trainer)
     assert_close(shared(trainer), (27 / 29, 3 / 31))
@@ -148,8 +149,8 @@ def test_sparse_pfedmac_has_exact_zeros():
 
 def test_pfedmac_without_a_ridge_runs_away_past_its_bound():
     """The outer problem has a minimum only for λ below 9/7."""
-    sizes = [np.abs(shared(fit(PFedMac(2, 20, 0.5, server_lr=5, steps=1), rounds))).max() for rounds in (5, 15)]
-    assert sizes[1] > 50 * sizes[0] > 50
+    with pytest.raises(DivergenceError):
+        fit(PFedMac(2, 20, 0.5, server_lr=5, steps=1, outer_rate=None), 15)
 
 
 def test_ditto():

@@ -18,7 +18,7 @@ from plfed.algorithms.cfl import halves
 from plfed.algorithms.fedamp import mixtures
 from plfed.algorithms.fedpac import head_shares
 from plfed.algorithms.knn_per import NearestNeighbours
-from tests.algorithms.networks import SGD, mean, train
+from tests.algorithms.networks import SGD, Network, mean, train
 from tests.algorithms.plain import (
     DATA,
     ROUNDS,
@@ -222,7 +222,7 @@ def test_pfedhn():
 @pytest.mark.parametrize(
     ("generate", "options", "other"),
     [
-        (lambda network, e: e, {"clients_per_round": 1}, a.Local(steps=2)),
+        (lambda network, e: e, {"clients_per_round": 1}, a.Local(steps=2, everyone=False)),
         (lambda network, e: network[-1].expand(len(e), -1), {}, a.FedAvg(steps=2, reducer=a.Mean("uniform"))),
     ],
 )
@@ -230,7 +230,7 @@ def test_pfedhn_with_a_trivial_network(generate, options, other):
     algorithm = a.PFedHN(hidden=[], embedding_size=2, steps=2, server_optimizer=lambda p: torch.optim.SGD(p, lr=1))
     server, draw = algorithm.aggregator, algorithm.aggregator.initial_state
     server.generate, server.initial_state = generate, lambda s: draw(s) | {"embeddings": torch.zeros(3, 2).double()}
-    assert personal(fit(algorithm, 5, **options)) == pytest.approx(personal(fit(other, 5, **options)), abs=1e-12)
+    assert personal(fit(algorithm, 9, **options)) == pytest.approx(personal(fit(other, 9, **options)), abs=1e-12)
 
 
 def test_ifca():
@@ -305,7 +305,6 @@ def test_fednova():
     assert_clients(run(a.FedNova(steps=steps)), dict.fromkeys(DATA, w))
 
 
-@pytest.mark.filterwarnings("ignore:.*plain gradient steps")
 @pytest.mark.parametrize("weighting", ["uniform", "samples"])
 def test_qfedavg(weighting):
     w, q, lr, counts = START, 2.5, SGD["lr"], SIZES if weighting == "samples" else [1, 1, 1]
@@ -315,4 +314,4 @@ def test_qfedavg(weighting):
             f, d = F.cross_entropy(network(w)(x), y).item() + 1e-10, (vector(w) - vector(state)) / lr
             above, below = above + count * f**q * d, below + count * (q * f ** (q - 1) * d @ d + f**q / lr)
         w = with_vector(mean(states, counts), vector(w) - above / below)
-    assert_clients(run(a.QFedAvg(q, weighting, steps=STEPS)), dict.fromkeys(DATA, w))
+    assert_clients(run(a.QFedAvg(q, weighting, steps=STEPS), Network(sgd={"lr": lr})), dict.fromkeys(DATA, w))

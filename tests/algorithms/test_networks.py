@@ -1,5 +1,7 @@
 """Whole runs on a network with BatchNorm, momentum and weight decay, against loops in plain PyTorch."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from tests.algorithms.quadratics import fit
 
 ROUNDS = 3
 NOT_NORM = ("body.0", "head")
+STALE_BN = partial(FedBN, refresh_statistics=False)
 
 
 def only(state, prefixes):
@@ -33,7 +36,7 @@ def check(algorithm, server, models):
 
 
 @pytest.mark.parametrize(
-    ("kind", "prefixes"), [(Local, ()), (FedAvg, ""), (FedPer, "body"), (LGFedAvg, "head"), (FedBN, NOT_NORM)]
+    ("kind", "prefixes"), [(Local, ()), (FedAvg, ""), (FedPer, "body"), (LGFedAvg, "head"), (STALE_BN, NOT_NORM)]
 )
 def test_training_everything_and_sharing_a_part(kind, prefixes):
     check(kind(epochs=2), *reference(lambda state, pair: train(state, pair, 2), prefixes))
@@ -85,12 +88,11 @@ def test_fedavg_averages_running_statistics_and_fedbn_keeps_them():
         assert [trainer.client_state_dict(k)["body.0.running_mean"][0] for k in "ab"] == pytest.approx(expected)
 
 
-def test_fedbn_warns_without_normalisation_and_is_then_fedavg():
+def test_fedbn_refuses_a_model_without_normalisation():
     model = Network()
     model.body[1] = nn.Identity()
-    with pytest.warns(UserWarning, match="no normalisation layers"):
-        found = fit(FedBN(), 2, model, whole_batches(samples()))
-    assert_same(found.client_state_dicts(), fit(FedAvg(), 2, model, whole_batches(samples())).client_state_dicts())
+    with pytest.raises(ValueError, match="`batch_norm=True`"):
+        fit(FedBN(), 0, model, whole_batches(samples()))
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,7 @@ def test_fedbn_warns_without_normalisation_and_is_then_fedavg():
         (Local(), 10, "", 0),
         (FedPer(), 10, "head", 0),
         (LGFedAvg(), 10, "body", 0),
-        (FedBN(), 10, "body.1", 0),
+        (STALE_BN(), 10, "body.1", 0),
         (FedRep(head_epochs=3), 3, "head", 0),
         (FedAvgFT(finetune_epochs=4, finetune_part="all"), 4, "", 0),
         (FedBABU(finetune_epochs=4), 4, "head", 0),

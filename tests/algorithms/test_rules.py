@@ -85,7 +85,8 @@ def test_strongly_convex_apfl_with_sampled_clients(dropout_rate):
             history.append(((t + a) ** 2, w, 0.25 * v + 0.75 * w))
     weights, means, mixtures = zip(*history, strict=True)
     assert_close(shared(trainer), np.average(means, 0, weights), EXACT)
-    assert_close(personal(trainer), np.average(mixtures, 0, weights), EXACT)
+    visited = sorted({client for s in rounds for client in s})
+    assert_close(personal(trainer)[visited], np.average(mixtures, 0, weights)[visited], EXACT)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +209,9 @@ def test_pfedme_carries_v_between_batches_and_personalises_everyone_from_the_las
 
 
 def test_pfedmac_in_three_levels():
-    algorithm = PFedMac(0.5, 3, 0.2, server_lr=1.5, ridge=0.1, edges=2, edge_rounds=3, edge_lr=0.7, steps=2)
+    algorithm = PFedMac(
+        0.5, 3, 0.2, server_lr=1.5, ridge=0.1, edges=2, edge_rounds=3, edge_lr=0.7, steps=2, outer_rate=None
+    )
     rounds = [[0, 1, 3], [2, 3], [0, 2, 3]]
     algorithm.aggregator.select = lambda server: rounds[server.round - 1]
     trainer, w = fit(algorithm, 3, data=federation(A4, C4)), np.zeros(2)
@@ -266,7 +269,7 @@ def test_per_fedavg_draws_three_batches_for_a_step_and_shares_the_last():
             seen.append(batch[1].flatten().tolist())
             return super().training_step(batch, batch_idx)
 
-    samples = TensorDataset(torch.ones(99, 2).double(), torch.arange(99.0).double().unsqueeze(1))
+    samples = TensorDataset(torch.ones(99, 2).double(), torch.arange(99.0).double().unsqueeze(1) / 99)
     data = FederatedDataModule.from_clients({"a": samples}, batch_size=5)
     fit(PerFedAvg(hessian_free=True, steps=1), 1, Watching(), data, executor="loop")
     inner, outer, ahead, behind = seen
@@ -283,7 +286,7 @@ def test_per_fedavg_draws_three_batches_for_a_step_and_shares_the_last():
         (L2SGD(0.7), lambda w, new: descend(w, 10, pull=0.7, anchor=w, **new)),
         (FedMTL(), lambda w, new: descend(np.zeros(2), 10, **new)),
         (PFedMe(0.5, 3, 0.2, steps=2), lambda w, new: moreau_round(w, [3])[0]),
-        (PFedMac(0.5, 3, 0.2, steps=2), lambda w, new: moreau_round(w, [3], ridge=0)[0]),
+        (PFedMac(0.5, 3, 0.2, steps=2, outer_rate=None), lambda w, new: moreau_round(w, [3], ridge=0)[0]),
         # With w and α fixed, the mixture takes steps of η α².
         (APFL(0.5, adaptive=False), lambda w, new: descend(w, 10, 0.1 * 0.5**2, **new)),
         (APFL(0.5, False, 0.5, 3, steps=2), lambda w, new: descend(w, 10, 0.1 * 0.5**2, **new)),

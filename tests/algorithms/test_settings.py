@@ -1,5 +1,7 @@
 """Settings under which one algorithm is another, and settings that are refused."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,8 +9,9 @@ from plfed import Corruption
 from plfed import algorithms as a
 from plfed.models import MLP
 from plfed.server import server
+from tests.algorithms.catalogue import ALGORITHMS
 from tests.algorithms.networks import SIZES, Network, assert_same, samples, whole_batches
-from tests.algorithms.quadratics import OPTIMUM, Quadratic, assert_close, descend, fit, shared
+from tests.algorithms.quadratics import Quadratic, assert_close, descend, fit, shared
 
 UNIFORM = a.Mean("uniform")
 
@@ -19,10 +22,10 @@ UNIFORM = a.Mean("uniform")
         (a.FedAvg(), a.FedProx(mu=0)),
         (a.FedAvg(), a.FedAvgFT(finetune_epochs=0)),
         (a.FedAvg(), a.FedAvg(server_optimizer=lambda params: torch.optim.SGD(params, lr=1))),
-        (a.PFedMe(2, 2, 0.05, 1.5, steps=3), a.PFedMac(2, 2, 0.05, 1.5, ridge=2, steps=3)),
-        (a.Local(), a.Ditto(mu=0)),
-        (a.Local(), a.FedMTL(gamma=0)),
-        (a.Local(), a.APFL(1, adaptive=False)),
+        (a.PFedMe(2, 2, 0.05, 1.5, steps=3), a.PFedMac(2, 2, 0.05, 1.5, ridge=2, steps=3, outer_rate=None)),
+        (a.Local(everyone=False), a.Ditto(mu=0)),
+        (a.Local(everyone=False), a.FedMTL(gamma=0)),
+        (a.Local(everyone=False), a.APFL(1, adaptive=False)),
         (a.FedAvg(reducer=UNIFORM), a.APFL(0, adaptive=False)),
     ],
     ids=lambda algorithm: type(algorithm).__name__,
@@ -46,13 +49,15 @@ def test_proxskip_that_always_communicates_is_gradient_descent():
     assert_close(shared(fit(a.ProxSkip(p=1), 4)), w, 1e-12)
 
 
-@pytest.mark.parametrize("kind", [a.SCAFFOLD, a.ProxSkip, a.L2SGD, a.PFedMe, a.PFedMac, a.PerFedAvg, a.APFL])
-def test_rules_of_plain_steps_say_once_that_they_ignore_momentum(kind):
-    work = {} if kind in (a.ProxSkip, a.L2SGD) else {"steps": 2}
-    with pytest.warns(UserWarning, match="ignores momentum") as caught:
-        found = fit(kind(**work), 2, Quadratic(0.05, OPTIMUM, momentum=0.9, weight_decay=0.1))
-    assert len([warning for warning in caught if "ignores momentum" in str(warning.message)]) == 1
-    assert_close(shared(found), shared(fit(kind(**work), 2, Quadratic(0.05, OPTIMUM))), 0)
+@pytest.mark.parametrize("kind", [kind for kind in ALGORITHMS if kind().callback.plain_steps])
+@pytest.mark.parametrize(
+    "make", [torch.optim.Adam, partial(torch.optim.SGD, momentum=0.9), partial(torch.optim.SGD, weight_decay=0.1)]
+)
+def test_rules_of_plain_steps_refuse_an_optimizer_that_does_more(kind, make):
+    model = Quadratic()
+    model.configure_optimizers = lambda: make(model.parameters(), lr=0.01)
+    with pytest.raises(ValueError, match=f"^{kind.__name__} is defined by plain gradient steps.*Use SGD without"):
+        fit(kind(), 0, model)
 
 
 @pytest.mark.parametrize(

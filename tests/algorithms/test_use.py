@@ -25,9 +25,7 @@ UNIFORM = a.Mean("uniform")
 OTHERS = [a.FedALA, a.FedAMP, a.FedFomo, a.PFedHN, a.IFCA, a.CFL, a.MOON, a.FedNova, a.QFedAvg, a.FENDA]
 NEED_CLASSES = [a.FedProto, a.FedRoD, a.FedPAC, a.KNNPer, a.FedEM, a.FedGH, a.FedLC, a.FML, a.GPFL, a.FedCP]
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*plain gradient steps", "ignore:A batch holds a single sample", "ignore:.*only the layers"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:A batch holds a single sample")
 
 
 def clients(tensors=DATA, **options):
@@ -39,10 +37,10 @@ def dense():
     return MLP([5], **SGD).double()
 
 
-def split():
+def split(sgd=SGD):
     """``Network`` as a stranger would write it."""
     plain = Network()
-    return SplitModel(nn.Sequential(OrderedDict(layers=plain.body, out=plain.head)), "out", **SGD)
+    return SplitModel(nn.Sequential(OrderedDict(layers=plain.body, out=plain.head)), "out", **sgd)
 
 
 def model_for(kind, model):
@@ -59,8 +57,8 @@ def small(kind):
     ("special", "general"),
     [
         (a.FedAvg(), a.FedALA(ala_lr=0)),
-        (a.Local(), a.FedProto(lam=0, predict="head")),
-        (a.Local(), a.FedAMP(lam=0)),
+        (a.Local(everyone=False), a.FedProto(lam=0, predict="head")),
+        (a.Local(everyone=False), a.FedAMP(lam=0)),
         (a.FedAvg(reducer=UNIFORM), a.IFCA(clusters=1)),
         (a.FedAvg(reducer=UNIFORM), a.CFL(eps1=0, eps2=0, warmup_rounds=0)),
         (a.FedAvg(), a.FedEM(components=1)),
@@ -68,7 +66,7 @@ def small(kind):
         (a.FedAvg(), a.MOON(mu=0)),
         (a.FedAvg(steps=3), a.FedNova(steps=3)),
         (a.FedAvg(), a.FedLC(tau=0)),
-        (a.Local(), a.FML(alpha=1)),
+        (a.Local(everyone=False), a.FML(alpha=1)),
     ],
     ids=lambda algorithm: type(algorithm).__name__,
 )
@@ -106,7 +104,7 @@ def test_fedfomo_without_other_models_is_local_on_four_fifths():
 @pytest.mark.parametrize("kind", OTHERS + NEED_CLASSES)
 def test_split_model_new_clients_scores_and_exports_all_predict_alike(kind):
     data = clients(DATA | {"new": samples({"new": 12})["new"]}, new_clients=["new"])
-    models = [model_for(kind, make()) for make in (Network, split)]
+    models = [model_for(kind, make(sgd={"lr": 0.1} if kind is a.QFedAvg else SGD)) for make in (Network, split)]
     trainers = [fit(small(kind), 2, model, data) for model in models]
     adapted = [trainer.adapt(model, data, 2, verbose=False) for trainer, model in zip(trainers, models, strict=True)]
     for client, scores, prefix in (("b", trainers[1].test(verbose=False), "test"), ("new", adapted[1], "new")):
@@ -160,14 +158,15 @@ def test_a_lightning_modules_own_steps_train_and_score_under_a_rule():
 @pytest.mark.parametrize("kind", NEED_CLASSES)
 def test_regression_is_refused_by_name(kind):
     with pytest.raises(ValueError, match=rf"^{kind.__name__}(Model)? needs classes"):
-        fit(kind(), 0, model_for(kind, Quadratic()))
+        fit(kind(), 0, AROUND[kind]() if kind in AROUND else Quadratic())
 
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_the_others_regress(kind):
     numbers = {client: (x, x[:, :1] - x[:, 1:2]) for client, (x, _) in DATA.items()}
     before, after = (
-        fit(small(kind), n, model_for(kind, dense()), clients(numbers)).test(verbose=False) for n in (0, 3)
+        fit(small(kind), n, model_for(kind, MLP([5], lr=0.1).double()), clients(numbers)).test(verbose=False)
+        for n in (0, 3)
     )
     assert after["test/personal/loss"] < before["test/personal/loss"]
 
@@ -200,11 +199,6 @@ def test_what_cannot_work_is_refused(algorithm, make, options, reason):
         run(algorithm, make(), 1, **options)
 
 
-def test_a_model_around_a_body_says_which_settings_it_leaves_behind():
-    with pytest.warns(UserWarning, match="that one's momentum will not apply"):
-        FENDAModel(MLP(lr=0.2, momentum=0.9), lr=0.2)
-
-
 def test_fednova_refuses_other_optimizers():
     with pytest.raises(ValueError, match="FedNova's formula"):
         fit(a.FedNova(), 0, SplitQuadratic(momentum=0.5, nesterov=True))
@@ -229,7 +223,5 @@ def test_fedbn_refreshes_its_statistics_for_predictions_alone():
 
 
 def test_pfedmacs_outer_rate_stands_for_the_learning_rate_times_lam():
-    with pytest.warns(UserWarning, match="only 0.10% of the way"):
-        fit(a.PFedMac(steps=1), 1)
-    trainers = fit(a.PFedMac(steps=2, outer_rate=0.1), 2), fit(a.PFedMac(steps=2), 2, Quadratic(lr=10))
+    trainers = fit(a.PFedMac(steps=2), 2), fit(a.PFedMac(steps=2, outer_rate=None), 2, Quadratic(lr=10))
     assert_close(*(trainer.global_state_dict() for trainer in trainers))

@@ -10,7 +10,6 @@ from tests.cluster.forks import Job
 from tests.runs.federation import SIZES, assert_same, checkpoints, rounds, rows, summary
 
 
-@pytest.mark.filterwarnings("ignore:SCAFFOLD takes plain")
 def test_two_ranks_equal_one():
     job = Job(jobs.cases, 2, size=2)
     expected = jobs.cases(1)

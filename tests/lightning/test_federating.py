@@ -26,13 +26,13 @@ class Idle(Net):
         pass
 
 
-@pytest.mark.filterwarnings("ignore:A batch holds a single sample", "ignore:.*plain gradient steps")
+@pytest.mark.filterwarnings("ignore:A batch holds a single sample")
 @pytest.mark.parametrize(
     "algorithm", [FedProx(mu=0.5), FedRep(head_epochs=2), Ditto(), SCAFFOLD(), FedAvgFT()], ids=repr
 )
 def test_a_hook_that_does_nothing_changes_nothing(algorithm):
     def momentum(params):
-        return torch.optim.SGD(params, lr=0.1, momentum=0.5)
+        return torch.optim.SGD(params, lr=0.1, momentum=0 if algorithm.callback.plain_steps else 0.5)
 
     plain = Net(normed(), optimizer=momentum)
     hooked = Idle(plain.body, plain.head, momentum)

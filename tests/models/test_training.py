@@ -43,9 +43,10 @@ def randn(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.filterwarnings("ignore:The model has no normalisation")
 @pytest.mark.parametrize(
-    "kind", [kind for kind in ALGORITHMS if kind is not algorithms.LinearFedRep], ids=lambda kind: kind.__name__
+    "kind",
+    [kind for kind in ALGORITHMS if kind not in (algorithms.LinearFedRep, algorithms.FedBN)],
+    ids=lambda kind: kind.__name__,
 )
 def test_every_algorithm_trains_an_lstm_and_ignores_extra_padding(kind):
     generator = torch.Generator().manual_seed(0)

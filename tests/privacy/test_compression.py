@@ -126,7 +126,6 @@ def test_compression_does_not_hide_a_diverged_client(compress):
         push(table, compression=compress)
 
 
-@pytest.mark.filterwarnings("ignore:.*plain gradient steps")
 @pytest.mark.parametrize("algorithm", [a.FedMTL, a.FPFC, a.L2SGD, a.ProxSkip])
 def test_weights_that_the_server_did_not_send_are_refused(algorithm):
     with pytest.raises(ValueError, match=f"{algorithm.__name__} cannot be used with Sign"):

@@ -31,8 +31,6 @@ from tests.release import runs as released
 from tests.runs import federation as stored
 
 pytest.importorskip("opacus")
-pytestmark = pytest.mark.filterwarnings("ignore:.*plain gradient steps", "ignore:.*no normalisation layers")
-
 KINDS = (ClientPrivacy, SamplePrivacy)
 EITHER = {
     *("FedAvg", "FedProx", "FedAvgFT", "FedBABU", "PerFedAvg", "FedPer", "FedRep", "LGFedAvg", "FedBN", "Ditto"),
@@ -48,7 +46,8 @@ def test_an_algorithm_qualifies_or_is_refused_by_name(algorithm, kind):
     name = algorithm.__name__
     if name in QUALIFY[kind]:
         made = algorithm(steps=2) if name.startswith("PFedM") else algorithm()
-        assert fit(Net(), federation((6, 6, 6)), made, 1, privacy=kind(noise_multiplier=0)).current_round == 1
+        model = Net(torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.LayerNorm(6))) if name == "FedBN" else Net()
+        assert fit(model, federation((6, 6, 6)), made, 1, privacy=kind(noise_multiplier=0)).current_round == 1
         assert name in MANUAL.read_text()
     else:
         with pytest.raises((ValueError, TypeError), match=name):

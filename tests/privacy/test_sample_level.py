@@ -248,7 +248,6 @@ def test_one_sample_moves_a_step_by_no_more_than_the_sensitivity(body, kind, opt
     assert 0 < gap <= (2 if math.isfinite(value) else 1) * 0.1 * 0.01 / 12 * (1 + 1e-9)
 
 
-@pytest.mark.filterwarnings("ignore:.*plain gradient steps")
 @pytest.mark.parametrize(
     ("algorithm", "passes", "finishing"),
     [

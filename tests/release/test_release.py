@@ -20,8 +20,6 @@ RESULTS = json.loads((FIRST / "results.json").read_text()) | json.loads((SECOND 
 # These draw weights or noise in float32, whose last bit may differ between processors.
 ROUNDED = ("FedCR", "LinearFedRep", "FedAvg-faults", "FENDA", "FedCP", "FedEM", "GPFL", "IFCA", "PFedHN", "FedRoD")
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*plain gradient steps")
-
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_documented_call_is_still_valid(name):

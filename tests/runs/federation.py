@@ -15,6 +15,8 @@ SIZES = {"a": 23, "b": 6, "c": 14, "d": 10, "e": 31}
 
 
 class Net(ClientModule):
+    momentum = 0.5
+
     def __init__(self, width=6, activation=nn.Tanh, lr=0.05, dropout=0.2):
         super().__init__()
         self.lr = lr
@@ -25,7 +27,7 @@ class Net(ClientModule):
         self.double()
 
     def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.5)
+        optimizer = torch.optim.SGD(self.parameters(), lr=self.lr, momentum=self.momentum)
         return {"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)}
 
 
@@ -45,9 +47,15 @@ def trainer(max_rounds=3, run_dir="run", **options):
     return FederatedTrainer(max_rounds, run_dir=run_dir, **defaults | options)
 
 
+def suited(model, algorithm):
+    if algorithm.callback.plain_steps:
+        model.momentum = 0
+    return model
+
+
 def fit(algorithm, max_rounds=3, run_dir="run", ckpt_path=None, model=None, data=None, **options):
     fitted = trainer(max_rounds, run_dir, **options)
-    fitted.fit(model or Net(), data or federation(), algorithm, ckpt_path)
+    fitted.fit(suited(model or Net(), algorithm), data or federation(), algorithm, ckpt_path)
     return fitted
 
 

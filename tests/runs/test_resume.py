@@ -31,7 +31,6 @@ def crash(_):
     raise ZeroDivisionError
 
 
-@pytest.mark.filterwarnings("ignore:.*takes plain gradient steps")
 @pytest.mark.parametrize("name", ["SCAFFOLD", "FedDyn", "APFL", "Ditto", "FedRep", "FedAvg"])
 def test_six_rounds_equal_three_and_a_resume(name):
     algorithm, options = getattr(algorithms, name), {"keep_optimizer_state": name == "FedAvg", "dropout_rate": 0.2}

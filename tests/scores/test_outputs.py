@@ -81,7 +81,7 @@ def test_a_sequence_as_long_as_there_are_classes_with_an_ignored_label(classes_l
     [
         (Echo(3, None, BCE), X.sigmoid(), "There is no accuracy"),
         (Echo(3, None, lambda o, t: o.sum(), lambda z: z.T), Y, "There is no accuracy"),
-        (Echo(3), SEVERAL.long(), "several labels, and the loss lets only one class win"),
+        (Echo(3), SEVERAL.long(), "There is no accuracy"),
         (Echo(3, {"curve": tc.MulticlassROC(3)}), Y, "curve is not a number"),
     ],
 )

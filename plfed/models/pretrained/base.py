@@ -43,6 +43,7 @@ class PretrainedModel(WrappedModel):
     """
 
     extra: str
+    _has_own_optimizer = True
     revision: str | None = None
 
     def __init__(
