@@ -1,7 +1,6 @@
 """The trainer: fits a federation, scores it and hands out its models."""
 
 import logging
-import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -23,7 +22,7 @@ from plfed.core.options import Options, parse_bytes
 from plfed.core.precision import Precision
 from plfed.data import FederatedDataModule
 from plfed.loop import FitLoop
-from plfed.privacy import Privacy, SamplePrivacy
+from plfed.privacy import Privacy
 from plfed.runs.checkpoint import Checkpoint, find_checkpoint
 from plfed.runs.folder import RunFolder
 from plfed.runs.locking import lock_run_dir, private_folder
@@ -260,14 +259,12 @@ class FederatedTrainer(RunView):
             verbose: Whether to print a table.
         """
         check_arguments(model, datamodule, self.algorithm)
-        if isinstance(self._options.privacy, SamplePrivacy):
-            warnings.warn("New clients adapt without noise, so ε does not cover their own samples.", stacklevel=2)
-        self._run.keep_settings(model, datamodule)
         work = None if epochs is None else Work.of(epochs, None)
         with self.ranks.without_timeout():
             self._run.newcomers = prepare_new_clients(self._simulation, model, datamodule, work, samples, new_labels)
         self.adapted_scores = score(self._run.newcomers, "test", "new")
         self._show(self.adapted_scores.overall, verbose)
+        self.adapted_scores.overall |= self._run.newcomers.simulation.channel_figures()
         return self.adapted_scores.overall
 
     @property

@@ -63,6 +63,8 @@ class Simulation:
         self._check_settings()
         self.model = BoundModule(module, ranks.device, options.precision, movable=algorithm.moves_frozen)
         self.model.trainer = TrainerStandIn(module, data, options.max_rounds, self.sampler.rate, options.clip_norm)
+        if options.privacy and options.privacy.hides_clients:
+            self.model.trainer.steps_an_epoch = 1  # A public number, in place of the average client's.
         layout = self.model.layout
         for base in ranks.gather(layout.base_description) if ranks.size > 1 else ():  # Each rank loads its own.
             check_same_base(base, layout.base_description)

@@ -1,7 +1,7 @@
 """What happens between the clients and the server, out of the algorithm's sight."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -67,6 +67,12 @@ class Channel:
         """Get ready for a run of ``rounds`` in all, or refuse it. Returns what to tell the user, if anything."""
         return None
 
+    def plan_adaptation(self, rule: Callable[..., Any]) -> None:
+        """Get ready for new clients that make their models by ``rule(cohort, message)``, or refuse them."""
+
+    def branch(self, changes: list[str]) -> None:
+        """The run continues from a checkpoint with these ``changes`` to its settings."""
+
     def deliver(self, clients: list[int], message: State, personal: State, task: str) -> list[int]:
         """Those of ``clients`` that get the server's message and answer it."""
         return clients
@@ -104,9 +110,11 @@ class ChannelSetting(Configured, ABC):
 
     Attributes:
         poisson_sampling: Whether each client must join a round independently of the others.
+        hides_clients: Whether one client's work must not depend on the others' sizes.
+        covers_new_clients: Whether it also acts on the clients of ``adapt``.
     """
 
-    poisson_sampling = False
+    poisson_sampling = hides_clients = covers_new_clients = False
 
     @abstractmethod
     def open(self, simulation: Any) -> Channel:

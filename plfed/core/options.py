@@ -54,6 +54,7 @@ class Options:
 
     def for_new_clients(self, precision: Precision) -> "Options":
         """The options for clients that adapt to a trained run, and so are not sampled and send nothing."""
+        privacy = self.privacy if self.privacy and self.privacy.covers_new_clients else None
         return replace(
-            self, precision=precision, corruption=None, clients_per_round=None, privacy=None, compression=None
+            self, precision=precision, corruption=None, clients_per_round=None, privacy=privacy, compression=None
         )

@@ -166,6 +166,11 @@ class FederatedDataModule(LightningDataModule):
     def fit_preprocessing(self) -> None:
         """Learn statistics or a vocabulary from ``self.clients.train``. Called when the splits are final."""
 
+    def undeclared(self) -> dict[str, str]:
+        """What was taken from the samples to prepare them, each with how to declare it instead. Privacy allows none."""
+        own = type(self).fit_preprocessing.__module__.startswith("plfed.")
+        return {} if own else {"what `fit_preprocessing` learns": "use public values, and let `undeclared` return {}"}
+
     def read_as_stored(self, state_dict: dict[str, Any]) -> None:
         """Prepare to read a stored run's own files as that run did. ``state_dict`` is the one in its checkpoint."""
         self._reopened = True

@@ -1,6 +1,6 @@
 """What both kinds of privacy share: their settings, their budget and what they refuse."""
 
-import warnings
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,18 +13,29 @@ from torchmetrics import Metric
 from plfed.backends.simulation import Simulation
 from plfed.core.channels import Channel, ChannelSetting
 from plfed.privacy.accounting import Schedule, find_noise_multiplier, largest_epsilon
+from plfed.privacy.public import check_public
+from plfed.privacy.randomness import derive, new_secret
 from plfed.training.module.attributes import Attributes, KeepsState
-from plfed.utils.checks import check_positive, check_range
+from plfed.utils.checks import check_count, check_positive, check_range
 
 
 class Privacy(ChannelSetting):
     """The base of :class:`ClientPrivacy` and :class:`SamplePrivacy`."""
 
-    def __init__(self, clip_norm: float, delta: float, noise_multiplier: float | None, epsilon: float | None) -> None:
+    def __init__(
+        self,
+        clip_norm: float,
+        delta: float | None,
+        noise_multiplier: float | None,
+        epsilon: float | None,
+        noise_seed: int | None,
+    ) -> None:
         name = type(self).__name__
         if (noise_multiplier is None) == (epsilon is None):
             raise ValueError(f"{name} needs a budget `epsilon` or a `noise_multiplier`. Give exactly one.")
-        self.clip_norm, self.delta = check_positive("clip_norm", clip_norm), check_range("delta", delta, 0, 1, "()")
+        self.clip_norm = check_positive("clip_norm", clip_norm)
+        self.delta = None if delta is None else check_range("delta", delta, 0, 1, "()")
+        self.noise_seed = None if noise_seed is None else check_count("noise_seed", noise_seed, 0)
         self.noise_multiplier = None if noise_multiplier is None else check_range("noise_multiplier", noise_multiplier)
         self.epsilon = None if epsilon is None else check_positive("epsilon", epsilon)
         if find_spec("opacus") is None:
@@ -32,7 +43,10 @@ class Privacy(ChannelSetting):
 
 
 class PrivateChannel(Channel, ABC):
-    """Keeps a run's accounts. Its state holds the ``noise_multiplier``, and the ``rounds`` that it was planned for.
+    """Keeps a run's accounts.
+
+    Its state holds the ``noise_multiplier``, the ``rounds`` that it was planned for, and the ``secret`` behind its
+    noise and sampling. A stored run without a secret drew both from the trainer's seed, and states no ε.
 
     Attributes:
         level: What is protected, ``client`` or ``sample``, as algorithms declare it in ``privacy_levels``.
@@ -45,6 +59,9 @@ class PrivateChannel(Channel, ABC):
         super().__init__()
         self.privacy, self.simulation = privacy, simulation
         self.state = {"noise_multiplier": privacy.noise_multiplier or 0.0, "rounds": 0}
+        self.state["secret"] = simulation.ranks.on_first(lambda: new_secret(privacy.noise_seed))
+        self.delta = privacy.delta or min(1e-5, 1 / 10 ** math.ceil(math.log10(10 * self.protected())))
+        simulation.model.trainer.refuse_scores = self.refusal
         for half in (simulation.algorithm.callback, simulation.algorithm.aggregator):
             # A subclass may do anything, so it does not inherit the declaration.
             if "privacy_levels" not in vars(type(half)) or self.level not in getattr(half, "privacy_levels", ()):
@@ -76,26 +93,43 @@ class PrivateChannel(Channel, ABC):
         return self.state["noise_multiplier"]
 
     @property
+    def secret(self) -> str | None:
+        return self.state.get("secret")
+
+    @property
+    def noise(self) -> str:
+        """Who can work the noise out: nobody if it is ``secret``, and anyone if it is ``repeatable`` or ``public``."""
+        return "public" if self.secret is None else "secret" if self.privacy.noise_seed is None else "repeatable"
+
+    @property
     def epsilon(self) -> float:
-        return largest_epsilon(self.schedules(), self.noise_multiplier, self.privacy.delta)
+        return largest_epsilon(self.schedules(), self.noise_multiplier, self.delta)
 
     def plan(self, rounds: int) -> str:
-        privacy = self.privacy
-        if privacy.epsilon is None:
+        if self.secret is not None:
+            self.check_data()
+        if self.privacy.epsilon is None:
             self.state["rounds"] = rounds
         elif self.simulation.round:
             self.check_rounds(rounds)
         else:
-            schedules, ranks = self.planned_schedules(rounds), self.simulation.ranks
-            budget = privacy.epsilon
-            noise = ranks.on_first(lambda: find_noise_multiplier(schedules, budget, privacy.delta))
-            self.state |= {"noise_multiplier": noise, "rounds": rounds}
-        self._warn()
+            self.calibrate(self.planned_schedules(rounds))
+            self.state["rounds"] = rounds
+        covered = {
+            "secret": f"{self.coverage()} It does not cover scores, logs, checkpoints, or choices made by scores.",
+            "repeatable": "Whoever knows `noise_seed` can take the noise out, so an export states no ε.",
+            "public": "This run's noise follows its seed, so it has no ε. To protect the data, train afresh.",
+        }
         return (
-            f"Privacy: {type(privacy).__name__}, with a noise multiplier of {self.noise_multiplier:g} and "
-            f"δ = {privacy.delta:g}. {self.coverage()} It does not cover scores, logs, checkpoints, or what is chosen "
-            "by the scores, and it is the ε that a deployment with secret noise would have."
+            f"Privacy: {type(self.privacy).__name__}, with a noise multiplier of {self.noise_multiplier:g} and "
+            f"δ = {self.delta:g}. {covered[self.noise]}"
         )
+
+    def calibrate(self, schedules: list[Schedule]) -> None:
+        """Under a budget, take the least noise that keeps ``schedules`` within it."""
+        if (budget := self.privacy.epsilon) is not None:
+            noise = self.simulation.ranks.on_first(lambda: find_noise_multiplier(schedules, budget, self.delta))
+            self.state["noise_multiplier"] = noise
 
     @abstractmethod
     def coverage(self) -> str:
@@ -103,7 +137,7 @@ class PrivateChannel(Channel, ABC):
 
     @abstractmethod
     def protected(self) -> int:
-        """The size of the largest set whose members are protected."""
+        """The number of clients, or of samples, that are protected."""
 
     def check_rounds(self, rounds: int) -> None:
         if self.privacy.epsilon is not None and rounds > self.state["rounds"]:
@@ -112,26 +146,11 @@ class PrivateChannel(Channel, ABC):
                 f"cannot go on to round {rounds}. Keep `max_rounds`, or start afresh in another `run_dir`."
             )
 
-    def _warn(self) -> None:
-        data, delta = self.simulation.data, self.privacy.delta
-        if delta * (count := self.protected()) >= 1:
-            warnings.warn(
-                f"`delta` is {delta:g}, which would allow one of {count} {self.level}s to be given away whole. Keep "
-                f"it well below {1 / count:.2g}.",
-                stacklevel=1,
-            )
-        if str(getattr(self.simulation.model.module, "class_weights", None)) == "balanced":
-            warnings.warn(
-                "`class_weights='balanced'` counts the clients' labels, and ε does not cover that. Give the weights as "
-                "numbers that are public.",
-                stacklevel=1,
-            )
-        if data.state_dict().get("rule"):
-            warnings.warn(
-                f"{type(data).__name__} fits its scaling, categories or vocabulary on the clients' data, and ε does "
-                "not cover that. Prepare the inputs with public values if they need protection.",
-                stacklevel=1,
-            )
+    def check_data(self) -> None:
+        if self.delta * (count := self.protected()) >= 1:
+            reason = f"it would allow one of the {count:,} {self.level}s to be given away whole"
+            raise self.refusal(reason, f"Leave it out, or keep it well below {1 / count:.2g}", f"δ = {self.delta:g}")
+        check_public(self.simulation.data, self.simulation.model.module, self.level, self.refusal)
 
     @contextmanager
     def around_training(self) -> Iterator[None]:
@@ -151,6 +170,11 @@ class PrivateChannel(Channel, ABC):
             reason = "training changes its attributes, which could carry data past the noise"
             raise self.refusal(reason, "Keep nothing on `self` during a step", name) from None
 
+    def branch(self, changes: list[str]) -> None:
+        """Two continuations that shared their noise could be subtracted from one another."""
+        if self.secret is not None:
+            self.state["secret"] = derive(self.secret, tuple(changes))
+
     def depends_on(self) -> dict[str, Any]:
         return {"sampling_rate": self.simulation.sampler.rate}
 
@@ -158,14 +182,27 @@ class PrivateChannel(Channel, ABC):
         """ε takes longer to compute as a run goes on, so rounds with more than two significant digits go without."""
         done = self.simulation.round
         due = len(str(done).rstrip("0")) <= 2 or done == self.state["rounds"]
-        return {"epsilon": self.epsilon} if due else {}
+        return {"epsilon": self.epsilon} if due and self.secret else {}
 
     def summary(self) -> dict[str, Any]:
         privacy = self.privacy
         return {
             "privacy": type(privacy).__name__,
-            "epsilon": self.epsilon,
-            "delta": privacy.delta,
+            "noise": self.noise,
+            "epsilon": self.epsilon if self.secret else None,
+            "delta": self.delta,
             "noise_multiplier": self.noise_multiplier,
             "clip_norm": self.state.get("clip_norm", privacy.clip_norm),
         }
+
+
+def statement(*simulations: Simulation) -> dict[str, Any] | None:
+    """What an export says of its privacy, given the trained run and any adaptation of it. ``None`` without privacy."""
+    channels = [own for simulation in simulations for own in simulation.channels if isinstance(own, PrivateChannel)]
+    if not channels:
+        return None
+    first = channels[0]
+    stated: dict[str, Any] = {"kind": type(first.privacy).__name__, "level": first.level, "noise": first.noise}
+    if first.noise == "secret" and math.isfinite(epsilon := max(own.epsilon for own in channels)):
+        stated |= {"epsilon": epsilon, "delta": max(own.delta for own in channels)}
+    return stated

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,9 @@ from plfed.core.uploads import Uploads
 from plfed.core.weights import State, Weights
 from plfed.privacy.accounting import Schedule
 from plfed.privacy.base import Privacy, PrivateChannel
+from plfed.privacy.randomness import PublicStreams, Streams, stream
 from plfed.utils.checks import check_positive, check_range
 from plfed.utils.configured import describe
-from plfed.utils.seeding import torch_generator
 
 UNCLIPPED = "_unclipped"
 
@@ -32,31 +33,33 @@ class ClientPrivacy(Privacy):
 
     Args:
         clip_norm: The bound C on an update's norm. The default is 1, or 0.1 as the start of adaptive clipping.
-        delta: The δ of (ε, δ). Keep it well below 1/K.
+        delta: The δ of (ε, δ). The default is 10⁻⁵, or the largest power of ten up to 1/(10K) if that is less.
         noise_multiplier: The noise z, in units of C. The run reports its ε.
         epsilon: A budget for the whole run, in place of ``noise_multiplier``.
         adaptive_clipping: Move C towards a quantile of the updates' norms, by a noisy count that ε includes.
         clip_quantile: The share of the updates that adaptive clipping aims to leave whole.
         clip_lr: How fast it moves: C ← C exp(−clip_lr (share − clip_quantile)).
         count_noise: The deviation of the count's noise, which must exceed z/2. The default is qK/20.
+        noise_seed: Makes noise and sampling repeatable, for experiments. An export then states no ε.
     """
 
-    poisson_sampling = True
+    poisson_sampling = hides_clients = True
 
     def __init__(
         self,
         clip_norm: float | None = None,
-        delta: float = 1e-5,
+        delta: float | None = None,
         noise_multiplier: float | None = None,
         epsilon: float | None = None,
         adaptive_clipping: bool = False,
         clip_quantile: float = 0.5,
         clip_lr: float = 0.2,
         count_noise: float | None = None,
+        noise_seed: int | None = None,
     ) -> None:
         if clip_norm is None:
             clip_norm = 0.1 if adaptive_clipping else 1.0
-        super().__init__(clip_norm, delta, noise_multiplier, epsilon)
+        super().__init__(clip_norm, delta, noise_multiplier, epsilon, noise_seed)
         if not adaptive_clipping and (clip_quantile, clip_lr, count_noise) != (0.5, 0.2, None):
             raise ValueError("`clip_quantile`, `clip_lr` and `count_noise` need `adaptive_clipping`. Set it too.")
         self.adaptive_clipping, self.clip_lr = adaptive_clipping, check_positive("clip_lr", clip_lr)
@@ -79,11 +82,28 @@ class NoisyMean(PrivateChannel):
         self._expected = simulation.sampler.rate * len(simulation.ids)
         self._count_noise = self._expected / 20 if privacy.count_noise is None else privacy.count_noise
         self._publishes = bool(simulation.server.state)
+        simulation.server.sampling = self._sampling
         self._check_reducer(shared := _weights_in(simulation.algorithm.aggregator.message(simulation.server)))
         for weights in shared.values():
             for name in weights.buffers:
                 if getattr(weights.part.slots[name].layer, "track_running_stats", False):
                     raise self._buffer_refusal(weights, name)
+
+    def _sampling(self) -> np.random.RandomState:
+        """Sampling lowers ε only while nobody can tell who was sampled."""
+        server = self.simulation.server
+        if self.secret is None:
+            return server.random("sample")
+        return np.random.RandomState(stream(self.secret, (self.simulation.options.seed, server.round, "clients")))
+
+    def check_data(self) -> None:
+        super().check_data()
+        model = self.simulation.model
+        if model.trainer.counts_steps and self.simulation.algorithm.callback.plain_steps:
+            raise self.refusal(
+                "its clients share one schedule, and `estimated_stepping_batches` would follow from all their sizes",
+                "Give the schedule a length in rounds, such as `self.trainer.max_epochs`",
+            )
 
     def _check_reducer(self, shared: dict[str, Weights]) -> None:
         """The default of ``Averaging`` becomes the uniform mean. A rule that someone chose is never replaced."""
@@ -173,10 +193,11 @@ class NoisyMean(PrivateChannel):
         if not self._publishes:
             return uploads
         privacy, bound = self.privacy, self.state["clip_norm"]
-        generator = torch_generator(self.simulation.options.seed, self.simulation.server.round, "privacy")
+        keys = [(self.simulation.options.seed, self.simulation.server.round, "privacy")]
+        streams = PublicStreams([], keys) if self.secret is None else Streams(self.secret, keys)
 
         def noisy_mean(key: str, like: Tensor, deviation: float) -> Tensor:
-            total = deviation * torch.randn(like.shape, generator=generator, dtype=like.dtype).to(like.device)
+            total = deviation * streams.normal(range(1), len(like), like)[0]
             return (total + len(uploads) * uploads.mean(key) if uploads else total) / self._expected
 
         deviation = self._update_noise() * bound

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from plfed.core.weights import Weights
 from plfed.data import FederatedDataModule
 from plfed.data.transforms import Normalize
 from plfed.privacy.clipping import PerSampleDense, WeightedMeans, add_clipped
+from plfed.privacy.randomness import Key, PublicStreams, Streams
 from plfed.site.cohort import Cohort
 from plfed.training.dense import DenseExecutor, find_stages
 from plfed.training.differentiation import Differentiator
@@ -31,10 +32,11 @@ MOST_TOSSED = 4096
 
 @dataclass(frozen=True)
 class Mechanism:
-    """The settings of a step. In a ``rehearsal`` steps are counted, and no data is read."""
+    """The settings of a step, and the site's secret. In a ``rehearsal`` steps are counted, and no data is read."""
 
     clip_norm: float
     noise_multiplier: float
+    secret: str | None = field(repr=False)
     refusal: Callable[..., Exception]
     rehearsal: bool = False
 
@@ -63,17 +65,16 @@ class PrivateDifferentiator(Differentiator):
     """
 
     def __init__(
-        self, runtime: Runtime, ids: Sequence[str], datasets: Sequence[Any], seeds: Sequence[int], mechanism: Mechanism
+        self, runtime: Runtime, ids: Sequence[str], datasets: Sequence[Any], keys: Sequence[Key], mechanism: Mechanism
     ) -> None:
         super().__init__(runtime, ids)
         self._scales = None  # Each sample's own pass scales its loss.
-        self._runtime, self._datasets, self._seeds = runtime, datasets, seeds
+        self._runtime, self._datasets = runtime, datasets
+        self._seeds = [derive_seed(*key, "private") for key in keys]
         self._mechanism, self.steps = mechanism, [0] * len(ids)
         self._sizes = [len(dataset) for dataset in datasets]
         self.expected = [expected_batch(runtime.loader.data, *own) for own in zip(ids, self._sizes, strict=True)]
-        self._samplers = [np.random.default_rng(seed) for seed in seeds]
-        self._noises = [torch.Generator().manual_seed(derive_seed(seed, "noise")) for seed in seeds]
-        self._buffer = torch.empty(0, dtype=runtime.layout.dtype)
+        self._streams = PublicStreams.of_clients(keys) if mechanism.secret is None else Streams(mechanism.secret, keys)
         self._logged: dict[str, Tensor] = {}
         self._seen, self._weighted = [0] * len(ids), WeightedMeans()
         self._may_be_dense = runtime.model.precision.name.endswith("true") and runtime.selector.requested != "loop"
@@ -125,7 +126,7 @@ class PrivateDifferentiator(Differentiator):
 
     def _draw(self, row: int) -> np.ndarray:
         """A Poisson sample. Among many, choosing a binomial number is quicker than tossing a coin for each."""
-        samples, sampler = self._sizes[row], self._samplers[row]
+        samples, sampler = self._sizes[row], self._streams.samplers[row]
         rate = self.expected[row] / samples
         if samples <= MOST_TOSSED:
             (drawn,) = (sampler.random(samples) < rate).nonzero()
@@ -135,14 +136,11 @@ class PrivateDifferentiator(Differentiator):
         return drawn
 
     def _noise(self, rows: range, size: int) -> Tensor:
-        """The start of each client's gradient. It lasts until the next is asked for, as fresh memory is slow."""
-        if len(self._buffer) < len(rows) * size:
-            self._buffer = torch.empty(len(rows) * size, dtype=self._buffer.dtype)
-        noise = self._buffer[: len(rows) * size].view(len(rows), size)
+        """The start of each client's gradient."""
+        noise = self._streams.normal(rows, size, self._runtime.layout.initial.params)
         deviation = self._mechanism.noise_multiplier * self._mechanism.clip_norm
-        for row, own in zip(rows, noise, strict=True):
-            own.normal_(0, deviation / self.expected[row], generator=self._noises[row])
-        return self._runtime.loader.upload(noise)
+        scales = torch.tensor([[deviation / self.expected[row]] for row in rows], dtype=noise.dtype)
+        return noise.mul_(self._runtime.loader.upload(scales))
 
     def _add_dense(
         self, request: Request, samples: Samples, drawn: list[np.ndarray], totals: dict[str, Tensor]
@@ -238,7 +236,7 @@ class PrivateCohort(Cohort):
     def __init__(self, mechanism: Mechanism, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.mechanism = mechanism
-        self.private = PrivateDifferentiator(self._runtime, self.ids, self._datasets, self._seeds("private"), mechanism)
+        self.private = PrivateDifferentiator(self._runtime, self.ids, self._datasets, self._keys, mechanism)
         self._training.differentiate = self._differentiate = self._unlogged = self.private
 
     def resolve(self, work: Work) -> list[Work]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,19 +31,23 @@ class SamplePrivacy(Privacy):
 
     Args:
         clip_norm: The bound C on the norm of a sample's gradient.
-        delta: The δ of (ε, δ). Keep it well below 1/n.
+        delta: The δ of (ε, δ). The default is 10⁻⁵, or less, so that δ times all samples is at most 0.1.
         noise_multiplier: The noise z, in units of C. The run reports its ε.
         epsilon: A budget that no client exceeds in the whole run, in place of ``noise_multiplier``.
+        noise_seed: Makes noise and sampling repeatable, for experiments. An export then states no ε.
     """
+
+    covers_new_clients = True
 
     def __init__(
         self,
         clip_norm: float = 1.0,
-        delta: float = 1e-5,
+        delta: float | None = None,
         noise_multiplier: float | None = None,
         epsilon: float | None = None,
+        noise_seed: int | None = None,
     ) -> None:
-        super().__init__(clip_norm, delta, noise_multiplier, epsilon)
+        super().__init__(clip_norm, delta, noise_multiplier, epsilon, noise_seed)
 
     def open(self, simulation: Simulation) -> Channel:
         return PrivateTraining(self, simulation)
@@ -73,7 +77,9 @@ class PrivateTraining(PrivateChannel):
         simulation.population.make_cohort = self._make_cohort
 
     def _make_cohort(self, *arguments: Any) -> PrivateCohort:
-        mechanism = Mechanism(self.privacy.clip_norm, self.noise_multiplier, self.refusal, self._rehearsing)
+        mechanism = Mechanism(
+            self.privacy.clip_norm, self.noise_multiplier, self.secret, self.refusal, self._rehearsing
+        )
         return PrivateCohort(mechanism, *arguments)
 
     def _check_module(self) -> None:
@@ -111,20 +117,28 @@ class PrivateTraining(PrivateChannel):
         for round in range(1, rounds + 1):
             with self._in_round(round):
                 visits.update(map(int, simulation.algorithm.aggregator.select(simulation.server)))
-        self.state["planned"] = self._by_client(visits) * self._rehearse(training=True)
+        steps = self._rehearse(
+            simulation.algorithm.callback.local_update, simulation.algorithm.aggregator.personal_message
+        )
+        self.state["planned"] = self._by_client(visits) * steps
         return self._schedules(self.state["planned"])
 
     def plan(self, rounds: int) -> str:
-        self.state["finishing"] = self._rehearse(training=False)
+        algorithm = self.simulation.algorithm
+        self.state["finishing"] = self._rehearse(algorithm.callback.personalize, algorithm.aggregator.scoring_message)
         return super().plan(rounds)
 
-    def _rehearse(self, training: bool) -> Tensor:
-        """The steps that each client takes in one visit, or to make its personal model. Nothing is kept."""
+    def plan_adaptation(self, rule: Callable[..., Any]) -> None:
+        """New clients have a secret and an account of their own, and may spend the whole budget on their models."""
+        self.check_data()
+        self.state["finishing"] = self._rehearse(rule, self.simulation.algorithm.aggregator.scoring_message)
+        self.state["rounds"] = self.simulation.round
+        self.calibrate(self.schedules())
+
+    def _rehearse(self, run: Callable[..., Any], own: Callable[..., State]) -> Tensor:
+        """The steps that each client takes in ``run``, where ``own`` gives its part of the message. Nothing is kept."""
         simulation, steps = self.simulation, dict[int, int]()
-        server, aggregator, callback = simulation.server, simulation.algorithm.aggregator, simulation.algorithm.callback
-        run, own = (callback.personalize, aggregator.scoring_message)
-        if training:
-            run, own = callback.local_update, aggregator.personal_message  # type: ignore[assignment]
+        server, aggregator = simulation.server, simulation.algorithm.aggregator
         self._rehearsing = True
         try:
             with simulation.model.attached(), self._in_round(simulation.round + 1):
@@ -145,7 +159,7 @@ class PrivateTraining(PrivateChannel):
             rounds.completed, rounds.running = completed, False
 
     def protected(self) -> int:
-        return max(self.simulation.sizes)
+        return sum(self.simulation.sizes)
 
     def coverage(self) -> str:
         return "ε covers what the uploads and the models tell of any one training sample."
@@ -167,7 +181,7 @@ class PrivateTraining(PrivateChannel):
         taken = {client: count for own in self.simulation.ranks.gather(self._taken) for client, count in own.items()}
         steps, budget = self.state["steps"] + self._by_client(taken), self.privacy.epsilon or math.inf
         unplanned = budget < math.inf and bool((steps > self.state["planned"]).any())
-        if unplanned and largest_epsilon(self._schedules(steps), self.noise_multiplier, self.privacy.delta) > budget:
+        if unplanned and largest_epsilon(self._schedules(steps), self.noise_multiplier, self.delta) > budget:
             raise self.refusal(
                 f"its clients take more steps than could be foreseen, and round {self.simulation.server.round} would "
                 f"exceed the budget of ε = {budget:g}",
@@ -179,11 +193,9 @@ class PrivateTraining(PrivateChannel):
     def describe_clients(self) -> dict[str, Sequence[Any]]:
         schedules, largest = self.schedules(), self.epsilon
         account = epsilon if len(set(schedules)) <= MOST_TIGHT_ACCOUNTS else renyi_epsilon
-        spent = {
-            own: account(own[0], self.noise_multiplier, own[1], self.privacy.delta) for own in sorted(set(schedules))
-        }
+        spent = {own: account(own[0], self.noise_multiplier, own[1], self.delta) for own in sorted(set(schedules))}
         return {
-            "epsilon": [min(spent[own], largest) for own in schedules],
+            "epsilon": [min(spent[own], largest) if self.secret else None for own in schedules],
             "private_steps": [steps for _, steps in schedules],
         }
 

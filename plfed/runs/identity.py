@@ -72,7 +72,8 @@ def _name(layer: nn.Module) -> str:
     return f"{type(layer).__name__}({layer.p})" if isinstance(layer, nn.Dropout) else type(layer).__name__
 
 
-def check_same_run(saved: dict[str, Any], simulation: Simulation, training: bool) -> None:
+def check_same_run(saved: dict[str, Any], simulation: Simulation, training: bool) -> list[str]:
+    """Refuse another run. Returns the settings that have changed, if it is ``training``."""
     settings = _settings(simulation)
     current, saved = describe(settings), migrate_identity(saved, settings)
     check_same_base(saved.get("base"), current["base"])
@@ -83,3 +84,4 @@ def check_same_run(saved: dict[str, Any], simulation: Simulation, training: bool
         )
     if training and (changes := differences(saved["advisory"], current["advisory"])):
         warnings.warn(f"The run continues with other settings: {'; '.join(changes)}.", stacklevel=1)
+    return changes

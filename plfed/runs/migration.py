@@ -42,6 +42,7 @@ class Changed(NamedTuple):
 CHANGED = (
     Changed("TorchvisionModel", "preprocess", was=False, now=True, revision=2),
     Changed("TransformersModel", "_default_length", was=512, now=10**9, revision=2),
+    Changed("Privacy", "delta", was=1e-5, now=None, revision=2),
     Changed("SupervisedModel", "_reads_label_rows", was=False, now=True, revision=1),
     Changed("Table HuggingFace Sent140", "_rules", was=2, now=3, revision=2),
     Changed("FedBN", "refresh_statistics", was=None, now=True, revision=2),
@@ -170,6 +171,12 @@ def completed(saved: Any, value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: completed(item, value[key]) if key in value else item for key, item in saved.items()}
     return saved
+
+
+def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
+    """A run's summary, without an ε if its noise followed the seed."""
+    public = summary.get("noise", "public") == "public"
+    return {key: value for key, value in summary.items() if not (public and key == "epsilon")}
 
 
 def migrate_study(manifest: dict[str, Any]) -> dict[str, Any]:

@@ -73,9 +73,11 @@ class Run:
         if checkpoint is None:
             check_default_loss(simulation)
             return cls(simulation, folder)
-        check_same_run(checkpoint.identity, simulation, training)
+        changes = check_same_run(checkpoint.identity, simulation, training)
         progress = checkpoint.progress
         simulation.load_state_dict(checkpoint.simulation_state(ranks), progress.history)
+        for channel in simulation.channels if changes else ():
+            channel.branch(changes)
         states = checkpoint.callback_states(simulation.model.layout.whole)
         return cls(simulation, folder, progress, checkpoint, states, migration=migration)
 

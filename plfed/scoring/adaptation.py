@@ -26,6 +26,7 @@ class _Replay(Aggregator):
     """Repeats a trained server's message, without the tensors that the new model does not take over."""
 
     _trains_clients = False
+    privacy_levels = ("sample",)
 
     def __init__(self, message: State, names: frozenset[str]) -> None:
         self._message, self._names = message, names
@@ -46,6 +47,8 @@ class _Replay(Aggregator):
 
 class _NewHead(ClientCallback):
     """Keeps the default rule, which fits whatever the server does not supply."""
+
+    privacy_levels = ("sample",)
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         raise RuntimeError("New clients never change the server.")
@@ -95,7 +98,13 @@ def prepare_new_clients(
     options = trained.options.for_new_clients(trained.model.precision)
     simulation = Simulation(module, data, clients, algorithm, options, trained.ranks, initial=initial)
     simulation.model.rounds.completed = trained.round
-    return ClientModels(simulation, lambda cohort, message: algorithm.callback.adapt(cohort, message, work))
+
+    def rule(cohort: Cohort, message: State) -> Weights:
+        return algorithm.callback.adapt(cohort, message, work)
+
+    for channel in simulation.channels:
+        channel.plan_adaptation(rule)
+    return ClientModels(simulation, rule)
 
 
 def _lacks_classes(new: FederatedDataModule, old: FederatedDataModule) -> bool:

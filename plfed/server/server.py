@@ -34,6 +34,7 @@ class Server:
         self.ids, self.sizes, self._exchange = population.ids, population.sizes, exchange
         self._central = CentralTraining(population)
         self._sampler = make_sampler(self._options, len(self.ids))
+        self.sampling: Callable[[], np.random.RandomState] = lambda: self.random("sample")
         self.state: State = {}
         self.logged: dict[str, float] = {}
 
@@ -104,7 +105,7 @@ class Server:
 
     def sample(self) -> list[int]:
         """This round's clients, drawn uniformly without replacement, or independently under ``ClientPrivacy``."""
-        return self._sampler(self.random("sample"))
+        return self._sampler(self.sampling())
 
     def exchange(
         self, clients: Sequence[int], message: State, personal: State | None = None, task: str = "local_update"

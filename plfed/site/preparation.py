@@ -53,6 +53,8 @@ def build_model(model: ClientModule, data: FederatedDataModule, seed: int) -> No
     with preserved_rng(), TrainerStandIn(model, data).lent():
         seed_globals(derive_seed(seed, "model"))
         if info is not None:
+            if info.targets is not None:
+                info.targets.counted = False
             model.build(info)
         model.setup("fit")
         model.configure_model()

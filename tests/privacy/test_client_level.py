@@ -23,7 +23,7 @@ def random(*shape):
 def test_the_sum_of_the_clipped_updates_is_divided_by_the_expected_number_whatever_the_sizes():
     updates = torch.tensor([[3.0, 4], [0.3, 0], [0, -10], [0, 0], [1, 0], [0, 0.5]])
     clipped = torch.tensor([[0.6, 0.8], [0.3, 0], [0, -1], [0, 0], [1, 0], [0, 0.5]], dtype=torch.float64)
-    privacy, sizes = ClientPrivacy(noise_multiplier=0), [90, 1, 2, 3, 4, 5]
+    privacy, sizes = ClientPrivacy(noise_multiplier=0, noise_seed=0), [90, 1, 2, 3, 4, 5]
     trainer = push(updates, 5, sizes=sizes, participation=0.7, dropout_rate=0.3, privacy=privacy)
     answered = trainer.algorithm.callback.seen.values()
     assert len({len(rows) for rows in answered}) > 1
@@ -34,7 +34,7 @@ def test_the_sum_of_the_clipped_updates_is_divided_by_the_expected_number_whatev
 @pytest.mark.parametrize("rounds", [1, 4])
 def test_the_noise_has_its_deviation_and_is_new_in_each_round(rounds):
     """β z C / (qK) a round. Noise that was used again would add up to ``rounds`` times that, not to its root."""
-    server, privacy = a.Averaging("head", server_lr=0.5), ClientPrivacy(clip_norm=3, noise_multiplier=2)
+    server, privacy = a.Averaging("head", server_lr=0.5), ClientPrivacy(clip_norm=3, noise_multiplier=2, noise_seed=0)
     moved = point(push(torch.zeros(10, 40_000), rounds, server, participation=0.4, privacy=privacy))
     standard = moved / (0.5 * 2 * 3 / 4 * math.sqrt(rounds))
     assert (standard.mean(), standard.std(), standard.pow(4).mean()) == pytest.approx((0, 1, 3), rel=0.04, abs=0.015)
@@ -47,7 +47,10 @@ def test_one_client_moves_a_round_by_no_more_than_the_sensitivity(compression):
     updates, moves = 50 * random(8, 200), []
 
     def run(updates):
-        server, privacy = a.Averaging("head", server_lr=0.5), ClientPrivacy(clip_norm=2, noise_multiplier=1)
+        server, privacy = (
+            a.Averaging("head", server_lr=0.5),
+            ClientPrivacy(clip_norm=2, noise_multiplier=1, noise_seed=0),
+        )
         return point(push(updates, 1, server, participation=0.5, privacy=privacy, compression=compression))
 
     for client in range(8):
@@ -56,7 +59,7 @@ def test_one_client_moves_a_round_by_no_more_than_the_sensitivity(compression):
 
 
 def test_clients_join_independently():
-    trainer = push(torch.zeros(20, 1), 300, participation=0.25, privacy=ClientPrivacy(noise_multiplier=0))
+    trainer = push(torch.zeros(20, 1), 300, participation=0.25, privacy=ClientPrivacy(noise_multiplier=0, noise_seed=0))
     joined = torch.zeros(300, 20)
     for round, rows in trainer.algorithm.callback.seen.items():
         joined[round - 1, rows] = 1
@@ -66,7 +69,9 @@ def test_clients_join_independently():
 
 
 def test_an_empty_round_gets_its_noise_and_is_counted():
-    trainer = push(torch.ones(2, 10_000), 2, participation=0.01, privacy=ClientPrivacy(noise_multiplier=1))
+    trainer = push(
+        torch.ones(2, 10_000), 2, participation=0.01, privacy=ClientPrivacy(noise_multiplier=1, noise_seed=0)
+    )
     assert not trainer.algorithm.callback.seen
     assert point(trainer).std() == pytest.approx(math.sqrt(2) / 0.02, rel=0.03)
     assert trainer.history[-1]["epsilon"] == pytest.approx(opacus_epsilon(0.01, 1, 2), abs=1e-3)
@@ -117,7 +122,10 @@ def test_corrupt_clients_do_not_learn_how_many_were_sampled():
     """They scale their updates by qK = 2, or the sum would depend on who else took part."""
     client = Pushing(torch.ones(8, 1))
     data = FederatedDataModule.from_clients({str(k): own for k, own in enumerate(datasets([4] * 8).values())})
-    options = {"privacy": ClientPrivacy(100, noise_multiplier=0), "corruption": Corruption(0.5, "replacement")}
+    options = {
+        "privacy": ClientPrivacy(100, noise_multiplier=0, noise_seed=0),
+        "corruption": Corruption(0.5, "replacement"),
+    }
     model = Net(nn.Linear(4, 1), nn.Linear(1, 3, bias=False))
     trainer = fit(model, data, a.Algorithm(client, a.Averaging("head")), 6, participation=0.25, **options)
     corrupt = trainer._simulation.attackers.clients
@@ -148,14 +156,17 @@ def test_adaptive_clipping_follows_its_rule_to_the_quantile():
 def test_adaptive_clipping_shares_the_noise_between_the_updates_and_the_count():
     """With 100 clients a round, σ_b = 5, and z = 1 leaves z_Δ = 1.005038 for the updates."""
     fixed, adaptive = (
-        push(torch.zeros(100, 50), privacy=ClientPrivacy(0.1, noise_multiplier=1, adaptive_clipping=adaptive))
+        push(
+            torch.zeros(100, 50),
+            privacy=ClientPrivacy(0.1, noise_multiplier=1, adaptive_clipping=adaptive, noise_seed=0),
+        )
         for adaptive in (False, True)
     )
     assert_close(point(adaptive), 1.005038 * point(fixed), 1e-8)
     assert adaptive.history[0]["epsilon"] == fixed.history[0]["epsilon"]
 
     # Half of the updates are always clipped, so log C moves by the count's noise alone: η_C σ_b / (qK) a round.
-    privacy = ClientPrivacy(noise_multiplier=0, adaptive_clipping=True, count_noise=0.2)
+    privacy = ClientPrivacy(noise_multiplier=0, adaptive_clipping=True, count_noise=0.2, noise_seed=0)
     bounds = torch.tensor([row["clip_norm"] for row in push([[0.0], [1e9]], 400, privacy=privacy).history])
     assert bounds.log().diff().std() == pytest.approx(0.2 * 0.2 / 2, rel=0.1)
 

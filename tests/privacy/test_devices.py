@@ -1,4 +1,4 @@
-"""Noise and samples are drawn on the host, so a private or compressed run is the same on every device."""
+"""Random bits are drawn on the host, so a private or compressed run is the same on every device."""
 
 import sys
 
@@ -13,11 +13,11 @@ pytest.importorskip("opacus")
 
 
 def trained():
-    adaptive = ClientPrivacy(noise_multiplier=1, adaptive_clipping=True, count_noise=1)
+    adaptive = ClientPrivacy(noise_multiplier=1, adaptive_clipping=True, count_noise=1, noise_seed=0)
     runs = [
         ("lazy data", {"privacy": adaptive, "compression": TopK()}),
-        ("lazy data", {"privacy": SamplePrivacy(noise_multiplier=1), "compression": QSGD()}),
-        ("dense", {"privacy": SamplePrivacy(noise_multiplier=1), "compression": RandK()}),
+        ("lazy data", {"privacy": SamplePrivacy(noise_multiplier=1, noise_seed=0), "compression": QSGD()}),
+        ("dense", {"privacy": SamplePrivacy(noise_multiplier=1, noise_seed=0), "compression": RandK()}),
         ("looped", {"compression": Sign()}),
     ]
     return [dict(scenarios.run(name, 2, precision="64-true", **options).client_state_dicts()) for name, options in runs]

@@ -1,7 +1,6 @@
 """Whatever would make ε untrue is refused by name, or is stated."""
 
 import json
-import logging
 import sys
 import tarfile
 from functools import partial
@@ -17,8 +16,6 @@ from plfed import algorithms as a
 from plfed.callbacks import EarlyStopping
 from plfed.cli import main
 from plfed.compression import TopK
-from plfed.data import Table
-from plfed.models import MLP
 from plfed.privacy import ClientPrivacy, SamplePrivacy
 from plfed.testing import problems
 from plfed.testing.outcome import outcome_of
@@ -75,7 +72,7 @@ def test_a_class_of_ones_own_must_declare_itself(kind):
     class Declared(Mine):
         privacy_levels = ("client", "sample")
 
-    run = partial(fit, Net(), federation(), privacy=kind(noise_multiplier=0))
+    run = partial(fit, Net(), federation(), privacy=kind(noise_multiplier=0, noise_seed=0))
     with pytest.raises(ValueError, match=r"its Mine does not declare .* set `privacy_levels"):
         run(a.Algorithm(Mine(a.Work(epochs=1)), a.Averaging()))
     assert_close(models(run(a.Algorithm(Declared(a.Work(epochs=1)), a.Averaging()))), models(run(a.FedAvg())), 0)
@@ -205,20 +202,6 @@ def test_a_schedule_that_reads_the_scores_is_refused(kind):
         fit(Net(optimizer=optimizer), federation(), a.FedAvg(), privacy=kind(noise_multiplier=1))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_run_states_what_epsilon_leaves_out(kind, caplog):
-    Path("t.csv").write_text("site,x,y\n" + "".join(f"s{i % 2},{i / 7},{'ab'[i % 3 == 0]}\n" for i in range(40)))
-    data, privacy = Table("t.csv", label_column="y", client_column="site"), kind(noise_multiplier=2, delta=0.5)
-    with caplog.at_level(logging.INFO, "plfed"), pytest.warns(UserWarning) as caught:
-        fit(MLP([3], class_weights="balanced" if kind is ClientPrivacy else None), data, a.FedAvg(), 1, privacy=privacy)
-    warned = " ".join(str(warning.message) for warning in caught)
-    assert "Table fits its scaling, categories or vocabulary on the clients' data, and ε does not cover that" in warned
-    assert "`delta` is 0.5" in warned
-    assert ("counts the clients' labels" in warned) == (kind is ClientPrivacy)
-    for words in ("does not cover scores, logs, checkpoints", "chosen by the scores", "deployment with secret noise"):
-        assert words in caplog.text
-
-
 def resumable(rounds, ckpt_path=None, run_dir="run", batch_size=5, algorithm=a.FedRep, **options):
     torch.manual_seed(0)
     trainer = stored.trainer(rounds, run_dir, **options)
@@ -269,7 +252,12 @@ def crash(_):
 
 
 @pytest.mark.parametrize(
-    "privacy", [ClientPrivacy(epsilon=3, adaptive_clipping=True, count_noise=5), SamplePrivacy(epsilon=3)], ids=repr
+    "privacy",
+    [
+        ClientPrivacy(epsilon=3, adaptive_clipping=True, count_noise=5, noise_seed=0),
+        SamplePrivacy(epsilon=3, noise_seed=0),
+    ],
+    ids=repr,
 )
 def test_a_budget_is_spent_across_a_resume_and_never_exceeded(privacy):
     options = {"privacy": privacy, "algorithm": partial(a.FedAvgFT, finetune_epochs=1), "checkpoint_every_n_rounds": 1}
@@ -297,7 +285,13 @@ def test_a_budget_is_spent_across_a_resume_and_never_exceeded(privacy):
 
 def under_budgets(devices):
     trainers = [
-        resumable(2, run_dir=f"{kind.__name__}{devices}", privacy=kind(epsilon=2), devices=devices, participation=1)
+        resumable(
+            2,
+            run_dir=f"{kind.__name__}{devices}",
+            privacy=kind(epsilon=2, noise_seed=0),
+            devices=devices,
+            participation=1,
+        )
         for kind in KINDS
     ]
     return [outcome_of(trainer) | {"epsilon": torch.tensor(trainer.history[-1]["epsilon"])} for trainer in trainers]

@@ -21,7 +21,7 @@ from tests.runs.federation import rows
 
 opacus = pytest.importorskip("opacus")
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:.*divide by zero")
-NO_NOISE = SamplePrivacy(noise_multiplier=0)
+NO_NOISE = SamplePrivacy(noise_multiplier=0, noise_seed=0)
 
 
 class Regression(Net):
@@ -98,7 +98,7 @@ def test_steps_equal_those_of_opacus(network, executor, drawn):
     model, data, shares = make(), federation(sizes, shape, batch_size=10), []
     for clip_norm in (1e3, {"wide": 6, "layer norm": 2.5, "convolution": 3, "regression": 3}.get(network, 1.1)):
         drawn.clear()
-        privacy = SamplePrivacy(clip_norm, noise_multiplier=0)
+        privacy = SamplePrivacy(clip_norm, noise_multiplier=0, noise_seed=0)
         found = models(fit(model, data, a.Local(steps=3), 1, privacy=privacy, executor=executor))
         for client, dataset in datasets(sizes, shape).items():
             batches = [dataset[torch.from_numpy(positions)] for positions in drawn[client]]
@@ -179,8 +179,11 @@ class Flat(Net):
     def __init__(self):
         super().__init__(nn.Linear(4, 2000), nn.Linear(4, 2000))
 
+    def forward(self, x):
+        return self.head(x)
+
     def training_step(self, batch, batch_idx):
-        return 0 * self.head(batch[0]).sum()
+        return 0 * self(batch[0]).sum()
 
 
 def moved(state, model):
@@ -190,12 +193,14 @@ def moved(state, model):
 def test_the_noise_has_its_deviation_and_is_never_used_twice():
     """η z C / b a step, on every weight, and on empty batches too. A client of three samples has b = 3."""
     model, data = Flat(), federation((3, 50, 50), batch_size=4)
-    trainer = fit(model, data, a.Local(steps=2), 2, privacy=SamplePrivacy(3, noise_multiplier=2))
+    trainer = fit(model, data, a.Local(steps=2), 2, privacy=SamplePrivacy(3, noise_multiplier=2, noise_seed=0))
     moves = torch.stack([moved(state, model) for _, state in sorted(models(trainer).items())])
     assert moves.std(1).tolist() == pytest.approx([0.1 * 2 * 3 / b * math.sqrt(4) for b in (3, 4, 4)], rel=0.02)
     assert (torch.corrcoef(moves) - torch.eye(3)).abs().max() < 0.03
 
-    ditto = fit(model, federation((50,), batch_size=4), a.Ditto(0, steps=1), 1, privacy=SamplePrivacy(3, 1e-5, 2))
+    ditto = fit(
+        model, federation((50,), batch_size=4), a.Ditto(0, steps=1), 1, privacy=SamplePrivacy(3, 1e-5, 2, noise_seed=0)
+    )
     both = torch.stack([moved(ditto.global_state_dict(), model), moved(ditto.client_state_dict("c0"), model)])
     assert torch.corrcoef(both)[0, 1].abs() < 0.03
 
@@ -348,7 +353,15 @@ def test_without_noise_or_clipping_whole_batches_give_the_plain_run(kind, frozen
         assert private.history[-1][name] == pytest.approx(plain.history[-1][name])
 
 
-def test_new_clients_are_told_that_they_are_not_covered():
-    trainer = fit(model := Net(), federation(), a.FedRep(head_epochs=1), 1, privacy=NO_NOISE)
-    with pytest.warns(UserWarning, match="does not cover their own samples"):
-        trainer.adapt(model, federation((7, 9)), verbose=False)
+@pytest.mark.parametrize("new_labels", [False, True])
+def test_new_clients_adapt_by_dp_sgd_and_spend_the_budget_on_that(new_labels):
+    """Their gradients are zero, so a head moves by η z C / b a step. Opacus says what that z spends."""
+    trainer = fit(model := Flat(), federation((9,)), a.FedRep(head_epochs=1), 1, privacy=SamplePrivacy(epsilon=2))
+    heads = []
+    for _ in range(2):
+        scores = trainer.adapt(model, federation((20,), batch_size=5), 2, new_labels=new_labels, verbose=False)
+        heads.append(dict(trainer.client_state_dicts(new=True))["c0"]["head.weight"] - model.head.weight.detach())
+    assert 1.99 <= scores["epsilon"] <= 2
+    noise = float(torch.cat(heads).std()) * 5 / (0.1 * math.sqrt(8))
+    assert opacus_epsilon(5 / 20, noise, 8) == pytest.approx(2, rel=0.06)
+    assert torch.cosine_similarity(*(head.flatten() for head in heads), dim=0).abs() < 0.07

@@ -49,8 +49,10 @@ FEATURES = {
     },
     "privacy": {
         "no": {},
-        "client": {"privacy": ClientPrivacy(0.2, noise_multiplier=0.5, adaptive_clipping=True, count_noise=1)},
-        "sample": {"privacy": SamplePrivacy(1.0, noise_multiplier=1.0)},
+        "client": {
+            "privacy": ClientPrivacy(0.2, noise_multiplier=0.5, adaptive_clipping=True, count_noise=1, noise_seed=0)
+        },
+        "sample": {"privacy": SamplePrivacy(1.0, noise_multiplier=1.0, noise_seed=0)},
     },
     "compression": {"no": {}, "top-k": {"compression": TopK(0.4)}, "QSGD": {"compression": QSGD(1000)}},
     "best": {

@@ -86,7 +86,12 @@ class TrainingTargets:
         datasets: The clients' training data.
         read: Gives a dataset's targets.
         shape: The shape of one target.
+
+    Attributes:
+        counted: Whether a model has asked for counts, which privacy forbids.
     """
+
+    counted = False
 
     def __init__(self, datasets: Collection[Any], read: TargetReader, shape: Sequence[int]) -> None:
         self._datasets, self._read, self.shape = datasets, read, tuple(shape)
@@ -105,6 +110,7 @@ class TrainingTargets:
 
     def class_counts(self, classes: int) -> Tensor:
         """The samples of each class, or its pixels or tokens."""
+        self.counted = True
         counts, one_hot = torch.zeros(classes, dtype=torch.long), self.shape == (classes,) and self.indicators
         for rows in self._rows():
             labels = as_class_indices(rows if one_hot else rows.flatten())
@@ -113,7 +119,12 @@ class TrainingTargets:
 
     def label_counts(self) -> Tensor:
         """``[2, labels]``: the samples in which each label of a multi-label target is 0, and in which it is 1."""
+        self.counted = True
         return torch.stack([torch.stack([(rows == 0).sum(0), (rows == 1).sum(0)]) for rows in self._rows()]).sum(0)
+
+    def holders(self, label: int) -> list[int]:
+        """For each client, the number of its samples that have ``label``."""
+        return [int((rows == label).any(1).sum()) for rows in self._rows()]
 
     def _rows(self) -> Iterator[Tensor]:
         with preserved_rng():  # A lazy dataset may augment from the global generators.

@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from plfed.runs.csv_files import read_csv
+from plfed.runs.migration import migrate_summary
 from plfed.scoring.accumulation import spread
 from plfed.study.criteria import direction, scored_metrics
 from plfed.study.folder import ASSESSMENT, TERMS, read_json
@@ -180,7 +181,7 @@ def _add_spread(record: Record, like: Mapping[str, Any]) -> None:
 def _summary(folder: Path) -> dict[str, Any]:
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
-        return summary | {key: summary[key] for key in ("seed", "algorithm", "round", "seconds")}
+        return migrate_summary(summary | {key: summary[key] for key in ("seed", "algorithm", "round", "seconds")})
     except FileNotFoundError:
         raise FileNotFoundError(
             f"{folder} holds no finished run and no study. Give the folder of `plfed fit` or `plfed compare`; an "

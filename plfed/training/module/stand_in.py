@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from types import SimpleNamespace
@@ -22,6 +22,7 @@ class TrainerStandIn:
 
     Attributes:
         counts_steps: Whether the module asks how many steps there will be.
+        refuse_scores: Under privacy, makes the error for a module that reads the run's scores.
     """
 
     is_global_zero, global_rank, local_rank, node_rank = True, 0, 0, 0
@@ -43,6 +44,7 @@ class TrainerStandIn:
         self.logger = DummyLogger()
         self.loggers = [self.logger]
         self.counts_steps = False
+        self.refuse_scores: Callable[[str, str, str], Exception] | None = None
         self.last_round: Mapping[str, Any] = {}
 
     @contextmanager
@@ -126,6 +128,9 @@ class TrainerStandIn:
     @property
     def callback_metrics(self) -> dict[str, Any]:
         """The last round's training and validation figures, and this client's latest, by the names that were logged."""
+        if self.refuse_scores is not None:
+            reason = "they hold all clients' scores, which have no noise"
+            raise self.refuse_scores(reason, "Read them in a `plfed.callbacks.Callback`", "`trainer.callback_metrics`")
         latest = {} if self._context.progress is None else self._context.progress.latest
         return {
             name.removeprefix(prefix): torch.as_tensor(value)
