@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from plfed.data.io.files import natural_key, tidy_name
 from plfed.data.partitioned import MAX_CLASSES, PartitionedDataModule
 from plfed.data.partitions import Samples
-from plfed.data.samples.labels import class_indices
+from plfed.data.samples.labels import check_class_names, class_indices
 from plfed.utils.checks import check_choice, check_count
 
 
@@ -58,6 +58,7 @@ class ArrayDataModule(PartitionedDataModule):
         path: The folder or file to read.
         task: With ``auto``, targets that are all whole numbers or names are classes, and others are regressed.
         input_shape: Reshape each input to this, such as ``[1, 28, 28]`` for 784 numbers.
+        class_names: The classes, where labels are names. Privacy then needs them.
     """
 
     def __init__(
@@ -65,13 +66,19 @@ class ArrayDataModule(PartitionedDataModule):
         path: str | Path,
         task: Literal["auto", "classification", "regression"] = "auto",
         input_shape: list[int] | None = None,
+        class_names: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.path = Path(path)
         self.task = check_choice("task", task, ("auto", "classification", "regression"))
         self.input_shape = input_shape and [check_count("input_shape", size) for size in input_shape]
-        self._trained: dict[str, Any] = {}
+        names = check_class_names(class_names)
+        self._trained: dict[str, Any] = {"class_names": names, "num_classes": len(names)} if names else {}
+
+    def undeclared(self) -> dict[str, str]:
+        found = self.class_names and not self._trained.get("class_names")
+        return super().undeclared() | ({"its classes": "list `class_names`"} if found else {})
 
     def state_dict(self) -> dict[str, Any]:
         """What the classes are, which other files given to the trained model must agree with."""

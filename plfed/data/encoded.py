@@ -13,6 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 from plfed.data.info import DataInfo
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Samples
+from plfed.data.schema import Schema, SchemaLike
 
 Rule = dict[str, Any]
 
@@ -40,6 +41,7 @@ class EncodedDataModule(PartitionedDataModule):
     _rule: Rule
     _pinned: Rule | None = None
     _scales_targets = True
+    _schema: Schema | None = None
     _has_rules = True
 
     def numbered(self, targets: np.ndarray, owners: list[str] | None, training: int) -> tuple[Samples, Samples | None]:
@@ -76,6 +78,11 @@ class EncodedDataModule(PartitionedDataModule):
         classes = self._pinned["class_names"]
         return task if task != "auto" else "classification" if classes else "regression", classes
 
+    def _read_schema(self, given: SchemaLike | None, label: str | None) -> None:
+        """Take up the schema that was ``given``, or else that of the run whose state was loaded."""
+        source = self._pinned["rule"].get("schema") if given is None and self._pinned else given
+        self._schema = None if source is None or label is None else Schema(source, label)
+
     def fit_preprocessing(self) -> None:
         self._rule = {}
         if self.encoder is None:
@@ -89,7 +96,10 @@ class EncodedDataModule(PartitionedDataModule):
             self._rule = self.encoder.learn(numbers.numpy())
             if targets.is_floating_point() and self._scales_targets:
                 mean, std = standardisation(targets.numpy())
+                if self._schema is not None:
+                    mean, std = (np.array([self._schema.label[key]]) for key in ("mean", "std"))
                 self._rule |= {"target_mean": mean.tolist(), "target_std": std.tolist()}
+            self._rule |= {} if self._schema is None else {"schema": self._schema.declared}
         encoded = self.encoder.encode(self._rule, _joined(held)[0].numpy())
         for root in held:
             numbers, *rest = root.tensors

@@ -4,7 +4,7 @@ import html
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, count
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 from plfed.data.encoded import EncodedDataModule, Rule
 from plfed.data.inputs import Inputs
 from plfed.data.io.files import check_size
-from plfed.data.io.text import read_text
+from plfed.data.io.text import decoded, existing_file, read_text
 from plfed.data.io.word_vectors import read_vectors
 from plfed.data.partitions import Samples
 from plfed.data.raw_text import text_samples
@@ -38,6 +38,8 @@ class WordDataModule(EncodedDataModule):
         max_words: The most frequent words of the training texts that get an id. All others share id 1.
         min_count: How often a word must occur in the training texts to get an id.
         vectors: A GloVe text file. Only words that it has get an id, and their vectors are the frozen embedding.
+        vocabulary: A text file whose first ``max_words`` lines each begin with a word, as a GloVe file's do. These
+            get the ids, in place of the training texts' words. Privacy needs it.
     """
 
     def __init__(
@@ -47,12 +49,13 @@ class WordDataModule(EncodedDataModule):
         max_words: int = 20_000,
         min_count: int = 1,
         vectors: str | Path | None = None,
+        vocabulary: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if not callable(tokenizer) and tokenizer != "basic_english":
             raise ValueError(f"`tokenizer` is {tokenizer!r}. Give basic_english, or a function from text to tokens.")
-        self.tokenizer, self.vectors = tokenizer, vectors
+        self.tokenizer, self.vectors, self.vocabulary = tokenizer, vectors, vocabulary
         self.max_length = check_count("max_length", max_length)
         self.max_words = check_count("max_words", max_words)
         self.min_count = check_count("min_count", min_count)
@@ -70,6 +73,13 @@ class WordDataModule(EncodedDataModule):
             )
         self.encoder = WordEncoder(texts, self)
         return self.numbered(targets, owners, training)
+
+    def undeclared(self) -> dict[str, str]:
+        if self.encoder is None or self._rule.get("public_vocabulary"):
+            return super().undeclared()
+        return super().undeclared() | {
+            "its words": "give `vocabulary` a file with a word on each line, such as GloVe's"
+        }
 
     def read_inputs(self, path: str | Path) -> Inputs:
         """Read new texts, one a line, and encode them as the training data was."""
@@ -123,6 +133,12 @@ class WordEncoder:
 
     def learn(self, rows: np.ndarray) -> Rule:
         data = self.data
+        rule = {
+            "tokenizer": getattr(data.tokenizer, "__qualname__", None) or str(data.tokenizer).partition(" at 0x")[0],
+            "max_length": data.max_length,
+        }
+        if data.vocabulary is not None:
+            return rule | {"vocabulary": _listed_words(data.vocabulary, data.max_words), "public_vocabulary": True}
         table = self._numbered(rows, data.max_length)
         uses = np.zeros(len(self._numbers) + 1, dtype=np.int64)
         for chunk in _chunks(rows):
@@ -134,11 +150,7 @@ class WordEncoder:
         if data.vectors is not None:
             self._vectors = read_vectors(data.vectors, counts)
             counts = Counter({word: counts[word] for word in self._vectors})
-        return {
-            "tokenizer": getattr(data.tokenizer, "__qualname__", None) or str(data.tokenizer).partition(" at 0x")[0],
-            "max_length": data.max_length,
-            "vocabulary": self._vocabulary(counts),
-        }
+        return rule | {"vocabulary": self._vocabulary(counts)}
 
     def _vocabulary(self, counts: Counter[str]) -> list[str]:
         if not counts:
@@ -207,6 +219,15 @@ def read_lines(path: str | Path) -> dict[str, str]:
     if not lines:
         raise ValueError(f"{path} is empty. Give a text on each line.")
     return lines
+
+
+def _listed_words(path: str | Path, most: int) -> list[str]:
+    file = existing_file(path)
+    with decoded(file.open("rb"), file) as lines:
+        words = [line.split()[0] for line in islice(filter(str.strip, lines), most)]
+    if not words:
+        raise ValueError(f"{path} is empty. Give a word on each line.")
+    return list(dict.fromkeys([*SPECIALS, *words]))
 
 
 def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:

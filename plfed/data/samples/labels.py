@@ -16,6 +16,12 @@ from plfed.utils.seeding import preserved_rng
 _CHUNK = 256
 
 
+def check_class_names(names: Sequence[str] | None) -> tuple[str, ...] | None:
+    if names is not None and (isinstance(names, str) or not 2 <= len(set(map(str, names))) == len(names)):
+        raise ValueError(f"`class_names` is {names!r}. Give a list of two or more different names.")
+    return None if names is None else tuple(map(str, names))
+
+
 def class_indices(labels: Iterable[str], class_names: Sequence[str], source: object) -> np.ndarray:
     """The position of each label in ``class_names``."""
     indices = {name: index for index, name in enumerate(class_names)}

@@ -22,7 +22,7 @@ from plfed.data.inputs import (
 from plfed.data.io.files import FIRST_RULES, existing, natural_key, tidy_name, visible_files
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Samples
-from plfed.data.samples.labels import class_indices
+from plfed.data.samples.labels import check_class_names, class_indices
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.utils.checks import check_choice, check_count, check_positive
 
@@ -56,6 +56,7 @@ class ImageFolder(PartitionedDataModule):
         std: What each channel is then divided by. The default is ImageNet's, or 0.5 for grey.
         augment: Shift training images at random by up to an eighth of their side, and mirror half of them.
         pixel_range: The values that are black and white in grey images of 16 or 32 bits, such as ``[0, 4095]``.
+        class_names: The classes, in place of the folders that are found. Privacy needs them, and ``image_size``.
     """
 
     transform: Normalize
@@ -71,6 +72,7 @@ class ImageFolder(PartitionedDataModule):
         std: list[float] | None = None,
         augment: bool = False,
         pixel_range: tuple[float, float] | None = None,
+        class_names: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -86,6 +88,7 @@ class ImageFolder(PartitionedDataModule):
             raise ValueError(f"`mean` is {mean} and `std` is {std}. Give {self.channels} of each, one a channel.")
         self.transform = Normalize(mean, std)
         self._augments, self._pixel_range = augment, check_pixel_range(pixel_range)
+        self.class_names = self._stated_classes = check_class_names(class_names)
         self._val: Samples | None = None
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
@@ -128,7 +131,12 @@ class ImageFolder(PartitionedDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Number the classes and size the images as an earlier run did."""
         self._forget_setup()
-        self.class_names, self.image_size = tuple(state_dict["class_names"]), tuple(state_dict["image_size"])
+        self.class_names = self._stated_classes = tuple(state_dict["class_names"])
+        self.image_size = tuple(state_dict["image_size"])
+
+    def undeclared(self) -> dict[str, str]:
+        found = super().undeclared() | ({} if self._stated_classes else {"its classes": "list `class_names`"})
+        return found | ({} if self.image_size else {"the images' size": "set `image_size`"})
 
     def preprocessing(self) -> dict[str, Any]:
         return super().preprocessing() | {"resize": "bilinear, to cover the input shape, then cropped at the centre"}

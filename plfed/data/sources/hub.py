@@ -26,6 +26,7 @@ from plfed.data.io.tables.targets import Targets, Task, read_owners, read_target
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Samples
 from plfed.data.partitions.allocation import positions_of
+from plfed.data.schema import SchemaLike, schema_hint
 from plfed.data.sources.hub_files import load_rows, plain_tables
 from plfed.data.transforms import Normalize
 from plfed.data.words import Texts, WordDataModule
@@ -59,6 +60,7 @@ class HuggingFace(WordDataModule):
             ``column_names`` and ``skip_notes``.
         grayscale: Whether images have one channel. By default they do if the first 32 are grey.
         pixel_range: The values that are black and white in grey images of 16 or 32 bits, such as ``[0, 4095]``.
+        schema: The label's public classes or range, as in ``Table``. Privacy needs it, unless the set has classes.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class HuggingFace(WordDataModule):
         file_format: dict[str, Any] | None = None,
         grayscale: bool | None = None,
         pixel_range: tuple[float, float] | None = None,
+        schema: SchemaLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -88,6 +91,7 @@ class HuggingFace(WordDataModule):
         self.image_size = None if image_size is None else check_count("image_size", image_size)
         self.pair_column, self.grayscale, self._pixel_range = pair_column, grayscale, check_pixel_range(pixel_range)
         self.missing_values, self.exact_columns = listed(missing_values), listed(exact_columns)
+        self.schema = schema
         self.format = FileFormat().updated(file_format or {})
         self._roles = [name for name in (label_column, client_column, input_column, pair_column) if name is not None]
         if len(set(map(column_key, self._roles))) < len(self._roles):
@@ -164,6 +168,14 @@ class HuggingFace(WordDataModule):
             "format": asdict(self.format),
         }
 
+    def undeclared(self) -> dict[str, str]:
+        found = super().undeclared()
+        if self._reads_labels:
+            found["its labels"] = schema_hint({str(self.label_column): "category" if self.class_names else "number"})
+        if self.transform is not None and None in (self.image_size, self.grayscale):
+            found["the images' shape"] = "set `image_size` and `grayscale`"
+        return found
+
     def _input_key(self, keys: list[str]) -> str:
         if self.input_column is not None:
             return column_key(self.input_column)
@@ -183,8 +195,12 @@ class HuggingFace(WordDataModule):
     ) -> tuple[Targets, list[str] | None, int]:
         """The targets; and of the rows that have one, the owners and how many are for training."""
         column = None if self.label_column is None else sheet.columns[column_key(self.label_column)]
+        self._read_schema(self.schema, self.label_column)
+        self._reads_labels = column is not None and not self._schema and (classes is None or self.task == "regression")
         if column is None:
             targets = Targets(np.zeros(len(sheet)), None, np.ones(len(sheet), dtype=bool))
+        elif self._schema and (classes is None or "categories" not in self._schema.label):
+            targets = self._schema.targets(self._values(sheet), column)
         elif classes is None or self.task == "regression":
             targets = read_targets(self._values(sheet), column, *self.known_task(self.task))
         else:  # The Hub marks a withheld label with -1.

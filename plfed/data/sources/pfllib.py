@@ -48,6 +48,10 @@ class PFLlib(ArrayDataModule):
         """The shape of the task, with the number of token ids if the inputs are text."""
         return replace(super().info, vocab_size=self._vocab_size)
 
+    def undeclared(self) -> dict[str, str]:
+        hint = "load the token ids with `from_clients`, and give the model a public `vocab_size`"
+        return super().undeclared() | ({"the number of token ids": hint} if self._vocab_size else {})
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"vocab_size": self._vocab_size}
 

@@ -19,6 +19,7 @@ from plfed.data.io.tables.targets import Task, read_owners, read_targets
 from plfed.data.io.tables.values import Values, category_key
 from plfed.data.partitions import Natural, Samples
 from plfed.data.partitions.allocation import positions_of
+from plfed.data.schema import SchemaLike, schema_hint
 from plfed.data.sources.table_encoder import TableEncoder
 from plfed.data.sources.table_inputs import read_table_input
 from plfed.utils.checks import check_choice, check_count
@@ -61,6 +62,8 @@ class Table(EncodedDataModule):
         skip_notes: Leave out comments, rows of one text at the left, and closing rows such as Total and Average.
         splits_by_name: In a folder, take files such as ``north_test.csv`` and ``val.csv`` for what their names say.
         formats: Options for single files, by name, as in ``{lyon: {decimal: ",", date_format: "%d/%m/%Y"}}``.
+        schema: A JSON file or dict with each column's public ``low`` and ``high``, or ``categories``. Numbers are
+            clipped and scaled by it, other categories are unknown, and other columns are not read. Privacy needs it.
     """
 
     encoder: TableEncoder
@@ -92,6 +95,7 @@ class Table(EncodedDataModule):
         skip_notes: bool = True,
         splits_by_name: bool = True,
         formats: dict[str, dict[str, Any]] | None = None,
+        schema: SchemaLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -110,6 +114,7 @@ class Table(EncodedDataModule):
         self.scaling = check_choice("scaling", scaling, ("pooled", "client"))
         self.window_gap = None if time_column is None else 0
         self._roles = [name for name in (label_column, client_column, split_column, time_column) if name is not None]
+        self.schema = schema
         self._val: Samples | None = None
         self._check_options()
 
@@ -127,12 +132,16 @@ class Table(EncodedDataModule):
             raise ValueError(f"{both[0]!r} is in `numeric_columns` and is said to hold categories too. Choose one.")
         if self.split_column is not None and self.test_path is not None:
             raise ValueError("`split_column` and `test_path` both say which rows are for testing. Give one of them.")
+        if self.schema is not None and self.scaling == "client":
+            raise ValueError("A `schema` scales all clients' numbers by its ranges. Leave `scaling` out.")
         for options in self.formats.values():
             self.format.updated(options)
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
+        self._read_schema(self.schema, self.label_column)
         values = Values(self._read(), self.missing_values, self.exact_columns, self._rules)
-        targets = read_targets(values, self._column(values, self.label_column), *self.known_task(self.task))
+        label, schema = self._column(values, self.label_column), self._schema
+        targets = schema.targets(values, label) if schema else read_targets(values, label, *self.known_task(self.task))
         self.class_names = targets.class_names
         by_file = np.array([_ORDER.index(file.split) for file in values.sheet.files], np.int8)[values.sheet.sources]
         splits = by_file.copy() if self.split_column is None else self._splits(values)
@@ -145,10 +154,10 @@ class Table(EncodedDataModule):
         values, labels = values.take(rows), targets.values[rows]
 
         others = [key for key in values.sheet.columns if key not in map(column_key, self._roles)]
-        features = others if self.feature_columns is None else list(map(column_key, self.feature_columns))
+        features = others if (chosen := self._features()) is None else list(map(column_key, chosen))
         kinds = dict.fromkeys(map(column_key, self.categorical_columns + self.exact_columns), "category")
         kinds |= dict.fromkeys(map(column_key, self.numeric_columns), "number")
-        self.encoder = TableEncoder(values, features, kinds, self.max_categories, self.scaling)
+        self.encoder = TableEncoder(values, features, kinds, self.max_categories, self.scaling, schema)
 
         def samples(split: int) -> Samples | None:
             if not len(own := np.flatnonzero(splits[rows] == split)):
@@ -161,6 +170,18 @@ class Table(EncodedDataModule):
         if train is None:
             raise ValueError(f"{self.path} has no training row with a label. Check `split_column` and `label_column`.")
         return train, test
+
+    def _features(self) -> list[str] | None:
+        """The columns to learn from, if they are named."""
+        if self.feature_columns is not None or self._schema is None:
+            return self.feature_columns
+        unused = set(map(column_key, self._roles + self.ignore_columns))
+        return [name for name in self._schema.declared if column_key(name) not in unused]
+
+    def undeclared(self) -> dict[str, str]:
+        kinds = {item["name"]: item["kind"] for item in self._rule["columns"]}
+        hint = schema_hint(kinds | {self.label_column: "category" if self.class_names else "number"})
+        return super().undeclared() | ({} if "schema" in self._rule else {"its scales and categories": hint})
 
     def _official_validation(self) -> Samples | None:
         return self._val
@@ -184,9 +205,9 @@ class Table(EncodedDataModule):
 
     def _read(self) -> Sheet:
         """All files as one sheet. A file of test rows may lack the client column, and then gets an empty one."""
-        named = [*self._roles, *(self.feature_columns or ())]
+        named = [*self._roles, *((features := self._features()) or ())]
         named += [*self.categorical_columns, *self.numeric_columns, *self.exact_columns]
-        wanted = Wanted(named, None if self.feature_columns is None else named, self.ignore_columns, self._rules)
+        wanted = Wanted(named, None if features is None else named, self.ignore_columns, self._rules)
         wanted.optional_in_tests = self.client_column
         parts = read_sheets(self._files(), wanted, Path(self.path).expanduser().is_dir())
         wanted.check_ignored()
@@ -268,7 +289,7 @@ class Table(EncodedDataModule):
             "missing_values": self.missing_values,
             "format": asdict(usual),
             "own_formats": own,
-            "shown": self.state_dict()["formats"],
+            "shown": summarize([]) if "schema" in self._rule else self.state_dict()["formats"],
         }
 
     def read_inputs(self, path: str | Path) -> Inputs:

@@ -16,6 +16,7 @@ from plfed.data.io.tables.folders import SPLITS
 from plfed.data.io.tables.formats import refuse
 from plfed.data.io.tables.sheet import Column, column_key, matches
 from plfed.data.io.tables.values import Values, examples
+from plfed.data.schema import Schema
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ FORMULA = (
     "missing and 0 if not; a date is the number of days since 1970. A category gives one value for each of "
     "`categories`, in which null stands for an empty cell: 1 for the one that it matches and 0 for the others."
 )
+CLIPPING = "With clip, a number is first limited to the range from min to max."
 
 Statistics = dict[str, float]
 # For one column of numbers: some rows, with the statistics that they are scaled by. Without any they count as the mean.
@@ -39,6 +41,7 @@ class TableEncoder:
         kinds: For the columns that the user has spoken of, ``category`` or ``number``.
         max_categories: The most categories of a column that get an input of their own.
         scaling: ``pooled``, or ``client`` to keep the statistics of numbers out of the rule.
+        schema: What is public about the columns. With it, nothing is learned from the rows.
 
     Attributes:
         rows_by_client: Gives each client's training rows, and all its rows.
@@ -48,13 +51,21 @@ class TableEncoder:
     rows_by_client: Callable[[], Mapping[str, tuple[np.ndarray, np.ndarray]]]
 
     def __init__(
-        self, values: Values, features: Sequence[str], kinds: Mapping[str, str], max_categories: int, scaling: str
+        self,
+        values: Values,
+        features: Sequence[str],
+        kinds: Mapping[str, str],
+        max_categories: int,
+        scaling: str,
+        schema: Schema | None,
     ) -> None:
         self.values, self.features, self.kinds = values, features, kinds
-        self.max_categories, self.scaling = max_categories, scaling
+        self.max_categories, self.scaling, self.schema = max_categories, scaling, schema
         self.statistics: dict[str, dict[str, Statistics]] = {}
 
     def learn(self, rows: np.ndarray) -> Rule:
+        if self.schema is not None:
+            return {"formula": f"{FORMULA} {CLIPPING}", "columns": self.schema.columns(self.values, self.features)}
         columns = []
         for key in self.features:
             column, kind = self.values.sheet.columns[key], self.kinds.get(key)
@@ -194,7 +205,9 @@ def encode_rows(values: Values, rule: Rule, scales: Scales) -> Tensor:
             )
         if "unit" in item:
             values.unit(column, item["unit"])
-        for rows, scale in scales(item, numbers):
+        scaled = scales(item, numbers)
+        numbers = numbers.clip(item["min"], item["max"]) if item.get("clip") else numbers
+        for rows, scale in scaled:
             if scale is not None:
                 block[rows, 0] = np.nan_to_num((numbers[rows] - scale["mean"]) / scale["std"])
         block[:, 1:] = np.isnan(numbers)[:, None]
