@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomS
 from plfed import FederatedDataModule
 from plfed import algorithms as a
 from plfed.models import MLP
-from plfed.privacy import SamplePrivacy, dpsgd
+from plfed.privacy import ClientPrivacy, SamplePrivacy, dpsgd
 from tests.engine.support import Net, assert_close, datasets, federation, fit, models
 from tests.privacy.support import opacus_epsilon
 from tests.runs.federation import rows
@@ -338,6 +338,8 @@ def test_an_algorithm_sees_neither_samples_nor_losses_and_its_own_loss_is_clippe
 def test_what_reads_the_data_without_noise_is_refused(model, culprit):
     with pytest.raises(ValueError, match=f"^{culprit} cannot be used with SamplePrivacy"):
         fit(model, federation(), a.FedAvg(), privacy=NO_NOISE)
+    if culprit != "BatchNorm1d":  # Clipping a whole update bounds it, however it was made.
+        assert fit(model, federation(), a.FedAvg(), 1, privacy=ClientPrivacy(noise_multiplier=0)).current_round == 1
 
 
 @pytest.mark.parametrize("kind", [Net, Penalised])

@@ -61,7 +61,8 @@ def test_an_export_and_new_clients_read_by_the_runs_schema():
     export_models(trainer, "export")
     state = trainer.client_state_dict("s")
     expected = torch.tensor(INPUTS) @ state["head.0.weight"].T + state["head.0.bias"]
-    torch.testing.assert_close(load_export("export").predict("t.csv", "s")[:4], expected)
+    found = [row["p_yes"] for row in load_export("export").predict("t.csv", "s")]
+    assert found[:4] == pytest.approx(expected.softmax(1)[:, 0].tolist(), abs=1e-4)
 
     Path("new.csv").write_text(ROWS.replace("\ns,", "\nu,").replace("\nt,", "\nv,"))
     trainer.adapt(Linear(), new := Table("new.csv", client_column="site", test_fraction=0), verbose=False)

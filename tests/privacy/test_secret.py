@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,13 @@ import torch
 from scipy import stats
 
 from plfed import algorithms as a
+from plfed.cli import main
 from plfed.core.packing import unpack
 from plfed.export import export_models
 from plfed.privacy import ClientPrivacy, SamplePrivacy
 from plfed.privacy.randomness import Streams, new_secret
 from plfed.study import write_report
+from plfed.study.analysis.records import Record
 from tests.cluster.forks import Job
 from tests.engine.support import Net, assert_close, federation, models
 from tests.privacy.support import push
@@ -121,6 +124,20 @@ def test_an_export_states_epsilon_only_if_the_noise_is_secret(kind):
     assert (secret["epsilon"], secret["delta"]) == (stored.summary("runNone")["epsilon"], 1e-5)
     assert "epsilon" not in seeded
     assert stored.summary("run7")["epsilon"] > 0
+
+
+@pytest.mark.parametrize("name", ["sample_private", "client_private"])
+def test_a_run_that_was_stored_without_a_secret_opens_and_states_no_epsilon(name):
+    with tarfile.open(Path(__file__).parents[1] / "fixtures/release-67fb4ec/folders.tar.xz") as archive:
+        archive.extractall(filter="data")
+    assert stored.summary(folder := f"runs/{name}")["epsilon"] > 0
+    assert "epsilon" not in Record(Path(folder)).summary
+    options = ["--config", f"{folder}/config.yaml", "--data.path", str(Path("visits.csv").absolute())]
+    main(["test", *options])
+    main(["export", *options, "--output", "export"])
+    assert stored.summary(folder)["epsilon"] is None
+    stated = json.loads(Path("export/manifest.json").read_text())["privacy"]
+    assert stated["noise"] == "public" and "epsilon" not in stated
 
 
 def shared_model():

@@ -199,6 +199,11 @@ def _unvalidated(results: Results) -> Iterator[str]:
 
 
 def _tuned_in_private(results: Results) -> Iterator[str]:
+    summaries = [run.summary for entry in results.entries for run in entry.runs if "privacy" in run.summary]
+    if any(summary.get("noise") != "secret" for summary in summaries):
+        yield "The noise of the private runs follows a seed, so it protects nobody from those who know that seed."
+    if summaries:
+        yield "Privacy does not cover the scores on this page, which have no noise."
     chooses = results.is_tuned or results.folds or results.design.select == "best"
     if chooses and any(entry.estimate("epsilon") for entry in results.entries):
         yield "ε is that of a single run. It does not cover choosing a setting or a round, or several folds."

@@ -96,7 +96,8 @@ def write_report(
 def draw_figures(table: Table) -> dict[str, Figure]:
     """The figures that the results allow, by name."""
     results, plotter = table.results, _plotter(table)
-    first = next((run for entry in results.entries for run in entry.runs), None)
+    runs = [run for entry in results.entries for run in entry.runs]
+    first = runs[0] if runs and not any("privacy" in run.summary for run in runs) else None  # Its figure counts labels.
     with styled():
         drawn = {name: getattr(plotter, name)() for name in ("scores", "privacy", "curves", "spread")}
         drawn |= {"gains": draw_gains(results, table.unit), "partition": first and draw_partition(first)}
