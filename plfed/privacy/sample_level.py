@@ -57,7 +57,8 @@ class PrivateTraining(PrivateChannel):
     """Makes every cohort of a run a private one, and counts the clients' steps.
 
     Its state has, for each client, the ``steps`` so far, the ``finishing`` steps that its personal model takes on top
-    of those, and under a budget the steps that were ``planned``.
+    of those, the ``adapting`` steps that it takes instead while it has had no visit, and under a budget the steps that
+    were ``planned``.
     """
 
     level = "sample"
@@ -72,7 +73,7 @@ class PrivateTraining(PrivateChannel):
             if batching.sampler is not None:
                 culprit = f"The sampler of client {client!r}"
                 raise self.refusal("ε holds for Poisson batches alone", "Give its loader `shuffle=True`", culprit)
-        self.state |= {name: self._by_client({}) for name in ("steps", "finishing", "planned")}
+        self.state |= {name: self._by_client({}) for name in ("steps", "finishing", "adapting", "planned")}
         self._rehearsing, self._taken = False, dict[int, int]()
         simulation.population.make_cohort = self._make_cohort
 
@@ -109,7 +110,11 @@ class PrivateTraining(PrivateChannel):
         return list(zip(self._rates, (steps + self.state["finishing"]).tolist(), strict=True))
 
     def schedules(self) -> list[Schedule]:
-        return self._schedules(self.state["steps"])
+        simulation, state = self.simulation, self.state
+        if not (simulation.adapts_unvisited and simulation.round):
+            return self._schedules(state["steps"])
+        visited = self._by_client(dict.fromkeys(simulation.population.store.owners, 1)).bool()
+        return self._schedules(state["steps"] + (state["adapting"] - state["finishing"]) * ~visited)
 
     def planned_schedules(self, rounds: int) -> list[Schedule]:
         """The sampled clients follow from the seed, so each client's visits are known beforehand."""
@@ -121,18 +126,28 @@ class PrivateTraining(PrivateChannel):
             simulation.algorithm.callback.local_update, simulation.algorithm.aggregator.personal_message
         )
         self.state["planned"] = self._by_client(visits) * steps
-        return self._schedules(self.state["planned"])
+        return self._schedules(self.state["planned"]) + self._schedules(
+            self.state["adapting"] - self.state["finishing"]
+        )
 
     def plan(self, rounds: int) -> str:
         algorithm = self.simulation.algorithm
         self.state["finishing"] = self._rehearse(algorithm.callback.personalize, algorithm.aggregator.scoring_message)
+        simulation, options = self.simulation, self.simulation.options
+        if simulation.adapts_unvisited and (
+            simulation.sampler.rate < 1 or options.dropout_rate or options.on_divergence == "skip"
+        ):
+            message = algorithm.aggregator.newcomer_message(simulation.server)
+            self.state["adapting"] = self._rehearse(
+                lambda cohort, _: algorithm.callback.adapt(cohort, message, None), lambda *_: {}
+            )
         return super().plan(rounds)
 
     def plan_adaptation(self, rule: Callable[..., Any]) -> None:
         """New clients have a secret and an account of their own, and may spend the whole budget on their models."""
         self.check_data()
-        self.state["finishing"] = self._rehearse(rule, self.simulation.algorithm.aggregator.scoring_message)
-        self.state["rounds"] = self.simulation.round
+        steps = self._rehearse(rule, self.simulation.algorithm.aggregator.scoring_message)
+        self.state |= {"finishing": steps, "adapting": steps, "rounds": self.simulation.round}
         self.calibrate(self.schedules())
 
     def _rehearse(self, run: Callable[..., Any], own: Callable[..., State]) -> Tensor:

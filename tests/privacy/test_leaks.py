@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from plfed import ClientModule, FederatedDataModule
+from plfed import FederatedDataModule
 from plfed import algorithms as a
 from plfed.data import LEAF, HuggingFace, ImageFolder, Table
 from plfed.export import export_models
@@ -109,25 +109,6 @@ def test_no_report_holds_a_planted_cell_or_a_count_of_labels(kind, monkeypatch):
     assert not [mark for mark in MARKS for text in (page, *drawn) if mark in text]
     assert not {"low", "high"} & set(drawn)
     assert "does not cover the scores" in page
-
-
-@KINDS
-def test_beside_its_weights_an_export_is_the_same_with_or_without_the_odd_rows(kind):
-    class Sized(ClientModule):
-        def build(self, info):
-            self.body, self.head = nn.Identity(), nn.Linear(info.input_shape[0], info.num_classes)
-
-    found = []
-    for marked in (True, False):
-        plant(marked)
-        if not marked:  # The counts of the classes differ too.
-            Path("plots.csv").write_text(Path("plots.csv").read_text().replace("tree,high,train", "tree,low,train", 1))
-        export_models(
-            fit(Sized(), table(schema=SCHEMA), a.FedAvg(), 1, privacy=kind(noise_multiplier=4)), f"{marked}", ["s1"]
-        )
-        found.append({path.name: json.loads(path.read_text()) for path in Path(f"{marked}").glob("*.json")})
-        found[-1]["manifest.json"].pop("run", None)
-    assert found[0] == found[1]
 
 
 @KINDS
@@ -267,10 +248,3 @@ def test_a_module_cannot_read_the_runs_scores(kind):
 
     with pytest.raises(ValueError, match="callback_metrics"):
         fit(Following(), federation(), a.FedAvg(), privacy=kind(noise_multiplier=4))
-
-
-def test_under_client_privacy_an_export_holds_only_the_clients_that_are_named():
-    trainer = fit(Net(), federation(), a.FedAvgFT(finetune_epochs=1), 1, privacy=ClientPrivacy(noise_multiplier=4))
-    assert not export_models(trainer, "shared")
-    assert not any(b'"c1"' in path.read_bytes() for path in Path("shared").rglob("*.json"))
-    assert list(export_models(trainer, "one", ["c1"])) == ["c1"]

@@ -281,6 +281,16 @@ def test_each_client_has_its_own_epsilon_and_the_run_has_the_largest(drawn):
     assert trainer.history[-1]["epsilon"] == pytest.approx(max(found))
 
 
+def test_a_client_that_had_no_visit_pays_for_adapting(drawn):
+    data, algorithm = federation((10, 10)), a.FedPer(steps=1)
+    trainer = fit(Net(), data, algorithm, 1, privacy=SamplePrivacy(epsilon=2), clients_per_round=1)
+    models(trainer)
+    counted = {row["client"]: int(row["private_steps"]) for row in rows(trainer.run_dir / "clients.csv")}
+    assert counted == {client: len(own) for client, own in drawn.items()}
+    assert sorted(counted.values()) == [1, 20]
+    assert 1.99 <= trainer.history[-1]["epsilon"] <= 2
+
+
 def test_a_budget_allows_for_the_most_work_that_a_range_gives():
     data = federation((5,), batch_size=5)
     trainer = fit(Net(), data, a.FedAvg(steps=(1, 4)), 3, privacy=SamplePrivacy(epsilon=2))

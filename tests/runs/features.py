@@ -17,7 +17,7 @@ from plfed.callbacks import Callback, ModelCheckpoint
 from plfed.compression import QSGD, TopK
 from plfed.privacy import ClientPrivacy, SamplePrivacy
 from plfed.testing.outcome import outcome_of, quietly, require_same
-from tests.runs.federation import Net, federation, trainer
+from tests.runs.federation import Net, federation, suited, trainer
 
 ROUNDS = 4
 SIZES = {"a": 15, "b": 6, "c": 14, "d": 8, "e": 19, "f": 8}
@@ -153,7 +153,7 @@ def train(case, run_dir, devices=1, callbacks=(), **more):
     options = copy.deepcopy({k: v for feature, level in case.items() for k, v in FEATURES[feature][level].items()})
     algorithm = options.pop("algorithm")()
     options |= {"callbacks": [*options.get("callbacks", ()), *callbacks], "devices": devices} | more
-    model = Net(dropout=0)
+    model = suited(Net(dropout=0), algorithm)
     if case["privacy"] != "no":  # It refuses BatchNorm.
         model.body[1] = torch.nn.LayerNorm(6) if case["optimizer state"] == "kept" else torch.nn.Identity()
     with quietly():
