@@ -67,8 +67,8 @@ class Channel:
         """Get ready for a run of ``rounds`` in all, or refuse it. Returns what to tell the user, if anything."""
         return None
 
-    def plan_adaptation(self, rule: Callable[..., Any]) -> None:
-        """Get ready for new clients that make their models by ``rule(cohort, message)``, or refuse them."""
+    def plan_adaptation(self, rule: Callable[..., Any], trained: Any) -> None:
+        """Get ready for new clients that adapt by ``rule(cohort, message)``. ``trained`` is the run's own channel."""
 
     def branch(self, changes: list[str]) -> None:
         """The run continues from a checkpoint with these ``changes`` to its settings."""

@@ -146,11 +146,11 @@ class PrivateChannel(Channel, ABC):
                 f"cannot go on to round {rounds}. Keep `max_rounds`, or start afresh in another `run_dir`."
             )
 
-    def check_data(self) -> None:
+    def check_data(self, known_head: bool = False) -> None:
         if self.delta * (count := self.protected()) >= 1:
             reason = f"it would allow one of the {count:,} {self.level}s to be given away whole"
             raise self.refusal(reason, f"Leave it out, or keep it well below {1 / count:.2g}", f"δ = {self.delta:g}")
-        check_public(self.simulation.data, self.simulation.model.module, self.level, self.refusal)
+        check_public(self.simulation.data, self.simulation.model.module, self.level, self.refusal, known_head)
 
     @contextmanager
     def around_training(self) -> Iterator[None]:

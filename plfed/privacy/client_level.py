@@ -96,8 +96,8 @@ class NoisyMean(PrivateChannel):
             return server.random("sample")
         return np.random.RandomState(stream(self.secret, (self.simulation.options.seed, server.round, "clients")))
 
-    def check_data(self) -> None:
-        super().check_data()
+    def check_data(self, known_head: bool = False) -> None:
+        super().check_data(known_head)
         model = self.simulation.model
         if model.trainer.counts_steps and self.simulation.algorithm.callback.plain_steps:
             raise self.refusal(

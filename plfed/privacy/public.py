@@ -13,8 +13,13 @@ COMPARED_SHAPES = 32
 Refusal = Callable[[str, str, str], Exception]
 
 
-def check_public(data: FederatedDataModule, module: ClientModule, level: str, refusal: Refusal) -> None:
-    """Refuse data, or a module that was built from it, that one protected client or sample could have changed."""
+def check_public(
+    data: FederatedDataModule, module: ClientModule, level: str, refusal: Refusal, known_head: bool
+) -> None:
+    """Refuse data, or a module that was built from it, that one protected client or sample could have changed.
+
+    With ``known_head``, the size of the head is public already, as it is for new clients of a trained run.
+    """
     source, model = type(data).__name__, type(module).__name__
     if undeclared := data.undeclared():
         reason = f"it takes {' and '.join(undeclared)} from the clients' data, without noise"
@@ -27,6 +32,8 @@ def check_public(data: FederatedDataModule, module: ClientModule, level: str, re
     if len(_input_shapes(data, module)) > 1:
         reason = "it is built for the shape of the first sample, and the samples differ in shape"
         raise refusal(reason, "Pad or crop them to one public shape", model)
+    if known_head:
+        return
     stated = data.num_classes if not isinstance(data, PartitionedDataModule) else len(data.class_names or ())
     if (classes := data.info.num_classes or 0) > max(2, stated or 0, getattr(module, "_least_classes", None) or 0):
         holders = targets.holders(classes - 1)

@@ -143,9 +143,11 @@ class PrivateTraining(PrivateChannel):
             )
         return super().plan(rounds)
 
-    def plan_adaptation(self, rule: Callable[..., Any]) -> None:
+    def plan_adaptation(self, rule: Callable[..., Any], trained: "PrivateTraining") -> None:
         """New clients have a secret and an account of their own, and may spend the whole budget on their models."""
-        self.check_data()
+        if trained.secret is not None:
+            own, old = (channel.simulation.model.layout.whole.size for channel in (self, trained))
+            self.check_data(known_head=own == old)
         steps = self._rehearse(rule, self.simulation.algorithm.aggregator.scoring_message)
         self.state |= {"finishing": steps, "adapting": steps, "rounds": self.simulation.round}
         self.calibrate(self.schedules())

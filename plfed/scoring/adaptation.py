@@ -103,7 +103,7 @@ def prepare_new_clients(
         return algorithm.callback.adapt(cohort, message, work)
 
     for channel in simulation.channels:
-        channel.plan_adaptation(rule)
+        channel.plan_adaptation(rule, next((own for own in trained.channels if own.name == channel.name), None))
     return ClientModels(simulation, rule)
 
 

@@ -191,7 +191,10 @@ def test_the_number_of_classes_may_not_give_one_member_away(kind, odd):
         (Linear(), labelled([0, 1], odd, num_classes=6)),
         (Linear(), labelled([0, 5], odd)),
     ]:
-        assert len(run(model, data).global_state_dict()["head.0.bias"]) == 6
+        trainer = run(model, data)
+        assert len(trainer.global_state_dict()["head.0.bias"]) == 6
+    trainer.adapt(Linear(), labelled([0, 1, 5]), verbose=False)  # By now that number is public.
+    assert len(dict(trainer.client_state_dicts(new=True))["0"]["head.0.bias"]) == 6
 
 
 def test_a_model_is_not_built_for_the_shape_of_one_sample():
