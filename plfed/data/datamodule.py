@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
-from torch.utils.data import Subset
 
 from plfed.data.clients import Clients, Datasets, check_clients, only
 from plfed.data.info import DataInfo
@@ -20,7 +19,7 @@ from plfed.data.partitions.splits import HoldOut
 from plfed.data.raw_text import is_text_to_write
 from plfed.data.samples.batches import Collate, Split, first_tensor, split_batch, take
 from plfed.data.samples.fingerprint import fingerprint
-from plfed.data.samples.folds import check_fold, split_fold
+from plfed.data.samples.folds import GroupsOf, check_fold, split_fold, split_validation
 from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.data.samples.loaders import Batching, Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
 from plfed.data.transforms import Normalize
@@ -70,6 +69,7 @@ class FederatedDataModule(LightningDataModule):
     _rules = CURRENT_RULES
     _has_rules = False  # Whether the source heeds the version of the reading rules, and keeps it in its state.
     _reopened = False
+    _groups_of: GroupsOf = None
     _pixel_range: tuple[float, float] | None = None
 
     def __init__(
@@ -235,17 +235,12 @@ class FederatedDataModule(LightningDataModule):
         if self.window_gap is not None:
             raise ValueError("`folds` would train on what comes after the test data in time or text. Leave it out.")
         old, read = self.clients, self.target_reader()
-        train, test = split_fold(old.train, old.test, folds, self.fold, self.seed, read)
+        train, test = split_fold(old.train, old.test, folds, self.fold, self.seed, read, self._groups_of)
         self.clients = Clients(train, old.val, test)
 
     def _carve_validation(self) -> None:
         hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap, self.stratify)
-        read, train, val = self.target_reader(), {}, {}
-        for client, dataset in self.clients.train.items():
-            kept, held = hold_out(client, len(dataset), read(dataset).numpy() if self.stratify else None)
-            train[client] = Subset(dataset, kept.tolist())
-            if len(held):
-                val[client] = Subset(dataset, held.tolist())
+        train, val = split_validation(self.clients.train, hold_out, self.target_reader(), self._groups_of)
         self.clients = Clients(train, val, self.clients.test)
 
     @cached_property

@@ -1,35 +1,44 @@
 """Finds test samples that are in the training data too, and tells a leak from repeats that chance explains."""
 
+import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch.utils.data import Subset
 
-from plfed.data.clients import Clients
-from plfed.data.samples.batches import split_batch, take
-from plfed.data.samples.fingerprint import input_digests
+from plfed.data.clients import Clients, only
+from plfed.data.samples.fingerprint import raw_bytes, value_bytes
 from plfed.data.samples.tensors import tensor_rows
 from plfed.utils.seeding import numpy_generator
 
-_MAX_SHUFFLED_VALUES = 10**8
+log = logging.getLogger(__name__)
+
+_MAX_CLIENTS, _MAX_SHUFFLED_VALUES = 2000, 10**8
+
+
+def report_leaks(clients: Clients) -> None:
+    """Warn of a leak among the samples that are in memory. Of very many clients, some are looked at."""
+    some = only(clients, list(clients.train)[:: 1 + len(clients.train) // _MAX_CLIENTS])
+    if some.test and all(_in_memory(dataset) for split in (some.train, some.test) for dataset in split.values()):
+        for line in describe_overlap([some]):
+            if line.startswith("Warning: "):
+                log.warning("%s", line.removeprefix("Warning: "))
 
 
 def describe_overlap(groups: Sequence[Clients]) -> list[str]:
     """A line, if the input of any test sample is also that of a training sample."""
     training = {client: dataset for group in groups for client, dataset in group.train.items()}
-    trained = {client: Counter(input_digests(dataset)) for client, dataset in training.items()}
-    anywhere: Counter[bytes] = Counter()
-    for digests in trained.values():
-        anywhere.update(digests)
+    trained = {client: _digests(dataset) for client, dataset in training.items()}
+    anywhere = Counter(digest for digests in trained.values() for digest in digests)
     shared: Counter[str] = Counter()
     own = tested = 0
     for client, dataset in (pair for group in groups for pair in group.test.items()):
-        repeated = [digest for digest in input_digests(dataset) if digest in anywhere]
+        repeated = [digest for digest in _digests(dataset) if digest in anywhere]
         shared[client], tested = len(repeated), tested + len(dataset)
-        own += sum(digest in trained[client] for digest in repeated)
+        own += sum(map(set(trained.get(client, ())).__contains__, repeated))
     if not (count := shared.total()):
         return []
     found = f"{count:,} test samples have the same input as a training sample"
@@ -44,6 +53,35 @@ def describe_overlap(groups: Sequence[Clients]) -> list[str]:
     ]
 
 
+def _in_memory(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _in_memory(dataset.dataset)
+    rows = tensor_rows(dataset)
+    return type(dataset) in (list, tuple) if rows is None else all(own.layout == torch.strided for own in rows.columns)
+
+
+def _inputs(sample: Any) -> Any:
+    """A sample without its target, where that is the last of several parts."""
+    return sample[:-1] if isinstance(sample, tuple | list) and len(sample) > 1 else sample
+
+
+def _input_rows(dataset: Any) -> list[np.ndarray] | None:
+    """The inputs of a dataset of tensors, each as a matrix with a row a sample."""
+    if (rows := tensor_rows(dataset)) is None or not len(dataset):
+        return None
+    sample = _inputs(rows.sample(list(rows.columns)))
+    columns = sample.values() if isinstance(sample, Mapping) else sample
+    return [raw_bytes(own if rows.index is None else own[rows.index]).reshape(len(dataset), -1) for own in columns]
+
+
+def _digests(dataset: Any) -> list[int]:
+    """A digest of each sample's input. Inputs of an unknown type are passed over."""
+    if (columns := _input_rows(dataset)) is not None:
+        return list(map(hash, zip(*(map(np.ndarray.tobytes, column) for column in columns), strict=True)))
+    samples = (b"".join(value_bytes(_inputs(dataset[row]))) for row in range(len(dataset)))
+    return [hash((sample,)) for sample in samples if sample]
+
+
 def _share_repeated(counts: np.ndarray) -> float:
     return float(counts[counts > 1].sum() / counts.sum())
 
@@ -53,17 +91,13 @@ def _rate_by_chance(datasets: list[Any]) -> float:
 
     Columns of two values stay together, as a one-hot category spans several. Inputs that are no flat rows give 0.
     """
-    if any(tensor_rows(dataset) is None for dataset in datasets):
+    found = list(map(tensor_rows, datasets))
+    shapes = {None if own is None else own.columns[0].shape[1:] for own in found}
+    if len(shapes) > 1 or (shape := shapes.pop()) is None or len(shape) > 1:
         return 0.0
-    first = split_batch(take(datasets[0], [0]))[0]
-    if (
-        not isinstance(first, Tensor)
-        or first.ndim > 2
-        or first.numel() * sum(map(len, datasets)) > _MAX_SHUFFLED_VALUES
-    ):
+    if shape.numel() * sum(map(len, datasets)) > _MAX_SHUFFLED_VALUES:
         return 0.0
-    inputs = torch.cat([split_batch(take(dataset, range(len(dataset))))[0] for dataset in datasets])
-    rows, rng = inputs.float().reshape(len(inputs), -1).numpy(force=True), numpy_generator(0, "leaks")
+    rows, rng = np.concatenate([own[0] for own in map(_input_rows, datasets) if own]), numpy_generator(0, "leaks")
     for column in rows.T:
         if len(np.unique(column)) > 2:
             rng.shuffle(column)

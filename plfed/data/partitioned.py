@@ -67,6 +67,8 @@ class PartitionedDataModule(FederatedDataModule):
             train, test = train + test, None
         if not len(train):
             raise ValueError(f"{type(self).__name__} found no training samples. Check its files and options.")
+        if (classes := len(self.class_names or ())) > MAX_CLASSES:
+            raise ValueError(f"The labels are {classes:,} classes, and the limit is {MAX_CLASSES:,}. Check the labels.")
         if train.labels is not None and self.class_names is None:
             largest = max(part.labels.max(initial=1) for part in (train, test) if part and part.labels is not None)
             if largest >= MAX_CLASSES:

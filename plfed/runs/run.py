@@ -13,6 +13,7 @@ from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
 from plfed.core.options import Options
 from plfed.data import FederatedDataModule
+from plfed.data.leaks import report_leaks
 from plfed.runs.checkpoint import Checkpoint, Progress
 from plfed.runs.folder import PYTHON_NOTE, RunFolder
 from plfed.runs.identity import check_same_run, identify
@@ -66,6 +67,8 @@ class Run:
             adopt_state(data, checkpoint.identity["data_class"], checkpoint.data_state())
         data.keep_text(model.reads_text)
         _prepare(model, data, options.seed, ranks)
+        if checkpoint is None:
+            ranks.on_first(lambda: report_leaks(data.clients))
         scratch = folder.path if folder is not None and training else None
 
         initial = None if checkpoint is None else checkpoint.initial()

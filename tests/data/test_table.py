@@ -140,6 +140,12 @@ def test_a_table_past_the_limit_is_refused(monkeypatch):
         load("site,x,y\na,1,0\na,2,1\n")
 
 
+def test_more_classes_than_the_limit_are_refused(monkeypatch):
+    monkeypatch.setattr("plfed.data.partitioned.MAX_CLASSES", 2)
+    with pytest.raises(ValueError, match="3 classes, and the limit is 2"):
+        load("site,x,y\na,1,p\na,2,q\na,3,r\n", task="classification")
+
+
 def test_choosing_columns(caplog):
     content = "site,id,zip,x,y\n" + "".join(f"a,p{row},{row % 2},{row},{row % 2}\n" for row in range(30))
 

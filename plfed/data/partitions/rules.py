@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.random import RandomState
-from torch.utils.data import ConcatDataset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from plfed.data.io.files import natural_key
 from plfed.data.partitions.allocation import Rows, apportion, deal, deal_in_proportion, group_rows
-from plfed.data.partitions.splits import HoldOut
+from plfed.data.partitions.splits import HoldOut, divide
 from plfed.utils.checks import check_count, check_positive, check_range
 from plfed.utils.seeding import numpy_generator
 
@@ -28,12 +28,14 @@ class Samples:
         labels: Each sample's class index, or ``None`` for regression.
         owners: The id of the client that each sample comes from, where the source tells.
         positions: If the source left rows out or reordered them, the sample that each of its rows became, or -1.
+        groups: A number from 0 for each sample. Those that share one stay in one split.
     """
 
     dataset: Any
     labels: np.ndarray | None = None
     owners: Sequence[str] | np.ndarray | None = None
     positions: np.ndarray | None = None
+    groups: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if self.labels is not None:  # Of any integer type or bool, in a column or one-hot.
@@ -51,7 +53,9 @@ class Samples:
         labels = None if self.labels is None or other.labels is None else np.concatenate([self.labels, other.labels])
         owners = None if self.owners is None or other.owners is None else [*self.owners, *other.owners]
         first, second = (np.arange(len(part)) if part.positions is None else part.positions for part in (self, other))
-        return Samples(dataset, labels, owners, np.concatenate([first, np.where(second < 0, -1, second + len(self))]))
+        positions = np.concatenate([first, np.where(second < 0, -1, second + len(self))])
+        groups = None if self.groups is None or other.groups is None else np.concatenate([self.groups, other.groups])
+        return Samples(dataset, labels, owners, positions, groups)
 
 
 class Partition:
@@ -68,20 +72,35 @@ class Partition:
     def split(self, train: Samples, test: Samples | None, hold_out: HoldOut, seed: int) -> tuple[Rows, Rows]:
         """Each client's training rows, and its test rows: of ``test``, or without one, held out of ``train``."""
         rng = numpy_generator(seed, "partition")
-        held = {client: np.asarray(rows, dtype=np.int64) for client, rows in self.assign(train, rng).items()}
+        held = {client: np.asarray(rows, dtype=np.int64) for client, rows in self._assign_groups(train, rng).items()}
         if held and np.bincount(np.concatenate(list(held.values())), minlength=1).max() > 1:
             raise ValueError(f"{type(self).__name__}.assign deals a sample twice. Give each to one client at most.")
         return self._with_test(train, held, test, hold_out, rng)
+
+    def _assign_groups(self, samples: Samples, rng: RandomState) -> Rows:
+        """Deal each group whole, as one sample of the class of its first."""
+        if samples.groups is None or isinstance(self, Natural):
+            return self.assign(samples, rng)
+        groups = list(group_rows(samples.groups).values())
+        first = [int(rows[0]) for rows in groups]
+        labels, owners = (None if own is None else np.asarray(own)[first] for own in (samples.labels, samples.owners))
+        dealt = self.assign(Samples(Subset(samples.dataset, first), labels, owners), rng)
+        return {
+            client: np.sort(np.concatenate([groups[at] for at in own])) for client, own in dealt.items() if len(own)
+        }
 
     def _with_test(
         self, train: Samples, held: Rows, test: Samples | None, hold_out: HoldOut, rng: RandomState
     ) -> tuple[Rows, Rows]:
         if test is not None:
             return held, self.assign_test(train, held, test, rng)
-        kept, aside = {}, {}
-        for client, rows in held.items():
-            labels = None if train.labels is None else train.labels[rows]
-            kept[client], aside[client] = (rows[positions] for positions in hold_out(client, len(rows), labels))
+
+        def split(client: str, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return hold_out(client, len(some), None if train.labels is None else train.labels[held[client][some]])
+
+        groups = None if train.groups is None else {client: train.groups[rows] for client, rows in held.items()}
+        parts = divide({client: len(rows) for client, rows in held.items()}, split, groups)
+        kept, aside = ({client: held[client][own[side]] for client, own in parts.items()} for side in (0, 1))
         return kept, aside
 
 

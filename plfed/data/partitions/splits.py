@@ -1,8 +1,10 @@
-"""Sets a share of one client's samples aside."""
+"""Sets a share of each client's samples aside."""
+
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from plfed.data.partitions.allocation import group_rows
+from plfed.data.partitions.allocation import Rows, group_rows
 from plfed.utils.seeding import derive_seed, numpy_generator
 
 
@@ -37,6 +39,25 @@ class HoldOut:
                 raise ValueError("`stratify` needs one class for each sample, and this data has none. Leave it out.")
             order = order[_by_turns(labels.ravel()[order])]
         return np.sort(order[held:]), np.sort(order[:held])
+
+
+def divide(
+    sizes: Mapping[str, int], split: Callable[[str, np.ndarray], tuple[np.ndarray, np.ndarray]], groups: Rows | None
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The positions that each client keeps and sets aside, as ``split(client, positions)`` divides some of them.
+
+    With each position's group, ``split`` is given a group's first position, and the others follow it. A group that
+    several clients share is decided by the smallest of them. Each client keeps a group.
+    """
+    if not groups:
+        return {client: split(client, np.arange(size)) for client, size in sizes.items()}
+    decided, aside = np.zeros((2, 1 + max(own.max(initial=0) for own in groups.values())), bool)
+    for client, own in sorted(groups.items(), key=lambda item: (len(item[1]), item[0])):
+        first = np.sort(np.unique(own, return_index=True)[1])
+        first = first[~decided[own[first]]]
+        aside[own[first[split(client, first)[1]]]], decided[own] = True, True
+        aside[own[:1]] &= not aside[own].all()
+    return {client: (np.flatnonzero(~aside[own]), np.flatnonzero(aside[own])) for client, own in groups.items()}
 
 
 def _by_turns(labels: np.ndarray) -> np.ndarray:

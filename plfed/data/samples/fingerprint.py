@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from plfed.data.samples.batches import split_batch, take
 from plfed.data.samples.tensors import tensor_rows
 
 _CHUNK_ROWS = 4096
@@ -31,20 +30,6 @@ def fingerprint(*splits: Mapping[str, Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-def input_digests(dataset: Any) -> Iterator[bytes]:
-    """A digest of each sample's input, for finding repeats. Inputs of an unknown type are passed over."""
-    if tensor_rows(dataset) is not None:
-        starts = range(0, len(dataset), _CHUNK_ROWS)
-        batches = (take(dataset, range(start, min(start + _CHUNK_ROWS, len(dataset)))) for start in starts)
-        arrays = (list(_value_bytes(split_batch(batch)[0])) for batch in batches)
-        samples: Iterator[Any] = (
-            [column[row].tobytes() for column in columns] for columns in arrays for row in range(len(columns[0]))
-        )
-    else:
-        samples = (list(_value_bytes(split_batch(dataset[row])[0])) for row in range(len(dataset)))
-    return (hashlib.sha256(b"".join(pieces)).digest()[:12] for pieces in samples if pieces)
-
-
 def _dataset_bytes(dataset: Any) -> Iterator[Any]:
     if (rows := tensor_rows(dataset)) is not None:
         for column in rows.columns:
@@ -55,9 +40,9 @@ def _dataset_bytes(dataset: Any) -> Iterator[Any]:
             else:
                 yield from (raw_bytes(column[index]) for index in rows.index.split(_CHUNK_ROWS))
     elif isinstance(dataset, list | tuple):
-        yield from _value_bytes(dataset)
+        yield from value_bytes(dataset)
     elif isinstance(dataset, Subset) and isinstance(dataset.dataset, list | tuple):
-        yield from _value_bytes([dataset.dataset[row] for row in dataset.indices])
+        yield from value_bytes([dataset.dataset[row] for row in dataset.indices])
     elif isinstance(dataset, Subset):
         yield raw_bytes(torch.as_tensor(dataset.indices, dtype=torch.long))
         yield from _dataset_bytes(dataset.dataset)
@@ -68,7 +53,8 @@ def _dataset_bytes(dataset: Any) -> Iterator[Any]:
         yield own.encode()
 
 
-def _value_bytes(value: Any) -> Iterator[Any]:
+def value_bytes(value: Any) -> Iterator[Any]:
+    """The contents of a tensor, a number or a text, or of those in a container."""
     if isinstance(value, Tensor):
         yield raw_bytes(value)
     elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -77,7 +63,7 @@ def _value_bytes(value: Any) -> Iterator[Any]:
         yield f"{value!r},".encode()
     elif isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _value_bytes(item)
+            yield from value_bytes(item)
 
 
 def raw_bytes(tensor: Tensor) -> Any:

@@ -1,6 +1,6 @@
-"""Cross-validation within a client, and the joining of datasets that it needs."""
+"""Divides each client's samples for validation and cross-validation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
+from plfed.data.partitions.splits import HoldOut, divide
 from plfed.data.samples.labels import TargetReader
 from plfed.data.samples.tensors import TensorRows, tensor_rows
 from plfed.utils.checks import check_count
 from plfed.utils.seeding import numpy_generator
+
+GroupsOf = Callable[[Any], np.ndarray] | None  # Gives the group of each sample of a dataset.
+Halves = tuple[dict[str, Subset], dict[str, Subset]]
 
 
 def check_fold(folds: int | None, fold: int) -> tuple[int | None, int]:
@@ -21,22 +25,47 @@ def check_fold(folds: int | None, fold: int) -> tuple[int | None, int]:
     return folds, fold
 
 
+def split_validation(train: Mapping[str, Any], hold_out: HoldOut, read: TargetReader, groups_of: GroupsOf) -> Halves:
+    """Divide each client's training samples into those that remain so and those for validation."""
+
+    def split(client: str, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return hold_out(client, len(some), read(train[client]).numpy()[some] if hold_out.stratify else None)
+
+    return _halves(train, split, groups_of)
+
+
 def split_fold(
-    train: Mapping[str, Any], test: Mapping[str, Any], folds: int, fold: int, seed: int, read: TargetReader
-) -> tuple[dict[str, Subset], dict[str, Subset]]:
+    train: Mapping[str, Any],
+    test: Mapping[str, Any],
+    folds: int,
+    fold: int,
+    seed: int,
+    read: TargetReader,
+    groups_of: GroupsOf = None,
+) -> Halves:
     """Divide each client's training and test samples anew, so that ``fold`` is its test data.
 
-    Over the folds, each sample is tested on once. A client with a single sample always trains on it.
+    Over the folds, each sample is tested on once. A client with a single sample or group always trains on it.
     """
-    kept, held = {}, {}
-    for client, own in train.items():
-        dataset = join([own, test[client]]) if len(test.get(client, ())) else own
-        order = _stratified_order(read(dataset), len(dataset), numpy_generator(seed, client, "folds"))
+    joined = {client: join([own, test[client]]) if len(test.get(client, ())) else own for client, own in train.items()}
+
+    def split(client: str, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        targets, rng = read(joined[client]), numpy_generator(seed, client, "folds")
+        order = _stratified_order(targets[some] if len(targets) == len(joined[client]) else targets[:0], len(some), rng)
         first = (fold + numpy_generator(seed, client, "first fold").randint(folds)) % folds
-        tested = np.sort(order[first::folds] if len(order) > 1 else order[:0])
-        kept[client] = Subset(dataset, np.setdiff1d(order, tested).tolist())
-        if len(tested):
-            held[client] = Subset(dataset, tested.tolist())
+        tested = np.sort(order[first::folds] if len(joined[client]) > 1 else order[:0])
+        return np.setdiff1d(order, tested), tested
+
+    return _halves(joined, split, groups_of)
+
+
+def _halves(datasets: Mapping[str, Any], split: Callable[..., Any], groups_of: GroupsOf) -> Halves:
+    groups = None if groups_of is None else {client: groups_of(own) for client, own in datasets.items()}
+    parts = divide({client: len(own) for client, own in datasets.items()}, split, groups)
+    kept, held = (
+        {client: Subset(datasets[client], own[side].tolist()) for client, own in parts.items() if len(own[side])}
+        for side in (0, 1)
+    )
     return kept, held
 
 

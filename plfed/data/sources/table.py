@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from plfed.data.encoded import EncodedDataModule
 from plfed.data.inputs import Inputs, Request
+from plfed.data.io.files import CURRENT_RULES
 from plfed.data.io.tables.files import read_sheets
 from plfed.data.io.tables.folders import SPLITS, find_splits
 from plfed.data.io.tables.formats import FileFormat, TableFile, expectation, summarize
@@ -21,6 +22,7 @@ from plfed.data.partitions import Natural, Samples
 from plfed.data.partitions.allocation import positions_of
 from plfed.data.schema import SchemaLike, schema_hint
 from plfed.data.sources.table_encoder import TableEncoder
+from plfed.data.sources.table_groups import Groups, cell_ids, copies, ignored_groups, named_groups, refuse_ids
 from plfed.data.sources.table_inputs import read_table_input
 from plfed.utils.checks import check_choice, check_count
 
@@ -64,6 +66,7 @@ class Table(EncodedDataModule):
         formats: Options for single files, by name, as in ``{lyon: {decimal: ",", date_format: "%d/%m/%Y"}}``.
         schema: A JSON file or dict with each column's public ``low`` and ``high``, or ``categories``. Numbers are
             clipped and scaled by it, other categories are unknown, and other columns are not read. Privacy needs it.
+        group_column: An id, such as a patient's, whose rows stay in one split and one fold.
     """
 
     encoder: TableEncoder
@@ -96,12 +99,13 @@ class Table(EncodedDataModule):
         splits_by_name: bool = True,
         formats: dict[str, dict[str, Any]] | None = None,
         schema: SchemaLike | None = None,
+        group_column: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.path, self.test_path, self.splits_by_name = path, test_path, splits_by_name
         self.label_column, self.client_column = label_column, client_column
-        self.split_column, self.time_column = split_column, time_column
+        self.split_column, self.time_column, self.group_column = split_column, time_column, group_column
         self.task = check_choice("task", task, get_args(Task))
         self.feature_columns = None if feature_columns is None else listed(feature_columns)
         self.ignore_columns, self.categorical_columns = listed(ignore_columns), listed(categorical_columns)
@@ -113,7 +117,7 @@ class Table(EncodedDataModule):
         self.max_categories = check_count("max_categories", max_categories)
         self.scaling = check_choice("scaling", scaling, ("pooled", "client"))
         self.window_gap = None if time_column is None else 0
-        self._roles = [name for name in (label_column, client_column, split_column, time_column) if name is not None]
+        self._roles = [label_column, *filter(None, (client_column, split_column, time_column, group_column))]
         self.schema = schema
         self._val: Samples | None = None
         self._check_options()
@@ -122,8 +126,8 @@ class Table(EncodedDataModule):
         keys = list(map(column_key, self._roles))
         if len(set(keys)) < len(keys) or set(keys) & set(map(column_key, self.ignore_columns)):
             raise ValueError(
-                "`label_column`, `client_column`, `split_column`, `time_column` and `ignore_columns` must name "
-                "different columns."
+                "`label_column`, `client_column`, `split_column`, `time_column`, `group_column` and `ignore_columns` "
+                "must name different columns."
             )
         if keys[0] in map(column_key, self.feature_columns or ()):
             raise ValueError(f"`feature_columns` includes the label {self.label_column!r}. Take it out.")
@@ -139,7 +143,8 @@ class Table(EncodedDataModule):
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         self._read_schema(self.schema, self.label_column)
-        values = Values(self._read(), self.missing_values, self.exact_columns, self._rules)
+        sheet, ignored = self._read()
+        values = Values(sheet, self.missing_values, self.exact_columns, self._rules)
         label, schema = self._column(values, self.label_column), self._schema
         targets = schema.targets(values, label) if schema else read_targets(values, label, *self.known_task(self.task))
         self.class_names = targets.class_names
@@ -158,18 +163,38 @@ class Table(EncodedDataModule):
         kinds = dict.fromkeys(map(column_key, self.categorical_columns + self.exact_columns), "category")
         kinds |= dict.fromkeys(map(column_key, self.numeric_columns), "number")
         self.encoder = TableEncoder(values, features, kinds, self.max_categories, self.scaling, schema)
+        ignored = [replace(column, codes=column.codes[rows]) for column in ignored]
+        self._groups = groups = self._find_groups(values, ignored, labels)
+        self._groups_of = groups and groups.of
 
         def samples(split: int) -> Samples | None:
             if not len(own := np.flatnonzero(splits[rows] == split)):
                 return None
             part, same_files = slice(own[0], own[-1] + 1), np.isin(by_file, by_file[rows[own]])
             positions = positions_of(rows[own], len(splits))[same_files]
-            return self.numbered_part(labels, part, self._owners(values.sheet, part), positions)
+            found = self.numbered_part(labels, part, self._owners(values.sheet, part), positions)
+            return replace(found, groups=groups and groups.numbers[part])
 
         train, test, self._val = map(samples, range(len(_ORDER)))
         if train is None:
             raise ValueError(f"{self.path} has no training row with a label. Check `split_column` and `label_column`.")
         return train, test
+
+    def _find_groups(self, values: Values, ignored: list[Column], labels: np.ndarray) -> Groups | None:
+        """The rows that stay together. Under a schema, no cell but a group's id has a say in the split."""
+        sheet, encoder = values.sheet, self.encoder
+        groups = named_groups(sheet, self._column(values, self.group_column)) if self.group_column else None
+        if self._rules != CURRENT_RULES or self._schema is not None:
+            return groups
+        by_file = np.unique([str(file.owner) for file in sheet.files], return_inverse=True)[1][sheet.sources]
+        clients = cell_ids(self._column(values, self.client_column)) if self.client_column else by_file
+        if groups is None and self.time_column is None:
+            used = [sheet.columns[key] for key in (*encoder.features, column_key(self.label_column))]
+            groups = ignored_groups(ignored, labels, clients) or copies(used)
+        if self.feature_columns is None and self._pinned is None:
+            guessed = [sheet.columns[key] for key in encoder.features if key not in encoder.kinds]
+            refuse_ids(values, guessed, labels, clients, groups)
+        return groups
 
     def _features(self) -> list[str] | None:
         """The columns to learn from, if they are named."""
@@ -203,14 +228,15 @@ class Table(EncodedDataModule):
             )
         return files
 
-    def _read(self) -> Sheet:
-        """All files as one sheet. A file of test rows may lack the client column, and then gets an empty one."""
+    def _read(self) -> tuple[Sheet, list[Column]]:
+        """All files as one sheet, and its ignored columns. A test file without the client column gets an empty one."""
         named = [*self._roles, *((features := self._features()) or ())]
         named += [*self.categorical_columns, *self.numeric_columns, *self.exact_columns]
         wanted = Wanted(named, None if features is None else named, self.ignore_columns, self._rules)
         wanted.optional_in_tests = self.client_column
         parts = read_sheets(self._files(), wanted, Path(self.path).expanduser().is_dir())
         wanted.check_ignored()
+        ignored = [[part.columns.pop(column_key(name), None) for part in parts] for name in self.ignore_columns]
         read = {key for part in parts for key in part.columns}
         self._unread = [name for key, name in wanted.met.items() if key and key not in read]
         self._ownerless = set()
@@ -218,7 +244,7 @@ class Table(EncodedDataModule):
             if (key := column_key(self.client_column)) not in part.columns:
                 part.columns[key] = Column.of_values(str(self.client_column), [""] * len(part))
                 self._ownerless.add(position)
-        return Sheet.join(parts)
+        return Sheet.join(parts), [Column.join(list(filter(None, own))) for own in ignored if all(own)]
 
     def _splits(self, values: Values) -> np.ndarray:
         """The split that each row names, as a position in ``_ORDER``."""
@@ -264,6 +290,8 @@ class Table(EncodedDataModule):
     def fit_preprocessing(self) -> None:
         self._scales_targets = self.scaling == "pooled"
         self.encoder.rows_by_client = self.rows_by_client
+        if self._groups is not None:
+            self._groups.check(self.encoder.values.sheet, [split.values() for split in vars(self.clients).values()])
         super().fit_preprocessing()
 
     def preprocessing(self) -> dict[str, Any]:
@@ -306,6 +334,7 @@ class Table(EncodedDataModule):
             self.client_column: "the client",
             self.split_column: "the split",
             self.time_column: "the order of time",
+            self.group_column: "the group",
         }
         became = {column_key(name): [role] for name, role in roles.items() if name is not None}
         for key, outcome in self.encoder.describe(self._rule).items():

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +12,12 @@ from torch.utils.data import TensorDataset
 
 from plfed.data.encoded import Rule
 from plfed.data.inputs import NewInput, Request
-from plfed.data.io.tables.new_rows import NewRows, read_new_rows
-from plfed.data.io.tables.sheet import Column, column_key
+from plfed.data.io.tables.files import read_sheets
+from plfed.data.io.tables.folders import table_files
+from plfed.data.io.tables.formats import FileFormat, expectation
+from plfed.data.io.tables.header import Wanted
+from plfed.data.io.tables.sheet import Column, Sheet, column_key
+from plfed.data.io.tables.targets import read_owners
 from plfed.data.io.tables.values import Values, examples
 from plfed.data.partitions.allocation import group_rows
 from plfed.data.sources.table_encoder import Statistics, category_positions, encode_rows, pooled_scale, show
@@ -20,6 +25,15 @@ from plfed.data.sources.table_encoder import Statistics, category_positions, enc
 log = logging.getLogger(__name__)
 
 _FAR_IN_DEVIATIONS = 6
+
+
+class NewRows(NamedTuple):
+    """The rows of one file: each one's name, its client if that is known, and the cells to carry along by column."""
+
+    sheet: Sheet
+    names: list[str]
+    clients: list[str] | None
+    kept: dict[str, list[str]]
 
 
 def read_table_input(rule: Rule, reader: Mapping[str, Any], request: Request) -> NewInput:
@@ -39,7 +53,25 @@ def read_table_input(rule: Rule, reader: Mapping[str, Any], request: Request) ->
 
 
 def read_parts(columns: list[str], reader: Mapping[str, Any], request: Request) -> list[NewRows]:
-    return read_new_rows(request.path, columns, reader, request.options, request.client, request.known, request.keep)
+    """Read ``columns`` from each file, as ``reader`` says that the training files were read."""
+    client, known, options = request.client, request.known, dict(request.options)
+    owner_column = options.pop("client_column", reader.get("client_column"))
+    options.pop("missing_values", None)
+    files, named = table_files(request.path), [*columns, *request.keep]
+    for file in files:
+        file.owner = client or (file.owner if file.owner in known else known[0] if len(known) == 1 else None)
+        stored = reader.get("own_formats", {}).get(file.owner, reader.get("format", {}))
+        file.format = FileFormat().updated(stored).updated(options)
+        file.expected = expectation(reader.get("shown", {}), file.owner)
+    owner_key, found = column_key(owner_column if owner_column and client is None else ""), []
+    wanted = Wanted(named, [*named, owner_key], to_predict=True, label=reader.get("label_column"))
+    for sheet in read_sheets(files, wanted, Path(request.path).expanduser().is_dir()):
+        (file,), owners = sheet.files, sheet.columns.get(owner_key)
+        names = np.char.add(f"{file.path.name}:" * (len(files) > 1), sheet.lines.astype(str)).tolist()
+        clients = None if file.owner is None else [file.owner] * len(sheet)
+        kept = {name: sheet.columns[column_key(name)].texts() for name in request.keep}
+        found.append(NewRows(sheet, names, clients if owners is None else read_owners(sheet, owners), kept))
+    return found
 
 
 def joined(dataset: Any, parts: list[NewRows]) -> NewInput:

@@ -1,6 +1,7 @@
 """Reads a CSV, TSV, JSON Lines, Parquet or xlsx file into cells."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -64,7 +65,10 @@ def _read_parquet(file: TableFile, wanted: Wanted) -> Sheet:
     try:
         stored = pq.ParquetFile(file.path)
         names, length = stored.schema_arrow.names, stored.metadata.num_rows
-        selected = wanted.select(file, names)
+        plain = [
+            re.match(r"u?int|(large_)?string|dictionary<values=string", str(kind)) for kind in stored.schema_arrow.types
+        ]
+        selected = {key: at for key, at in wanted.select(file, names).items() if plain[at] or not wanted.ignores(key)}
         check_cells(file, length * len(selected))
         if not length:
             raise ValueError(f"{file.path} has no rows. Add rows, or remove the file.")

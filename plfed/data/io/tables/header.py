@@ -38,7 +38,7 @@ class Wanted:
     Attributes:
         required: The columns that must be there. They show which row is the header.
         keep: If given, the only columns to read.
-        ignore: The columns not to read.
+        ignore: The columns not to learn from. They are read if they can be, since an id among them marks groups.
         rules: The version of the reading rules.
         to_predict: Whether the rows are new input. Each then counts, however empty it is.
         label: The column that new input without a header may lack.
@@ -54,6 +54,9 @@ class Wanted:
     label: str | None = None
     optional_in_tests: str | None = None
     met: dict[str, str] = field(default_factory=dict)
+
+    def ignores(self, key: str) -> bool:
+        return key in map(column_key, self.ignore)
 
     def check_ignored(self) -> None:
         """Refuse to ignore a column that no file had: the one that was meant would be learned from."""
@@ -90,13 +93,15 @@ class Wanted:
                 "Check the name. If no row names the columns, set `column_names`; if the names are cut wrongly or "
                 "garbled, set `separator` or `encoding`."
             )
-        keep, ignore = set(map(column_key, self.keep or ())), set(map(column_key, self.ignore))
+        keep = set(map(column_key, self.keep or ()))
         positions: dict[str, int] = {}
         for position, key in enumerate(keys):
             self.met.setdefault(key, str(header[position]))
-            if NAMELESS.fullmatch(key) or key in ignore or (self.keep is not None and key not in keep):
+            if NAMELESS.fullmatch(key) or (self.keep is not None and key not in keep and not self.ignores(key)):
                 continue
-            if positions.setdefault(key, position) != position:
+            if self.ignores(key) and self.rules != CURRENT_RULES:
+                continue
+            if positions.setdefault(key, position) != position and not self.ignores(key):
                 raise ValueError(
                     f"{file.path}: columns {positions[key] + 1} and {position + 1} are both called "
                     f"{header[position]!r}. Rename one."

@@ -41,7 +41,7 @@ def read_workbook(file: TableFile, wanted: Wanted) -> Sheet:
                 row[column] = rows[top][column]
     file.layout += [f"sheet {page.name!r}", *["merged cells count in each of their rows"] * bool(merged)]
     sheet = collect(file, enumerate((row if row.count("") < len(row) else [] for row in rows), 1), wanted)
-    for own in sheet.columns.values():
+    for own in (own for key, own in sheet.columns.items() if not wanted.ignores(key)):
         if (found := matches(own.cells, f"^{re.escape(_UNCOMPUTED)}$")).any():
             advice = "Open the workbook in a spreadsheet program, and save it there."
             raise ValueError(f"{sheet.quote(own, int(found.argmax()))}, a formula with no stored value. {advice}")
