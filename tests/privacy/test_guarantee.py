@@ -44,7 +44,8 @@ def test_an_algorithm_qualifies_or_is_refused_by_name(algorithm, kind):
     if name in QUALIFY[kind]:
         made = algorithm(steps=2) if name.startswith("PFedM") else algorithm()
         model = Net(torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.LayerNorm(6))) if name == "FedBN" else Net()
-        assert fit(model, federation((6, 6, 6)), made, 1, privacy=kind(noise_multiplier=0)).current_round == 1
+        trainer = fit(model, federation((6, 6, 6)), made, 1, privacy=kind(noise_multiplier=0))
+        assert ("epsilon" in trainer.adapt(model, federation((4,)), 1, verbose=False)) == (kind is SamplePrivacy)
         assert name in MANUAL.read_text()
     else:
         with pytest.raises((ValueError, TypeError), match=name):
