@@ -16,7 +16,7 @@ from PIL import Image
 from plfed import FederatedTrainer
 from plfed.algorithms import FedPer
 from plfed.cli import main
-from plfed.data import ImageFolder, Table
+from plfed.data import ImageFolder, Sent140, Table
 from plfed.models import MLP
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures/first-reading-rules.tar.xz"
@@ -43,6 +43,33 @@ EXPORTS = {
         "texts.txt",
     ),
 }
+
+
+# The fingerprints that commit 67fb4ec gives the data of :func:`doubtful`.
+SECOND_RELEASE = {
+    "tweets": "2b5519e60409c951",
+    "units": "e21f6106c570eec4",
+    "currencies": "bcc138b08f452cbe",
+    "splits": "e722dd2e8f69b04c",
+    "ids": "9885b144049d59cd",
+}
+
+
+def doubtful(case):
+    """Data that a new run refuses, or reads in another way than the second release did."""
+    if case == "tweets":
+        line = "0,1,day,NO_QUERY,ann,café\n"
+        Path("t.csv").write_bytes(line.encode() * 5 + line.encode("cp1252") * 5)
+        return Sent140("t.csv", tokenizer=str.split)
+    cell = {
+        "units": lambda i: f"{i % 13} kg",
+        "currencies": lambda i: f"{'$€'[i % 2]}{i}",
+        "splits": lambda i: ("train", "test")[i % 2],
+        "ids": lambda i: f"P{i // 4}",
+    }[case]
+    rows = [f"{('north', 'North')[case == 'splits' and i < 9]},{i},{cell(i)},{i // 4 % 2}" for i in range(120)]
+    Path("t.csv").write_text("\n".join(["site,v,x,y", *rows]), encoding="utf-8")
+    return Table("t.csv", "y", "site")
 
 
 def reopened(case):

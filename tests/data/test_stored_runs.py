@@ -2,13 +2,14 @@
 
 import json
 import tarfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from plfed.export import load_export, write_predictions
 from tests.cli.helpers import assert_as_written, rows
-from tests.data.stored_runs import ARCHIVE, CASES, EXPORTS, reopened
+from tests.data.stored_runs import ARCHIVE, CASES, EXPORTS, SECOND_RELEASE, doubtful, reopened
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +57,12 @@ def test_an_export_of_format_1_is_told_what_it_lacks(caplog):
     assert "export the run again" in caplog.text
     predicted = export.predict("visits.csv", input_format={"client_column": "site"})
     assert [row["client"] for row in predicted] == ["a", "b"] * 12
+
+
+@pytest.mark.parametrize(("case", "fingerprint"), SECOND_RELEASE.items())
+def test_a_run_of_the_second_release_keeps_its_samples(case, fingerprint):
+    data = doubtful(case)
+    data.read_as_stored({"rules": 2})
+    assert data.fingerprint == fingerprint
+    with suppress(ValueError):
+        assert doubtful(case).fingerprint != fingerprint

@@ -37,6 +37,7 @@ def patients(data, split):
         {"group_column": "patient", "stratify": True},
         {"group_column": "patient", "partition": IID(2), "client_column": None, "feature_columns": ["x"]},
         {"ignore_columns": ["patient"]},
+        {"feature_columns": ["x"]},
     ],
 )
 def test_each_split_has_its_share_of_whole_patients(options):

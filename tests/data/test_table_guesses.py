@@ -250,7 +250,7 @@ def test_partition_shows_what_every_column_became(capsys, monkeypatch):
         "gene 1 category: ab; different spellings count as one: 'Ab' = 'ab'",
         "seen a date from 2024-01-13 to 2024-01-13",
         "y the label: 2 classes",
-        "note not read",
+        "note not used",
     ]
 
 

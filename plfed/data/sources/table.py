@@ -229,14 +229,14 @@ class Table(EncodedDataModule):
         return files
 
     def _read(self) -> tuple[Sheet, list[Column]]:
-        """All files as one sheet, and its ignored columns. A test file without the client column gets an empty one."""
+        """All files as one sheet, and its unused columns. A test file without the client column gets an empty one."""
         named = [*self._roles, *((features := self._features()) or ())]
         named += [*self.categorical_columns, *self.numeric_columns, *self.exact_columns]
         wanted = Wanted(named, None if features is None else named, self.ignore_columns, self._rules)
         wanted.optional_in_tests = self.client_column
         parts = read_sheets(self._files(), wanted, Path(self.path).expanduser().is_dir())
         wanted.check_ignored()
-        ignored = [[part.columns.pop(column_key(name), None) for part in parts] for name in self.ignore_columns]
+        ignored = [[part.columns.pop(key, None) for part in parts] for key in filter(wanted.ignores, wanted.met)]
         read = {key for part in parts for key in part.columns}
         self._unread = [name for key, name in wanted.met.items() if key and key not in read]
         self._ownerless = set()
@@ -344,4 +344,4 @@ class Table(EncodedDataModule):
             for key, column in values.sheet.columns.items()
         }
         files = {str(file.path): file.describe() for file in values.sheet.files}
-        return files, columns | dict.fromkeys(self._unread, "not read")
+        return files, columns | dict.fromkeys(self._unread, "not used")

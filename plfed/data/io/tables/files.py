@@ -12,10 +12,12 @@ from plfed.data.io.tables.delimited import read_delimited
 from plfed.data.io.tables.folders import check_distinct, is_loose
 from plfed.data.io.tables.formats import TableFile, refuse
 from plfed.data.io.tables.header import NoSuchTable, Wanted
-from plfed.data.io.tables.rows import check_cells
+from plfed.data.io.tables.rows import MAX_CELLS, check_cells
 from plfed.data.io.tables.sheet import Column, Sheet, as_cell, as_text, change, matches
 from plfed.data.io.tables.workbooks import read_workbook
 from plfed.data.io.text import existing_file, read_text
+
+_ID_TYPES = r"u?int|(large_)?string|dictionary<values=string"
 
 
 def read_sheets(files: list[TableFile], wanted: Wanted, in_folder: bool) -> list[Sheet]:
@@ -65,10 +67,9 @@ def _read_parquet(file: TableFile, wanted: Wanted) -> Sheet:
     try:
         stored = pq.ParquetFile(file.path)
         names, length = stored.schema_arrow.names, stored.metadata.num_rows
-        plain = [
-            re.match(r"u?int|(large_)?string|dictionary<values=string", str(kind)) for kind in stored.schema_arrow.types
-        ]
-        selected = {key: at for key, at in wanted.select(file, names).items() if plain[at] or not wanted.ignores(key)}
+        kinds, selected = stored.schema_arrow.types, wanted.select(file, names)
+        ids = [re.match(_ID_TYPES, str(kind)) and length * len(names) <= MAX_CELLS for kind in kinds]
+        selected = {key: at for key, at in selected.items() if ids[at] or not wanted.ignores(key)}
         check_cells(file, length * len(selected))
         if not length:
             raise ValueError(f"{file.path} has no rows. Add rows, or remove the file.")

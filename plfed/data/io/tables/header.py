@@ -10,6 +10,7 @@ from plfed.data.io.tables.formats import TableFile
 from plfed.data.io.tables.sheet import column_key, tidy
 
 TITLE_ROWS = 100
+_MAX_SPARE_BYTES = 10**8  # No text file of this size can pass the limit of cells.
 # pandas writes its row numbers under no name, and calls that column "Unnamed: 0" when it reads it back.
 NAMELESS = re.compile(r"|unnamed: \d+|index level \d+")
 
@@ -37,8 +38,8 @@ class Wanted:
 
     Attributes:
         required: The columns that must be there. They show which row is the header.
-        keep: If given, the only columns to read.
-        ignore: The columns not to learn from. They are read if they can be, since an id among them marks groups.
+        keep: If given, the only columns to use.
+        ignore: The columns not to learn from.
         rules: The version of the reading rules.
         to_predict: Whether the rows are new input. Each then counts, however empty it is.
         label: The column that new input without a header may lack.
@@ -55,8 +56,15 @@ class Wanted:
     optional_in_tests: str | None = None
     met: dict[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._kept, self._ignored = set(map(column_key, self.keep or ())), set(map(column_key, self.ignore))
+
     def ignores(self, key: str) -> bool:
-        return key in map(column_key, self.ignore)
+        """Whether a column is not used. It is still read from a file of moderate size, as it may be a group's id."""
+        return key in self._ignored or (self.keep is not None and key not in self._kept)
+
+    def _spares(self, file: TableFile) -> bool:
+        return self.rules == CURRENT_RULES and not self.to_predict and file.path.stat().st_size <= _MAX_SPARE_BYTES
 
     def check_ignored(self) -> None:
         """Refuse to ignore a column that no file had: the one that was meant would be learned from."""
@@ -93,15 +101,12 @@ class Wanted:
                 "Check the name. If no row names the columns, set `column_names`; if the names are cut wrongly or "
                 "garbled, set `separator` or `encoding`."
             )
-        keep = set(map(column_key, self.keep or ()))
         positions: dict[str, int] = {}
         for position, key in enumerate(keys):
             self.met.setdefault(key, str(header[position]))
-            if NAMELESS.fullmatch(key) or (self.keep is not None and key not in keep and not self.ignores(key)):
+            if NAMELESS.fullmatch(key) or ((ignored := self.ignores(key)) and not self._spares(file)):
                 continue
-            if self.ignores(key) and self.rules != CURRENT_RULES:
-                continue
-            if positions.setdefault(key, position) != position and not self.ignores(key):
+            if positions.setdefault(key, position) != position and not ignored:
                 raise ValueError(
                     f"{file.path}: columns {positions[key] + 1} and {position + 1} are both called "
                     f"{header[position]!r}. Rename one."
