@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torchmetrics import Metric, MetricCollection
 
 from plfed.data.info import DataInfo
-from plfed.data.samples.batches import as_class_target, split_batch
+from plfed.data.samples.batches import TARGET_KEYS, as_class_target, split_batch
 from plfed.metrics import Accuracy
 from plfed.utils.frozen_base import FrozenBase
 
@@ -172,6 +172,8 @@ class ClientModule(LightningModule):
         """Return the output for a batch, which may be inputs alone."""
         if isinstance(batch, tuple | list) and len(batch) == 1:
             return self(batch[0])
+        if isinstance(batch, Mapping) and not batch.keys() & set(TARGET_KEYS):
+            batch = {**batch, TARGET_KEYS[0]: None}
         return self(batch if isinstance(batch, Tensor) else self.split_batch(batch)[0])
 
     @property

@@ -1,5 +1,6 @@
 """Each test fails if a library renames, or changes the meaning of, a private name that plfed relies on."""
 
+import jsonargparse
 import pytest
 import torch
 import torchmetrics
@@ -136,3 +137,23 @@ def test_a_mode_sees_the_calls_inside_attention():
     with Watching():
         layer(x, x, x, need_weights=False)
     assert nn.functional.scaled_dot_product_attention in seen
+
+
+def test_the_hyperparameters_are_those_that_lightning_reads():
+    class Configured(LightningModule):
+        def __init__(self, config):
+            super().__init__()
+            self.save_hyperparameters(config)
+
+    entries = internals.hyperparameter_entries(Configured({"width": 3}))
+    torch.save(entries | {"state_dict": {}, "pytorch-lightning_version": "2.6.0"}, "a.ckpt")
+    assert Configured.load_from_checkpoint("a.ckpt").hparams.width == 3
+
+
+def test_the_parsing_settings_come_back():
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_argument("--layer", type=nn.Module)
+    with internals.restored_parsing_settings(), pytest.raises(jsonargparse.ArgumentError, match="not allowed"):
+        jsonargparse.set_parsing_settings(import_path_denylist=["*"])
+        parser.parse_args(["--layer", "torch.nn.ReLU"])
+    assert parser.parse_args(["--layer", "torch.nn.ReLU"]).layer.class_path == "torch.nn.ReLU"

@@ -29,6 +29,7 @@ HELD_OUT, CANDIDATES = 0.2, 11  # λ is chosen among 0, 0.1, ..., 1.
 class NearestNeighbours(PredictionRule):
     """Holds the features and labels of a client's training samples."""
 
+    holds_samples = True
     features: Tensor
     labels: Tensor
     neighbours: int
@@ -86,8 +87,8 @@ class KNNPer(Algorithm):
         p_near(c) ∝ Σ exp(−‖z − z_i‖² / (Dσ))      over those of the N nearest z_i whose y_i is c
         p = λ p_near + (1 − λ) softmax(h(z))
 
-    A client's state dict, and so its export, holds that store. Marfoq et al., "Personalized Federated Learning through
-    Local Memorization", 2022.
+    A client's state dict holds that store, so an export needs ``include_samples``. Marfoq et al., "Personalized
+    Federated Learning through Local Memorization", 2022.
 
     Args:
         neighbours: The number N of neighbours.

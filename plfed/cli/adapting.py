@@ -1,4 +1,4 @@
-"""``plfed adapt``: reopens a run on its own data, and personalises new clients with more or less work."""
+"""``plfed adapt``: reopens a run on its own data, and personalizes new clients with more or less work."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -16,6 +16,8 @@ from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
 from plfed.export import export_adapters, export_models, write_predictions
 from plfed.export.adapters import has_adapters
+from plfed.export.manifest import MANIFEST
+from plfed.export.trust import refuse_remote_code
 from plfed.runs.csv_files import columns_of, csv_text
 from plfed.trainer import FederatedTrainer
 from plfed.utils.atomic import replace_file
@@ -26,13 +28,15 @@ _SCORES = "adaptation.csv"
 
 
 def reopen(
-    settings: Settings, parts: Parts, ckpt_path: str, moved: Mapping[str, Any]
+    settings: Settings, parts: Parts, ckpt_path: str, moved: Mapping[str, Any], is_trusted: bool
 ) -> tuple[ClientModule, FederatedDataModule]:
     """Load the run into ``parts.trainer`` as its own config describes it. Returns the new clients' model and data."""
     home = run_of_checkpoint(ckpt_path, parts.trainer.run_dir)
     own = settings if home is None else Settings.read(home / "config.yaml")
     found = own.updated({"data": {"init_args": dict(moved)}}) if moved else own
     found.options.trainer = settings.options.trainer  # The run's devices may not be here.
+    if not is_trusted and own is not settings and own.config["model"] != settings.config["model"]:
+        refuse_remote_code(own.config["model"])
     trained = found.instantiate()
     try:
         parts.trainer.load(trained.model, trained.datamodule, parts.algorithm, ckpt_path)
@@ -64,10 +68,13 @@ def adapt(
     new_labels: bool | None,
     output: Path | None,
     inputs: Path | None,
+    include_samples: bool,
+    options: Mapping[str, Any],
 ) -> dict[str, float]:
-    """Adapt with each amount of samples and epochs. Returns the last one's scores, and writes its models."""
+    """Adapt with each amount of samples and epochs. Returns the last one's scores, and exports with ``options``."""
     amounts = list(product(_listed("samples", samples, 1), _listed("epochs", epochs, 0)))
-    if output is not None and any(output.glob("[!.]*")) and not (output / _SCORES).exists():
+    ours = [output / _SCORES, output / "models" / MANIFEST] if output else []
+    if output is not None and any(output.glob("[!.]*")) and not any(map(Path.exists, ours)):
         raise FileExistsError(f"{output} holds other files. Choose a new folder as `--output`.")
     rows, client_rows, scores = [], [], {}
     for limit, work in amounts:
@@ -84,10 +91,10 @@ def adapt(
     if trainer.is_global_zero and (inputs is None or output is not None):
         _show(rows, title)
     if output is not None:
+        named = export_models(trainer, output / "models", new=True, include_samples=include_samples, **options)
+        if named and has_adapters(new):
+            export_adapters(trainer, output / "adapters", new=True, **options)
         trainer.ranks.on_first(lambda: _write(output, rows, client_rows, title))
-        export_models(trainer, output / "models", new=True, overwrite=True)
-        if has_adapters(new):
-            export_adapters(trainer, output / "adapters", new=True, overwrite=True)
     if inputs is not None:
         write_predictions(trainer, None, inputs, output and output / "predictions.csv", new=True)
     if trainer.is_global_zero and output is not None:

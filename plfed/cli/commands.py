@@ -1,5 +1,6 @@
 """The subcommands, on Lightning's own command line."""
 
+import json
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from plfed.cli.configs import config_of_checkpoint, options_of, run_folder_of
 from plfed.cli.entries import config_among_entries
 from plfed.cli.exporting import predict_from_export, run_in_study
 from plfed.cli.parser import Parser, UsageError
+from plfed.cli.received import Trust
 from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
 from plfed.cli.training import fit_and_test
 from plfed.cli.usage import COMMANDS, choose_command
@@ -130,7 +132,9 @@ class FederatedCLI(LightningCLI):
         from plfed.cli.planning import plan_trials
 
         planned = plan_trials(self.settings, algorithms, seeds, grid, self._args, folds, search, trials, select)
-        self.failed = compare(planned, self.trainer, output or self.trainer.run_dir, metric, jobs, shard, select)
+        folder = output or self.trainer.run_dir
+        with self._trust.guard(folder is not None and any(folder.glob("*")), [config for _, config in planned]):
+            self.failed = compare(planned, self.trainer, folder, metric, jobs, shard, select)
 
     def report(
         self, folder: Path, output: Path | None = None, metric: str | None = None, baseline: Path | None = None
@@ -156,6 +160,9 @@ class FederatedCLI(LightningCLI):
         output: Path | None = None,
         input: Path | None = None,
         trained_data: dict[str, Any] | None = None,
+        clients: list[str | int] | None = None,
+        overwrite: bool = False,
+        include_samples: bool = False,
     ) -> None:
         """Personalise new clients: those that the run held out, or those of other files given as --data.path.
 
@@ -167,11 +174,17 @@ class FederatedCLI(LightningCLI):
             output: A folder for the scores, a figure and the new clients' models.
             input: Raw input for the new clients to predict on, into predictions.csv in the output folder.
             trained_data: Where the run's own files are, if they have moved, as in --trained_data.path moved.csv.
+            clients: The new clients whose models are written, as for export.
+            overwrite: Replace other clients' or another run's models in the output folder.
+            include_samples: Write models that hold training samples, as KNNPer's do.
         """
         from plfed.cli.adapting import adapt, reopen
 
-        self.model, self.datamodule = reopen(self.settings, self._parts, ckpt_path, trained_data or {})
-        self.scores = adapt(self.trainer, self.model, self.datamodule, samples, epochs, new_labels, output, input)
+        with self._trust.guard(True):  # The run's own config is read, whichever was given.
+            found = reopen(self.settings, self._parts, ckpt_path, trained_data or {}, self._trust.is_given)
+        self.model, self.datamodule = found
+        options = {"clients": clients and list(map(str, clients)), "overwrite": overwrite}
+        self.scores = adapt(self.trainer, *found, samples, epochs, new_labels, output, input, include_samples, options)
 
     def export(
         self,
@@ -182,20 +195,23 @@ class FederatedCLI(LightningCLI):
         programs: bool = False,
         overwrite: bool = False,
         study: Path | None = None,
-        format: Literal["safetensors", "peft"] = "safetensors",
+        format: Literal["safetensors", "peft", "ckpt", "onnx"] = "safetensors",
+        include_samples: bool = False,
     ) -> None:
         """Write each client's model, with all that is needed to predict from raw input.
 
         Args:
             ckpt_path: A checkpoint's path, best or last.
             output: The folder to write.
-            clients: The clients to export. The default is all.
+            clients: The clients to export. The default is all; under ClientPrivacy, the shared tensors alone.
             compact: Leave out of a client's file the tensors that equal the shared ones.
             programs: Also write a torch.export program for each client, which runs without the model's code.
             overwrite: Replace another export in the folder.
             study: A study's folder, in place of --config. --algorithm names a row of its table, whose chosen setting
                 is exported at the first seed, or at --trainer.seed.
             format: With peft, a LoRA adapter for each client, which PeftModel.from_pretrained loads without plfed.
+                With ckpt, a checkpoint for load_from_checkpoint. With onnx, a file for ONNX Runtime.
+            include_samples: Export models that hold training samples, as KNNPer's do.
         """
         from plfed.export import export_adapters, export_models
 
@@ -203,11 +219,14 @@ class FederatedCLI(LightningCLI):
             raise ValueError("`compact` and `programs` are for the safetensors format. Leave them out.")
         self.trainer.load(self.model, self.datamodule, self.algorithm, ckpt_path)
         chosen = None if clients is None else [str(client) for client in clients]
-        write = export_adapters if format == "peft" else partial(export_models, compact=compact, programs=programs)
+        options: Any = {"compact": compact, "programs": programs, "format": format, "include_samples": include_samples}
+        write: Any = export_adapters if format == "peft" else partial(export_models, **options)
         files = write(self.trainer, output, chosen, overwrite=overwrite)
         if self.trainer.is_global_zero:
-            count = f"{len(files):,} client{'s' * (len(files) > 1)}"
-            print(f"Wrote the models of {count} of {self.trainer.run_dir} to {output}")
+            what = f"the models of {len(files):,} client{'s' * (len(files) > 1)}" if files else "the shared tensors"
+            print(f"Wrote {what} of {self.trainer.run_dir} to {output}")
+            if format != "peft" and (held := json.loads((output / "manifest.json").read_bytes())["holds"]):
+                print(f"Beside weights, it holds {'; '.join(held)}.")
 
     def predict(
         self,
@@ -235,7 +254,9 @@ class FederatedCLI(LightningCLI):
 
         client = dict(options_of(self._args)).get("--client", client)  # Whatever is typed is an id, even null.
         if export is not None:
-            predict_from_export(export, input, client, keep or (), output, input_format, self._args)
+            predict_from_export(
+                export, input, client, keep or (), output, input_format, self._args, self._trust.is_given
+            )
             return
         self.trainer.load(self.model, self.datamodule, self.algorithm, ckpt_path)
         if self.datamodule.newcomers is not None and client in self.datamodule.newcomers.train:
@@ -283,8 +304,10 @@ class FederatedCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         assert isinstance(parser, Parser)
         self._args, implied = args, _IMPLIED_CONFIG.get(self._command, lambda _: [])(args)
+        self._trust = Trust(self._command, [*implied, *args] if self._has_run else [])
         try:
-            self.config = parser.resolve([*DEFAULT_CLASSES, *implied, *args] if self._has_run else args)
+            with self._trust.guard(self._trust.distrusts_config):
+                self.config = parser.resolve([*DEFAULT_CLASSES, *implied, *args] if self._has_run else args)
         except UsageError as error:
             parser.exit(2, f"Error: {error} See `{parser.prog} --help`.\n")
         self.config["seed_everything"] = False  # `--trainer.seed` is the only seed.
@@ -296,5 +319,7 @@ class FederatedCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         if self._has_run:
             self.settings = Settings(self.config)
-            self._parts = self.settings.instantiate()
+            with self._trust.guard(self._trust.distrusts_config):
+                self._trust.check(self.settings)
+                self._parts = self.settings.instantiate()
             self.model, self.datamodule, self.algorithm, self.trainer = self._parts

@@ -12,6 +12,7 @@ import plfed.callbacks
 import plfed.data
 import plfed.models
 from plfed.backends.exchange import DivergenceError
+from plfed.export.trust import ASK
 
 _EXPECTED = (ValueError, TypeError, KeyError, ImportError, DivergenceError)
 _NOISE = re.compile(
@@ -44,6 +45,8 @@ _PACKAGES = {
 
 def explain(message: str) -> str:
     """A message of jsonargparse's, which nests a line for each type that it tried, as one line."""
+    if denied := re.search(r"Importing '(.*?)' is not allowed", message):
+        return f"The stored folder names {denied[1]}, which is not plfed's. {ASK}"
     keys = list(dict.fromkeys(re.findall(r'Parser key "([^"]+)"', message)))
     lines = [re.sub(r'Parser key "[^"]+":?', "", line).strip(" -") for line in message.splitlines()]
     reasons = [line for line in dict.fromkeys(lines) if line and not _NOISE.search(line)] or [message]

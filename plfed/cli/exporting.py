@@ -56,13 +56,14 @@ def predict_from_export(
     output: Path | None,
     input_format: dict[str, Any] | None,
     args: Sequence[str],
+    trust_code: bool,
 ) -> None:
     """Predict with an export alone. Options that describe a run would have no effect, and are refused."""
     if unused := [name for name, _ in options_of(args) if name.partition(".")[0] in _OF_A_RUN]:
         raise ValueError(f"{unused[0]} is for a run, and `--export` needs none. `--input_format` describes the input.")
     if inputs is None:
         raise ValueError("An export holds no data to predict on. Give a file or a folder as `--input`.")
-    rows = load_export(folder).predict(inputs, client, keep, output, input_format)
+    rows = load_export(folder, trust_code=trust_code).predict(inputs, client, keep, output, input_format)
     if output is None:
         write_rows(rows, None)
 

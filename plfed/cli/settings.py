@@ -41,6 +41,9 @@ def add_run_arguments(parser: LightningArgumentParser) -> None:
     parser.add_argument(
         "--no_decay", type=list[str], default=[], help="Parameters to spare from weight decay, such as [bias]."
     )
+    parser.add_argument(
+        "--trust_code", type=bool, default=False, help="Run the code that a stored run, study or export names."
+    )
 
 
 @cache

@@ -1,10 +1,7 @@
 """Writes each client's model as a LoRA adapter that PEFT loads."""
 
-import hashlib
-import json
 import math
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,17 +11,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from plfed import __version__
 from plfed.backends.simulation import Simulation
 from plfed.core.lora import LoraLayer, lora_layers
+from plfed.export.manifest import ADAPTERS
+from plfed.export.writing import Writer
 from plfed.models.interop.lora import PREFIX, is_within
 from plfed.scoring.client_models import ClientModels
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.rules import holds_rule
-from plfed.utils.atomic import replace_file
+from plfed.utils.atomic import write_synced
 from plfed.utils.file_names import file_names
 
-MANIFEST, WEIGHTS = "adapters.json", "adapter_model.safetensors"
+WEIGHTS = "adapter_model.safetensors"
 _TASKS = {"ForSequenceClassification": "SEQ_CLS", "ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
 
 
@@ -44,39 +42,26 @@ def export_adapters(
     Args:
         trainer: A trainer with a run, after ``fit`` or ``load``.
         folder: Where to write.
-        clients: The clients to export. The default is all.
+        clients: The clients to export. The default is all; under ``ClientPrivacy`` they must be named.
         new: Export the clients of the last ``adapt`` rather than the trained ones.
-        overwrite: Replace another export of adapters in the folder.
+        overwrite: Replace another export in the folder.
     """
-    models = trainer.client_models(new=new)
-    simulation, folder = models.simulation, Path(folder)
-    chosen = list(dict.fromkeys(simulation.ids if clients is None else clients))
-    models.indices(chosen)
-    writer = AdapterWriter(simulation)
-    names = file_names([MANIFEST, "config.json", *simulation.ids])
-    names = {c: names[c] + "~" * (c in (MANIFEST, "config.json")) for c in chosen}
-    manifest = {
-        "format_version": 1,
-        "plfed_version": __version__,
-        "algorithm": type(trainer.algorithm).__name__,
-        "round": simulation.round,
-        "run": hashlib.sha256(json.dumps([trainer.history, new and simulation.data.fingerprint]).encode()).hexdigest(),
-        "base": simulation.model.layout.base_description,
-        "class_names": simulation.data.class_names,
-        "clients": dict(names),
-    }
-    simulation.ranks.on_first(lambda: _make_room(folder, manifest, overwrite))
+    writer, folder = Writer(trainer, clients, new), Path(folder)
+    simulation, adapters = writer.models.simulation, AdapterWriter(writer.models.simulation)
+    writer.require_clients()
+    names = file_names([ADAPTERS, "config.json", *writer.clients])
+    names = {c: names[c] + "~" * (c in (ADAPTERS, "config.json")) for c in writer.clients}
 
-    def write_own() -> None:
-        for client, state in models.state_dicts(chosen):
-            writer.write(state, folder / names[client])
+    def each(stage: Path) -> None:
+        for client, state in writer.states(include_samples=True):  # A rule, which alone holds any, is refused below.
+            adapters.write(state, stage / names[client])
 
-    def finish() -> None:
-        writer.write_base_config(folder, simulation.data.class_names)
-        replace_file(folder / MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False) + "\n")
+    def finish(stage: Path) -> dict[str, Any]:
+        adapters.write_base_config(stage, classes := simulation.data.class_names)
+        base = simulation.model.layout.base_description
+        return {"format_version": 1, **writer.about, "base": base, "class_names": classes, "clients": names}
 
-    simulation.ranks.on_each(write_own)
-    simulation.ranks.on_first(finish)
+    writer.write(folder, ADAPTERS, each, finish, overwrite)
     return {client: folder / name for client, name in names.items()}
 
 
@@ -85,23 +70,6 @@ def has_adapters(models: ClientModels) -> bool:
     if not hasattr(getattr(models.simulation.model.module, "network", None), "get_base_model"):
         return False
     return not holds_rule(models.state_dict(models.ids[0]))
-
-
-def _make_room(folder: Path, manifest: dict[str, Any], overwrite: bool) -> None:
-    """Adapters of the same run stay listed, and those of another are never mixed in."""
-    earlier = json.loads((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).is_file() else None
-    if earlier is None and any(folder.glob("[!.]*")):
-        raise FileExistsError(f"{folder} holds other files. Choose a new folder.")
-    if earlier is not None and overwrite:
-        for name in earlier["clients"].values():
-            if (own := folder / Path(name).name / WEIGHTS).is_file() and Path(name).name not in ("", ".."):
-                shutil.rmtree(own.parent)
-    elif earlier is not None:
-        if earlier["run"] != manifest["run"]:
-            raise FileExistsError(f"{folder} holds another run's adapters. Choose another folder, or set `overwrite`.")
-        manifest["clients"] = earlier["clients"] | manifest["clients"]
-    folder.mkdir(parents=True, exist_ok=True)
-    replace_file(folder / MANIFEST, json.dumps(manifest))
 
 
 class AdapterWriter:
@@ -151,7 +119,7 @@ class AdapterWriter:
         folder.mkdir(exist_ok=True)
         config.save_pretrained(str(folder))
         copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
-        (folder / WEIGHTS).write_bytes(safetensors.torch.save(copies, {"format": "pt"}))
+        write_synced(folder / WEIGHTS, safetensors.torch.save(copies, {"format": "pt"}))
 
     @property
     def _stores_embeddings(self) -> bool:

@@ -1,6 +1,5 @@
 """Opens an export for prediction, with no run folder and no training data."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,48 +21,51 @@ from plfed.data.words import Tokenizer
 from plfed.export.manifest import read_export
 from plfed.export.modules import info_of, layers_digest, make_module
 from plfed.export.rows import Row, check_clients, check_output, describer, predicted_rows, write_rows
+from plfed.export.trust import ASK
 from plfed.metrics.outputs import OutputFormat
 from plfed.training.loader import map_inputs
 from plfed.training.module.rules import PREFIX, load_client_state
 from plfed.training.module.stand_in import TrainerStandIn
-from plfed.utils.frozen_base import check_same_base, copy_module, describe_base
+from plfed.utils.atomic import is_inside
+from plfed.utils.frozen_base import check_same_base, copy_module, describe_base, with_base
 from plfed.utils.internals import tree_map, tree_map_only
 from plfed.utils.seeding import preserved_rng
 
-log = logging.getLogger(__name__)
-
-_BATCH_SIZE = 128
+_BATCH_SIZE, _GLOBAL = 128, "global"
 
 
-def load_export(folder: str | Path, model: ClientModule | None = None, tokenizer: Tokenizer | None = None) -> "Export":
-    """Open a folder that ``plfed export`` wrote. Like a config, it names classes that are then imported and run.
+def load_export(
+    folder: str | Path, model: ClientModule | None = None, tokenizer: Tokenizer | None = None, trust_code: bool = False
+) -> "Export":
+    """Open a folder that ``plfed export`` wrote.
 
     Args:
         folder: The export.
         model: An instance of the run's module, where the export cannot make one. It is left as it is.
-        tokenizer: The run's own tokenizer function, where the export cannot import it.
+        tokenizer: The run's own tokenizer function, if it had one.
+        trust_code: Import and run the model class and the tokenizer that the export names, even if not plfed's.
     """
-    return Export(Path(folder).expanduser(), model, tokenizer)
+    return Export(Path(folder).expanduser(), model, tokenizer, trust_code)
 
 
 class Export:
     """The clients' models and the preprocessing of one run, as :func:`load_export` opens them. It runs on the CPU.
 
     Attributes:
-        clients: The ids of the clients that it has models for.
+        clients: The ids of the clients that it has models for, or ``global`` if it holds the shared part alone.
         info: The shape of the task, with the names of the classes.
         manifest: The contents of ``manifest.json``.
         preprocessing: The contents of ``preprocessing.json``.
     """
 
-    def __init__(self, folder: Path, model: ClientModule | None = None, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, folder: Path, model: ClientModule | None, tokenizer: Tokenizer | None, trust_code: bool) -> None:
         if model is not None and not isinstance(model, ClientModule):
             raise TypeError(f"`model` is a {type(model).__name__}. Give the run's ClientModule, such as a SplitModel.")
-        self.folder, self._given, self._tokenizer = folder, model, tokenizer
+        self.folder, self._given, self._tokenizer, self._trust_code = folder, model, tokenizer, trust_code
         self.manifest, self.preprocessing = read_export(folder)
-        self.clients: list[str] = list(self.manifest["clients"])
+        self._files: dict[str, str] = self.manifest["clients"] or {_GLOBAL: self.manifest["shared"]}
+        self.clients: list[str] = list(self._files)
         self.info = info_of(self.manifest)
-        self._unchecked = True
 
     def predict(
         self,
@@ -83,17 +85,21 @@ class Export:
             input_format: How the input is written, where that differs from the training files.
         """
         check_output(inputs, output)
+        client = client if self.manifest["clients"] else client or _GLOBAL
         check_clients([] if client is None else [client], self.clients)
         if self.preprocessing["reader"] is None:
             raise ValueError(
                 "The run's data was read by code of its own, which an export cannot hold. Predict with the run "
                 "instead, or give prepared inputs to `load_export(...).outputs`."
             )
-        if self.preprocessing["reader"].get("lacks_format") and not input_format:
-            log.warning(
+        if self.preprocessing["reader"].get("lacks_format") and input_format is None:
+            raise ValueError(
                 "An export of format 1 does not hold the run's `client_column`, `missing_values`, `decimal` or "
-                "`date_format`. Give any that it had in `input_format`, or export the run again."
+                "`date_format`. Give those that it had as `input_format` (`{}` for none), or export the run again."
             )
+        named = self.preprocessing["reader"].get("tokenizer", "basic_english")
+        if not (self._tokenizer or self._trust_code or named == "basic_english" or named.startswith("str.")):
+            raise ValueError(f"The export's tokenizer is the function {named}. {ASK} Or pass it as `tokenizer`.")
         transform, form = transform_of(self.preprocessing), self.manifest["output"]
         request = Request(inputs, client, self.clients, listed(keep), input_format or {})
         found = read_new_input(self.preprocessing, request, self._tokenizer)
@@ -119,7 +125,7 @@ class Export:
     def state_dict(self, client: str) -> dict[str, Tensor]:
         """The client's tensors, with the shared ones if the export is compact."""
         check_clients([client], self.clients)
-        return self._shared | self._tensors(self.manifest["clients"][client])
+        return self._shared | self._tensors(self._files[client])
 
     @cached_property
     def _shared(self) -> dict[str, Tensor]:
@@ -128,7 +134,7 @@ class Export:
         )
 
     def _tensors(self, name: str) -> dict[str, Tensor]:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        if not is_inside(name):
             raise ValueError(f"The manifest of {self.folder} names {name}, which is outside it. Export the run again.")
         try:
             return safetensors.torch.load((self.folder / name).read_bytes())
@@ -137,8 +143,14 @@ class Export:
 
     @cached_property
     def _built(self) -> ClientModule:
-        module = make_module(self.manifest, None if self._given is None else copy_module(self._given))
+        module = make_module(self.manifest, None if self._given is None else copy_module(self._given), self._trust_code)
         check_same_base(self.manifest["base"], describe_base(module))
+        is_ready = self._given is None and type(module).__module__.startswith("plfed.")  # Its arguments fix its layers.
+        if not is_ready and self.manifest["layers"] not in (None, layers_digest(module)):
+            raise ValueError(
+                f"The {type(module).__name__} has other layers than in training, such as another activation. Use the "
+                "module as it was trained."
+            )
         return module.cpu()
 
     @cached_property
@@ -150,6 +162,8 @@ class Export:
         state = self.state_dict(client)
         if _in_float64(state):
             module.double()
+        if not self.manifest["clients"] and module.state_dict().keys() - with_base(module, state).keys():
+            raise ValueError(f"{self.folder} holds the shared part of the model alone. Export with `--clients`.")
         try:
             load_client_state(module, state)
         except RuntimeError as error:
@@ -158,9 +172,6 @@ class Export:
                 f"The weights in {self.folder} do not fit the {type(module).__name__}: {cause} "
                 "In Python, pass the run's module as `load_export(folder, model=...)`."
             ) from None
-        if self._unchecked and self.manifest["layers"] not in (None, layers_digest(module)):
-            log.warning("The %s has other layers than in training, so it may predict wrongly.", type(module).__name__)
-        self._unchecked = False
         context = context_of(module)
         context.client, context.rounds.completed = client, self.manifest["round"]
         return module.eval()

@@ -1,6 +1,7 @@
 """The two JSON files of an export."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,16 @@ from plfed.runs.migration import migrate_export
 
 FORMAT_VERSION = 2
 MANIFEST, PREPROCESSING, SHARED = "manifest.json", "preprocessing.json", "shared/global.safetensors"
+ADAPTERS = "adapters.json"
+_FACTS = {
+    "columns": "the columns' names, scales and categories",
+    "clients": "each exported client's own scales",
+    "normalize": "the inputs' scale",
+    "vocabulary": "the vocabulary",
+    "class_names": "the classes' names",
+    "target_mean": "the targets' scale",
+    "counts": "the number of samples in each class",
+}
 
 
 def read_export(folder: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -25,6 +36,8 @@ def read_export(folder: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
             f"{folder} has format version {manifest['format_version']}, and this plfed reads up to {FORMAT_VERSION}. "
             "Upgrade plfed."
         )
+    if manifest.get("format", "safetensors") != "safetensors":
+        raise ValueError(f"{folder} holds {manifest['format']} files, for other programs. Export without `format`.")
     return migrate_export(manifest, _read(folder / PREPROCESSING))
 
 
@@ -38,13 +51,28 @@ def _read(file: Path, *keys: str) -> dict[str, Any]:
     return contents
 
 
-def of_clients(preprocessing: dict[str, Any], clients: Any) -> dict[str, Any]:
-    """``preprocessing`` without the statistics and the file formats of any but these clients."""
+def for_prediction(preprocessing: dict[str, Any], clients: Sequence[str]) -> dict[str, Any]:
+    """``preprocessing`` without what prediction does not need: other clients' parts, and a column's extreme cells."""
 
     def only(holder: dict[str, Any], key: str) -> dict[str, Any]:
-        return holder | ({key: {c: own for c, own in holder[key].items() if c in clients}} if key in holder else {})
+        return holder | ({key: {c: holder[key][c] for c in clients if c in holder[key]}} if key in holder else {})
 
-    if (reader := preprocessing["reader"]) is None or reader["kind"] != "table":
-        return preprocessing
-    reader = only(reader, "own_formats") | {"shown": only(reader["shown"], "files")}
-    return only(preprocessing, "clients") | {"reader": reader}
+    def scale(item: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in item.items() if key not in ("min", "max") or item.get("clip")}
+
+    kept = dict(preprocessing)
+    if (reader := kept["reader"]) is None:
+        kept.pop("input_shape", None)  # It may be the first sample's own.
+    elif reader["kind"] == "table":
+        kept["reader"] = only(reader, "own_formats") | {"shown": only(reader["shown"], "files")}
+    if "columns" in kept:
+        kept = only(kept, "clients") | {"columns": list(map(scale, kept["columns"]))}
+        for client, own in kept.get("clients", {}).items():
+            kept["clients"][client] = {name: scale(item) for name, item in own.items()}
+    return kept
+
+
+def facts_in(manifest: dict[str, Any], preprocessing: dict[str, Any]) -> list[str]:
+    """In words, what the two files say of the data."""
+    found = manifest["info"] | (manifest["info"]["targets"] or {}) | preprocessing
+    return [words for key, words in _FACTS.items() if found.get(key)]

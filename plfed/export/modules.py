@@ -4,18 +4,20 @@ import hashlib
 import inspect
 import pkgutil
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, fields, replace
 from typing import Any
 
 import torch
 import yaml
+from jsonargparse import ArgumentError, ArgumentParser
 from torch import Tensor, nn
 
 from plfed.backends.simulation import Simulation
-from plfed.client import ClientModule, arguments_of, overrides
+from plfed.client import ClientModule, arguments_of, is_lightning_module, overrides
 from plfed.data import DataInfo, FederatedDataModule
 from plfed.data.samples.labels import TargetReader, TrainingTargets
+from plfed.export.trust import ASK, importing_only, own_classes, refuse_remote_code
 from plfed.metrics.outputs import OutputFormat
 from plfed.runs.migration import Migration
 from plfed.scoring.output_formats import prediction_format
@@ -35,7 +37,9 @@ def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
     if info.num_classes and _shapes(trained) == _shapes(simulation):  # New clients may lack the last classes.
         info = replace(info, num_classes=max(info.num_classes, known_info(trained).num_classes or 0))
     spec = _given_arguments(module) if trainer.config_text is None else yaml.safe_load(trainer.config_text)["model"]
-    _fill_in_sizes(spec.get("init_args") or {}, getattr(module, "task_info", None) or info)
+    fill_in_sizes(spec.get("init_args") or {}, getattr(module, "task_info", None) or info)
+    if simulation.data.collate_fn is not None and not overrides(module, "build"):
+        info = replace(info, input_shape=())  # It may be the first sample's own.
     plain = {field.name: _plain(getattr(info, field.name)) for field in fields(info)}
     return {
         "model": spec,
@@ -47,6 +51,12 @@ def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
         "base": simulation.model.layout.base_description,
         "layers": layers_digest(module),
     }
+
+
+def users_module(module: ClientModule) -> Any:
+    """The ``LightningModule`` that ``module`` wraps, or else itself."""
+    network = getattr(module, "network", module)
+    return network if module.parts()["body"] == [network] and is_lightning_module(network) else module
 
 
 def known_info(simulation: Simulation) -> DataInfo:
@@ -73,11 +83,11 @@ class _StoredTargets(TrainingTargets):
 
     @staticmethod
     def describe(info: DataInfo, module: ClientModule) -> dict[str, Any] | None:
-        """A ready model counts classes for its loss alone, so the counts are kept for a user's own module only."""
+        """Counts are kept only if a user's own ``build`` asked for them. A ready model's serve its loss alone."""
         if (targets := info.targets) is None or not overrides(module, "build"):
             return None
         indicators, counts = vars(targets).get("indicators"), None  # It is there if the module has asked for it.
-        if not getattr(module.build, "__module__", "").startswith("plfed."):
+        if targets.counted and not getattr(module.build, "__module__", "").startswith("plfed."):
             if indicators == "multilabel":
                 counts = targets.label_counts().tolist()
             elif info.num_classes:
@@ -112,7 +122,7 @@ def _given_arguments(module: ClientModule) -> dict[str, Any]:
     return spec
 
 
-def _fill_in_sizes(arguments: dict[str, Any], info: DataInfo) -> None:
+def fill_in_sizes(arguments: dict[str, Any], info: DataInfo) -> None:
     """Give a ready model the data's sizes, so that its arguments alone build its layers."""
     if arguments.keys() & {"input_shape", "num_classes", "vocab_size"}:
         sizes = {
@@ -128,7 +138,8 @@ def _fill_in_sizes(arguments: dict[str, Any], info: DataInfo) -> None:
 
 def layers_digest(module: nn.Module) -> str:
     """A digest of the names and classes of the innermost layers, which also tells apart those without weights."""
-    layers = sorted((name, type(own).__name__) for name, own in module.named_modules() if not any(own.children()))
+    inner = ((name, own) for name, own in module.named_modules() if not any(own.children()))
+    layers = sorted((name, (getattr(own, "cls_to_become", None) or type(own)).__name__) for name, own in inner)
     return hashlib.sha256(repr(layers).encode()).hexdigest()[:16]
 
 
@@ -146,11 +157,11 @@ def info_of(manifest: dict[str, Any]) -> DataInfo:
     return DataInfo(**{name: restored(value) for name, value in manifest["info"].items() if name in known})
 
 
-def make_module(manifest: dict[str, Any], given: ClientModule | None) -> ClientModule:
+def make_module(manifest: dict[str, Any], given: ClientModule | None, trust_code: bool) -> ClientModule:
     """The export's module, or the ``given`` one, built as it was for the run: under its seed, for its data."""
     with preserved_rng():
         seed_globals(derive_seed(manifest["seed"], "model"))
-        module = _instantiate(manifest) if given is None else given
+        module = _instantiate(manifest, trust_code) if given is None else given
         Migration(manifest["revision"], manifest["seed"]).attributes(module)
         seed_globals(derive_seed(manifest["seed"], "model"))
         with TrainerStandIn(module, FederatedDataModule()).lent():
@@ -161,8 +172,20 @@ def make_module(manifest: dict[str, Any], given: ClientModule | None) -> ClientM
     return module
 
 
-def _instantiate(manifest: dict[str, Any]) -> ClientModule:
-    path, arguments = manifest["model"]["class_path"], dict(manifest["model"].get("init_args") or {})
+def arguments_in(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The module's arguments, without the weights that it started from: an export has every trained tensor."""
+    arguments = dict(manifest["model"].get("init_args") or {})
+    starts_from_weights = manifest["model"]["class_path"].startswith("plfed.") and arguments.get("weights")
+    shaping = _SHAPING_WEIGHTS.fullmatch(f"{arguments.get('name')} {arguments.get('weights')}")
+    return arguments | ({"weights": None} if starts_from_weights and not shaping and manifest["base"] is None else {})
+
+
+def _instantiate(manifest: dict[str, Any], trust_code: bool) -> ClientModule:
+    path, arguments = manifest["model"]["class_path"], arguments_in(manifest)
+    if not trust_code:
+        if path not in own_classes():
+            raise ValueError(f"The export's model is a {path}, which is not plfed's. {ASK} {_BY_HAND}")
+        refuse_remote_code(manifest["model"])
     try:
         kind = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
@@ -174,18 +197,17 @@ def _instantiate(manifest: dict[str, Any]) -> ClientModule:
         raise TypeError(f"The export names {path} as its model, which is no ClientModule. Export the run again.")
     if "init_args" not in manifest["model"] and not manifest["from_config"]:
         raise ValueError(f"The {kind.__name__} was made from Python objects, which an export cannot hold. {_BY_HAND}")
-    # The export has every trained tensor, so the file or download that training started from is not needed.
-    starts_from_weights = path.startswith("plfed.") and arguments.get("weights") and manifest["base"] is None
-    if starts_from_weights and not _SHAPING_WEIGHTS.fullmatch(f"{arguments.get('name')} {arguments['weights']}"):
-        arguments["weights"] = None
     if not manifest["from_config"]:
         try:
             inspect.signature(kind.__init__).bind(None, **arguments)
         except TypeError as error:
             raise TypeError(f"The export does not say how to make its {kind.__name__} ({error}). {_BY_HAND}") from None
         return kind(**arguments)
-    from jsonargparse import ArgumentParser
-
     parser = ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments(ClientModule, "model", fail_untyped=False)
-    return parser.instantiate(parser.parse_object({"model": manifest["model"] | {"init_args": arguments}})).model
+    try:
+        with nullcontext() if trust_code else importing_only():
+            parsed = parser.parse_object({"model": manifest["model"] | {"init_args": arguments}})
+            return parser.instantiate(parsed).model
+    except ArgumentError as error:
+        raise ValueError(f"The export's model cannot be made: {error} {'' if trust_code else ASK}") from None

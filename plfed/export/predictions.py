@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from plfed.data import DataInfo
 from plfed.data.inputs import NewInput, Request
 from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input
 from plfed.export.modules import known_info, output_format
-from plfed.export.rows import Row, check_output, describer, label, labels_on, predicted_rows, write_rows
+from plfed.export.rows import Row, check_output, describer, holds_arrays, label, labels_on, predicted_rows, write_rows
 from plfed.scoring.client_models import ClientModels
 from plfed.trainer import FederatedTrainer
 
@@ -57,8 +58,12 @@ def _on_test_data(models: ClientModels, client: str | None) -> list[Row]:
     rows, read, info = [], simulation.data.target_reader(), known_info(simulation)
     describe = describer(simulation.model.module, info, form := output_format(simulation))
     for name, outputs in models.predict(datasets).items():
+        described = list(describe(outputs))
+        if holds_arrays(described[0]) or info == DataInfo(()):  # Such targets are no cells, or cannot be told.
+            rows += [{"client": name, "input": position, **row} for position, row in enumerate(described)]
+            continue
         targets = read(datasets[name]).view(len(datasets[name]), -1).tolist()
-        for position, (row, target) in enumerate(zip(describe(outputs), targets, strict=True)):
+        for position, (row, target) in enumerate(zip(described, targets, strict=True)):
             if len(target) > 1 and form and form.task != "regression" and any(key.startswith("p_") for key in row):
                 truth = labels_on(target, info.class_names)  # Several labels, or a one-hot row.
             else:

@@ -1,56 +1,95 @@
-"""``torch.export`` programs: a model's graph with one client's weights."""
+"""``torch.export`` programs and ONNX files: a model's graph with one client's weights."""
 
 import io
 from collections.abc import Mapping
 from contextlib import redirect_stderr
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import Dim, ShapesCollection
 
 from plfed.backends.simulation import Simulation
+from plfed.export.modules import users_module
 from plfed.training.module.rules import holds_rule, load_client_state
+from plfed.utils.atomic import write_synced
 from plfed.utils.frozen_base import copy_module
-from plfed.utils.internals import tree_map_only
+from plfed.utils.internals import tree_flatten, tree_map
+
+_SAMPLES_SEEN = 32
 
 
 class Program:
-    """The module's ``forward`` in eval mode on the CPU, for any batch size.
+    """The module's ``forward`` in eval mode on the CPU, for any batch size and any length that it can take.
 
     It is traced once for all clients, unless each has a prediction rule, whose tensors become constants of the trace.
+    The example is stored in every file, so it has neither the values nor the length of a client's sample.
     """
 
     def __init__(self, simulation: Simulation) -> None:
-        self._module = copy_module(simulation.model.module).to("cpu", simulation.model.layout.dtype).eval()
-        samples = simulation.runtime.loader.samples([next(iter(simulation.clients.train.values()))])
-        _, batch = next(samples.in_order(slice(0, 1), 1))
-        # The example is stored in every file, so it must be no client's sample.
-        self._inputs = tree_map_only(Tensor, _blank, self._module.split_batch(batch)[0])
+        self._dtype, self._shapes = simulation.model.layout.dtype, ShapesCollection()
+        self._module = module = copy_module(simulation.model.module).to("cpu", self._dtype).eval()
+        self._root: Any = module if module.example_input_array is not None else users_module(module)
+        if self._root.example_input_array is None:
+            self._root = module
+        if (example := self._root.example_input_array) is None:
+            self._call: tuple[Any, Any] = (self._from_samples(simulation),), {}
+        else:  # As in Lightning, a tuple holds the arguments and a dict the keywords.
+            blank = tree_map(lambda leaf: self._blank([leaf], Dim.AUTO), example)
+            self._call = ((), blank) if isinstance(blank, dict) else (blank if type(blank) is tuple else (blank,), {})
         self._program = self._trace()
+        self._onnx: Any = None
+
+    def _from_samples(self, simulation: Simulation) -> Any:
+        datasets = list(islice(simulation.clients.train.values(), _SAMPLES_SEEN))
+        batches = simulation.runtime.loader.samples(datasets).in_order(slice(0, len(datasets)), 1)
+        try:
+            inputs = [tree_flatten(self._module.split_batch(batch)[0]) for _, batch in islice(batches, _SAMPLES_SEEN)]
+        except TypeError as error:
+            raise TypeError(f"{error} For a program, the module's `example_input_array` is enough.") from None
+        alike = zip(*(leaves for leaves, structure in inputs if structure == inputs[0][1]), strict=True)
+        return inputs[0][1].unflatten([self._blank(leaves, None) for leaves in alike])
+
+    def _blank(self, leaves: Any, other_axes: Any) -> Any:
+        """Ones in the place of these tensors. An axis in which they differ, or of token ids, is a length."""
+        if not isinstance(first := leaves[0], Tensor) or not first.ndim:
+            return first
+        shape, axes = [2], {0: Dim.DYNAMIC}
+        for axis in range(1, first.ndim):
+            varies = len({leaf.shape[axis] for leaf in leaves}) > 1
+            shape.append((8 if first.ndim < 4 else 64) if varies else first.shape[axis])
+            axes[axis] = Dim.DYNAMIC if varies else other_axes if first.is_floating_point() else Dim.AUTO
+        blank = torch.ones(shape, dtype=self._dtype if first.is_floating_point() else first.dtype)
+        self._shapes[blank] = axes
+        return blank
 
     def _trace(self) -> Any:
-        inputs = self._inputs
-        shapes = tree_map_only(Tensor, _any_size, inputs)
         try:
             with redirect_stderr(io.StringIO()):  # A failed trace prints its whole graph.
-                return torch.export.export(self._module, (inputs,), dynamic_shapes=(shapes,), strict=False)
+                return torch.export.export(self._root, *self._call, dynamic_shapes=self._shapes, strict=False)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0][:200]
             raise ValueError(
-                f"torch.export cannot trace {type(self._module).__name__}: {reason}. Export without `programs`."
+                f"torch.export cannot trace {type(self._root).__name__}: {reason}. Give it an `example_input_array` "
+                "if `forward` takes other inputs, or export without `programs` and `onnx`."
             ) from error
 
-    def save(self, state: Mapping[str, Tensor], path: Path) -> None:
+    def _of(self, state: Mapping[str, Tensor]) -> Any:
         load_client_state(self._module, state)  # The program holds the module's own tensors.
-        program = self._trace() if holds_rule(state) else self._program
-        with path.open("wb") as file:
-            torch.export.save(program, file)
+        return self._trace() if holds_rule(state) else self._program
 
+    def save(self, state: Mapping[str, Tensor], path: Path) -> None:
+        torch.export.save(self._of(state), contents := io.BytesIO())
+        write_synced(path, contents.getvalue())
 
-def _blank(tensor: Tensor) -> Tensor:
-    return torch.ones(2, *tensor.shape[1:], dtype=tensor.dtype)
-
-
-def _any_size(tensor: Tensor) -> dict[int, Any]:
-    return {0: torch.export.Dim.DYNAMIC}
+    def save_onnx(self, state: Mapping[str, Tensor], path: Path) -> None:
+        if find_spec("onnxscript") is None:
+            raise ImportError('The onnx format needs onnxscript. Install the extra: pip install ".[onnx]".')
+        program = self._of(state)
+        if self._onnx is None or program is not self._program:
+            # Without folding, the graph's initializers stay the module's own tensors. ONNX Runtime folds as it loads.
+            self._onnx = torch.onnx.export(program, optimize=False, verbose=False)
+        self._onnx.save(path)

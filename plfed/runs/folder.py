@@ -1,6 +1,7 @@
 """The files of a run's folder that people read."""
 
 import json
+import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ FORMAT_VERSION = 1
 RUN_FILES = ("config.yaml", "metrics.csv", "clients.csv", "summary.json", "checkpoints")
 RUNS = Path("runs")
 _RESULTS = ("clients.csv", "summary.json")
+_TESTED_ON = "test_fingerprint"
 PYTHON_NOTE = "# This run was started from Python. These are its settings; run that program to repeat it.\n"
 
 Rows = Iterable[Mapping[str, Any]]
@@ -130,19 +132,27 @@ class RunFolder:
         """Write the results, keeping the scores that the same round has already."""
         columns = columns_of(clients)
         if (saved := self._summary()).get("round") == summary["round"]:
-            summary = saved | {name: value for name, value in summary.items() if "/" in name}
+            summary = saved | {name: value for name, value in summary.items() if "/" in name or name == _TESTED_ON}
             path = self.path / "clients.csv"
             earlier_columns, earlier = parse_csv(path.read_bytes() if path.exists() else b"")
             columns, clients = list(dict.fromkeys([*earlier_columns, *columns])), _on_top_of(earlier, clients)
         self.write_results(summary, clients, columns)
 
     def add_results(self, summary: Mapping[str, Any], clients: Rows) -> None:
-        """Add scores to the final results. Those of another round go to ``scores/round-N/``."""
-        final = self._summary().get("round") == summary["round"]
-        (self if final else self._of_round(summary["round"])).update_results(summary, clients)
+        """Add scores to the final results. Those of another round go to ``scores/round-N/``.
 
-    def _of_round(self, round: int) -> "RunFolder":
-        return RunFolder(self.path / "scores" / f"round-{round:06d}")
+        No score is replaced. Those on other test data, or that differ, go to ``scores/round-N-other-1/`` and so on.
+        """
+        final, round = self._summary(), summary["round"]
+        own = self if final.get("round") == round else self._of_round(round)
+        if not (_same_data(final, summary) and _agree(own._summary(), summary)):
+            others = (self._of_round(round, f"-other-{number}") for number in count(1))
+            own = next(other for other in others if _agree(other._summary(), summary))
+            logging.getLogger("plfed").info("These scores are not the run's own, so they go to %s.", own.path)
+        own.update_results(summary, clients)
+
+    def _of_round(self, round: int, ending: str = "") -> "RunFolder":
+        return RunFolder(self.path / "scores" / f"round-{round:06d}{ending}")
 
     def _summary(self) -> dict[str, Any]:
         """What ``summary.json`` holds. One that cannot be read counts as absent, as scoring again rebuilds it."""
@@ -151,6 +161,17 @@ class RunFolder:
             if isinstance(summary, dict) and isinstance(summary.get("round"), int):
                 return summary
         return {}
+
+
+def _same_data(saved: Mapping[str, Any], summary: Mapping[str, Any]) -> bool:
+    return len({own[_TESTED_ON] for own in (saved, summary) if _TESTED_ON in own}) < 2
+
+
+def _agree(saved: Mapping[str, Any], summary: Mapping[str, Any]) -> bool:
+    """The values count too, since lazy data's fingerprint is of its sizes alone."""
+    both = [name for name in summary if "/" in name and isinstance(saved.get(name), float | int)]
+    equal = all(math.isclose(saved[name], summary[name], rel_tol=1e-4, abs_tol=1e-6) for name in both)
+    return equal and _same_data(saved, summary)
 
 
 def _on_top_of(earlier: Iterator[dict[str, str]], clients: Rows) -> Iterator[dict[str, Any]]:

@@ -11,6 +11,7 @@ import torch
 
 from plfed import __version__
 from plfed.backends.simulation import Simulation
+from plfed.data.samples.fingerprint import fingerprint
 from plfed.runs.checkpoint import Progress
 from plfed.runs.folder import FORMAT_VERSION
 from plfed.scoring.scoring import Scores
@@ -28,6 +29,7 @@ def mean_of_last_rounds(history: Sequence[Mapping[str, Any]], rounds: int) -> di
 
 def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dict[str, Any]:
     totals = {name: sum(row[name] for row in progress.history) for name in ("seconds", "bytes_up", "bytes_down")}
+    tested = any(name.startswith("test/") for name in scores.overall)
     return {
         "format_version": FORMAT_VERSION,
         "algorithm": type(simulation.algorithm).__name__,
@@ -38,6 +40,7 @@ def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dic
         "clients": len(simulation.ids),
         "seed": simulation.options.seed,
         "fingerprint": simulation.data.fingerprint,
+        **({"test_fingerprint": fingerprint(simulation.clients.test)} if tested else {}),
         "world_size": simulation.ranks.size,
         "device": simulation.ranks.device.type,
         "precision": simulation.model.precision.name,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from plfed.backends.simulation import Simulation
 from plfed.core.algorithm import Algorithm
@@ -21,7 +22,12 @@ class RunView:
     _open: Run | None
 
     def predict(self, client: str, inputs: Any) -> Any:
-        """A client's outputs for ``inputs``, a map-style dataset whose samples are prepared as the run's data is."""
+        """A client's outputs for ``inputs``, a dataset or its ``DataLoader``, prepared as the run's data is."""
+        if isinstance(inputs, DataLoader):
+            collate = self._simulation.data.collate_fn or default_collate
+            if type(inputs) is not DataLoader or inputs.collate_fn != collate or inputs.batch_sampler is None:
+                raise TypeError("This DataLoader makes its batches otherwise than the run's data. Give a dataset.")
+            inputs = Subset(inputs.dataset, [row for batch in inputs.batch_sampler for row in batch])
         return self.client_models(client).predict({client: inputs})[client]
 
     def client_state_dict(self, client: str) -> dict[str, Tensor]:

@@ -1,10 +1,12 @@
-"""Every private name of torch, Lightning and torchmetrics that plfed relies on. Each has a test of its own."""
+"""Every private name of torch, Lightning and their kin that plfed relies on. Each has a test of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
 import torch
+from jsonargparse._common import parsing_settings
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from torch import Tensor, nn
 from torch._C import _functorch as functorch
@@ -165,3 +167,18 @@ def relu_backward(gradient: Tensor, inputs: Tensor) -> Tensor:
 def assert_later(condition: Tensor, message: str) -> None:
     """Fail when the device reaches a false ``condition``, so that the host need not wait for it."""
     torch._assert_async(condition, message)
+
+
+def hyperparameter_entries(module: Any) -> dict[str, Any]:
+    """What Lightning's checkpoints hold of ``save_hyperparameters``."""
+    return {"hyper_parameters": dict(module.hparams), "hparams_name": getattr(module, "_hparams_name", None)}
+
+
+@contextmanager
+def restored_parsing_settings() -> Iterator[None]:
+    """Undo whatever the block gives to jsonargparse's ``set_parsing_settings``."""
+    earlier = dict(parsing_settings)
+    try:
+        yield
+    finally:
+        parsing_settings.update(earlier)

@@ -21,7 +21,7 @@ BODY = "--model.body MLP --model.body.hidden [6]"
 def test_an_export_predicts_as_the_run_does(options):
     small = "--data.partition.num_clients 4 --data.batch_size 200 --trainer.max_rounds 1 --trainer.accelerator cpu"
     trainer = main(["fit", *options.split(), *small.split()]).trainer
-    export_models(trainer, "models", ["0", "3"], compact=True, programs=True)
+    export_models(trainer, "models", ["0", "3"], compact=True, programs=True, include_samples=True)
     pixels, export = torch.randint(17, (7, 1, 8, 8), generator=torch.Generator().manual_seed(0)), load_export("models")
     inputs = (pixels / 16 - 0.3) / 0.4
     for client in ("0", "3"):

@@ -111,7 +111,7 @@ def test_split_model_new_clients_scores_and_exports_all_predict_alike(kind):
         x, y = (data.newcomers if client == "new" else data.clients).train[client].tensors
         plain, found = (trainer.predict(client, TensorDataset(x)) for trainer in trainers)
         assert_close(found, plain)
-        files = export_models(trainers[1], client, new=client == "new")
+        files = export_models(trainers[1], client, new=client == "new", include_samples=True)
         loaded = {
             k: a.load_client_state(models[1], load_file(files[k])).eval()(own[0])
             for k, own in DATA.items()

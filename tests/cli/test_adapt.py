@@ -134,6 +134,6 @@ def test_the_runs_own_files_may_move():
 def test_an_own_model_may_change_its_head_with_the_labels():
     run("fit --model tests.cli.own.OwnNet --data tests.cli.own.OwnData --trainer.max_rounds 1 --trainer.run_dir a")
     with pytest.raises(ValueError, match="These are the clients that were trained"):
-        run("adapt --config a")
-    run("adapt --config a --data.offset 9 --data.classes 3 --model.classes 3 --output new")
+        run("adapt --config a --trust_code true")
+    run("adapt --config a --trust_code true --data.offset 9 --data.classes 3 --model.classes 3 --output new")
     assert load_file("new/models/a.safetensors")["head.weight"].shape == (3, 4)

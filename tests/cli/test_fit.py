@@ -52,8 +52,8 @@ def test_a_run_that_stopped_before_its_first_round_starts_afresh_in_its_folder(o
     if only_config:
         Path("a/metrics.csv").unlink()
     with pytest.raises(FileNotFoundError, match="no checkpoint"):
-        run("test --config a/config.yaml")
-    run("fit --config a/config.yaml --ckpt_path last")
+        run("test --config a/config.yaml --trust_code true")
+    run("fit --config a/config.yaml --ckpt_path last --trust_code true")
     assert summary("a")["round"] == 2
     assert not Path("runs").exists()
 
@@ -76,7 +76,7 @@ def test_own_model_data_and_algorithm_pair():
     torch.testing.assert_close(cli.trainer.global_state_dict()["head.weight"], cli.model.head.weight + 4 * 0.5)
     assert cli.model.head.in_features == 7
     assert [row["train_samples"] for row in rows("a/clients.csv")] == ["9", "9"]
-    assert run("test --config a").scores == cli.scores
+    assert run("test --config a --trust_code true").scores == cli.scores
 
 
 def test_optimizer_schedule_and_no_decay_follow_the_formula():

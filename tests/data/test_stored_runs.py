@@ -47,14 +47,13 @@ def test_an_export_of_format_1_predicts_as_its_run_did(name):
     _, client, inputs = EXPORTS[name]
     export = load_export(f"exports/{name}")
     assert export.manifest["format_version"] == 1
-    assert_as_written(export.predict(inputs, client), f"exports/{name}.csv")
+    assert_as_written(export.predict(inputs, client, input_format={}), f"exports/{name}.csv")
 
 
-def test_an_export_of_format_1_is_told_what_it_lacks(caplog):
+def test_an_export_of_format_1_is_told_what_it_lacks():
     export = load_export("exports/table")
-    with pytest.raises(ValueError, match="--client"):
+    with pytest.raises(ValueError, match="export the run again"):
         export.predict("visits.csv")
-    assert "export the run again" in caplog.text
     predicted = export.predict("visits.csv", input_format={"client_column": "site"})
     assert [row["client"] for row in predicted] == ["a", "b"] * 12
 

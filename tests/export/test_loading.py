@@ -98,15 +98,14 @@ def folder_of_training_data():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_an_export_alone_predicts_as_its_run(case, caplog, monkeypatch):
+def test_an_export_alone_predicts_as_its_run(case, monkeypatch):
     monkeypatch.setattr(Sigmoid, "__module__", "tests.export.test_loading")
     trainer, client = CASES[case]()
     inputs = "new" if Path("new").exists() else "new.npy"
     write_predictions(trainer, client, inputs, "run.csv")
     export_models(trainer, "m", compact=True)
     shutil.rmtree("train"), shutil.rmtree("runs")
-    assert_as_written(load_export("m").predict(inputs, client), "run.csv")
-    assert "other layers" not in caplog.text
+    assert_as_written(load_export("m", trust_code=case == "own module").predict(inputs, client), "run.csv")
 
 
 def test_probabilities_are_those_of_the_model():
@@ -135,7 +134,7 @@ def test_the_command_carries_columns_through_and_warns_of_what_is_new(caplog):
         ["east", "4", "", ""],
     ]
     far, gap, unseen = (record.getMessage() for record in caplog.records if "new.csv" in record.getMessage())
-    assert "row 2: column 'age' holds '4500', far outside the training range of 2" in far and "more row" not in far
+    assert "row 2: column 'age' holds '4500', far outside the training range of about" in far and "more row" not in far
     assert "row 3: column 'age' holds '-999', a gap" in gap and "row 3: column 'unit' holds 'icu'" in unseen
     for options, message in [("--keep id", "no column 'id'"), ("--data.batch_size 1", "needs none")]:
         with pytest.raises(ValueError, match=message):
@@ -184,7 +183,7 @@ def test_an_export_of_one_client_holds_nothing_of_the_others(algorithm):
         load_export("m").predict("new")
 
 
-def test_a_module_made_of_objects_is_passed_in(caplog):
+def test_a_module_made_of_objects_is_passed_in():
     def network(activation):
         return SplitModel(nn.Sequential(nn.Linear(3, 3), activation, nn.Linear(3, 2)), head="2")
 
@@ -195,9 +194,8 @@ def test_a_module_made_of_objects_is_passed_in(caplog):
     torch.testing.assert_close(
         load_export("m", network(nn.ReLU())).model("a").state_dict(), trainer.client_state_dict("a")
     )
-    assert not caplog.text.count("other layers")
-    load_export("m", network(nn.Tanh())).model("a")
-    assert "other layers" in caplog.text
+    with pytest.raises(ValueError, match="other layers"):
+        load_export("m", network(nn.Tanh())).model("a")
 
 
 def test_a_study_and_an_algorithms_name(capsys):
@@ -235,7 +233,7 @@ def test_a_damaged_export_is_refused(change, error, message):
     shutil.copytree(FIXTURE, "m")
     Path("m/manifest.json").write_text(json.dumps(json.loads((FIXTURE / "manifest.json").read_text()) | change))
     with pytest.raises(error, match=message):
-        load_export("m").model("north")
+        load_export("m", trust_code=True).model("north")
     with pytest.raises(FileNotFoundError, match="Did you mean m"):
         load_export(".")
 

@@ -87,14 +87,14 @@ def test_a_wrapped_network_keeps_its_keys_and_an_untraceable_one_is_refused():
     network.load_state_dict(load_file(export_models(trainer, "m", programs=True)["a"]))
     torch.testing.assert_close(torch.export.load("m/a.pt2").module()(torch.eye(3)), network(torch.eye(3)))
     trainer.fit(SplitModel(nn.Sequential(Branching(3, 3), nn.Linear(3, 2)), head=["1"]), data, FedPer())
-    with pytest.raises(ValueError, match="Export without `programs`"):
+    with pytest.raises(ValueError, match="export without `programs`"):
         export_models(trainer, "other", programs=True)
     assert not Path("other").exists()
 
 
 def test_hostile_ids_stay_inside_the_folder():
     write_visits("visits.csv", sites=[*HOSTILE, "A", "a", "shared"], count=10)
-    trainer = run(f"fit {TABLE} --trainer.run_dir a").trainer
+    trainer = run(f"fit {TABLE} --data.exact_columns [site] --trainer.run_dir a").trainer
     run("export --config a --output out/m")
     assert [path.name for path in Path("out").iterdir()] == ["m"]
     files = json.loads(Path("out/m/manifest.json").read_text())["clients"]
@@ -107,7 +107,9 @@ def test_another_runs_export_is_replaced_only_when_asked():
     run(f"fit {TINY} --trainer.run_dir a")
     run(f"fit {TINY} --data.num_clients 2 --trainer.run_dir b")
     run("export --config a --output m")
-    run("export --config a --output m --clients [1]")
+    run("export --config a --output m")
+    with pytest.raises(FileExistsError, match=r"other files, such as 0\.safetensors"):
+        run("export --config a --output m --clients [1]")
     assert len(json.loads(Path("m/manifest.json").read_text())["clients"]) == 4
     with pytest.raises(FileExistsError, match="overwrite"):
         run("export --config b --output m")

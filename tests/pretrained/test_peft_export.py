@@ -85,15 +85,17 @@ def test_folders_are_safe_and_runs_are_not_mixed(saved):
     data = FederatedDataModule.from_clients(dict.fromkeys(["../up", "config.json", "plain"], rows))
     first, second = (fit(lora(saved("bert")), data, a.FedPer(), rounds) for rounds in (1, 2))
     export_adapters(first, "adapters", ["plain"])
-    export_adapters(first, "adapters", ["../up", "config.json"])
+    with pytest.raises(FileExistsError, match="other files"):
+        export_adapters(first, "adapters", ["../up", "config.json"])
+    export_adapters(first, "adapters")
     listed = json.loads(Path("adapters/adapters.json").read_text())["clients"]
     assert {path.parent.name for path in Path("adapters").glob("*/adapter_config.json")} == set(listed.values())
     assert len(listed) == 3
-    with pytest.raises(FileExistsError, match="another run's adapters"):
+    with pytest.raises(FileExistsError, match="another run's export"):
         export_adapters(second, "adapters")
     export_adapters(second, "adapters", ["plain"], overwrite=True)
     assert [path.name for path in Path("adapters").iterdir() if path.is_dir()] == ["plain"]
-    with pytest.raises(FileExistsError, match="holds other files"):
+    with pytest.raises(FileExistsError, match="not from an export"):
         export_adapters(second, saved("bert"), overwrite=True)
 
 

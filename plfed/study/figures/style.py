@@ -12,6 +12,8 @@ import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure as PlainFigure
 
+from plfed.utils.atomic import replace_file
+
 INK, MUTED, RULE = "#1c2433", "#5f6b7e", "#e4e8ee"
 GOOD, BAD, NEUTRAL = "#12917b", "#d9534a", "#8792a4"
 WIDTH = 10.0
@@ -93,6 +95,7 @@ def save(figure: PlainFigure, stem: Path) -> bytes:
     figure.savefig(image := io.BytesIO(), format="png", dpi=200)
     figure.set_layout_engine("none")
     stem.parent.mkdir(parents=True, exist_ok=True)
-    stem.with_suffix(".png").write_bytes(image.getvalue())
-    figure.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
+    figure.savefig(page := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    replace_file(stem.with_suffix(".png"), image.getvalue())
+    replace_file(stem.with_suffix(".pdf"), page.getvalue())
     return image.getvalue()

@@ -39,8 +39,12 @@ class PredictionRule(ABC):
 
     A subclass is a dataclass whose fields are tensors, numbers or dicts of tensors. They travel in the client's state
     dict, under the name of the class.
+
+    Attributes:
+        holds_samples: Whether the fields hold single samples, or their features. They are exported only on request.
     """
 
+    holds_samples: ClassVar[bool] = False
     _known: ClassVar[dict[str, type[PredictionRule]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -80,6 +84,10 @@ def rule_of(weights: Weights, row: int) -> PredictionRule | None:
 
 def holds_rule(state: Mapping[str, Any]) -> bool:
     return any(key.startswith(PREFIX) for key in state)
+
+
+def holds_samples(state: Mapping[str, Any]) -> bool:
+    return any(PredictionRule._known[key.split("/")[1]].holds_samples for key in state if key.startswith(PREFIX))
 
 
 @contextmanager
