@@ -23,13 +23,13 @@ def report_leaks(clients: Clients) -> None:
     """Warn of a leak among the samples that are in memory. Of very many clients, some are looked at."""
     some = only(clients, list(clients.train)[:: 1 + len(clients.train) // _MAX_CLIENTS])
     if some.test and all(_in_memory(dataset) for split in (some.train, some.test) for dataset in split.values()):
-        for line in describe_overlap([some]):
+        for line in describe_overlap([some], tolerated=0.01):
             if line.startswith("Warning: "):
                 log.warning("%s", line.removeprefix("Warning: "))
 
 
-def describe_overlap(groups: Sequence[Clients]) -> list[str]:
-    """A line, if the input of any test sample is also that of a training sample."""
+def describe_overlap(groups: Sequence[Clients], tolerated: float = 0) -> list[str]:
+    """A line, if more than the share ``tolerated`` of the test samples have the input of a training sample."""
     training = {client: dataset for group in groups for client, dataset in group.train.items()}
     trained = {client: _digests(dataset) for client, dataset in training.items()}
     anywhere = Counter(digest for digests in trained.values() for digest in digests)
@@ -39,7 +39,7 @@ def describe_overlap(groups: Sequence[Clients]) -> list[str]:
         repeated = [digest for digest in _digests(dataset) if digest in anywhere]
         shared[client], tested = len(repeated), tested + len(dataset)
         own += sum(map(set(trained.get(client, ())).__contains__, repeated))
-    if not (count := shared.total()):
+    if (count := shared.total()) <= tolerated * tested:
         return []
     found = f"{count:,} test samples have the same input as a training sample"
     # Without a leak, a test sample repeats a training sample as often as a training sample repeats another.

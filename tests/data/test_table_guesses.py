@@ -176,6 +176,12 @@ def test_a_few_levels_that_begin_with_digits_are_categories(cells, caplog):
 def test_labels_and_new_rows_keep_to_one_unit():
     with pytest.raises(ValueError, match=r"column 'y'.*another unit"):
         load(table([1, 2], ["$2.5", "€3.5"]))
+    assert load(table([1, 2], ["01/13/2024 1:00 AM", "01/14/2024 1:00 PM"])).info.target_std == (0.75,)
+    state = load(table([1, 2], ["$2.5", "$3.5"])).state_dict()
+    Path("new.csv").write_text(table([1], ["¥300"]), encoding="utf-8")
+    (adapted := Table("new.csv", "y", "site")).load_state_dict(state)
+    with pytest.raises(ValueError, match=r"'¥300', but the training rows had \$"):
+        adapted.setup()
     data = load(table(["10 kg", "30 kg"]))
     Path("new.csv").write_text("x\n40\n")
     assert data.read_inputs("new.csv").dataset.tensors[0].tolist() == [[2]]

@@ -70,6 +70,7 @@ class Table(EncodedDataModule):
     """
 
     encoder: TableEncoder
+    _groups: Groups | None = None
 
     def __init__(
         self,
@@ -148,6 +149,7 @@ class Table(EncodedDataModule):
         label, schema = self._column(values, self.label_column), self._schema
         targets = schema.targets(values, label) if schema else read_targets(values, label, *self.known_task(self.task))
         self.class_names = targets.class_names
+        self._unit = None if self.class_names else values.unit(label, (self._pinned or {}).get("label_unit"))
         by_file = np.array([_ORDER.index(file.split) for file in values.sheet.files], np.int8)[values.sheet.sources]
         splits = by_file.copy() if self.split_column is None else self._splits(values)
         if self.merge_splits and (self.split_column or self.time_column):  # The rows keep their one order.
@@ -300,7 +302,7 @@ class Table(EncodedDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """What was learned from the training rows, and how their files were written, in JSON's types."""
-        state = super().state_dict()
+        state = super().state_dict() | ({"label_unit": self._unit} if self._rules == CURRENT_RULES else {})
         return state | {"formats": summarize(self._training_files(), (self._pinned or {}).get("formats"))}
 
     def _training_files(self) -> list[TableFile]:

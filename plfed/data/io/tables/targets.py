@@ -97,7 +97,7 @@ def read_owners(sheet: Sheet, column: Column, values: Values | None = None) -> l
             f"{sheet.quote(column, used[ids.index('')])}, which is no client id. Fill it in, or delete the row."
         )
     seen: dict[str, str] = {}
-    for cell, client in zip(used, ids, strict=True):
+    for cell, client in zip(used.tolist(), ids, strict=True):
         other = seen.setdefault(client.casefold(), client)
         total = client.lower().removesuffix(":") in TOTALS and sheet.files[0].format.skip_notes
         if values and not values.is_exact(column) and (total or other != client):

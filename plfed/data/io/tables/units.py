@@ -22,7 +22,7 @@ def have_units(texts: pa.Array) -> bool:
     if not len(texts) or not matches(texts, _NAMED).all():
         return False
     units = len(units_of(texts))
-    return units == 1 or (matches(texts, r"[\s\p{Z}]").all() and not 2 < units == len(pc.unique(texts)))
+    return units == 1 or (all(matches(texts, r"[\s\p{Z}]")) and not 2 < units == len(pc.unique(texts)))
 
 
 def units_of(amounts: pa.Array) -> dict[str, int]:

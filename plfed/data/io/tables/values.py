@@ -149,7 +149,7 @@ class Values:
 
     def unit(self, column: Column, trained: str | None = None) -> str:
         """The one unit of a column of numbers, if any. It must agree with the one that the model was ``trained`` on."""
-        cells = np.flatnonzero(~self.number_gaps(column) & (self._read(column).values != 0))
+        cells = np.flatnonzero(~self.number_gaps(column) & (abs(self._read(column).values) > 0))  # No date, no zero.
         units = units_of(column.cells.take(cells))
         quotes, unit = [self.sheet.quote(column, cells[at]) for at in units.values()], next(iter(units), trained or "")
         if len(units) > 1:

@@ -71,7 +71,7 @@ def _fill_blanked(rows: list[list[Any]], archive: zipfile.ZipFile, name: str, ru
     """Write errors and uncomputed formulas into the ``rows`` of the sheet ``name``."""
     book, links = (ElementTree.fromstring(archive.read(f"xl/{n}")) for n in ("workbook.xml", "_rels/workbook.xml.rels"))
     (entry,) = (sheet.attrib for sheet in book.iterfind("{*}sheets/*") if sheet.get("name") == name)
-    (target,) = (own.attrib["Target"] for own in links if own.get("Id") in (entry[k] for k in entry if "}id" in k))
+    (target,) = (own.attrib["Target"] for own in links if own.get("Id") in [entry[k] for k in entry if "}id" in k])
     stale = book.find("{*}calcPr[@fullCalcOnLoad='1']") is not None
     for letters, line, kind, formula, value in _BLANKED.findall(archive.read(f"xl/{target.removeprefix('/xl/')}")):
         column = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters))) - 1
