@@ -131,7 +131,8 @@ class FederatedCLI(LightningCLI):
         from plfed.cli.comparing import compare
         from plfed.cli.planning import plan_trials
 
-        planned = plan_trials(self.settings, algorithms, seeds, grid, self._args, folds, search, trials, select)
+        with self._trust.guard(self._trust.distrusts_config):
+            planned = plan_trials(self.settings, algorithms, seeds, grid, self._args, folds, search, trials, select)
         folder = output or self.trainer.run_dir
         with self._trust.guard(folder is not None and any(folder.glob("*")), [config for _, config in planned]):
             self.failed = compare(planned, self.trainer, folder, metric, jobs, shard, select)

@@ -14,6 +14,7 @@ from plfed.export.trust import ASK, importing_only, refuse_remote_code
 from plfed.study.folder import MANIFEST
 
 _MODULE = re.compile(r"(?<![\w./\\-])(?!jsonargparse)((?:[^\W\d]\w*\.)*[^\W\d]\w*)\.\w+")
+_SUFFIXES = (".yaml", ".yml", ".json")
 _OPENING = ("validate", "test", "adapt", "export", "predict")
 
 
@@ -28,6 +29,9 @@ class Trust:
     def __init__(self, command: str, args: Sequence[str]) -> None:
         options = list(options_of([arg for arg in args if not arg.startswith(("--print_config", "--help"))]))
         files = [find_config(value) for name, value in options if name in ("--config", "-c") and value]
+        entries = re.findall(r"[^\s,\[\]'\"]+\.yaml", dict(options).get("--algorithms", ""))
+        self._entries = [entry for entry in entries if Path(entry).is_file()]
+        files += self._entries
         stored = [file for file in files if _is_stored(Path(file), command)]
         self.is_given = dict(options).get("--trust_code", "").lower() in ("true", "yes")
         self.distrusts_config = bool(stored) and not self.is_given
@@ -38,16 +42,19 @@ class Trust:
         """If it ``applies``, the block imports nothing but what the user has named, or ``named`` does."""
         if self.is_given or not applies:
             return nullcontext()
-        own = [yaml.safe_load(read_config(Path(file))) if file.endswith(".yaml") else file for file in self._own]
-        return importing_only(set(_modules([self._typed, own, named])))
+        return importing_only(set(_modules([self._typed, *map(_contents, self._own), named])))
 
     def check(self, settings: Settings) -> None:
         """Refuse the code that a stored config names by other means than a class."""
         if self.distrusts_config:
-            refuse_remote_code(settings.config["model"])
+            refuse_remote_code([settings.config["model"], *map(_contents, self._entries)])
             name = settings.options.get("data.init_args.tokenizer")  # The parser leaves a denied function as text.
             if isinstance(name, str) and "." in name:
                 raise ValueError(f"The stored run's tokenizer is the function {name}. {ASK}")
+
+
+def _contents(config: str) -> Any:
+    return yaml.safe_load(read_config(Path(config))) if config.endswith(_SUFFIXES) else config
 
 
 def _is_stored(file: Path, command: str) -> bool:
@@ -65,6 +72,6 @@ def _modules(value: Any) -> Iterator[str]:
         files = ("root", "dir", "file", "vectors", "weights", "path")
         value = [own for key, own in value.items() if str(key).endswith("class_path") or not str(key).endswith(files)]
     if isinstance(value, str):
-        yield from _MODULE.findall(value)
+        yield from _MODULE.findall(re.sub(r"\S+\.yaml", "", value))
     for item in value if isinstance(value, list) else ():
         yield from _modules(item)

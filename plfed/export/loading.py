@@ -18,7 +18,7 @@ from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input, transform_of
 from plfed.data.samples.batches import take
 from plfed.data.words import Tokenizer
-from plfed.export.manifest import read_export
+from plfed.export.manifest import SHARED, read_export
 from plfed.export.modules import info_of, layers_digest, make_module
 from plfed.export.rows import Row, check_clients, check_output, describer, predicted_rows, write_rows
 from plfed.export.trust import ASK
@@ -63,7 +63,7 @@ class Export:
             raise TypeError(f"`model` is a {type(model).__name__}. Give the run's ClientModule, such as a SplitModel.")
         self.folder, self._given, self._tokenizer, self._trust_code = folder, model, tokenizer, trust_code
         self.manifest, self.preprocessing = read_export(folder)
-        self._files: dict[str, str] = self.manifest["clients"] or {_GLOBAL: self.manifest["shared"]}
+        self._files: dict[str, str] = self.manifest["clients"] or {_GLOBAL: SHARED}
         self.clients: list[str] = list(self._files)
         self.info = info_of(self.manifest)
 

@@ -92,4 +92,6 @@ class Program:
         if self._onnx is None or program is not self._program:
             # Without folding, the graph's initializers stay the module's own tensors. ONNX Runtime folds as it loads.
             self._onnx = torch.onnx.export(program, optimize=False, verbose=False)
+            for node in self._onnx.model.graph.all_nodes():
+                node.metadata_props.clear()  # Stack traces, with this machine's paths.
         self._onnx.save(path)

@@ -74,6 +74,7 @@ def test_a_projects_module_reproduces_predict_at_any_size(form):
                 found = by_onnx(path, images) if form == "onnx" else torch.export.load(path).module()(images)
             torch.testing.assert_close(found, trainer.predict(client, TensorDataset(images)))
     assert not any(IMAGES[0, 0].numpy().tobytes() in contents for contents in snapshot("m").values())
+    assert form != "onnx" or b"test_formats.py" not in Path("m/a.onnx").read_bytes()
     assert not trainer.predict("a", MASKS["a"]).allclose(trainer.predict("b", MASKS["a"]), atol=1e-2)
 
 

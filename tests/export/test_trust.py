@@ -55,6 +55,7 @@ def test_every_command_that_opens_a_run_asks_first(capsys):
         assert_refused(f"{command} --config a", capsys)
     for command in ("test --ckpt_path a", "test --trainer.run_dir a", "adapt --config mine.yaml --ckpt_path a"):
         assert_refused(command, capsys)
+    assert_refused(f"compare {TABLE} --algorithms [Local,a/config.yaml]", capsys)
     for step in ("--trust_code true", "--model their_layers.Net"):
         assert type(run(f"test --config a {step}").model).__name__ == "Net"
 
