@@ -28,7 +28,7 @@ class Privacy(ChannelSetting):
         delta: float | None,
         noise_multiplier: float | None,
         epsilon: float | None,
-        noise_seed: int | None,
+        noise_seed: int | None = None,
     ) -> None:
         name = type(self).__name__
         if (noise_multiplier is None) == (epsilon is None):

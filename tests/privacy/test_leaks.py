@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from plfed import FederatedDataModule
+from plfed import ClientModule, FederatedDataModule
 from plfed import algorithms as a
 from plfed.data import LEAF, HuggingFace, ImageFolder, Table
 from plfed.export import export_models
@@ -39,7 +39,7 @@ def plant(marked=True):
     ]
     rows += [f"s{i},105,oak,a tree,low,test" for i in range(3)]
     odd = [f"s0,{EXTREME},quillwort,a zyzzyva,high,train", "s0,,,tree,blighted,train"]
-    rows += odd if marked else ["s0,100,oak,a tree,high,train"]
+    rows += odd if marked else ["s0,100,oak,a tree,low,train"]
     Path("plots.csv").write_text("\n".join(["site,area,plant,note,label,part", *rows]))
     Path("words.txt").write_text("a\ntree\ntall\n")
 
@@ -55,7 +55,8 @@ def texts(**options):
 
 def marks_in(folder):
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
-    found = {mark for path in files for mark in MARKS if mark.encode() in path.read_bytes()}
+    forms = {mark.encode(): mark for mark in MARKS} | {np.float32(EXTREME).tobytes(): "the extreme value"}
+    found = {mark for path in files for form, mark in forms.items() if form in path.read_bytes()}
     tensors = [
         own for path in files if path.suffix == ".safetensors" for own in safetensors.torch.load_file(path).values()
     ]
@@ -92,6 +93,14 @@ def test_no_export_holds_a_planted_cell_or_word(kind):
             assert not marks_in(folder), folder
 
 
+@pytest.mark.parametrize("options", [{"programs": True}, {"format": "ckpt"}, {"compact": True}], ids=str)
+def test_nor_does_one_in_another_format(options):
+    plant()
+    trainer = fit(MLP([3]), table(schema=SCHEMA), a.FedPer(), 1, privacy=SamplePrivacy(noise_multiplier=4))
+    assert export_models(trainer, "export", **options)
+    assert not marks_in("export")
+
+
 @KINDS
 def test_no_report_holds_a_planted_cell_or_a_count_of_labels(kind, monkeypatch):
     def read(figure, path):
@@ -109,6 +118,29 @@ def test_no_report_holds_a_planted_cell_or_a_count_of_labels(kind, monkeypatch):
     assert not [mark for mark in MARKS for text in (page, *drawn) if mark in text]
     assert not {"low", "high"} & set(drawn)
     assert "does not cover the scores" in page
+
+
+class Sized(ClientModule):
+    def build(self, info):
+        self.body, self.head = nn.Identity(), nn.Linear(info.input_shape[0], info.num_classes)
+
+
+@KINDS
+@pytest.mark.parametrize("source", [table, texts])
+def test_beside_its_weights_an_export_is_the_same_with_or_without_the_odd_rows(source, kind):
+    """The counts of the classes differ too."""
+    found = []
+    for marked in (True, False):
+        plant(marked)
+        model, data = (
+            (Sized(), table(schema=SCHEMA))
+            if source is table
+            else (LSTM(4, 4), texts(schema=LABEL, vocabulary="words.txt"))
+        )
+        export_models(fit(model, data, a.FedAvg(), 1, privacy=kind(noise_multiplier=4)), f"{marked}", ["s1"])
+        found.append({path.name: json.loads(path.read_text()) for path in Path(f"{marked}").glob("*.json")})
+        del found[-1]["manifest.json"]["run"]
+    assert found[0] == found[1]
 
 
 @KINDS
@@ -251,3 +283,10 @@ def test_a_module_cannot_read_the_runs_scores(kind):
 
     with pytest.raises(ValueError, match="callback_metrics"):
         fit(Following(), federation(), a.FedAvg(), privacy=kind(noise_multiplier=4))
+
+
+def test_under_client_privacy_an_export_holds_only_the_clients_that_are_named():
+    trainer = fit(Net(), federation(), a.FedAvgFT(finetune_epochs=1), 1, privacy=ClientPrivacy(noise_multiplier=4))
+    assert not export_models(trainer, "shared")
+    assert not any(b'"c1"' in path.read_bytes() for path in Path("shared").rglob("*.json"))
+    assert list(export_models(trainer, "one", ["c1"])) == ["c1"]

@@ -1,8 +1,10 @@
 """Noise and sampling follow from a secret that only the checkpoint holds."""
 
 import hashlib
+import json
 import shutil
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 from scipy import stats
 
 from plfed import algorithms as a
+from plfed.cli import main
 from plfed.core.packing import unpack
 from plfed.export import export_models
 from plfed.privacy import ClientPrivacy, SamplePrivacy
@@ -110,6 +113,30 @@ def test_only_the_checkpoint_holds_the_secret(kind):
     forms = (secret[:16].encode(), bytes.fromhex(secret)[:8])
     holders = [path for path in Path().rglob("*") if path.is_file() and any(f in path.read_bytes() for f in forms)]
     assert (len(secret), holders) == (64, [server])
+
+
+@KINDS
+def test_an_export_states_epsilon_only_if_the_noise_is_secret(kind):
+    for seed in (None, 7):
+        export_models(run(kind(noise_multiplier=1, noise_seed=seed), f"run{seed}"), f"export{seed}", ["c0"])
+    secret, seeded = (json.loads(Path(f"export{seed}/manifest.json").read_text())["privacy"] for seed in (None, 7))
+    assert (secret["epsilon"], secret["delta"]) == (stored.summary("runNone")["epsilon"], 1e-5)
+    assert "epsilon" not in seeded
+    assert stored.summary("run7")["epsilon"] > 0
+
+
+def test_a_run_that_was_stored_without_a_secret_opens_and_states_no_epsilon():
+    with tarfile.open(Path(__file__).parents[1] / "fixtures/release-67fb4ec/folders.tar.xz") as archive:
+        archive.extractall(filter="data")
+    folder = "runs/sample_private"
+    assert stored.summary(folder)["epsilon"] > 0
+    assert "ε" not in Path(write_report(folder)).read_text()
+    options = ["--config", f"{folder}/config.yaml", "--data.path", str(Path("visits.csv").absolute())]
+    main(["fit", *options, "--ckpt_path", "last", "--trainer.max_rounds", "4"])
+    main(["export", *options, "--output", "export"])
+    assert stored.summary(folder)["epsilon"] is None
+    stated = json.loads(Path("export/manifest.json").read_text())["privacy"]
+    assert stated["noise"] == "public" and "epsilon" not in stated
 
 
 def shared_model():
