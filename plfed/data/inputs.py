@@ -1,6 +1,7 @@
 """Reads new, unlabelled input for prediction: NumPy arrays and image files."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ from plfed.data.io.files import existing, visible_files
 
 FIRST_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 IMAGE_SUFFIXES = (*FIRST_IMAGE_SUFFIXES, ".jfif", ".jpe", ".avif", ".pbm", ".pnm", ".jp2")
+_UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 # The values that are black and white in images of more than 8 bits. The first reading rules `clip` most such images.
 PixelRange = tuple[float, float] | Literal["clip"] | None
@@ -113,13 +115,30 @@ def open_image(file: Path, pixel_range: PixelRange = None) -> Image.Image:
     try:
         with Image.open(file) as opened:
             image, kind = ImageOps.exif_transpose(opened), opened.format
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except _UNREADABLE as error:
         raise ValueError(f"Cannot read the image {file}: {error}. Replace it or remove it.") from error
     if image.mode[0] in "IF":
         image = _to_8_bits(image, kind, pixel_range, file)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def range_of_bits(files: Iterable[Any]) -> tuple[int, int] | None:
+    """The range of the bits that 16-bit grey images use, if they leave some unused, as scanners and microscopes do."""
+    brightest = -1
+    for file in files:
+        with suppress(*_UNREADABLE), Image.open(file) as image:  # A damaged one is reported when it is read.
+            if image.mode.startswith("I;16") and (brightest := max(brightest, int(np.max(image)))) >= 2**15:
+                return None
+    return None if brightest < 0 else (0, 2 ** max(brightest.bit_length(), 8) - 1)
+
+
+def is_grey(file: Any) -> bool:
+    """Whether an image has no colour. Only one that is stored with colours is decoded."""
+    with suppress(*_UNREADABLE), Image.open(file) as image:
+        return Image.getmodebase(image.mode) == "L" or not np.ptp(np.asarray(image.convert("RGB")), axis=2).any()
+    return True
 
 
 def _to_8_bits(image: Image.Image, kind: str | None, pixel_range: PixelRange, file: Path) -> Image.Image:

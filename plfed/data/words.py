@@ -34,7 +34,7 @@ class WordDataModule(EncodedDataModule):
 
     Args:
         tokenizer: torchtext's ``basic_english``, or any function from a text to its tokens.
-        max_length: The tokens kept from the start of each text. Shorter texts are padded with id 0.
+        max_length: The tokens kept of each text; by default, as many as the longest training text has. Id 0 pads.
         max_words: The most frequent words of the training texts that get an id. All others share id 1.
         min_count: How often a word must occur in the training texts to get an id.
         vectors: A GloVe text file. Only words that it has get an id, and their vectors are the frozen embedding.
@@ -45,7 +45,7 @@ class WordDataModule(EncodedDataModule):
     def __init__(
         self,
         tokenizer: Tokenizer | str = "basic_english",
-        max_length: int = 25,
+        max_length: int | None = None,
         max_words: int = 20_000,
         min_count: int = 1,
         vectors: str | Path | None = None,
@@ -56,7 +56,7 @@ class WordDataModule(EncodedDataModule):
         if not callable(tokenizer) and tokenizer != "basic_english":
             raise ValueError(f"`tokenizer` is {tokenizer!r}. Give basic_english, or a function from text to tokens.")
         self.tokenizer, self.vectors, self.vocabulary = tokenizer, vectors, vocabulary
-        self.max_length = check_count("max_length", max_length)
+        self.max_length = None if max_length is None else check_count("max_length", max_length)
         self.max_words = check_count("max_words", max_words)
         self.min_count = check_count("min_count", min_count)
 
@@ -75,11 +75,12 @@ class WordDataModule(EncodedDataModule):
         return self.numbered(targets, owners, training)
 
     def undeclared(self) -> dict[str, str]:
-        if self.encoder is None or self._rule.get("public_vocabulary"):
-            return super().undeclared()
-        return super().undeclared() | {
-            "its words": "give `vocabulary` a file with a word on each line, such as GloVe's"
-        }
+        found = super().undeclared()
+        if self.encoder is not None and not self._rule.get("public_vocabulary"):
+            found["its words"] = "give `vocabulary` a file with a word on each line, such as GloVe's"
+        if self.encoder is not None and self.max_length is None:
+            found["the texts' length"] = "set `max_length`"
+        return found
 
     def read_inputs(self, path: str | Path) -> Inputs:
         """Read new texts, one a line, and encode them as the training data was."""
@@ -128,18 +129,18 @@ class WordEncoder:
     def _forget(self) -> None:
         # Until there is a vocabulary, words are numbered as they are met. Number 0 is padding.
         self._numbers: dict[str, int] = defaultdict(count(1).__next__)
-        self._table: np.ndarray | None = None
+        self._table = np.zeros((len(self.texts), 0), dtype=np.int32)
         self._done = np.zeros(len(self.texts), dtype=bool)
 
     def learn(self, rows: np.ndarray) -> Rule:
         data = self.data
+        table = self._numbered(rows, data.max_length)
         rule = {
             "tokenizer": getattr(data.tokenizer, "__qualname__", None) or str(data.tokenizer).partition(" at 0x")[0],
-            "max_length": data.max_length,
+            "max_length": table.shape[1],
         }
         if data.vocabulary is not None:
             return rule | {"vocabulary": _listed_words(data.vocabulary, data.max_words), "public_vocabulary": True}
-        table = self._numbered(rows, data.max_length)
         uses = np.zeros(len(self._numbers) + 1, dtype=np.int64)
         for chunk in _chunks(rows):
             np.add.at(uses, table[chunk].ravel(), 1)
@@ -168,14 +169,14 @@ class WordEncoder:
         self._forget()
         return torch.from_numpy(table)
 
-    def _numbered(self, rows: np.ndarray, length: int) -> np.ndarray:
-        """The table of the words' provisional numbers, with at least these rows filled in."""
-        if self._table is None:
-            check_size(f"{len(self.texts):,} texts at a `max_length` of {length:,}", 4 * len(self.texts) * length)
-            self._table = np.zeros((len(self.texts), length), dtype=np.int32)
+    def _numbered(self, rows: np.ndarray, length: int | None) -> np.ndarray:
+        """The table of the words' provisional numbers, with at least these rows filled in. ``None`` keeps all words."""
         for chunk in _chunks(rows[~self._done[rows]]):
             tokens = [words[:length] for words in self._tokenize([self.texts[row] for row in chunk.tolist()])]
-            filled = np.arange(length) < np.array([len(words) for words in tokens])[:, None]
+            if (width := length or max(map(len, tokens))) > (known := self._table.shape[1]):
+                check_size(f"{len(self.texts):,} texts at a `max_length` of {width:,}", 4 * len(self.texts) * width)
+                self._table = np.pad(self._table, [(0, 0), (0, width - known)])
+            filled = np.arange(self._table.shape[1]) < np.array([len(words) for words in tokens])[:, None]
             block = np.zeros(filled.shape, dtype=np.int32)
             block[filled] = np.fromiter(map(self._numbers.__getitem__, chain.from_iterable(tokens)), np.int32)
             self._table[chunk], self._done[chunk] = block, True

@@ -40,6 +40,10 @@ class Changed(NamedTuple):
 
 
 CHANGED = (
+    Changed("FEMNIST", "invert", was=False, now=True, revision=2),
+    Changed("WordDataModule", "max_length", was=25, now=None, revision=2),
+    Changed("ImageFolder", "_surveys_images", was=False, now=True, revision=2),
+    Changed("HuggingFace", "_surveyed", was=32, now=None, revision=2),
     Changed("TorchvisionModel", "preprocess", was=False, now=True, revision=2),
     Changed("TransformersModel", "_default_length", was=512, now=10**9, revision=2),
     Changed("Privacy", "delta", was=1e-5, now=None, revision=2),

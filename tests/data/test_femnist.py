@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from plfed.data import FEMNIST, FEMNISTLetters, Saved, Shards
+from plfed.runs.migration import Migration
 from tests.data.samples import columns, ready, write_leaf, write_parquet
 
 PIXELS = np.random.RandomState(0).randint(256, size=(8, 28, 28), dtype=np.uint8)
@@ -42,7 +43,7 @@ def test_all_formats_give_the_same_writers(write):
             assert set(datasets) == set(writers)
             for writer, rows in writers.items():
                 x, y = columns(datasets[writer])
-                np.testing.assert_allclose(data.transform(x)[:, 0], PIXELS[rows] / 255, atol=1e-6)
+                np.testing.assert_allclose(data.transform(x)[:, 0], 1 - PIXELS[rows] / 255, atol=1e-6)
                 assert y.tolist() == LABELS[rows].tolist()
     assert [data.info.class_names[label] for label in LABELS[:4]] == ["0", "A", "a", "z"]
 
@@ -86,10 +87,14 @@ def test_faults_name_their_fix(monkeypatch):
 
 def test_inverted_pixels_have_a_ground_of_zero_and_belong_to_their_run():
     as_hdf5("train", {"f0000_14": [0]})
-    data = ready(FEMNIST("femnist", invert=True))
+    data = ready(FEMNIST("femnist"))
     x, _ = columns(data.clients.train["f0000_14"])
     np.testing.assert_allclose(data.transform(x)[:, 0], 1 - PIXELS[:1] / 255, atol=1e-6)
     with pytest.raises(ValueError, match="trained with `invert` false"):
         data.read_as_stored({})
     with pytest.raises(ValueError, match="trained with `invert` true"):
-        FEMNISTLetters().read_as_stored(data.state_dict())
+        FEMNISTLetters(invert=False).read_as_stored(data.state_dict())
+    for stored in ({}, {"invert": False}):
+        Migration(1).attributes(data, stored)
+        data.read_as_stored(stored)
+        np.testing.assert_allclose(data.transform(x)[:, 0], PIXELS[:1] / 255, atol=1e-6)

@@ -8,6 +8,7 @@ from PIL import Image
 
 from plfed.data import IID, HuggingFace
 from plfed.data.sources import hub
+from plfed.runs.migration import Migration
 
 datasets = pytest.importorskip("datasets")
 
@@ -111,3 +112,23 @@ def test_missing_things_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(ImportError, match=r"\[hub\]"):
         load("owner/name")
+
+
+@pytest.mark.parametrize(("revision", "last"), [(None, [255, 0, 0]), (1, [76])])
+def test_one_late_colour_image_keeps_the_colours_of_a_new_run(revision, last):
+    images = [Image.new("RGB", (2, 2), colour) for colour in [(9, 9, 9)] * 33 + [(255, 0, 0)]]
+    datasets.Dataset.from_dict({"image": images, "writer": [1] * 34, "label": [0, 1] * 17}).to_parquet("set.parquet")
+    Migration(revision).attributes(data := HuggingFace("set.parquet", client_column="writer"))
+    assert data.load_samples()[0].dataset[33][0][:, 0, 0].tolist() == last
+
+
+@pytest.mark.parametrize(("revision", "length"), [(None, 36), (1, 25)])
+def test_the_longest_training_text_is_read_whole_in_a_new_run(revision, length):
+    Path("set").mkdir()
+    for split, lengths in {"train": [2] * 1200 + [36, 3], "test": [50]}.items():
+        rows = (f"{'so ' * (count - 1)}fine,1,{row % 2}" for row, count in enumerate(lengths))
+        Path(f"set/{split}.csv").write_text("\n".join(["text,writer,label", *rows]))
+    Migration(revision).attributes(data := HuggingFace("set", client_column="writer", tokenizer=str.split))
+    data.setup()
+    assert [int(data.clients.train["1"][row][0].count_nonzero()) for row in (0, 1200, 1201)] == [2, length, 3]
+    assert data.clients.test["1"][0][0].shape == (length,)

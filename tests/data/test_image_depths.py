@@ -5,6 +5,7 @@ import pytest
 from PIL import Image, features
 
 from plfed.data import ImageFolder
+from plfed.runs.migration import Migration
 
 
 def grey_of(name, value, dtype, **options):
@@ -16,7 +17,7 @@ def grey_of(name, value, dtype, **options):
 
 @pytest.mark.parametrize("name", ["x.png", "x.pgm", "x.tif"])
 def test_16_bits_are_scaled(name):
-    assert grey_of(name, 100 * 257, "u2") == [100]
+    assert grey_of(name, 200 * 257, "u2") == [200]
 
 
 @pytest.mark.parametrize(
@@ -29,9 +30,27 @@ def test_32_bits_need_their_range(value, dtype, pixel_range):
     assert grey_of("x.tif", value, dtype, pixel_range=pixel_range) == [100]
 
 
-def test_12_of_16_bits_are_reported(caplog):
-    assert (grey_of("x.png", 1606, "u2", pixel_range=(0, 4095)), caplog.text) == ([100], "")
-    assert grey_of("x.png", 1606, "u2") == [6] and "nearly black" in caplog.text
+def test_12_of_16_bits_fill_the_range_for_new_images_too_but_not_in_a_stored_run():
+    assert grey_of("bright.png", 4095, "u2") == grey_of("dim.png", 1606, "u2") == [255]
+    (data := ImageFolder("set")).setup()
+    assert data.samples[0].dataset[1][0].unique().tolist() == [100]
+    assert data.read_inputs("set/a/cat/dim.png").dataset[0][0].unique().tolist() == [100]
+    Migration(1).attributes(stored := ImageFolder("set"))
+    assert stored.load_samples()[0].dataset[1][0].unique().tolist() == [1606 >> 8]
+    state = data.state_dict()
+    for file in Path("set").rglob("bright.png"):
+        file.unlink()
+    (new := ImageFolder("set")).load_state_dict(state)
+    assert new.load_samples()[0].dataset[0][0].unique().tolist() == [100]
+
+
+def test_an_image_that_cannot_be_read_is_refused_unless_it_has_been_converted():
+    grey_of("x.png", 9, "u1")
+    Path("set/a/cat/x.heic").touch()
+    assert grey_of("x.png", 9, "u1") == [9]
+    Path("set/a/cat/y.heic").touch()
+    with pytest.raises(ValueError, match=r"1 images cannot be read, such as .*y\.heic"):
+        grey_of("x.png", 9, "u1")
 
 
 @pytest.mark.parametrize("name", ["x.jfif", "x.avif"])

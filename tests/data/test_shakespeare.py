@@ -106,3 +106,15 @@ def test_an_lstm_beats_the_most_frequent_character_on_the_real_plays():
     labels = [int(label) for dataset in data.clients.test.values() for _, label in dataset]
     baseline = max(Counter(labels).values()) / len(labels)
     assert trainer.test(verbose=False)["test/personal/accuracy"] > baseline + 0.05
+
+
+def test_overlapping_windows_out_of_order_are_refused():
+    def write(starts):
+        x, y = [SPEECH[i : i + 8] for i in starts], [SPEECH[i + 8] for i in starts]
+        Path("all.json").write_text(json.dumps({"users": ["HAMLET"], "user_data": {"HAMLET": {"x": x, "y": y}}}))
+
+    write(range(0, 30, 2))
+    assert len(load("all.json", window=8, test_fraction=0).clients.train["HAMLET"]) == 15
+    write([i * 13 % 30 for i in range(30)])
+    with pytest.raises(ValueError, match=r"'HAMLET' in all\.json overlap"):
+        load("all.json", window=8)

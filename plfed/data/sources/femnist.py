@@ -29,13 +29,13 @@ _NEWCOMER = "digits-"
 
 
 class FEMNIST(ImageSet):
-    """Handwritten digits and letters of 28×28 pixels in 62 classes, dark on white and scaled to [0, 1].
+    """Handwritten digits and letters of 28×28 pixels in 62 classes, scaled to [0, 1].
 
     Args:
         root: A folder with LEAF's JSON files, the Hugging Face Hub's Parquet (``flwrlabs/femnist``) or TensorFlow
             Federated's ``fed_emnist_train.h5`` and ``fed_emnist_test.h5``; or one such file. Nothing is downloaded.
         partition: Who holds which samples. By default, each writer is a client.
-        invert: Give the model 1 − pixel, so that the ground is 0 and the ink 1. Models learn far faster so.
+        invert: Give the model 1 − pixel, so that the ground is 0 and the ink 1. The files are dark on white.
     """
 
     _names = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
@@ -43,12 +43,19 @@ class FEMNIST(ImageSet):
     _augmentation = CropAndFlip(padding=2, flip=False, fill=255)
 
     def __init__(
-        self, root: str | Path = "data/femnist", partition: Partition = Natural(), invert: bool = False, **kwargs: Any
+        self, root: str | Path = "data/femnist", partition: Partition = Natural(), invert: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(partition=partition, **kwargs)
         self.root, self.invert = Path(root), invert
-        if invert:
-            self.transform = Normalize([1.0], [-1.0])  # New images, which are dark on white too, take the same way.
+
+    @property
+    def invert(self) -> bool:
+        return self._invert
+
+    @invert.setter
+    def invert(self, invert: bool) -> None:
+        self._invert = invert
+        self.transform = Normalize([1.0], [-1.0]) if invert else self._normalize  # New images take the same way.
 
     def state_dict(self) -> dict[str, Any]:
         """The polarity, which the trained weights depend on and the samples do not show."""

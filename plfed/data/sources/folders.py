@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -17,6 +16,7 @@ from plfed.data.inputs import (
     PixelRange,
     check_pixel_range,
     open_image,
+    range_of_bits,
     read_image,
 )
 from plfed.data.io.files import FIRST_RULES, existing, natural_key, tidy_name, visible_files
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 MAX_SIDE = 4096
 _UNREAD_SUFFIXES = (".heic", ".heif", ".dcm", ".jxl", ".dng", ".cr2", ".nef", ".nii", ".nii.gz")
+_DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".jp2")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
@@ -56,11 +57,13 @@ class ImageFolder(PartitionedDataModule):
         std: What each channel is then divided by. The default is ImageNet's, or 0.5 for grey.
         augment: Shift training images at random by up to an eighth of their side, and mirror half of them.
         pixel_range: The values that are black and white in grey images of 16 or 32 bits, such as ``[0, 4095]``.
+            For 16 bits, the default is the range of the bits that the training images use.
         class_names: The classes, in place of the folders that are found. Privacy needs them, and ``image_size``.
     """
 
     transform: Normalize
-    _has_rules = True
+    _has_rules = _surveys_images = True
+    _found_range = False
 
     def __init__(
         self,
@@ -103,10 +106,13 @@ class ImageFolder(PartitionedDataModule):
         names = self.class_names = self.class_names or tuple(sorted({e.label for e in entries}, key=natural_key))
         if len(names) < 2:
             raise ValueError(f"{top} has the one class {names[0]!r}. Give a folder for each class.")
+        if self._surveys_images and self._pixel_range is None:
+            self._pixel_range = range_of_bits(
+                e.file for e in splits["train"] if e.file.suffix.lower() in _DEEP_SUFFIXES
+            )
+            self._found_range = self._pixel_range is not None
         pixel_range: PixelRange = "clip" if self._rules == FIRST_RULES else self._pixel_range
         first = open_image(splits["train"][0].file, pixel_range)
-        if pixel_range is None:
-            _warn_if_dark(splits["train"][0].file, first)
         width, height = self.image_size[::-1] if self.image_size else first.size
         if not self.image_size and max(width, height) > 224:
             width = height = 224
@@ -126,27 +132,33 @@ class ImageFolder(PartitionedDataModule):
     def state_dict(self) -> dict[str, Any]:
         """The classes and the image size, which another folder given to the trained model must agree with."""
         names, size = list(self.info.class_names or ()), list(self.info.input_shape[1:])
-        return {"class_names": names, "image_size": size, "rules": self._rules}
+        return {"class_names": names, "image_size": size, "rules": self._rules, "pixel_range": self._pixel_range}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Number the classes and size the images as an earlier run did."""
         self._forget_setup()
         self.class_names = self._stated_classes = tuple(state_dict["class_names"])
         self.image_size = tuple(state_dict["image_size"])
+        self._pixel_range = self._pixel_range or check_pixel_range(state_dict.get("pixel_range"))
+        self._surveys_images = False
 
     def undeclared(self) -> dict[str, str]:
         found = super().undeclared() | ({} if self._stated_classes else {"its classes": "list `class_names`"})
+        found |= {"the images' range": "set `pixel_range`"} if self._found_range else {}
         return found | ({} if self.image_size else {"the images' size": "set `image_size`"})
 
     def preprocessing(self) -> dict[str, Any]:
         return super().preprocessing() | {"resize": "bilinear, to cover the input shape, then cropped at the centre"}
 
     def _entries(self, top: Path) -> list[_Entry]:
-        if unread := visible_files(top, _UNREAD_SUFFIXES):
-            log.warning(
-                "Passed over %d images that cannot be read, such as %s. Save them as PNG.", len(unread), unread[0]
+        files = visible_files(top, FIRST_IMAGE_SUFFIXES if self._rules == FIRST_RULES else IMAGE_SUFFIXES)
+        unread = [] if self._reopened else visible_files(top, _UNREAD_SUFFIXES)
+        converted = {file.with_suffix("") for file in files} if unread else ()
+        if unread := [file for file in unread if file.with_suffix("") not in converted]:
+            raise ValueError(
+                f"{len(unread)} images cannot be read, such as {unread[0]}. Save each as PNG beside it, or move them."
             )
-        if not (files := visible_files(top, FIRST_IMAGE_SUFFIXES if self._rules == FIRST_RULES else IMAGE_SUFFIXES)):
+        if not files:
             raise FileNotFoundError(f"{top} is no folder of images. Give one laid out as <client>/<class>/<image>.")
         placed = [_without_split(file.relative_to(top).parts[:-1]) for file in files]
         depths = np.array([len(folders) for _, folders in placed])
@@ -162,14 +174,6 @@ class ImageFolder(PartitionedDataModule):
             _Entry(file, split, folders[0] if by_client else "", folders[by_client])
             for file, (split, folders) in zip(files, placed, strict=True)
         ]
-
-
-def _warn_if_dark(file: Path, decoded: Image.Image) -> None:
-    """Scanners and microscopes often fill 12 of 16 bits, which leaves few shades of grey."""
-    with Image.open(file) as stored:
-        if stored.mode[0] == "I" and np.asarray(decoded).max() < 16 <= (brightest := np.asarray(stored).max()):
-            message = "%s reaches only %d of 65,535, and is nearly black. Set `pixel_range`, such as [0, 4095]."
-            log.warning(message, file, brightest)
 
 
 def _without_split(folders: tuple[str, ...]) -> tuple[str, list[str]]:

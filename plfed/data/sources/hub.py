@@ -1,7 +1,6 @@
 """Data sets of the Hugging Face Hub, and local files in its formats."""
 
 import io
-import logging
 import math
 import re
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset, Subset, TensorDataset
 
-from plfed.data.inputs import PixelRange, check_pixel_range, open_image, read_image
+from plfed.data.inputs import PixelRange, check_pixel_range, is_grey, open_image, range_of_bits, read_image
 from plfed.data.io.files import FIRST_RULES
 from plfed.data.io.tables.files import arrow_column, read_sheets
 from plfed.data.io.tables.formats import FileFormat, TableFile
@@ -31,8 +30,6 @@ from plfed.data.sources.hub_files import load_rows, plain_tables
 from plfed.data.transforms import Normalize
 from plfed.data.words import Texts, WordDataModule
 from plfed.utils.checks import check_choice, check_count
-
-log = logging.getLogger(__name__)
 
 MAX_HELD_BYTES = 2 * 2**30
 _INPUT_NAMES = ("image", "img", "text", "sentence", "x", "input", "inputs", "features")
@@ -58,10 +55,14 @@ class HuggingFace(WordDataModule):
         exact_columns: Name the label column here to take its classes exactly as written, as in ``Table``.
         file_format: For CSV, TSV and xlsx files, ``Table``'s options such as ``encoding``, ``separator``, ``quoting``,
             ``column_names`` and ``skip_notes``.
-        grayscale: Whether images have one channel. By default they do if the first 32 are grey.
+        grayscale: Whether images have one channel. By default they do if all of the training split's are grey.
         pixel_range: The values that are black and white in grey images of 16 or 32 bits, such as ``[0, 4095]``.
+            For 16 bits, the default is the range of the bits that the training split uses.
         schema: The label's public classes or range, as in ``Table``. Privacy needs it, unless the set has classes.
     """
+
+    _surveyed: int | None = None  # How many images decide the colours and the range. The default is all.
+    _found: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -135,7 +136,7 @@ class HuggingFace(WordDataModule):
             self.numbered(targets.values[targets.present], owners, training), targets, self._first_test
         )
         pictured = pa.types.is_struct(inputs.type) and inputs.type.get_field_index("bytes") >= 0
-        stored = self._images(inputs) if pictured else _arrays(inputs, f"{file.path}: column {source!r}")
+        stored = self._images(inputs, training) if pictured else _arrays(inputs, f"{file.path}: column {source!r}")
         for samples in filter(None, (train, test)):
             numbers, values = samples.dataset.tensors
             if isinstance(stored, Tensor):
@@ -172,9 +173,9 @@ class HuggingFace(WordDataModule):
         found = super().undeclared()
         if self._reads_labels:
             found["its labels"] = schema_hint({str(self.label_column): "category" if self.class_names else "number"})
-        if self.transform is not None and None in (self.image_size, self.grayscale):
+        if self.transform is not None and (self.image_size is None or "grayscale" in self._found):
             found["the images' shape"] = "set `image_size` and `grayscale`"
-        return found
+        return found | ({"the images' range": "set `pixel_range`"} if "pixel_range" in self._found else {})
 
     def _input_key(self, keys: list[str]) -> str:
         if self.input_column is not None:
@@ -220,20 +221,26 @@ class HuggingFace(WordDataModule):
         values = None if self.label_column is None else targets.values[targets.present]
         return _placed(self.from_texts(Texts(texts), values, owners, training, others), targets, self._first_test)
 
-    def _images(self, cells: Any) -> "Tensor | _Images":
+    def state_dict(self) -> dict[str, Any]:
+        """Beside the vocabulary, the colours and the range that images were read with."""
+        return super().state_dict() | {"grayscale": self.grayscale, "pixel_range": self._pixel_range}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.grayscale = state_dict.get("grayscale") if self.grayscale is None else self.grayscale
+        self._pixel_range = self._pixel_range or check_pixel_range(state_dict.get("pixel_range"))
+
+    def _images(self, cells: Any, training: int) -> "Tensor | _Images":
+        rows = range(min(self._surveyed, len(cells)) if self._surveyed else training)
+        if self.grayscale is None:
+            self.grayscale = all(is_grey(_image_file(cells[row])) for row in rows)
+            self._found += ("grayscale",)
+        if not (self._pixel_range or self._surveyed or self._pinned):
+            self._pixel_range = range_of_bits(_image_file(cells[row]) for row in rows)
+            self._found += ("pixel_range",) * bool(self._pixel_range)
         pixel_range: PixelRange = "clip" if self._rules == FIRST_RULES else self._pixel_range
-
-        def grey(rows: range) -> bool:
-            pixels = (np.asarray(open_image(_image_file(cells[row]), pixel_range)) for row in rows)
-            return not any(np.ptp(own, axis=2).any() for own in pixels)
-
-        rows = range(len(cells))
-        if (grayscale := self.grayscale) is None:
-            grayscale = grey(rows[:32])
-            if grayscale and not grey(rows[32 :: 1 + len(rows) // 200]):
-                log.warning("The first images are grey, so all are read so. Set `grayscale` to false to keep colours.")
         size = open_image(_image_file(cells[0]), pixel_range).size[::-1]
-        shape = (1 if grayscale else 3, *(size if self.image_size is None else [self.image_size] * 2))
+        shape = (1 if self.grayscale else 3, *(size if self.image_size is None else [self.image_size] * 2))
         self.transform, images = Normalize([0.5], [0.5]), _Images(cells, shape, pixel_range)
         if len(images) * math.prod(shape) > MAX_HELD_BYTES:
             return images

@@ -33,12 +33,13 @@ class Sent140(WordDataModule):
 
     Args:
         root: The raw training CSV, the zip archive that it comes in, LEAF's JSON, or a folder that holds one of these.
+        max_length: The tokens kept of each tweet: 25 in LEAF's benchmark. ``None`` keeps all.
     """
 
     class_names = ("negative", "positive")
 
-    def __init__(self, root: str | Path = "data", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, root: str | Path = "data", max_length: int | None = 25, **kwargs: Any) -> None:
+        super().__init__(max_length=max_length, **kwargs)
         self.root = root
 
     def load_samples(self) -> tuple[Samples, Samples | None]:

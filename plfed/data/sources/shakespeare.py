@@ -3,6 +3,7 @@
 import csv
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 # Printable ASCII, and one class for everything else. A character's token id is its class plus 1, as 0 is padding.
 ALPHABET = (*map(chr, range(32, 127)), "<unk>")
+SHARED_RUN = 40  # Characters that two passages do not share by chance.
 _STRAIGHT = str.maketrans("‘’“”–—\n\t", "''\"\"--  ")
 
 Passages = list[tuple[str, str]]
@@ -82,6 +84,11 @@ class Shakespeare(PartitionedDataModule):
         )
 
     def _windows(self, passages: Passages) -> Samples:
+        if not self._reopened and (speaker := _overlapping(passages, self.window)):
+            raise ValueError(
+                f"The windows of {speaker!r} in {self.root} overlap and are not in the text's order, so training and "
+                "test samples would share text. Give them in order, or give the plays as a text file."
+            )
         if self.raw_text:
             return passage_samples(passages, self.window)
         long = [(speaker, text) for speaker, text in passages if len(text) > self.window]
@@ -175,6 +182,18 @@ def _passages(blocks: Iterable[Block]) -> Passages:
                 passages.append((block.client, [window]))
             passages[-1][1].append(following)
             expected = window[1:] + following
-    if len(passages) > 100 and sum(len(pieces) - 1 for _, pieces in passages) < 2 * len(passages):
-        log.warning("The windows are not in the text's order. If they overlap, a split of them shares text.")
     return [(speaker, "".join(pieces)) for speaker, pieces in passages]
+
+
+def _overlapping(passages: Passages, gap: int) -> str | None:
+    """A speaker whose passages begin within others more than ``gap`` away, more often than a refrain would explain."""
+    by_speaker = defaultdict(list)
+    for speaker, text in passages:
+        by_speaker[speaker].append(text)
+    for speaker, texts in by_speaker.items():
+        if len(texts) > gap:
+            size = min(SHARED_RUN, min(map(len, texts)) - 1)
+            holder = {text[i : i + size]: row for row, text in enumerate(texts) for i in range(1, len(text) - size + 1)}
+            if sum(abs(holder.get(text[:size], row) - row) > gap for row, text in enumerate(texts)) > len(texts) / 20:
+                return speaker
+    return None
