@@ -56,6 +56,7 @@ class FitLoop:
                 self._save()
                 raise
         finally:
+            self.simulation.runtime.loader.close()
             self._call("teardown")
 
     def _train(self) -> dict[str, float]:

@@ -18,10 +18,12 @@ from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
 from plfed.data.partitions.splits import HoldOut
 from plfed.data.raw_text import is_text_to_write
 from plfed.data.samples.batches import Collate, Split, first_tensor, split_batch, take
+from plfed.data.samples.classes import match_classes
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.data.samples.folds import GroupsOf, check_fold, split_fold, split_validation
 from plfed.data.samples.labels import TargetReader, TrainingTargets
-from plfed.data.samples.loaders import Batching, Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
+from plfed.data.samples.loaders import Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
+from plfed.data.samples.samplers import Batching
 from plfed.data.transforms import Normalize
 from plfed.utils.checks import check_count, check_range
 from plfed.utils.seeding import numpy_generator, preserved_rng
@@ -43,6 +45,9 @@ class FederatedDataModule(LightningDataModule):
         folds: For cross-validation: join each client's training and test samples, and divide them into this many
             stratified folds.
         fold: The fold to test on, from 1.
+        num_workers: The processes of each rank that read lazy datasets ahead. They change no result. The default is the
+            most that a given ``DataLoader`` has, or 0.
+        prefetch_factor: The batches that each worker reads ahead. The default is that loader's, or 2.
 
     Attributes:
         seed: The trainer's seed, set before :meth:`setup`. It governs the partition and the splits.
@@ -70,6 +75,8 @@ class FederatedDataModule(LightningDataModule):
     _has_rules = False  # Whether the source heeds the version of the reading rules, and keeps it in its state.
     _reopened = False
     _groups_of: GroupsOf = None
+    _matches_classes = True
+    _loaders_workers = (0, 2)
     _pixel_range: tuple[float, float] | None = None
 
     def __init__(
@@ -81,6 +88,8 @@ class FederatedDataModule(LightningDataModule):
         stratify: bool = False,
         folds: int | None = None,
         fold: int = 1,
+        num_workers: int | None = None,
+        prefetch_factor: int | None = None,
     ) -> None:
         super().__init__()
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
@@ -93,11 +102,14 @@ class FederatedDataModule(LightningDataModule):
         )
         self.stratify = stratify
         self.folds, self.fold = check_fold(folds, fold)
+        self.num_workers = None if num_workers is None else check_count("num_workers", num_workers, 0)
+        self.prefetch_factor = None if prefetch_factor is None else check_count("prefetch_factor", prefetch_factor)
         self.seed = 0
         self._batch_rule: Split = split_batch
         self._seed_in_use: int | None = None
         self._given: Clients | None = None
         self.batchings: Mapping[str, Batching] = {}
+        self.scoring_batchings: Mapping[tuple[str, str], Batching] = {}
         self.datamodules: Mapping[str, Any] = {}
 
     @staticmethod
@@ -133,10 +145,17 @@ class FederatedDataModule(LightningDataModule):
         return data
 
     def _adopt(self, found: Unpacked) -> Clients:
-        self.collate_fn, self.batchings = found.collate_fn, found.batchings
+        self.collate_fn, self.batchings, self.scoring_batchings = found.collate_fn, found.batchings, found.scoring
+        self._loaders_workers = found.workers
         self.batch_size = found.batch_size or self.batch_size
         self.eval_batch_size = found.eval_batch_size or self.eval_batch_size
         return check_clients(Clients(*found.splits))
+
+    @property
+    def workers(self) -> tuple[int, int]:
+        """``num_workers`` and ``prefetch_factor`` as they apply."""
+        count, ahead = self._loaders_workers
+        return count if self.num_workers is None else self.num_workers, self.prefetch_factor or ahead
 
     def prepare_data(self) -> None:
         """Download or write what the clients' data is read from. Runs on one rank of each node."""
@@ -203,6 +222,8 @@ class FederatedDataModule(LightningDataModule):
         loaded = self.load_clients()
         if loaded is not self._given:
             loaded = self._adopt(unpack_loaders([loaded.train, loaded.val, loaded.test], self.collate_fn, {}))
+        if self._matches_classes and (matched := match_classes(loaded)):
+            loaded, self.class_names = matched
         ids = sorted(loaded.train, key=natural_key)
         held = set(self.choose_newcomers(ids))
         if len(held) == len(ids):

@@ -40,6 +40,7 @@ class Changed(NamedTuple):
 
 
 CHANGED = (
+    Changed("FederatedDataModule", "_matches_classes", was=False, now=True, revision=2),
     Changed("FEMNIST", "invert", was=False, now=True, revision=2),
     Changed("WordDataModule", "max_length", was=25, now=None, revision=2),
     Changed("ImageFolder", "_surveys_images", was=False, now=True, revision=2),

@@ -136,6 +136,7 @@ class Run:
         """Score a split, and add the scores to the folder if it can be written."""
         require_split(self.simulation, split)
         scores = score(self.models(), split)
+        self.simulation.runtime.loader.close()
         if split == "test":
             scores.overall |= mean_of_last_rounds(self.progress.history, last_rounds)
 

@@ -158,8 +158,12 @@ class _Pass:
             is_shared = not ruled and rows_equal(weights[:1], self._shared) and rows_equal(weights, self._shared)
             weights, self.is_shared = weights[0] if is_shared else weights, self.is_shared and is_shared
         runtime.model.context.stage = self._split
-        samples = runtime.loader.samples([datasets[ids[client]] for client in members])
-        step, plain = getattr(runtime.model.module, self._step), not (ruled or self._epochs.is_custom)
+        names = [ids[client] for client in members]
+        samples = runtime.loader.to_score(self._split, names, [datasets[name] for name in names])
+        step, plain = (
+            getattr(runtime.model.module, self._step),
+            not (ruled or self._epochs.is_custom or samples.own_batches),
+        )
         sample_bytes = self._probe.sample_bytes if plain and self._probe else None
         is_light = sample_bytes is not None and self._is_worth_stacking(samples, sample_bytes)
         has_frozen_body = not (body := weights.part.resolve("body")) and bool(body.names)

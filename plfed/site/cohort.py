@@ -84,7 +84,7 @@ class Cohort:
     def count_steps(self, work: Work) -> Tensor:
         """The number of updates that ``work`` comes to for each client, ``[C, 1]``."""
         clients = zip(self.ids, self._datasets, self.resolve(work), strict=True)
-        return self._column([count_steps(self._runtime.loader.data, *own) for own in clients])
+        return self._column([count_steps(self._runtime.loader.data, *own, self.round) for own in clients])
 
     def split(self, fraction: float, purpose: str, redraw: bool = False) -> tuple[Cohort, Cohort]:
         """The same clients twice: without a random ``fraction`` of their training data, and with only that.
@@ -302,7 +302,7 @@ class Cohort:
     def _batches(self, samples: Samples, work: Work, purpose: str, whole: bool = False) -> Iterator[Batch]:
         data, seeds, works = self._runtime.loader.data, self._seeds(purpose), self.resolve(work)
         together = samples.holds_features or not self._runtime.selector.loops
-        plan = plan_batches(data, self.ids, self._datasets, seeds, works, together, whole)
+        plan = plan_batches(data, self.ids, self._datasets, seeds, works, together, whole, self.round)
         return BatchStream(samples, plan, self._check_interrupt)
 
     def _seeds(self, purpose: str) -> list[int]:

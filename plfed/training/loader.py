@@ -1,6 +1,6 @@
 """Serves a cohort's samples: as slices where they are tensors, and through ``collate_fn`` where they are not."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,20 +9,21 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import default_collate
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from plfed.client import overrides
 from plfed.core.batches import Batch
 from plfed.data import FederatedDataModule
 from plfed.data.samples.batches import INPUT_KEYS, TARGET_KEYS
-from plfed.data.samples.loaders import TRANSFER_HOOKS, OwnSample, is_own
+from plfed.data.samples.contents import generators_of, reseed
+from plfed.data.samples.loaders import TRANSFER_HOOKS, is_own
 from plfed.data.samples.tensors import TensorRows, tensor_rows
-from plfed.data.transforms import CropAndFlip
+from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.training.module.binding import BoundModule
-from plfed.utils.devices import free_memory, has_float64, is_host, upload
-from plfed.utils.internals import tree_flatten, tree_leaves
-from plfed.utils.seeding import derive_seed, seed_globals
+from plfed.training.reading import Order, Reader, Workers
+from plfed.utils.devices import free_memory, has_float64, is_host, seed_device, upload
+from plfed.utils.internals import tree_flatten, tree_leaves, tree_map
+from plfed.utils.seeding import derive_seed
 
 RESIDENT_SHARE = 0.25  # Of an accelerator's free memory, for data that stays there.
 
@@ -59,8 +60,25 @@ class BatchLoader:
         self.data, self.device, self.dtype, self._model = data, model.device, model.layout.dtype, model
         self._resident = WeakTensorKeyDictionary()
         self._room = RESIDENT_SHARE * free_memory(self.device)
+        self.workers = Workers(data, self.device) if data.workers[0] else None
         owners = [data, *getattr(data, "datamodules", {}).values()]
         self.has_hooks = any(self._hook(owner, name) for owner in owners for name in TRANSFER_HOOKS)
+        ours = {type(data.augment), type(data.transform)} <= {CropAndFlip, Normalize, type(None)}
+        self.is_plain = ours and not self.has_hooks and not hasattr(data.collate_fn, "sources")
+
+    def to_score(self, split: str, ids: Sequence[str], datasets: Sequence[Any]) -> "Samples":
+        """As :meth:`samples`, but a client that was given a loader for ``split`` gets that loader's batches."""
+        found = [self.data.scoring_batchings.get((split, client)) for client in ids]
+        if not any(found):
+            return self.samples(datasets)
+        epoch = max(self._model.rounds.current - 1, 0)
+        own = [b and next(b.passes(d, self.data.seed, epoch)) for b, d in zip(found, datasets, strict=True)]
+        return LazySamples(datasets, self, own)
+
+    def close(self) -> None:
+        """End the workers, until they are next needed."""
+        if self.workers:
+            self.workers.close()
 
     def samples(self, datasets: Sequence[Any]) -> "Samples":
         described = [None if self.data.collate_fn or self.has_hooks else tensor_rows(dataset) for dataset in datasets]
@@ -137,6 +155,8 @@ class BatchLoader:
 class TensorSamples:
     """The samples of several clients as rows of shared columns. Without a ``loader`` they are cached features."""
 
+    own_batches: Sequence[Any] = ()
+
     def __init__(
         self,
         columns: list[Tensor],
@@ -180,39 +200,71 @@ class LazySamples:
 
     holds_features = False
 
-    def __init__(self, datasets: Sequence[Any], loader: BatchLoader) -> None:
-        self.datasets, self.loader = datasets, loader
+    def __init__(self, datasets: Sequence[Any], loader: BatchLoader, own_batches: Sequence[Any] = ()) -> None:
+        self.datasets, self.loader, self.own_batches = datasets, loader, own_batches
         self.sizes = [len(dataset) for dataset in datasets]
+        self._reader = Reader(datasets, loader.data.collate_fn)
+        self._generators: dict[int | None, list[Any]] = {}
+
+    def orders(self, plan: Iterable[tuple[Batch, Tensor]]) -> Iterator[Order]:
+        """What :meth:`fill` reads for these batches."""
+        for batch, positions in plan:
+            for position, rows in enumerate(positions.tolist()):
+                yield self._reader.order(self.datasets[batch.rows.start + position], rows, batch.seed(position, "read"))
 
     def fill(self, batch: Batch, positions: Tensor) -> None:
+        loader, orders = self.loader, self.orders([(batch, positions)])
         batch.pieces = [None] * len(batch)
-        batch.pieces = [
-            self._read(single.rows.start, indices, single.seed(0, "read"), single)
-            for single, indices in zip(batch.singles(), positions.tolist(), strict=True)
-        ]
-        flat = [tree_flatten(piece) for piece in batch.pieces]
-        leaves, structure = flat[0]
-        if _are_stackable(batch.pieces[0], leaves) and all(
-            form == structure and [getattr(leaf, "shape", None) for leaf in own] == [leaf.shape for leaf in leaves]
-            for own, form in flat
-        ):
-            batch.data = structure.unflatten(
-                [torch.stack(same) for same in zip(*(own for own, _ in flat), strict=True)]
-            )
+        if not loader.is_plain or len(batch) == 1:
+            batch.pieces = [self._ready(*own) for own in zip(orders, batch.singles(), strict=True)]
+            batch.data = _stacked(batch.pieces)
+        elif (data := _stacked(pieces := [self._read(order)[0] for order in orders])) is None:
+            batch.pieces = [loader.transfer(*own) for own in zip(pieces, batch.singles(), strict=True)]
+        else:  # The clients' samples cross to the device, and are augmented, all at once.
+            data = tree_map(loader.upload, data)
+            if loader.data.augment or loader.data.transform:
+                data = map_inputs(data, lambda x: loader.prepare(x.flatten(0, 1), batch).unflatten(0, x.shape[:2]))
+            batch.data, batch.pieces = tree_map(loader.cast, data), None
 
     def in_order(self, rows: slice, batch_size: int) -> Iterator[tuple[int, Any]]:
-        for row in range(rows.start, rows.stop):
-            for start in range(0, self.sizes[row], batch_size):
-                indices = list(range(start, min(start + batch_size, self.sizes[row])))
-                yield len(indices), self._read(row, indices, derive_seed(self.loader.data.seed, start))
+        if self.loader.workers:
+            self.loader.workers.expect(self._in_order(range(rows.start, len(self.sizes)), batch_size))
+        for order in self._in_order(range(rows.start, rows.stop), batch_size):
+            yield len(order.rows), self._ready(order)
 
-    def _read(self, row: int, indices: list[int], seed: int, batch: Batch | None = None) -> Any:
-        seed_globals(seed)
-        dataset, loader = self.datasets[row], self.loader
-        read_many = getattr(dataset, "__getitems__", None)
-        samples = read_many(indices) if read_many else [dataset[i] for i in indices]
-        datamodule = samples[0].datamodule if isinstance(samples, list) and isinstance(samples[0], OwnSample) else None
-        return loader.transfer((loader.data.collate_fn or default_collate)(samples), batch, datamodule)
+    def _in_order(self, rows: range, size: int) -> Iterator[Order]:
+        for row in rows:
+            count, own = self.sizes[row], self.own_batches[row] if self.own_batches else None
+            for index, batch in enumerate(own or (range(s, min(s + size, count)) for s in range(0, count, size))):
+                seed = derive_seed(self.loader.data.seed, index * size)
+                yield self._reader.order(self.datasets[row], list(batch), seed)
+
+    def _read(self, order: Order) -> tuple[Any, int | None]:
+        return self.loader.workers.read(self._reader, order) if self.loader.workers else self._reader.read(order)
+
+    def _ready(self, order: Order, batch: Batch | None = None) -> Any:
+        """A batch that is read, and has been through all that must run in the training process."""
+        data: Any = self.loader.data
+        seed_device(self.loader.device, order.seed)
+        samples, key = self._read(order)
+        source = None if key is None else data.collate_fn.sources[key]
+        finish, owner = (source.finish, source.datamodule) if source else (None, None)
+        if key not in self._generators:
+            self._generators[key] = generators_of(finish, owner, data.transform)
+        reseed(self._generators[key], order.seed + 1)
+        return self.loader.transfer(finish(samples) if finish else samples, batch, owner)
+
+
+def _stacked(pieces: list[Any]) -> Any:
+    """Clients' batches along a new first dimension, or ``None`` if they are not tensors of the same shapes."""
+    flat = [tree_flatten(piece) for piece in pieces]
+    leaves, structure = flat[0]
+    if _are_stackable(pieces[0], leaves) and all(
+        form == structure and [getattr(leaf, "shape", None) for leaf in own] == [leaf.shape for leaf in leaves]
+        for own, form in flat
+    ):
+        return structure.unflatten([torch.stack(same) for same in zip(*(own for own, _ in flat), strict=True)])
+    return None
 
 
 def _are_stackable(batch: Any, leaves: list[Any]) -> bool:

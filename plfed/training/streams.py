@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, count, groupby, islice, takewhile
+from itertools import chain, groupby, islice, takewhile
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from torch import Tensor
 
 from plfed.core.batches import Batch, Work, one_by_one, schedule
 from plfed.data import FederatedDataModule
-from plfed.data.samples.loaders import Batching
-from plfed.training.loader import Samples
-from plfed.utils.seeding import derive_seed
+from plfed.data.samples.samplers import Batching
+from plfed.training.loader import LazySamples, Samples
 
 
 class BatchStream(Iterator[Batch]):
@@ -26,8 +25,13 @@ class BatchStream(Iterator[Batch]):
     ) -> None:
         self.samples, self._plan, self._check_interrupt = samples, iter(plan), check_interrupt
         self._ahead: deque[tuple[Batch, Tensor]] = deque()
+        self._has_begun = False
 
     def __next__(self) -> Batch:
+        if not self._has_begun and isinstance(self.samples, LazySamples) and self.samples.loader.workers:
+            self.remaining()
+            self.samples.loader.workers.expect(self.samples.orders(list(self._ahead)))
+        self._has_begun = True
         batch, positions = self._ahead.popleft() if self._ahead else next(self._plan)
         self._check_interrupt()
         self.samples.fill(batch, positions)
@@ -48,6 +52,7 @@ def plan_batches(
     works: Sequence[Work],
     together: bool,
     whole: bool,
+    round: int,
 ) -> Iterator[tuple[Batch, Tensor]]:
     """A cohort's empty batches with their samples' positions: ``together``, or one client after another.
 
@@ -57,7 +62,7 @@ def plan_batches(
         order = schedule if together else one_by_one
         yield from order(list(map(len, datasets)), seeds, None if whole else data.batch_size, works)
         return
-    plans = [_own_plan(data, *own) for own in zip(ids, datasets, seeds, works, strict=True)]
+    plans = [_own_plan(data, *own, round) for own in zip(ids, datasets, seeds, works, strict=True)]
     steps = [(key, row, positions) for row, plan in enumerate(plans) for key, positions in plan.items()]
     if together:
         steps.sort(key=lambda step: step[:2])
@@ -67,10 +72,10 @@ def plan_batches(
         yield Batch(slice(rows[0], rows[-1] + 1), size, *key, seeds), torch.tensor(positions)
 
 
-def count_steps(data: FederatedDataModule, client: str, dataset: Any, work: Work) -> int:
+def count_steps(data: FederatedDataModule, client: str, dataset: Any, work: Work, round: int) -> int:
     """The batches that ``work`` comes to for one client."""
     if client in data.batchings:
-        return len(_own_plan(data, client, dataset, 0, work))
+        return len(_own_plan(data, client, dataset, 0, work, round))
     return work.count(len(dataset), data.batch_size)
 
 
@@ -80,11 +85,11 @@ def _run_of(position: int, step: tuple[tuple[int, int], int, list[int]]) -> tupl
 
 
 def _own_plan(
-    data: FederatedDataModule, client: str, dataset: Any, seed: int, work: Work
+    data: FederatedDataModule, client: str, dataset: Any, seed: int, work: Work, round: int
 ) -> dict[tuple[int, int], list[int]]:
     """The batches of a client that was given as a ``DataLoader``, by epoch and index."""
     batching = data.batchings.get(client) or Batching(dataset, data.batch_size or len(dataset))
-    passes = (batching.epoch(dataset, derive_seed(seed, epoch)) for epoch in count())
+    passes = batching.passes(dataset, seed, max(round - 1, 0))
     if work.steps is None:
         return {(e, i): batch for e, own in enumerate(islice(passes, work.epochs)) for i, batch in enumerate(own)}
     full = (

@@ -182,3 +182,9 @@ def restored_parsing_settings() -> Iterator[None]:
         yield
     finally:
         parsing_settings.update(earlier)
+
+
+def stop_workers(loader: Any) -> None:
+    """End a ``DataLoader``'s persistent workers, if it has any, although a traceback may still refer to it."""
+    if loader is not None and loader._iterator is not None:
+        loader._iterator._shutdown_workers()

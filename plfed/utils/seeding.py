@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +37,17 @@ def seed_globals(seed: int, device: torch.device = HOST) -> None:
     seed_device(device, seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def global_states() -> tuple[Any, ...]:
+    """Where the host's global generators stand, for :func:`restore_globals`."""
+    return torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
+
+
+def restore_globals(states: tuple[Any, ...]) -> None:
+    torch.set_rng_state(torch.from_numpy(states[0]))
+    np.random.set_state(states[1])
+    random.setstate(states[2])
 
 
 def python_rng_state() -> tuple[object, ...]:

@@ -82,7 +82,7 @@ def test_samplers_that_share_a_dataset_keep_to_their_own_rows():
         "a": DataLoader(ROWS, 3, sampler=SubsetRandomSampler([0, 1, 2, 3])),
         "b": DataLoader(ROWS, 2, sampler=Backwards([4, 5, 6])),
     }
-    test = {"a": DataLoader(ROWS, 2, sampler=[10, 11, 12], drop_last=True)}
+    test = {"a": DataLoader(ROWS, 2, sampler=[10, 11, 12])}
     model = record(data := FederatedDataModule.from_clients(train, test=test))
     assert {client: len(own) for client, own in data.clients.train.items()} == {"a": 4, "b": 3}
     assert sorted(row for batch in model.trained["a"] for row in batch) == [0, 1, 2, 3]

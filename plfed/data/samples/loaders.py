@@ -1,16 +1,19 @@
 """Takes clients' ``DataLoader`` objects apart into datasets, and the rules by which those are batched."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import data as torch_data
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Subset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from plfed.data.samples.batches import Collate
+from plfed.data.samples.contents import generators_of, reseed
 from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.samplers import Batching, batching_of
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 _METHODS = ("train_dataloader", "val_dataloader", "test_dataloader")
@@ -18,64 +21,46 @@ TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_af
 
 
 @dataclass
-class Batching:
-    """How one client's loader goes through its ``dataset``: shuffled, in order, or by a ``sampler`` of batches.
-
-    ``rows`` are the sampler's indices of the dataset's samples.
-    """
-
-    dataset: Any
-    size: int
-    shuffles: bool = True
-    drop_last: bool = False
-    sampler: Any = None
-    rows: Sequence[int] = ()
-
-    def epoch(self, dataset: Any, seed: int) -> list[list[int]]:
-        """One pass, as positions in ``dataset``, which is the loader's or a ``Subset`` of that."""
-        if self.sampler is None:
-            count, generator = len(dataset), torch.Generator().manual_seed(seed)
-            order = torch.randperm(count, generator=generator).tolist() if self.shuffles else range(count)
-            batches = [list(order[start : start + self.size]) for start in range(0, count, self.size)]
-            return batches[:-1] if self.drop_last and count % self.size and count > self.size else batches
-        kept: Sequence[int] = range(len(dataset))
-        while dataset is not self.dataset and isinstance(dataset, Subset):
-            kept, dataset = [int(dataset.indices[row]) for row in kept], dataset.dataset
-        positions = {self.rows[row]: position for position, row in enumerate(kept)}
-        batches = [[positions[row] for row in batch if row in positions] for batch in _draw(self.sampler, seed)]
-        return [batch for batch in batches if batch]
-
-
-@dataclass
 class Unpacked:
-    """Datasets by split and client, with what their loaders add. ``batchings`` is empty if all simply shuffle alike."""
+    """Datasets by split and client, with what their loaders add.
+
+    ``batchings`` is empty if all simply shuffle alike. ``scoring`` has those that do not simply go in order, by split.
+    """
 
     splits: list[dict[str, Any]]
     batchings: dict[str, Batching] = field(default_factory=dict)
+    scoring: dict[tuple[str, str], Batching] = field(default_factory=dict)
+    workers: tuple[int, int] = (0, 2)
     batch_size: int | None = None
     eval_batch_size: int | None = None
     collate_fn: Collate | None = None
 
 
 class OwnSample(NamedTuple):
-    """A sample of a client that has a ``collate_fn``, or a data module with hooks, of its own."""
+    """A sample of a loader that has a ``collate_fn``, an ``__iter__`` or a data module with hooks of its own."""
 
     sample: Any
-    collate_fn: Collate
-    datamodule: Any
+    source: "OwnSamples"
 
 
 @dataclass
-class _OwnSamples:
+class OwnSamples:
+    """A loader's dataset, with what is done to its batches. ``key`` is its position among all such."""
+
     dataset: Any
     collate_fn: Collate
+    finish: Callable[[Any], Any] | None
     datamodule: Any
+    key: int
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, row: int) -> OwnSample:
-        return OwnSample(self.dataset[row], self.collate_fn, self.datamodule)
+        return OwnSample(self.dataset[row], self)
+
+    def batch(self, samples: list[Any]) -> Any:
+        return self.finish(self.collate_fn(samples)) if self.finish else self.collate_fn(samples)
 
     @property
     def fingerprint(self) -> str:
@@ -84,14 +69,63 @@ class _OwnSamples:
 
 @dataclass
 class _CollateOwn:
-    """Collates samples as their client does. Any others, such as new inputs to predict on, go to ``default``."""
+    """Collates samples as their client does. Any others, such as new inputs to predict on, go the last one's way."""
 
-    default: Collate
+    sources: list[OwnSamples]
 
     def __call__(self, samples: list[Any]) -> Any:
         if not isinstance(samples[0], OwnSample):
-            return self.default(samples)
-        return samples[0].collate_fn([own.sample for own in samples])
+            return self.sources[-1].batch(samples)
+        return samples[0].source.batch([own.sample for own in samples])
+
+
+@dataclass
+class _OwnIteration:
+    """Does to one collated batch what the ``__iter__`` of a subclass of ``DataLoader`` does to each of its batches."""
+
+    loader: DataLoader[Any]
+    client: str
+
+    def __call__(self, batch: Any) -> Any:
+        given = list(islice(self._twin([[]], lambda _: batch), 2))
+        if len(given) != 1:
+            raise self._refusal()
+        return given[0]
+
+    def check(self, batching: Batching) -> None:
+        """Refuse a loader that gives other batches at a stretch than one by one, or another number of them."""
+        loader, whole = self.loader, next(batching.passes(batching.dataset, 0, 0))
+        rows = [[batching.rows[position] for position in batch] for batch in whole[:3]]
+
+        def read(own: list[int]) -> Any:
+            return loader.collate_fn([loader.dataset[row] for row in own])
+
+        def digest(batches: Iterable[Any]) -> str:
+            reseed(generators_of(loader), 0)
+            seed_globals(0)
+            return fingerprint({"": list(islice(batches, 4))})
+
+        with preserved_rng():
+            try:
+                alike = digest(self(read(own)) for own in rows) == digest(self._twin(rows, loader.collate_fn))
+                batch = read(rows[0])
+                counted = sum(1 for _ in islice(self._twin([[]] * len(whole), lambda _: batch), len(whole) + 1))
+            except Exception as error:
+                raise self._refusal() from error
+        if not alike or counted != len(whole):
+            raise self._refusal()
+
+    def _twin(self, batches: list[list[int]], collate_fn: Collate) -> Iterator[Any]:
+        twin = copy(self.loader)
+        vars(twin).update(batch_sampler=batches, collate_fn=collate_fn, num_workers=0, persistent_workers=False)
+        vars(twin).update(generator=torch.Generator(), pin_memory=False, timeout=0)
+        yield from twin
+
+    def _refusal(self) -> TypeError:
+        return TypeError(
+            f"The {type(self.loader).__name__} of client {self.client!r} does more in `__iter__` than change each "
+            "batch by itself. Choose the samples in a `batch_sampler`, and change them in `collate_fn`."
+        )
 
 
 def unpack_loaders(splits: Sequence[Any], collate_fn: Collate | None, hooked: Mapping[str, Any]) -> Unpacked:
@@ -114,17 +148,25 @@ def unpack_loaders(splits: Sequence[Any], collate_fn: Collate | None, hooked: Ma
         else collate_fn or default_collate
         for split, client, own in given
     }
-    last = list(collates.values())[-1]
-    differ = bool(hooked) or any(own != last for own in collates.values())
-    found.collate_fn = _CollateOwn(last) if differ else None if last is default_collate else last
-    batchings = {(s, c): _batching(c, own, uses[id(own.dataset)] > 1) for s, c, own in loaders}
+    batchings = {(s, c): batching_of(c, own, uses[id(own.dataset)] > 1) for s, c, own in loaders}
+    finishes = {(s, c): _OwnIteration(own, c) for s, c, own in loaders if type(own).__iter__ is not DataLoader.__iter__}
+    for place, finish in finishes.items():
+        finish.check(batchings[place])
+    last, sources = list(collates.values())[-1], list[OwnSamples]()
+    differ = bool(hooked or finishes) or any(own != last for own in collates.values())
+    found.collate_fn = _CollateOwn(sources) if differ else None if last is default_collate else last
     for split, client, own in given:
-        dataset = batchings[split, client].dataset if isinstance(own, DataLoader) else own
-        dataset = _OwnSamples(dataset, collates[split, client], hooked.get(client)) if differ else dataset
+        place = split, client
+        dataset = batchings[place].dataset if place in batchings else own
+        if differ:
+            sources.append(
+                dataset := OwnSamples(dataset, collates[place], finishes.get(place), hooked.get(client), len(sources))
+            )
         found.splits[split][client] = dataset
-        if isinstance(own, DataLoader):
-            batchings[split, client].dataset = dataset
+        if place in batchings:
+            batchings[place].dataset = dataset
 
+    found.workers = max((own.num_workers, own.prefetch_factor or 2) for *_, own in loaders)
     training = {client: own for (split, client), own in batchings.items() if split == 0}
     found.batch_size = max((own.size for own in training.values()), default=None)
     found.eval_batch_size = min((own.size for (split, _), own in batchings.items() if split), default=None)
@@ -132,55 +174,12 @@ def unpack_loaders(splits: Sequence[Any], collate_fn: Collate | None, hooked: Ma
         b.shuffles and not b.drop_last and b.sampler is None and b.size == found.batch_size for b in training.values()
     )
     found.batchings = {} if usual else training
+    found.scoring = {
+        (("val", "test")[split - 1], client): own
+        for (split, client), own in batchings.items()
+        if split and (own.shuffles or own.drop_last or own.sampler is not None or own.size != found.eval_batch_size)
+    }
     return found
-
-
-def _batching(client: str, loader: DataLoader[Any], is_shared: bool) -> Batching:
-    """A sampler that keeps to some rows of a dataset makes those the client's samples, and no others are ever read."""
-    batches, dataset = loader.batch_sampler, loader.dataset
-    if batches is None:
-        raise ValueError(f"The DataLoader of client {client!r} has `batch_size=None`. Let the loader make the batches.")
-    everything = range(len(dataset))  # type: ignore[arg-type]
-    sampler = batches.sampler if type(batches) is BatchSampler else None
-    if type(batches) is BatchSampler:
-        size, drop_last = batches.batch_size, batches.drop_last
-        if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(everything):
-            return Batching(dataset, size, True, drop_last)
-        if type(sampler) is torch_data.SequentialSampler and len(sampler) == len(everything):
-            return Batching(dataset, size, False, drop_last)
-        if type(sampler) is torch_data.SubsetRandomSampler:
-            return Batching(Subset(dataset, [int(row) for row in sampler.indices]), size, True, drop_last)
-        if isinstance(sampler, Sequence):
-            return Batching(Subset(dataset, [int(row) for row in sampler]), size, False, drop_last)
-    first, second = _draw(batches, 0), _draw(batches, 1)
-    if not first:
-        raise ValueError(f"The DataLoader of client {client!r} gives no batch. Leave it out, or lower its batch size.")
-    rows: Sequence[int] = sorted({row for batch in first for row in batch})
-    if isinstance(sampler, torch_data.WeightedRandomSampler):
-        rows = sampler.weights.nonzero().flatten().tolist()
-    elif set(rows) != {row for batch in second for row in batch}:
-        if is_shared:
-            raise ValueError(
-                f"The sampler of client {client!r} draws other samples each time from a dataset that another loader "
-                "shares, so it is unclear which are the client's. Give the loader a `Subset` of them."
-            )
-        rows = everything
-    own = dataset if len(rows) == len(everything) else Subset(dataset, rows)
-    return Batching(own, max(map(len, first)), sampler=batches, rows=rows)
-
-
-def _draw(batches: Any, seed: int) -> list[list[int]]:
-    """One pass of a batch sampler, which follows ``seed`` rather than any generator of its own."""
-    samplers: list[Any] = [batches, getattr(batches, "sampler", None)]
-    generators = [own.generator for own in samplers if isinstance(getattr(own, "generator", None), torch.Generator)]
-    for generator in generators:
-        generator.manual_seed(seed)
-    for sampler in samplers:
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(seed % 2**31)
-    with preserved_rng():
-        seed_globals(seed)
-        return [[int(row) for row in batch] for batch in batches]
 
 
 def check_datamodules(datamodules: Any) -> dict[str, Any]:

@@ -1,0 +1,97 @@
+"""Looks inside users' datasets, samplers and transforms, for their random generators and for signs of change."""
+
+import gc
+import logging
+import random
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch.utils.data import Dataset, Sampler
+
+from plfed.utils.internals import version_of
+from plfed.utils.seeding import derive_seed
+
+DEPTH, WIDTH = 10, 64  # A longer list holds samples, not settings.
+COMPARED_BYTES = 16 * 2**20
+
+_PLAIN = (int, float, str, bytes, type(None))
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_CLOSED = (*_GENERATORS, torch.Tensor, type, ModuleType, logging.Logger, LightningModule, LightningDataModule)
+_WITHOUT_GENERATORS = {*sys.stdlib_module_names, "plfed", "torch", "torchvision", "numpy", "PIL", "lightning"}
+
+
+def contents(*owners: Any) -> Iterator[Any]:
+    """The ``owners``, what they hold and what their code refers to, in an order that is the same in every process."""
+    level, seen = list(owners), set[int]()
+    for depth in range(DEPTH):
+        deeper: list[Any] = []
+        for value in level:
+            if isinstance(value, _PLAIN):
+                yield value
+            elif id(value) not in seen:
+                seen.add(id(value))
+                yield value
+                deeper += () if depth and isinstance(value, _CLOSED) else _inside(value, depth == 0)
+        level = deeper
+
+
+def _inside(value: Any, is_owner: bool) -> Iterable[Any]:
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return items if len(items) <= WIDTH or isinstance(next(iter(items)), Dataset) else ()
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, FunctionType):
+        names = value.__code__.co_names if _is_users(value) else ()
+        return [*(value.__closure__ or ()), *(value.__globals__.get(name) for name in names)]
+    if isinstance(value, CellType):
+        return gc.get_referents(value)
+    runs = is_owner or callable(value) or isinstance(value, Dataset | Sampler)
+    tables = [getattr(value, "__dict__", {}), *(vars(kind) for kind in type(value).__mro__ if runs and _is_users(kind))]
+    return [item for table in tables for name, item in table.items() if name != "trainer"]
+
+
+def _is_users(code: Any) -> bool:
+    module = str(code.__module__).partition(".")[0]
+    return module == "__main__" or module not in _WITHOUT_GENERATORS
+
+
+def generators_of(*owners: Any) -> list[Any]:
+    return [value for value in contents(*owners) if isinstance(value, _GENERATORS)]
+
+
+def reseed(generators: Iterable[Any], seed: int) -> None:
+    """Make what they draw next depend on ``seed`` alone, and not on the process or on what they drew before."""
+    for position, generator in enumerate(generators):
+        own = derive_seed(seed, position)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own % 2**32)
+
+
+def state_of(*owners: Any) -> list[Any]:
+    """Something that differs once a setting or a list of the ``owners`` has been changed."""
+    return [_summary(value) for value in contents(*owners)]
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return len(items) > WIDTH and hash(tuple(item if isinstance(item, _PLAIN) else id(item) for item in items))
+    if isinstance(value, np.ndarray):
+        return zlib.crc32(value.tobytes()) if value.nbytes <= COMPARED_BYTES else id(value)
+    if isinstance(value, torch.Tensor):
+        return id(value), version_of(value)
+    return value if isinstance(value, _PLAIN) else type(value)
