@@ -35,7 +35,6 @@ nav:
           - algorithms/clusters.md
       - data.md
       - tables.md
-      - tables-and-text.md
       - models.md
       - scores.md
       - runs.md

@@ -64,7 +64,9 @@ def by_lightning(sites, workers, rounds):
 
 def by_plfed(sites, workers, rounds):
     trainer = FederatedTrainer(rounds, devices=1, barebones=True)
-    trainer.fit(SplitModel(Small()), FederatedDataModule.from_clients(sites, None, None, BATCH, num_workers=workers), FedAvg())
+    trainer.fit(
+        SplitModel(Small()), FederatedDataModule.from_clients(sites, None, None, BATCH, num_workers=workers), FedAvg()
+    )
     return [row["seconds"] for row in trainer.history[1:]]
 
 
