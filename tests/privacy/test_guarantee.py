@@ -298,11 +298,17 @@ def under_budgets(devices):
     return [outcome_of(trainer) | {"epsilon": torch.tensor(trainer.history[-1]["epsilon"])} for trainer in trainers]
 
 
+def on_two_ranks():
+    return under_budgets(2), resumable(2, privacy=ClientPrivacy(noise_multiplier=1), devices=2).global_state_dict()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="forks its ranks")
-def test_two_ranks_add_the_noise_once_and_spend_the_same_budget():
+def test_two_ranks_hold_one_secret_add_the_noise_once_and_spend_the_same_budget():
     expected = under_budgets(1)
-    for found in Job(under_budgets, 2, size=2).results():
+    budgets, secret = zip(*Job(on_two_ranks, size=2).results(), strict=True)
+    for found in budgets:
         assert_close(found, expected)
+    assert_close(*secret, 0)
 
 
 def test_a_run_that_stops_early_reports_what_it_has_spent():

@@ -46,7 +46,7 @@ def test_numbers_are_clipped_and_scaled_and_what_is_not_listed_is_unknown_or_unr
     data = read()
     assert samples(data) == (INPUTS, [0, 1, 1, 0])
     assert data.class_names == ("yes", "no")
-    assert data.describe_columns()[1]["name"] == "not read"
+    assert data.describe_columns()[1]["name"] == "not used"
 
 
 def test_amounts_to_predict_are_clipped_and_scaled_by_their_range():

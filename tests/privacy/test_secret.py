@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-import sys
 import tarfile
 from pathlib import Path
 
@@ -20,7 +19,6 @@ from plfed.export import export_models
 from plfed.privacy import ClientPrivacy, SamplePrivacy
 from plfed.privacy.randomness import Streams, new_secret
 from plfed.study import write_report
-from tests.cluster.forks import Job
 from tests.engine.support import Net, assert_close, federation, models
 from tests.privacy.support import push
 from tests.privacy.test_sample_level import Flat, moved
@@ -137,12 +135,3 @@ def test_a_run_that_was_stored_without_a_secret_opens_and_states_no_epsilon():
     assert stored.summary(folder)["epsilon"] is None
     stated = json.loads(Path("export/manifest.json").read_text())["privacy"]
     assert stated["noise"] == "public" and "epsilon" not in stated
-
-
-def shared_model():
-    return run(ClientPrivacy(noise_multiplier=1), "run", 2, devices=2).global_state_dict()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="forks its ranks")
-def test_the_ranks_of_a_run_hold_one_secret():
-    assert_close(*Job(shared_model, size=2).results(), 0)
