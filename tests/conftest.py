@@ -18,6 +18,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PLFED_CACHE", str(tmp_path / ".cache"))
 
 
+@pytest.fixture
+def no_report(monkeypatch):
+    """Spare ``plfed compare`` its figures, which take longer than a tiny study's training."""
+    monkeypatch.setattr("plfed.cli.comparing.write_page", lambda _, page: page)
+
+
 @pytest.fixture(autouse=True)
 def leaves_the_process_as_it_was(monkeypatch):
     """Workers take files in no fixed order, so no test may pass its rank, import path or variables on to the next.

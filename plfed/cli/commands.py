@@ -99,19 +99,24 @@ class FederatedCLI(LightningCLI):
 
     def compare(
         self,
-        algorithms: list[str | dict[str, Any]] | str | None = None,
+        algorithms: list[str | dict] | str | None = None,  # In a dict of Any, the parser would expand each class_path.
         seeds: list[int] | int | None = None,
-        grid: dict[str, Any] | None = None,
+        grid: dict | None = None,
         output: Path | None = None,
         metric: list[str] | str | None = None,
         jobs: int = 1,
         shard: str | None = None,
         folds: int | None = None,
         select: Literal["last", "best"] = "last",
-        search: dict[str, Any] | None = None,
+        search: dict | None = None,
         trials: int | None = None,
+        vary: dict | None = None,
+        baseline: str | None = None,
+        target: float | None = None,
+        mode: Literal["min", "max"] | None = None,
+        dry_run: bool = False,
     ) -> None:
-        """Run algorithms over seeds and settings, and tabulate them. Repeat the command to continue.
+        """Run algorithms over seeds and settings, and write their tables and report. Repeat the command to continue.
 
         Args:
             algorithms: Class names, names with arguments as in [Local, Ditto: {mu: 0.1}], or config files. The default
@@ -127,18 +132,34 @@ class FederatedCLI(LightningCLI):
             select: Whether to score the last round, or the best on validation data.
             search: Ranges to search with Optuna, as in {model.lr: {low: 0.001, high: 1, log: true}}.
             trials: The settings that a search tries for each algorithm, seed and fold. The default is 20.
+            vary: Values to run the study at, in every combination, as in {data.partition.alpha: [0.1, 1]}.
+            baseline: The algorithm that gains and verdicts are measured against. The default is Local.
+            target: A score, for the rounds and bytes that are needed to reach it.
+            mode: Whether min or max is better, for a first metric whose direction plfed does not know.
+            dry_run: Only check the study, and say how many runs it has.
         """
         from plfed.cli.comparing import compare
-        from plfed.cli.planning import plan_trials
+        from plfed.cli.planning import Configs
+        from plfed.study.criteria import listed_metrics
+        from plfed.study.folder import Design
+        from plfed.study.running.planning import Scope, plan
 
+        scope = Scope(seeds, grid, folds, search, trials, select, vary)
+        design = Design(listed_metrics(metric), select, mode, baseline, target, scope.labels)
         with self._trust.guard(self._trust.distrusts_config):
-            planned = plan_trials(self.settings, algorithms, seeds, grid, self._args, folds, search, trials, select)
+            planned = plan(source := Configs(self.settings, algorithms, self._args), scope, self.trainer.seed)
         folder = output or self.trainer.run_dir
         with self._trust.guard(folder is not None and any(folder.glob("*")), [config for _, config in planned]):
-            self.failed = compare(planned, self.trainer, folder, metric, jobs, shard, select)
+            self.failed = compare(planned, source, design, self.trainer, folder, jobs, shard, dry_run)
 
     def report(
-        self, folder: Path, output: Path | None = None, metric: str | None = None, baseline: Path | None = None
+        self,
+        folder: Path,
+        output: Path | None = None,
+        metric: str | None = None,
+        baseline: str | None = None,
+        target: float | None = None,
+        mode: Literal["min", "max"] | None = None,
     ) -> None:
         """Write an HTML page and figures for a run or a study.
 
@@ -146,11 +167,13 @@ class FederatedCLI(LightningCLI):
             folder: The run's or the study's folder.
             output: The page's file, or a folder for report.html. The default is the folder that is reported on.
             metric: The metric to show. The default is the model's first.
-            baseline: For a single run, a run of Local on the same data to measure each client's gain against.
+            baseline: What gains are measured against: an algorithm of a study, or for a run another run's folder.
+            target: A score, for the rounds and bytes that are needed to reach it.
+            mode: Whether min or max is better, for a metric whose direction plfed does not know.
         """
         from plfed.study.reporting.report import write_report
 
-        print(f"Wrote {write_report(folder, output, metric, baseline)}")
+        print(f"Wrote {write_report(folder, output, metric, baseline, target, mode)}")
 
     def adapt(
         self,

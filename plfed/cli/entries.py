@@ -1,44 +1,42 @@
 """The entries of ``compare --algorithms``: class names, classes with arguments, and config files."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from plfed.cli.configs import find_config, options_of, read_config
 from plfed.cli.settings import Settings
-from plfed.study.folder import describe_setting
+from plfed.study.configs import label_of
 
 log = logging.getLogger("plfed")
 
 _OPTIMIZATION = ("optimizer", "lr_scheduler", "no_decay")
 _OF_THE_STUDY = (
-    "algorithms",
-    "seeds",
-    "grid",
-    "output",
-    "metric",
-    "jobs",
-    "shard",
-    "folds",
-    "select",
-    "search",
-    "trials",
+    *("algorithms", "seeds", "grid", "output", "metric", "jobs", "shard", "folds", "select", "search", "trials"),
+    *("vary", "baseline", "target", "mode", "dry_run"),
 )
 
 
-def read_entries(base: Settings, entries: Sequence[Any], args: Sequence[str]) -> dict[str, Settings]:
-    """Each entry's settings, under the shortest of its names that no other has. ``args`` is the command line."""
+class Entry(NamedTuple):
+    """An entry's settings, and the part of a config that it states itself, unless it is a file."""
+
+    settings: Settings
+    stated: dict[str, Any]
+
+
+def read_entries(base: Settings, entries: Sequence[Any], args: Sequence[str]) -> dict[str, Entry]:
+    """Each entry, under the shortest of its names that no other has. ``args`` is the command line."""
     found = [_from_file(base, entry, args) if _is_file(entry) else _inline(base, entry) for entry in entries]
-    named: dict[str, Settings] = {}
-    for names, settings in found:
-        taken = {name for others, other in found if other is not settings for name in others}
+    named: dict[str, Entry] = {}
+    for names, entry in found:
+        taken = {name for others, other in found if other is not entry for name in others}
         if (name := next((name for name in names if name not in taken), names[-1])) in named:
             raise ValueError(f"`algorithms` has {name} twice. Remove one, or give each a `name`.")
-        named[name] = settings
+        named[name] = entry
     return named
 
 
@@ -73,7 +71,7 @@ def _only(args: Sequence[str], groups: Sequence[str]) -> list[str]:
     return [piece for pair in pairs for piece in pair]
 
 
-def _from_file(base: Settings, file: str, args: Sequence[str]) -> tuple[list[str], Settings]:
+def _from_file(base: Settings, file: str, args: Sequence[str]) -> tuple[list[str], Entry]:
     """A file applies after ``--config`` and before the other options. One for other data lends its method alone."""
     if "algorithm" not in (keys := _keys(file)):
         raise ValueError(f"{file} names no `algorithm`. Add one, or pass the file as `--config`.")
@@ -86,10 +84,10 @@ def _from_file(base: Settings, file: str, args: Sequence[str]) -> tuple[list[str
     for group in ("algorithm", *groups):
         options[group] = own.options[group]
     path = Path(file)
-    return [class_name(own), path.stem, f"{path.parent.name} {path.stem}".strip()], Settings(options)
+    return [class_name(own), path.stem, f"{path.parent.name} {path.stem}".strip()], Entry(Settings(options), {})
 
 
-def _inline(base: Settings, entry: Any) -> tuple[list[str], Settings]:
+def _inline(base: Settings, entry: Any) -> tuple[list[str], Entry]:
     spec = {"class_path": entry} if isinstance(entry, str) else deepcopy(entry)
     name = spec.pop("name", None)
     if len(spec) == 1 and not spec.keys() & {"class_path", "algorithm", "init_args"}:
@@ -98,19 +96,9 @@ def _inline(base: Settings, entry: Any) -> tuple[list[str], Settings]:
     if not spec.keys() & {"class_path", "algorithm"}:
         raise ValueError(f"`algorithms` has {entry}. Give a name, or one with arguments, as in `Ditto: {{mu: 0.1}}`.")
     if "data" in spec:
-        raise ValueError(f"`algorithms` has {entry}, but the runs of a study share their data. Take `data` out.")
+        raise ValueError(f"`algorithms` has {entry}, but the algorithms share their data. Put `data` in `vary`.")
     config = spec if "algorithm" in spec else {"algorithm": spec}
     settings = base.updated(config)
     given = config["algorithm"].get("init_args") if isinstance(config["algorithm"], dict) else None
-    telling = f"{class_name(settings)} ({_in_short(given)})" if given else class_name(settings)
-    return [class_name(settings), telling] if name is None else [str(name)], settings
-
-
-def _in_short(arguments: Mapping[str, Any]) -> str:
-    def short(value: Any) -> Any:
-        if not isinstance(value, dict) or "class_path" not in value:
-            return value
-        inner = _in_short(value.get("init_args") or {})
-        return value["class_path"].rpartition(".")[2] + (f"({inner})" if inner else "")
-
-    return describe_setting({name: short(value) for name, value in arguments.items()})
+    telling = f"{class_name(settings)} ({label_of(given)})" if given else class_name(settings)
+    return [class_name(settings), telling] if name is None else [str(name)], Entry(settings, config)

@@ -23,10 +23,13 @@ def run_in_study(args: Sequence[str]) -> list[str]:
         raise FileNotFoundError(
             f"{options[given]} is no study. Give the folder of `plfed compare`, or a run as --config."
         )
-    from plfed.study.analysis.results import Results
+    from plfed.study.analysis.results import read_cells
 
     folder = Path(options[given]).expanduser()
-    entries = {entry.name: entry for entry in Results(folder).entries}
+    results, *others = read_cells(folder)
+    if others:
+        raise ValueError(f"{folder} has several cells. Give the folder of one of its runs as `--config`.")
+    entries = {entry.name: entry for entry in results.entries}
     name = options.get("--algorithm", next(iter(entries)) if len(entries) == 1 else None)
     if name not in entries:
         raise ValueError(

@@ -26,12 +26,13 @@ from plfed.data.samples.loaders import Unpacked, check_datamodules, unpack_datam
 from plfed.data.samples.samplers import Batching
 from plfed.data.transforms import Normalize
 from plfed.utils.checks import check_count, check_range
+from plfed.utils.configured import Configured
 from plfed.utils.seeding import numpy_generator, preserved_rng
 
 Augment = Callable[[Tensor, torch.Generator], Tensor]
 
 
-class FederatedDataModule(LightningDataModule):
+class FederatedDataModule(LightningDataModule, Configured):
     """Each client's training, validation and test data.
 
     Use :meth:`from_clients` for datasets that exist already, or subclass and implement :meth:`load_clients`.

@@ -1,9 +1,6 @@
 """Whether a score is better when higher. That is declared, known or given by the user, and never guessed."""
 
-import math
 import re
-from collections.abc import Mapping
-from typing import Any
 
 _HIGHER = (
     "accuracy acc auroc auc auprc precision recall sensitivity specificity f1 dice iou miou jaccard cindex c_index "
@@ -18,18 +15,14 @@ _NEGATED = re.compile(r"(^|[_/ .-])(neg|negative|minus|inverse)[_ -]")
 OVER_CLIENTS = re.compile("_(mean|worst10)$")
 
 
-def higher_is_better(name: str, scores: Mapping[str, Any] | None = None) -> bool | None:
-    """The direction of a standard score, or ``None``. ``scores`` show one that a metric declared, by their worst tenth.
+def higher_is_better(name: str) -> bool | None:
+    """The direction of a standard score, or ``None``.
 
     >>> [higher_is_better(name) for name in ("cherry_accuracy", "val/dice_loss", "accuracy_drop", "neg_loss")]
     [True, False, None, None]
     """
-    name = OVER_CLIENTS.sub("", name)
-    mean, worst = ((scores or {}).get(f"{name}_{end}", math.nan) for end in ("mean", "worst10"))
-    if math.isfinite(mean - worst) and not math.isclose(mean, worst):
-        return worst < mean
-    found = _KNOWN.search(name.lower())
-    return None if found is None or _NEGATED.search(name.lower()) else bool(found[3])
+    found = _KNOWN.search(name := OVER_CLIENTS.sub("", name.lower()))
+    return None if found is None or _NEGATED.search(name) else bool(found[3])
 
 
 def unknown_direction(name: str, option: str = "mode") -> str:

@@ -185,11 +185,16 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate_study(manifest: dict[str, Any]) -> dict[str, Any]:
-    """A study's manifest as today's format has it. Format 1 has one metric, and chose by its pooled score."""
+    """A study's manifest as today's format has it.
+
+    Format 1 has one metric, and chose by its pooled score. Formats 1 and 2 have one cell, and their grids chose by the
+    mean over seeds.
+    """
     version = manifest["format_version"]
     if version == 1:
         manifest = manifest | {"metrics": [manifest["metric"]] if manifest["metric"] else [], "select": "last"}
-    return {"pooled": version == 1} | manifest
+    later = {"mode": None, "baseline": None, "target": None, "vary": {}}
+    return later | {"pooled": version == 1, "per_seed": version > 2} | manifest
 
 
 def revision_of_study(manifest: Mapping[str, Any]) -> int:

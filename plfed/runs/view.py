@@ -13,6 +13,7 @@ from plfed.metrics import directions
 from plfed.runs.run import Run
 from plfed.scoring import accumulation
 from plfed.scoring.client_models import ClientModels
+from plfed.scoring.scoring import directions_seen
 
 
 class RunView:
@@ -82,11 +83,9 @@ class RunView:
     def higher_is_better(self, name: str) -> bool | None:
         """The direction of the score with this full name, or ``None`` if it is neither declared nor a standard one."""
         metrics = accumulation.named_metrics(self._simulation.model.module.configure_metrics())
-        metric = metrics.get(directions.OVER_CLIENTS.sub("", name.split("/", 2)[-1]))
-        if metric is not None and metric.higher_is_better is not None:
-            return metric.higher_is_better
-        latest = next((row for row in reversed(self.history) if name in row), None)
-        return False if name.endswith("_std") else directions.higher_is_better(name, latest)
+        plain = directions.OVER_CLIENTS.sub("", name.split("/", 2)[-1])
+        declared = metrics[plain].higher_is_better if plain in metrics else directions_seen(self._simulation).get(plain)
+        return not name.endswith("_std") and (directions.higher_is_better(name) if declared is None else declared)
 
     @property
     def _run(self) -> Run:

@@ -38,12 +38,14 @@ def named_metrics(configured: Metrics) -> dict[str, Metric]:
 
 
 def spread(name: str, values: Sequence[float] | np.ndarray, higher: bool | None) -> dict[str, float]:
-    """The mean over clients, its standard deviation (of the population) and, given a direction, the worst tenth's."""
+    """The mean over clients, its standard deviation (of the population), and the mean of the worst tenth.
+
+    That is the lowest tenth, unless lower is known to be better.
+    """
     ordered, tenth = np.sort(values), math.ceil(len(values) / 10)
     with np.errstate(invalid="ignore", over="ignore"):
-        figures = ordered.mean(), ordered.std(), (ordered[:tenth] if higher else ordered[-tenth:]).mean()
-    ends = ("mean", "std") if higher is None else ("mean", "std", "worst10")
-    return {f"{name}_{end}": float(value) for end, value in zip(ends, figures, strict=False)}
+        figures = ordered.mean(), ordered.std(), (ordered[-tenth:] if higher is False else ordered[:tenth]).mean()
+    return {f"{name}_{end}": float(value) for end, value in zip(("mean", "std", "worst10"), figures, strict=True)}
 
 
 def scalars_of(name: str, result: Any) -> Iterator[tuple[str, Tensor | None]]:
@@ -182,7 +184,7 @@ class ScoreTable:
             column.pooled = float(column.values[0]) if len(column.values) else None
         for name, value in self.pooled.items():
             if name not in found and not math.isnan(value):
-                found[name] = Column(np.empty(0, int), np.empty(0), True, value, 0)
+                found[name] = Column(np.empty(0, int), np.empty(0), higher_is_better(name), value, 0)
         return found
 
     def _column(self, name: str, reduction: str, entries: np.ndarray, higher: bool | None) -> Column:

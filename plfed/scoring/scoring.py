@@ -47,6 +47,7 @@ class _History:
     memory: Memory = field(default_factory=Memory)
     stacks: bool = True
     said: set[Any] = field(default_factory=set)
+    directions: dict[str, bool | None] = field(default_factory=dict)
 
 
 _HISTORIES: WeakKeyDictionary[Runtime, _History] = WeakKeyDictionary()
@@ -76,6 +77,11 @@ def score(models: ClientModels, split: str, label: str | None = None) -> Scores:
     scores = Scores.of(named, ids, np.flatnonzero(sizes))
     models.check_for_divergence(scores.overall)
     return scores
+
+
+def directions_seen(simulation: Simulation) -> dict[str, bool | None]:
+    """Whether higher is better, for each score so far. A metric that a step logs declares that only then."""
+    return _HISTORIES.get(simulation.runtime, _History()).directions
 
 
 def _blocks(simulation: Simulation, sizes: np.ndarray) -> list[list[int]]:
@@ -134,6 +140,7 @@ class _Pass:
             model.seed(derive_seed(self._simulation.options.seed, model.rounds.current, self._step))
             self._epochs.pool(ranks, self._shared if self.is_shared else None)
         columns = self._table.columns(ranks, self._count == 1)
+        self._history.directions |= {name: column.higher for name, column in columns.items()}
         if ranks.rank == 0:
             self._report(columns)
         return columns

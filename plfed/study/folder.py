@@ -1,26 +1,33 @@
 """A study's folder: the runs that it should hold, and how far each has come."""
 
 import json
+import logging
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import combinations, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from plfed.runs.folder import PYTHON_NOTE, is_run_folder
 from plfed.runs.migration import Migration, migrate_study, revision_of_study
-from plfed.study.configs import Config, key_paths, with_setting
+from plfed.study.configs import Config, key_paths, value_of, with_setting
 from plfed.utils.atomic import replace_file
 from plfed.utils.checks import check_choice
 from plfed.utils.configured import differences
 from plfed.utils.locks import file_lock
 
-FORMAT_VERSION = 2
+log = logging.getLogger("plfed")
+
+FORMAT_VERSION = 3
 MANIFEST, OUTCOME, CHOICES = "study.json", "outcome.json", "trial.json"
 ASSESSMENT, TERMS = "assessment.json", "terms.safetensors"
+DIVERGED = "DivergenceError"  # How the error of a run that diverged begins.
+_EDITED = "its code was edited"
 # The trainer's settings that change where and how fast a run goes, and its results by rounding at most.
 _INCIDENTAL = (
     *("accelerator", "devices", "num_nodes", "executor", "cohort_memory", "state_memory", "timeout", "logger"),
@@ -38,6 +45,8 @@ class Trial:
         fold: The fold that it tests on, from 1.
         number: Its place in its search, from 1.
         space: The range or the choices of each option of its search.
+        cell: The value of each varied key that applies to it. It stands in every cell that has these.
+        code: The digest of the user's own code behind it.
     """
 
     algorithm: str
@@ -47,10 +56,13 @@ class Trial:
     fold: int | None = None
     number: int | None = None
     space: dict[str, Any] = field(default_factory=dict)
+    cell: dict[str, Any] = field(default_factory=dict)
+    code: str = ""
 
     def __str__(self) -> str:
         places = (f"{name} {value}" for name, value in (("fold", self.fold), ("trial", self.number)) if value)
-        return ", ".join(filter(None, [self.algorithm, describe_setting(self.setting), f"seed {self.seed}", *places]))
+        setting = describe_setting(self.cell | self.setting)
+        return ", ".join(filter(None, [self.algorithm, setting, f"seed {self.seed}", *places]))
 
 
 Planned = Sequence[tuple[Trial, Config]]
@@ -58,18 +70,43 @@ Planned = Sequence[tuple[Trial, Config]]
 
 @dataclass
 class Design:
-    """What a study tabulates, and how it chooses. The first of ``metrics`` chooses settings and the best round."""
+    """What a study tabulates, and how it chooses. The first of ``metrics`` chooses settings and the best round.
+
+    Attributes:
+        vary: The values of each varied key, as they are shown.
+        pooled: Whether a ranking score chooses by its pooled value, and not by its client mean.
+        per_seed: Whether each seed of a grid chooses for itself, and not by the mean over seeds.
+    """
 
     metrics: list[str] = field(default_factory=list)
     select: str = "last"
+    mode: str | None = None
+    baseline: str | None = None
+    target: float | None = None
+    vary: dict[str, list[Any]] = field(default_factory=dict)
     pooled: bool = False
+    per_seed: bool = True
 
     def __post_init__(self) -> None:
         check_choice("select", self.select, ("last", "best"))
+        check_choice("mode", self.mode, (None, "min", "max"))
+        if self.target is not None and not (isinstance(self.target, int | float) and math.isfinite(self.target)):
+            raise ValueError(f"`target` is {self.target!r}. Give a score to reach, such as 0.8.")
+
+    @property
+    def cells(self) -> list[dict[str, Any]]:
+        """Each combination of the varied values. A study that varies nothing has one cell."""
+        return [dict(zip(self.vary, values, strict=True)) for values in product(*self.vary.values())]
 
     @property
     def scored_round(self) -> str:
-        return "the last" if self.select == "last" else f"the best by {(self.metrics or ['the first metric'])[0]}"
+        metric = (self.metrics or ["the first metric"])[0] + f" ({self.mode})" * bool(self.mode)
+        return "the last" if self.select == "last" else f"the best by {metric}"
+
+    def check_baseline(self, trials: Sequence[Trial]) -> None:
+        names = list(dict.fromkeys(trial.algorithm for trial in trials))
+        if self.baseline not in (None, *names):
+            raise ValueError(f"`baseline` is {self.baseline!r}. Choose one of the algorithms: {', '.join(names)}.")
 
 
 def describe_setting(setting: Mapping[str, Any]) -> str:
@@ -117,7 +154,7 @@ def read_study(folder: Path) -> tuple[list[Trial], Design]:
         manifest = migrate_study(json.loads((folder / MANIFEST).read_bytes()))
         if (version := manifest["format_version"]) <= FORMAT_VERSION:
             trials = [as_proposed(folder, Trial(**run)) for run in manifest["runs"]]
-            return trials, Design(manifest["metrics"], manifest["select"], manifest["pooled"])
+            return trials, Design(**{own.name: manifest[own.name] for own in fields(Design)})
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{folder / MANIFEST} is damaged. Repeat the `plfed compare` command to renew it.") from error
     raise ValueError(f"{folder} has format version {version}, which this release does not read. Upgrade plfed.")
@@ -138,13 +175,38 @@ def with_stored_defaults(planned: Planned, folder: Path) -> Planned:
     for trial, config in planned:
         old = stored.get(trial.folder) or alike.get(trial.folder.partition("/seed-")[0])
         kept = Migration(revision, trial.seed).config(config, old or next(iter(alike.values()), None))
-        runs.append((trial, with_setting(kept, trial.setting) if kept != config else config))
+        varied = {key: value for key in trial.cell if (value := value_of(config, key)) is not None}
+        runs.append((trial, with_setting(kept, varied | trial.setting) if kept != config else config))
     return runs
 
 
-def lay_out(folder: Path, planned: Planned, design: Design, complete: Callable[[Config], Config] = dict) -> None:
-    """Give each run a folder with its config. Nothing is changed if a finished run has other settings.
+def with_earlier_runs(planned: Planned, folder: Path, complete: Callable[[Config], Config]) -> Planned:
+    """The runs, each in the folder of an equal one, if that was trained before some of the keys were varied."""
 
+    def placed(trial: Trial, config: Config) -> Trial:
+        top, *rest = trial.folder.split("/")
+        keys, tail = dict(zip(sorted(trial.cell), rest, strict=False)), rest[len(trial.cell) :]
+        for kept in (own for count in range(len(keys), -1, -1) for own in combinations(keys, count)):
+            earlier = as_proposed(folder, replace(trial, folder="/".join([top, *map(keys.__getitem__, kept), *tail])))
+            if len(kept) == len(keys) and (folder / trial.folder / "config.yaml").exists():
+                break
+            if (old := saved_config(folder / earlier.folder)) is not None:
+                own = with_setting(config, earlier.setting)
+                dropped = ["trainer.max_rounds" if key == "config" else key for key in keys if key not in kept]
+                same = all(value_of(old, key) == value_of(own, key) for key in dropped)
+                if same and not _other_config(old, own, complete):
+                    return replace(trial, folder=earlier.folder)
+        return trial
+
+    return [(placed(trial, config) if trial.cell else trial, config) for trial, config in planned]
+
+
+def lay_out(
+    folder: Path, planned: Planned, design: Design, complete: Callable[[Config], Config] = dict, dry_run: bool = False
+) -> int:
+    """Give each run a folder with its config, and return how many are still to be trained.
+
+    Nothing is changed if a finished run has other settings. One whose code was edited is set aside and starts again.
     ``complete`` adds to a stored config the defaults of the options that came with later releases.
     """
     if is_run_folder(folder):
@@ -152,42 +214,65 @@ def lay_out(folder: Path, planned: Planned, design: Design, complete: Callable[[
     others = [path for name in ("table.*", "settings.csv", "clients.tex") for path in folder.glob(name)]
     if folder.is_file() or (others and not (folder / MANIFEST).exists()):
         raise FileExistsError(f"{[*others, folder][0]} is not from a study. Choose a new folder as `--output`.")
+    if dry_run:
+        return sum(_compared(folder, *run, design, complete).is_due for run in planned)
     folder.mkdir(parents=True, exist_ok=True)
     with study_lock(folder):
-        runs = []
-        for blank, base in planned:
-            trial = as_proposed(folder, blank)
-            home, old = folder / trial.folder, saved_config(folder / trial.folder)
-            changed = [] if old is None else _other_choices(home, trial, design)
-            config = with_setting(base, trial.setting) if trial.number and not changed else base
-            if (changed := changed or _other_config(old, config, complete)) and is_finished(home):
-                raise FileExistsError(
-                    f"{home} was run with other settings: {'; '.join(changed[:4])}. Use those, or choose another "
-                    "`--output`."
-                )
-            runs.append((blank if changed else trial, home, old, config, changed))
-        for trial, home, old, config, changed in runs:
-            if changed and is_run_folder(home):
-                home.rename(home.with_name(f"{home.name}-unfinished-{time.time_ns()}"))
-            if changed or (old and old["trainer"]["max_rounds"] < config["trainer"]["max_rounds"]):
+        runs = [_compared(folder, *run, design, complete) for run in planned]
+        for name in dict.fromkeys(run.trial.algorithm for run in runs if run.changes == [_EDITED]):
+            log.warning("The code of %s has changed, so it is trained again. Its earlier runs are set aside.", name)
+        for trial, old, config, changes, is_due in runs:
+            home = folder / trial.folder
+            if changes and is_run_folder(home):
+                home.rename(home.with_name(f"{home.name}-earlier-{time.time_ns()}"))
+            if changes or (is_due and is_finished(home)):
                 (home / OUTCOME).unlink(missing_ok=True)
-            if changed:
+            if changes:
                 (home / CHOICES).unlink(missing_ok=True)
                 (home / "config.yaml").unlink(missing_ok=True)
-            if (changed or old != config) and not is_finished(home) and (trial.setting or trial.number is None):
+            if (changes or old != config) and is_due and (trial.setting or trial.number is None):
                 write_run(folder, trial, config, design)
-        listed = [asdict(trial) for trial, _ in planned]
-        manifest = {"format_version": FORMAT_VERSION, "metrics": design.metrics, "select": design.select}
-        manifest["revision"] = revision_of_study(read_json(folder / MANIFEST))
-        replace_file(folder / MANIFEST, json.dumps(manifest | {"runs": listed}, indent=1, ensure_ascii=False) + "\n")
+            elif old and not changes and trial.code and "code" not in (choices := read_json(home / CHOICES)):
+                replace_file(home / CHOICES, json.dumps(choices | {"code": trial.code}, indent=2) + "\n")
+        manifest = {"format_version": FORMAT_VERSION, "revision": revision_of_study(read_json(folder / MANIFEST))}
+        manifest |= asdict(design) | {"runs": [asdict(trial) for trial, _ in planned]}
+        replace_file(folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False) + "\n")
+    return sum(run.is_due for run in runs)
+
+
+class _Compared(NamedTuple):
+    """A planned run beside what its folder holds."""
+
+    trial: Trial
+    old: Config | None
+    config: Config
+    changes: list[str]
+    is_due: bool
+
+
+def _compared(
+    folder: Path, blank: Trial, base: Config, design: Design, complete: Callable[[Config], Config]
+) -> _Compared:
+    trial, old = as_proposed(folder, blank), saved_config(home := folder / blank.folder)
+    if read_json(home / CHOICES).get("code", trial.code) != trial.code:
+        return _Compared(blank, old, base, [_EDITED], True)
+    changes = [] if old is None else _other_choices(home, trial, design)
+    config = with_setting(base, trial.setting) if trial.number and not changes else base
+    if (changes := changes or _other_config(old, config, complete)) and is_finished(home):
+        raise FileExistsError(
+            f"{home} was run with other settings: {'; '.join(changes[:4])}. Use those, or choose another `--output`."
+        )
+    longer = old is not None and old["trainer"]["max_rounds"] < config["trainer"]["max_rounds"]
+    return _Compared(blank if changes else trial, old, config, changes, longer or not is_finished(home))
 
 
 def write_run(folder: Path, trial: Trial, config: Config, design: Design) -> None:
-    """Write what a run is to be: its config and, where they apply, its search's proposal and the round to score."""
+    """Write what a run is to be: its config and, where they apply, its search's proposal, its round and its code."""
     (home := folder / trial.folder).mkdir(parents=True, exist_ok=True)
     replace_file(home / "config.yaml", config_text(config))
-    if trial.number is not None or design.select != "last":
+    if trial.number is not None or design.select != "last" or trial.code:
         choices = {"setting": trial.setting, "space": trial.space, "scored_round": design.scored_round}
+        choices |= {"code": trial.code} if trial.code else {}
         replace_file(home / CHOICES, json.dumps(choices, indent=2, ensure_ascii=False) + "\n")
 
 

@@ -1,5 +1,6 @@
 import pytest
 from lightning.pytorch import callbacks as lightning_callbacks
+from torchmetrics import MeanMetric
 
 from plfed.algorithms import FedAvg
 from plfed.callbacks import Callback, EarlyStopping, ModelCheckpoint
@@ -84,9 +85,22 @@ def test_another_scores_direction_is_never_guessed(name):
     with pytest.raises(ValueError, match=f"higher val/personal/{name} is better. Set `mode`"):
         fit(FedAvg(), 2, "stopped", model=Logs(name), callbacks=EarlyStopping(name))
     fitted = fit(FedAvg(), 2, model=Logs(name))
-    assert f"val/personal/{name}_worst10" not in fitted.history[-1]
     with pytest.raises(FileNotFoundError):
         fitted.validate(ckpt_path="best")
+
+
+def test_a_logged_metric_declares_its_direction():
+    class Declared(Scripted):
+        def __init__(self):
+            super().__init__()
+            self.cosy = MeanMetric()
+            vars(self.cosy)["higher_is_better"] = True
+
+        def validation_step(self, batch, batch_idx):
+            self.cosy.update(VAL[self.current_round - 1])
+            self.log("cosy", self.cosy)
+
+    assert fit(FedAvg(), 6, model=Declared(), callbacks=EarlyStopping("cosy", patience=1)).current_round == 3
 
 
 def test_what_cannot_be_monitored_is_refused():

@@ -3,11 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from plfed.cli.planning import plan_trials
+from plfed.cli.planning import Configs
 from plfed.cli.settings import Settings
+from plfed.study.running.planning import Scope, plan
 from plfed.study.running.runner import own_share
 from tests.cli.helpers import TINY, config, rows, run, scores, snapshot, summary
 
+pytestmark = pytest.mark.usefixtures("no_report")
 ACCIDENT = "--trainer.callbacks tests.cli.own.Accident --trainer.callbacks.round 2"
 
 
@@ -19,8 +21,8 @@ def finished():
     return sorted(path.parent.relative_to("s").as_posix() for path in Path("s").rglob("summary.json"))
 
 
-def planned(algorithms, base="{}", grid=None):
-    trials = plan_trials(Settings.read(base), algorithms, [0], grid or {})
+def planned(algorithms, base="{}", **scope):
+    trials = plan(Configs(Settings.read(base), algorithms), Scope([0], **scope), 0)
     return {str(trial).removesuffix(", seed 0"): config for trial, config in trials}
 
 
@@ -162,6 +164,48 @@ def test_a_studys_config_may_list_config_files(monkeypatch):
     assert (own["algorithm"]["init_args"]["mu"], own["trainer"]["max_rounds"]) == (0.25, 2)
 
 
+def test_an_entry_keeps_what_it_sets_and_the_closest_key_wins():
+    entries = [
+        "FedProx",
+        {"name": "NoPull", "FedProx": {"mu": 0}},
+        "Ditto",
+        {"algorithm": "FedPer", "optimizer": "SGD"},
+    ]
+    grid = {"algorithm.mu": 1, "Ditto.mu": 2, "model.lr": 0.3, "NoPull.model.lr": 0.4, "optimizer.lr": 0.5}
+    found = planned(entries, grid=grid)
+    assert list(found) == ["FedProx, mu=1, lr=0.3", "NoPull, lr=0.4", "Ditto, mu=2, lr=0.3", "FedPer, lr=0.5"]
+    assert found["NoPull, lr=0.4"]["algorithm"]["init_args"]["mu"] == 0
+    assert found["FedPer, lr=0.5"]["optimizer"]["init_args"]["lr"] == 0.5
+
+
+def test_tuning_that_would_turn_a_files_ablation_into_the_method_is_refused():
+    Path("ablation.yaml").write_text("algorithm: {class_path: FedProx, init_args: {mu: 0}}")
+    with pytest.raises(ValueError, match="would make FedProx and ablation the same"):
+        planned(["FedProx", "ablation.yaml"], grid={"algorithm.mu": [1, 2]})
+
+
+def test_an_entry_may_name_classes_by_their_import_paths():
+    adam = "{class_path: torch.optim.Adam, init_args: {lr: 0.01}}"
+    entries = f"[FedAvg: {{server_optimizer: {adam}}}, {{name: Adam, algorithm: FedAvg, optimizer: {adam}}}]"
+    assert not run(
+        f"compare {TINY} --algorithms '{entries}' --grid '{{Adam.optimizer.eps: 0.1}}' --seeds 0 --output s"
+    ).failed
+    assert config("s/Adam/eps=0.1/seed-0")["optimizer"]["init_args"]["lr"] == 0.01
+
+
+def test_a_varied_config_lies_under_what_an_entry_sets():
+    Path("wide.yaml").write_text("data: SyntheticClusters\nmodel: {init_args: {hidden: [9]}}\ntrainer: {max_rounds: 7}")
+    normed = {"algorithm": "FedBN", "model": {"init_args": {"batch_norm": True}}, "trainer": {"max_rounds": 2}}
+    vary = {"config": ["wide.yaml", {"name": "images", "model": "CNN"}], "trainer.participation": [0.5]}
+    found = list(planned(["FedAvg", normed], vary=vary).values())
+    assert [own["data"]["class_path"].rpartition(".")[2] for own in found] == ["SyntheticClusters"] * 2 + ["Digits"] * 2
+    assert [own["model"]["class_path"].rpartition(".")[2] for own in found] == ["MLP", "MLP", "CNN", "CNN"]
+    assert [own["model"]["init_args"]["batch_norm"] for own in found] == [False, True, False, True]
+    assert [(own["trainer"]["max_rounds"], own["trainer"]["participation"]) for own in found] == [
+        (rounds, 0.5) for rounds in (7, 2, 30, 2)
+    ]
+
+
 def test_a_grid_applies_an_algorithms_argument_where_it_exists():
     found = planned(["Local", "Ditto", "FedProx"], grid={"algorithm": {"mu": [1, 2]}, "FedProx.epochs": 3})
     assert list(found) == ["Local", "Ditto, mu=1", "Ditto, mu=2", "FedProx, mu=1, epochs=3", "FedProx, mu=2, epochs=3"]
@@ -180,6 +224,12 @@ def test_a_grid_applies_an_algorithms_argument_where_it_exists():
         ("--algorithms [Local] --grid '{model.lrr: [1, 2]}'", "'lrr' is not accepted"),
         ("--algorithms [Local] --grid '{data.partition.alpha: [1, 2]}'", "share their data"),
         ("--algorithms [Local] --optimizer SGD --grid '{model.lr: [1, 2]}'", "Use optimizer.lr"),
+        ("--algorithms '[FedProx: {mu: 0}]' --grid '{FedProx.mu: [1, 2]}'", "keeps the values that it sets"),
+        ("--algorithms [Local] --vary '{trainer.seed: [1, 2]}'", "Use `algorithms`, `seeds`"),
+        ("--algorithms [Local] --vary '{model.lr: [1, 1.0]}'", "twice"),
+        ("--algorithms [Local] --vary '{model.lr: []}'", "no values"),
+        ("--algorithms [Local] --vary '{model.lr: [1]}' --grid '{model.lr: [2]}'", "in both"),
+        ("--algorithms [Local] --baseline FedAvg", "Choose one of the algorithms: Local"),
         ("--algorithms [Local] --shard 3/2", "from 1/n to n/n"),
         ("--algorithms [Local] --jobs 0", "`jobs` is 0"),
     ],

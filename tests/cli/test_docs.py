@@ -1,5 +1,6 @@
 """Runs the pages' blocks in order, with few rounds. Those marked ``sh`` need a cluster, time or other files."""
 
+import json
 import os
 import shlex
 from pathlib import Path
@@ -57,7 +58,7 @@ def test_the_comparing_page(monkeypatch):
     monkeypatch.setattr("plfed.cli.comparing.run_trials", lambda *_: None)
     follow("comparing.md")
     assert [row["unfinished"] for row in rows("study/table.csv")] == ["3"] * 5
-    assert len(rows("tuned/settings.csv")) == 2 + 4
+    assert len(json.loads(Path("paper/study.json").read_text())["runs"]) == 192
 
 
 def test_the_page_on_using_models():

@@ -150,8 +150,7 @@ def test_what_steps_log_is_averaged_over_samples():
     assert trainer.history[0]["train/label"] == pytest.approx(train.mean().item())
     assert scores["test/personal/label"] == pytest.approx(test.mean().item())
     largest = [d.tensors[0].max().item() for d in data.clients.test.values()]
-    assert scores["test/personal/largest_mean"] == pytest.approx(sum(largest) / len(largest))
-    assert "test/personal/largest_worst10" not in scores  # Nothing says which end is the worse.
+    assert scores["test/personal/largest_worst10"] == pytest.approx(min(largest))
 
 
 def test_a_lightning_hook_that_would_never_run_is_reported():

@@ -29,6 +29,7 @@ def write_study(runs, metric="accuracy", higher=True, folder=Path("s")):
         clients = [{"client": client, "train_samples": 5, name: value} for client, value in scores.items()]
         home.write_results(summary | {f"val/personal/{metric}": validation}, clients)
         home.write_metrics([{"round": i, f"val/personal/{metric}": validation * i / 2, **costs} for i in (1, 2)])
+        (home.path / ASSESSMENT).write_text(json.dumps({"higher_is_better": {metric: higher}}))
         record_outcome(home.path)
     return folder
 

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from scipy import signal
 
 from plfed.runs.folder import RunFolder
 from plfed.study import load_study
 from plfed.study.analysis.intervals import Estimate
-from plfed.study.analysis.results import Results
+from plfed.study.analysis.results import read_cells
+from plfed.study.reporting.caveats import _late_rise
 from plfed.study.reporting.findings import findings
 from plfed.study.units import PERCENT
 from tests.cli.helpers import rows, summary
@@ -30,6 +32,14 @@ def test_a_curve_that_is_still_rising(curve, flagged):
     home.write_results(summary(home.path) | {"round": 30}, rows(home.path / "clients.csv"))
     home.write_metrics([{"round": r, "val/personal/accuracy": own} for r, own in zip(ROUNDS, curve, strict=True)])
     assert any("still improving under FedAvg" in note for note in load_study("s").notes) == flagged
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.8])
+@pytest.mark.parametrize("rounds", [30, 200])
+def test_at_most_about_one_flat_curve_in_twenty_seems_to_rise(correlation, rounds):
+    noise = np.random.default_rng(0).normal(size=(400, rounds))
+    curves = signal.lfilter([1], [1, -correlation], noise)
+    assert np.mean([_late_rise(curve) > 0 for curve in curves]) < 0.07
 
 
 @pytest.mark.parametrize(("values", "best", "end"), [((1, 2, 3), 1, "low"), ((1, 2, 3), 2, None), ((0, 1), 0, None)])
@@ -77,7 +87,7 @@ def test_only_a_method_that_helps_beyond_chance_is_named(helped, harmed, named):
     folder = write_study([(name, {}, 0, 0.5, dict(zip(ids, own, strict=True))) for name, own in right.items()])
     for number, own in enumerate(right.values()):
         write_terms(folder / f"run-{number}", ids, own[:, None].repeat(10, 1))
-    results = Results(folder)
+    [results] = read_cells(folder)
     assert [results.gains(results.entries[1]).share(own) for own in ("helped", "harmed")] == [
         helped / 100,
         harmed / 100,

@@ -7,13 +7,17 @@ from pathlib import Path
 import pytest
 
 from plfed.study import load_study
+from plfed.study.reporting.overview import Overview
 from tests.cli.helpers import TINY, config, rows, run, scores
 
+pytestmark = pytest.mark.usefixtures("no_report")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 COMMANDS = {
     1: f"compare {TINY} --trainer.participation 0.5 --algorithms [Local,Ditto] --grid '{{Ditto.mu: [0.1, 1]}}'",
     2: f"compare {TINY} --algorithms [Local,Ditto] --folds 2 --select best --trials 2 "
     "--search '{Ditto.mu: {low: 0.1, high: 1}}'",
+    3: f"compare {TINY} --algorithms [FedAvg,Local] --seeds [0,1] --baseline Local --target 0.5 "
+    "--vary '{trainer.participation: [0.5, 1]}' --trainer.enable_checkpointing false",
 }
 
 
@@ -29,16 +33,17 @@ def test_a_stored_study_gives_its_stored_table_and_a_report(version):
     stored, study = rows("s/table.csv"), load_study("s")
     for row, found in zip(stored, study.table.to_dict("records"), strict=True):
         assert (found["algorithm"], found["setting"]) == (row["algorithm"], row["setting"])
-        numbers = {key: float(value) for key, value in list(row.items())[3:] if value}
+        numbers = {
+            key: float(value) for key, value in row.items() if value and key not in ("algorithm", "setting", "status")
+        }
         assert {key: found[key] for key in numbers} == pytest.approx(numbers)
-    assert "Gain over Local" in study.report().read_text(encoding="utf-8")
+    assert "Gain over Local" in Overview(study.folder).markdown()
+    assert version == 3 or "Gain over Local" in study.report().read_text(encoding="utf-8")
 
 
 def test_a_study_of_format_1_gains_intervals_and_continues_with_the_local_that_it_had():
     unpack(1)
     before, command = scores("s/Local/seed-0"), f"{COMMANDS[1]} --output s"
-    with pytest.raises(FileExistsError, match="everyone was None and is now True"):
-        run(f"{command} --seeds 0 --algorithms '[Local: {{everyone: true}}, Ditto]'")
     assert not run(f"{command} --seeds 0").failed
     assert scores("s/Local/seed-0") == before
     assert load_study("s").clients.query("algorithm == 'Ditto'")["gain_low"].notna().all()
@@ -46,7 +51,10 @@ def test_a_study_of_format_1_gains_intervals_and_continues_with_the_local_that_i
     assert not run(f"{command} --seeds 0 --trainer.max_rounds 3").failed
     assert config("s/Local/seed-0")["algorithm"]["init_args"]["everyone"] is None
     assert "only when it was sampled" in Path("s/table.md").read_text(encoding="utf-8")
-    run(f"fit {TINY} --trainer.participation 0.5 --data.val_fraction 0.2 --algorithm Local --trainer.max_rounds 3")
+    run(
+        f"fit {TINY} --trainer.participation 0.5 --data.val_fraction 0.2 --algorithm Local --algorithm.everyone false "
+        "--trainer.max_rounds 3"
+    )
     assert scores("s/Local/seed-0") == pytest.approx(scores(next(Path("runs").iterdir())), abs=1e-5)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from plfed.study import write_report
-from plfed.study.analysis.results import Results
+from plfed.study.analysis.results import read_cells
 from plfed.study.figures.comparisons import Plotter
 from plfed.study.units import PERCENT
 from tests.cli.helpers import HOSTILE, TABLE, TINY, run, summary, write_visits
@@ -34,7 +34,6 @@ PROBE = """<iframe src="s/report.html" width=1200></iframe><iframe src="s/report
 def test_the_page_in_chromium(tmp_path):
     write_visits("visits.csv", sites=[*HOSTILE, ATTACK[:28]], count=15, labels=["$x^$", ATTACK])
     run(f"compare {TABLE} --algorithms [Local,FPFC] --seeds [0,1] --grid '{{FPFC.lam: [0.5, 1]}}' --output s")
-    run("report s")
     Path("probe.html").write_text(PROBE)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync allow-file-access-from-files dump-dom"
@@ -45,7 +44,10 @@ def test_the_page_in_chromium(tmp_path):
         assert seen["images"] == [2000] * 6
         assert seen["scripts"] == seen["overflow"] == seen["broken"] == 0
         assert sorted(seen["clients"]) == sorted([*HOSTILE, ATTACK[:28]])
-        assert " ".join(seen["sections"]) == "notes results curves spread clients partition clusters settings config"
+        assert (
+            " ".join(seen["sections"])
+            == "notes results curves spread clients partition clusters settings config protocol"
+        )
 
 
 def test_a_single_run_against_a_baseline():
@@ -80,7 +82,9 @@ def test_a_study_in_which_everything_failed_says_so():
 
 
 def test_curves_are_the_mean_and_the_range_of_the_seeds_against_running_costs():
-    results = Results(write_study([("FedAvg", {}, seed, value, {"a": 0.5}) for seed, value in enumerate([0.4, 0.8])]))
+    [results] = read_cells(
+        write_study([("FedAvg", {}, seed, value, {"a": 0.5}) for seed, value in enumerate([0.4, 0.8])])
+    )
     panels = Plotter(results, PERCENT, {"FedAvg": "red"}).curves().axes
     for axes, costs in zip(panels, ([1, 2], [1, 2], [1000, 2000]), strict=True):
         np.testing.assert_allclose(axes.lines[0].get_data(), [costs, [30, 60]])

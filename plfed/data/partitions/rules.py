@@ -14,6 +14,7 @@ from plfed.data.io.files import natural_key
 from plfed.data.partitions.allocation import Rows, apportion, deal, deal_in_proportion, group_rows
 from plfed.data.partitions.splits import HoldOut, divide
 from plfed.utils.checks import check_count, check_positive, check_range
+from plfed.utils.configured import Configured
 from plfed.utils.seeding import numpy_generator
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class Samples:
         return Samples(dataset, labels, owners, positions, groups)
 
 
-class Partition:
+class Partition(Configured):
     """Deals samples to clients. A subclass implements :meth:`assign`."""
 
     def assign(self, samples: Samples, rng: RandomState) -> Rows:

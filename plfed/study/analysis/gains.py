@@ -29,6 +29,7 @@ class Gains:
             for other in theirs:
                 if _data(run) == _data(other):
                     folds = [self._fold(*pair) for pair in zip(run.parts, other.parts, strict=True)]
+                    folds = [own.assign(**_widest(own)) for own in folds] if len(folds) > 1 else folds
                     if len(clients := pd.concat(folds)):
                         self.seeds[run.seed] = self._with_ends(_weighted(clients, clients["samples"].fillna(1)))
 
@@ -112,7 +113,7 @@ def _weighted(rows: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
 
 
 def _widest(clients: pd.DataFrame) -> dict[str, pd.Series]:
-    """A client with no terms counts as a single sample, whose difference is the client's gain."""
+    """A client, or its fold, with no terms counts as a single sample, whose difference is its gain."""
     return {name: clients[name].fillna(clients["gain"] ** power) for power, name in enumerate(_SUMS)}
 
 

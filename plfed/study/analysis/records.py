@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from plfed.runs.csv_files import read_csv
+from plfed.runs.csv_files import columns_of, read_csv
 from plfed.runs.migration import migrate_summary
 from plfed.scoring.accumulation import spread
-from plfed.study.criteria import direction, scored_metrics
+from plfed.study.criteria import direction, first_metric, plain_name, scored_metrics
 from plfed.study.folder import ASSESSMENT, TERMS, read_json
 
 _COSTS = ("seconds", "bytes_up", "bytes_down")
@@ -93,6 +93,18 @@ class RunRecord(Record):
     @cached_property
     def _rounds(self) -> list[dict[str, str]]:
         return read_csv(self.folder / "metrics.csv")[: self.last_round]
+
+    @property
+    def round_columns(self) -> list[str]:
+        return columns_of(self._rounds)
+
+    def orient(self, metrics: Sequence[str], mode: str | None) -> None:
+        """Give the first metric the direction that the user chose, and the worst tenth that follows from it."""
+        for split in ("test", "val") if mode else ():
+            metric = plain_name(first_metric(metrics, [self.summary], split))
+            self.summary["higher_is_better"][metric] = mode == "max"
+            if values := list(self.by_client(name := f"{split}/personal/{metric}").values()):
+                self.summary |= spread(name, values, mode == "max")
 
     def by_round(self, name: str) -> np.ndarray:
         return np.array([row.get(name, "nan") for row in self._rounds], dtype=float)
@@ -175,7 +187,7 @@ def _add_spread(record: Record, like: Mapping[str, Any]) -> None:
     split = "test" if scored_metrics([record.summary], "test") else "val"
     for metric in scored_metrics([record.summary], split):
         if values := list(record.by_client(name := f"{split}/personal/{metric}").values()):
-            record.summary |= spread(name, values, direction([like], metric) > 0)
+            record.summary |= spread(name, values, {1: True, -1: False}.get(direction([like], metric)))
 
 
 def _summary(folder: Path) -> dict[str, Any]:

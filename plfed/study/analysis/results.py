@@ -1,31 +1,75 @@
-"""A study or a single run, read back: its algorithms at their chosen settings, and their gains over Local."""
+"""A study or a single run, read back: its algorithms at their chosen settings, and their gains over the baseline."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from plfed.metrics.directions import unknown_direction
 from plfed.study.analysis.gains import Gains
-from plfed.study.analysis.records import RunRecord
+from plfed.study.analysis.intervals import Estimate
+from plfed.study.analysis.records import Record, RunRecord
 from plfed.study.analysis.selection import Entry, choose, read_candidates
-from plfed.study.configs import value_of
+from plfed.study.configs import class_of, value_of
 from plfed.study.criteria import (
+    UnknownMetric,
     check_metrics,
     criterion,
     direction,
+    first_metric,
     leading,
     listed_metrics,
+    named_in,
     plain_name,
     scored_metrics,
 )
-from plfed.study.folder import MANIFEST, Design, read_study, saved_config
+from plfed.study.folder import MANIFEST, Design, describe_setting, read_study, saved_config
+from plfed.study.units import metric_title
 
 _MOST_METRICS = 4
 
 
+def read_cells(
+    folder: Path,
+    metric: str | list[str] | None = None,
+    baseline: str | Path | None = None,
+    target: float | None = None,
+    mode: str | None = None,
+) -> list["Results"]:
+    """Each cell of a study, or a single run. The options replace the study's; for a run, ``baseline`` is a folder."""
+    if (folder / MANIFEST).exists():
+        trials, design = read_study(folder)
+        design = replace(design, baseline=design.baseline if baseline is None else str(baseline))
+        design.check_baseline(trials)
+        cells = [(cell, [own for own in trials if own.cell.items() <= cell.items()]) for cell in design.cells]
+        found = [(cell, read_candidates(folder, own, design.per_seed)) for cell, own in cells]
+    else:
+        runs = [RunRecord(Path(home), {}) for home in (baseline, folder) if home is not None]
+        if len({(run.seed, run.summary.get("fingerprint")) for run in runs}) > 1:
+            raise ValueError(f"{baseline} has other data or another seed than {folder}. Run it with the same.")
+        entries = [Entry(run.algorithm, runs=[run]) for run in runs]
+        if len(runs) > 1 and runs[0].algorithm == runs[1].algorithm:
+            entries[0].name = "Baseline"
+        design, found = Design(baseline=entries[0].name if baseline else None), [({}, entries)]
+    shown = listed_metrics(metric)
+    design = replace(design, mode=design.mode if shown else mode or design.mode)
+    design = replace(design, target=design.target if target is None and not shown else target)
+    for run in (part for _, entries in found for entry in entries for own in entry.runs for part in own.parts):
+        run.orient(design.metrics, design.mode)
+        run.orient(shown, mode if shown else None)
+    return [Results(folder, design, cell, entries, shown or design.metrics) for cell, entries in found]
+
+
 class Results:
-    """A study or a single run.
+    """One cell of a study, or a single run.
 
     Attributes:
+        cell: The value of each varied key.
         candidates: Every setting of every algorithm.
         entries: Each algorithm at its chosen setting.
         metrics: The metrics of the table. The first is ``metric``, which gains and figures are in.
@@ -33,41 +77,35 @@ class Results:
         headline: The score that leads: ``score``, or its client mean where pooling misleads.
         sign: 1 if a higher score is better, and otherwise -1.
         criterion: The validation score that chose the settings.
-        baseline: The entry of Local, if there is one.
+        baseline: The entry that gains are measured against. The default is Local.
     """
 
-    def __init__(self, folder: Path, metric: str | list[str] | None = None, baseline: Path | None = None) -> None:
-        self.folder, self.is_study = folder, (folder / MANIFEST).exists()
-        if self.is_study and baseline is not None:
-            raise ValueError("`baseline` is for a single run. To compare a study with Local, add it to `--algorithms`.")
-        if self.is_study:
-            trials, self.design = read_study(folder)
-            self.candidates, self.folds = read_candidates(folder, trials), max(own.fold or 0 for own in trials)
-        else:
-            runs = [RunRecord(home, {}) for home in (baseline, folder) if home is not None]
-            self.candidates, self.design, self.folds = [Entry(run.algorithm, runs=[run]) for run in runs], Design(), 0
-            if len(runs) > 1 and runs[0].algorithm == runs[1].algorithm:
-                self.candidates[0].name = "Baseline"
-            if len({(run.seed, run.summary.get("fingerprint")) for run in runs}) > 1:
-                raise ValueError(f"{baseline} has other data or another seed than {folder}. Run it with the same.")
+    def __init__(
+        self, folder: Path, design: Design, cell: Mapping[str, Any], candidates: list[Entry], shown: list[str]
+    ) -> None:
+        self.folder, self.design, self.cell, self.candidates = folder, design, cell, candidates
+        self.is_study, self.title = (folder / MANIFEST).exists(), describe_setting(cell)
+        self.folds = max((entry.place[1] or 0 for entry in candidates if entry.place), default=0)
         self._summaries = summaries = [run.summary for entry in self.candidates for run in entry.runs]
         self.split = "test" if scored_metrics(summaries, "test") or not scored_metrics(summaries, "val") else "val"
-        known, asked = scored_metrics(summaries, self.split), self.design.metrics
-        check_metrics(shown := listed_metrics(metric) or asked, known)
+        check_metrics(shown, known := scored_metrics(summaries, self.split))
         others = [name for name in known if name != "loss"][:_MOST_METRICS] if len(shown) < 2 else []
-        self.metrics = list(dict.fromkeys([*map(plain_name, shown or known[:1] or ["score"]), *others]))
+        shown = [first_metric(shown, summaries, self.split), *(named_in(known, name) or name for name in shown[1:])]
+        self.metrics = list(dict.fromkeys([*map(plain_name, shown), *others]))
         self.metric = self.metrics[0]
         self.score, self.headline = (f"{self.split}/personal/{name}" for name in (self.metric, leading(self.metric)))
         self.sign = self.direction(self.metric)
         # A report in another metric keeps the settings that the study chose.
-        self.criterion = criterion(asked, known)
-        chosen_by = plain_name(self.criterion.removeprefix("val/personal/"))
-        if self.design.pooled:
-            self.criterion = f"val/personal/{chosen_by}"
-        self.entries = choose(self.candidates, self.criterion, self.direction(chosen_by))
+        self.criterion = criterion(design.metrics, summaries)
+        self.criterion = plain_name(self.criterion) if design.pooled else self.criterion
+        self.criterion_title = f"validation {metric_title(self.criterion.removeprefix('val/personal/'))}"
+        for name in (self.metric, *[self.criterion] * self.is_tuned) if known else ():
+            if not self.direction(name):
+                raise UnknownMetric(unknown_direction(name))
+        self.entries = choose(self.candidates, self.criterion, self.direction(self.criterion))
         local = (entry for entry in self.entries if entry.runs and entry.runs[0].algorithm == "Local")
         least_noisy = max(local, key=lambda entry: entry.runs[0].summary.get("epsilon") or math.inf, default=None)
-        self.baseline = self.entries[0] if baseline is not None else least_noisy
+        self.baseline = next((entry for entry in self.entries if entry.name == design.baseline), least_noisy)
         self._gains: dict[Entry, Gains] = {}
 
     def direction(self, metric: str) -> int:
@@ -101,10 +139,74 @@ class Results:
         compared = [gains for entry in self.entries if (gains := self.gains(entry))]
         return bool(compared) and all(gains.has_intervals for gains in compared)
 
+    def lead(self, best: Entry, other: Entry, name: str) -> tuple[Estimate | None, tuple[float, float] | None]:
+        """How far ``best`` is ahead in the score ``name``: over their shared seeds, and over the test samples."""
+        theirs = {run.seed: run.summary[name] for run in other.runs}
+        leads = [self.sign * (run.summary[name] - theirs[run.seed]) for run in best.runs if run.seed in theirs]
+        gains = Gains(best.runs, other.runs, self.score, self.sign)
+        samples = gains.interval(pooled=name == self.score) if name == self.headline else None
+        return Estimate.of(leads) if leads else None, samples
+
+    @cached_property
+    def leaders(self) -> list[Entry]:
+        """The best of the entries that have all their seeds, and those behind it by no more than chance."""
+        means = {e: self.sign * own.mean for e in self.entries if not e.gaps and (own := e.estimate(self.headline))}
+        best = max(means, key=means.__getitem__) if len(means) > 1 else None
+        return [own for own in means if best is not None and may_be_chance(*self.lead(best, own, self.headline))]
+
+    @cached_property
+    def curve(self) -> str | None:
+        """The column of ``metrics.csv`` to draw: a score if the runs were scored as they went, or else their loss."""
+        runs = [run for entry in self.entries for run in entry.runs]
+        validated = leading(first_metric([self.metric], self._summaries, "val"))
+        for name in (f"val/personal/{validated}", f"test/personal/{leading(self.metric)}", "train/loss"):
+            whole = name.startswith("test/")  # The last rounds alone are no learning curve.
+            known = [np.isfinite(run.by_round(name)) for run in runs]
+            if any(own.any() and (own.all() or not whole) for own in known):
+                return name
+        return None
+
+    def to_target(self, run: Record) -> tuple[float, float] | None:
+        """The first round whose score reaches the target, and the bytes sent until then. NaN if none does."""
+        if self.design.target is None or self.curve in (None, "train/loss"):
+            return None
+        scores = run.by_round(self.curve)
+        if not np.isfinite(scores).any() or (self.curve.startswith("test/") and not np.isfinite(scores).all()):
+            return None
+        if not (reached := np.flatnonzero(self.sign * (scores - self.design.target) >= -1e-9)).size:
+            return math.nan, math.nan
+        sent = (run.by_round("bytes_up") + run.by_round("bytes_down")).cumsum()
+        return float(run.by_round("round")[reached[0]]), float(sent[reached[0]])
+
+    @cached_property
+    def tries(self) -> dict[str, int]:
+        """The number of settings that each algorithm had to choose from."""
+        return {name: count for (name, _), count in Counter((own.name, own.place) for own in self.candidates).items()}
+
     @property
     def is_tuned(self) -> bool:
-        """Whether any algorithm had several settings to choose from."""
-        return len({(entry.name, entry.place) for entry in self.candidates}) < len(self.candidates)
+        return max(self.tries.values()) > 1
+
+    def tried(self, entry: Entry) -> dict[str, Any]:
+        """The range, or the list of values, of each option that was tuned."""
+        rivals = [own for own in self.candidates if own.name == entry.name]
+        values = {
+            key: {repr(own.setting.get(key)): own.setting.get(key) for own in rivals} for key in rivals[0].setting
+        }
+        return rivals[0].space or {key: list(own.values()) for key, own in values.items()}
+
+    @cached_property
+    def data_name(self) -> str | None:
+        """The file or the class that the data came from."""
+        config = next((saved_config(entry.runs[0].folder) for entry in self.entries if entry.runs), None)
+        if (
+            not isinstance(config, dict)
+            or not isinstance(config.get("data"), dict)
+            or "class_path" not in config["data"]
+        ):
+            return None
+        name = Path(path).name if (path := value_of(config, "data.path")) else class_of(config, "data")
+        return None if name == "FederatedDataModule" else name
 
     @cached_property
     def compresses(self) -> bool:
@@ -114,3 +216,8 @@ class Results:
 
     def is_chosen(self, candidate: Entry) -> bool:
         return any(candidate is entry or candidate in entry.chosen for entry in self.entries)
+
+
+def may_be_chance(seeds: Estimate | None, samples: tuple[float, float] | None) -> bool:
+    """Whether the seeds or the test samples can explain a lead."""
+    return seeds is None or seeds.mean <= (seeds.margin or 1e-12) or (samples is not None and samples[0] <= 0)

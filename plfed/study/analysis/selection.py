@@ -1,6 +1,7 @@
 """Chooses each algorithm's setting, on validation data alone."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
@@ -9,7 +10,7 @@ from typing import Any
 
 from plfed.study.analysis.intervals import Estimate
 from plfed.study.analysis.records import FoldedRecord, Record, RunRecord
-from plfed.study.folder import Trial, describe_setting, error_of, is_finished
+from plfed.study.folder import DIVERGED, Trial, describe_setting, error_of, is_finished
 
 
 @dataclass(eq=False)
@@ -19,6 +20,7 @@ class Entry:
     Attributes:
         place: The seed and the fold, for a setting that competes within these alone.
         space: The range or the choices of each option that was searched.
+        cell: The varied keys that apply to it, with their values.
         chosen: The settings that it is made of, where each seed and fold chose its own.
     """
 
@@ -29,13 +31,18 @@ class Entry:
     unfinished: int = 0
     place: tuple[int, int | None] | None = None
     space: dict[str, Any] = field(default_factory=dict)
+    cell: dict[str, Any] = field(default_factory=dict)
     chosen: list["Entry"] = field(default_factory=list)
 
     @property
+    def gaps(self) -> list[str]:
+        """What became of the seeds that do not count, such as ``1 diverged``."""
+        words = ["diverged" if error.startswith(DIVERGED) else "failed" for error in self.failures.values()]
+        return [f"{count} {word}" for word, count in Counter(words + ["unfinished"] * self.unfinished).items()]
+
+    @property
     def status(self) -> str:
-        """How many seeds count, and what became of the others."""
-        gaps = [f"{n} {word}" for n, word in ((len(self.failures), "failed"), (self.unfinished, "unfinished")) if n]
-        return ", ".join([str(len(self.runs))] * bool(self.runs) + gaps)
+        return ", ".join([str(len(self.runs))] * bool(self.runs) + self.gaps)
 
     def estimate(self, name: str) -> Estimate | None:
         """A value of the summaries. It is absent unless every run has it, as a mean without the bad runs flatters."""
@@ -46,17 +53,18 @@ class Entry:
         return f"{self.name} ({describe_setting(self.setting)})" if self.setting else self.name
 
 
-def read_candidates(folder: Path, trials: Iterable[Trial]) -> list[Entry]:
+def read_candidates(folder: Path, trials: Iterable[Trial], per_seed: bool) -> list[Entry]:
     """Every setting of every algorithm.
 
-    One fold's validation samples are another's test samples, so a setting competes within its fold alone. So do the
-    trials of a search within their seed.
+    One seed's or fold's validation samples are another's test samples, so a setting competes within these alone.
     """
     entries: dict[Any, Entry] = {}
     for trial in trials:
-        place = (trial.seed, trial.fold) if trial.fold or trial.number else None
+        place = (trial.seed, trial.fold) if trial.fold or trial.number or (per_seed and trial.setting) else None
         key = trial.algorithm, repr(trial.setting), place, trial.number
-        entry = entries.setdefault(key, Entry(trial.algorithm, trial.setting, place=place, space=trial.space))
+        entry = entries.setdefault(
+            key, Entry(trial.algorithm, trial.setting, place=place, space=trial.space, cell=trial.cell)
+        )
         if is_finished(home := folder / trial.folder):
             entry.runs.append(RunRecord(home))
         elif (error := error_of(home)) is not None:
@@ -67,7 +75,7 @@ def read_candidates(folder: Path, trials: Iterable[Trial]) -> list[Entry]:
 
 
 def choose(candidates: Sequence[Entry], criterion: str, sign: int) -> list[Entry]:
-    """Each algorithm at the best of its settings that have the most finished seeds."""
+    """Each algorithm at the best of its settings that finished."""
 
     def merit(entry: Entry) -> tuple[int, float]:
         validation = entry.estimate(criterion)
@@ -82,6 +90,9 @@ def choose(candidates: Sequence[Entry], criterion: str, sign: int) -> list[Entry
             entries.append(max(places[None], key=merit))
         else:  # A search that has not used its whole budget has not chosen yet.
             best = {p: None if any(e.unfinished for e in own) else max(own, key=merit) for p, own in places.items()}
+            for place, own in places.items():
+                if (first := best[place]) and first.runs and len(own) > 1 and first.estimate(criterion) is None:
+                    best[place] = Entry(name, failures={place[0]: f"No setting has a {criterion} to be chosen by."})
             entries.append(_over_places(name, best))
     return entries
 

@@ -1,7 +1,7 @@
 """Takes one client's score apart into a term for each test sample, which is what a paired interval needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import special, stats
@@ -32,9 +32,18 @@ def jackknife_terms(score: Callable[[np.ndarray], float], samples: int, reported
     """Terms for any metric: the pseudo-values of leaving out each of 20 groups. ``score`` scores the given rows."""
     if (groups := min(GROUPS, samples)) < 2:
         return None
-    rows = np.arange(samples)
-    whole, without = score(rows), np.array([score(rows[rows % groups != group]) for group in range(groups)])
-    return _if_reported((whole, whole + (groups - 1) * (without.mean() - without), _even(groups)), reported)
+    without = [score(rows_without(samples, group)) for group in range(groups)]
+    return pseudo_values(score(np.arange(samples)), without, reported)
+
+
+def rows_without(samples: int, group: int) -> np.ndarray:
+    return np.flatnonzero(np.arange(samples) % GROUPS != group)
+
+
+def pseudo_values(whole: float, without: Sequence[float], reported: float) -> np.ndarray | None:
+    """The jackknife's terms, from the score of all samples and the scores without each group."""
+    groups = len(without)
+    return _if_reported((whole, whole + (groups - 1) * (np.mean(without) - np.array(without)), _even(groups)), reported)
 
 
 def paired_differences(metric: str, ours: np.ndarray, theirs: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The figures that compare algorithms: final scores, curves, the spread over clients and the cost of privacy."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from plfed.study.analysis.intervals import Estimate
-from plfed.study.analysis.records import Record, stacked
+from plfed.study.analysis.records import stacked
 from plfed.study.analysis.results import Results
 from plfed.study.analysis.selection import Entry
-from plfed.study.criteria import leading
 from plfed.study.figures.style import BAD, INK, MUTED, WIDTH, Figure, jitter
 from plfed.study.units import Unit, byte_size, metric_title, printable
 
@@ -53,64 +52,61 @@ class Plotter:
             axes.set(title=title, xlabel=self.label)
         return figure
 
-    def curve_score(self) -> str | None:
-        """The column of ``metrics.csv`` to draw: a score if the runs were scored as they went, or else their loss."""
-        runs = [run for entry in self.results.entries for run in entry.runs]
-        metric = leading(self.results.metric)
-        for name in (f"val/personal/{metric}", f"test/personal/{metric}", "train/loss"):
-            whole = name.startswith("test/")  # The last rounds alone are no learning curve.
-            known = [np.isfinite(run.by_round(name)) for run in runs]
-            if any(own.any() and (own.all() or not whole) for own in known):
-                return name
-        return None
-
     def curves(self) -> Figure | None:
-        """The score against rounds, time and traffic. A band spans the seeds."""
-        if (name := self.curve_score()) is None:
+        """The score against rounds, time and traffic."""
+        if self.results.curve is None:
             return None
-        split, metric = name.partition("/")[0], name.rpartition("/")[2].removesuffix("_mean")
-        unit = Unit() if split == "train" else self.unit
         entries = [entry for entry in self.results.entries if entry.runs]
         legend_rows = math.ceil(len(entries) / 6) * (len(entries) > 1)
         figure = Figure(figsize=(WIDTH, 3.3 + 0.28 * legend_rows))
-        rounds, seconds, traffic = figure.subplots(1, 3, sharey=True)
-        sent = ["bytes_up"] if self.results.compresses else ["bytes_up", "bytes_down"]
-        costs: dict[Any, Callable[[Record], np.ndarray]] = {
-            rounds: lambda run: run.by_round("round"),
-            seconds: lambda run: run.by_round("seconds").cumsum(),
-            traffic: lambda run: np.sum([run.by_round(column) for column in sent], 0).cumsum(),
-        }
+        titles = {"rounds": "By round", "seconds": "By time", "bytes": "By traffic"}
+        for axes, (cost, title) in zip(figure.subplots(1, 3, sharey=True), titles.items(), strict=True):
+            self.draw_curves(axes, cost)
+            axes.set_title(title)
+            axes.yaxis.label.set_visible(cost == "rounds")
+        if legend_rows:
+            lines = [Line2D([], [], color=self.colours[entry.name], lw=3) for entry in entries]
+            columns = math.ceil(len(entries) / legend_rows)
+            figure.legend(lines, list(map(short_name, entries)), loc="outside upper center", ncols=columns)
+        return figure
+
+    def draw_curves(self, axes: Any, cost: str) -> None:
+        """Each algorithm's score against the ``rounds``, ``seconds`` or ``bytes`` so far. A band spans the seeds."""
+        name, target = self.results.curve or "", self.results.design.target
+        split, metric = name.partition("/")[0], name.rpartition("/")[2].removesuffix("_mean")
+        unit, sent = (
+            Unit() if split == "train" else self.unit,
+            ["bytes_up", *["bytes_down"] * (not self.results.compresses)],
+        )
         drawn: set[bytes] = set()
-        for entry in entries:
+        for entry in (entry for entry in self.results.entries if entry.runs):
             values = stacked([run.by_round(name) for run in entry.runs]) * unit.scale
             if not (known := np.flatnonzero(np.isfinite(values).all(0))).size:
                 continue
             known = known[np.unique(np.linspace(0, len(known) - 1, _MAX_POINTS).round().astype(int))]
-            values, colour = values[:, known], self.colours[entry.name]
+            values, colour, x = values[:, known], self.colours[entry.name], known + 1
             style = (0, (2, 2.5)) if values.round(5).tobytes() in drawn else "-"  # So as not to hide an equal curve.
             drawn.add(values.round(5).tobytes())
-            for axes, cost in costs.items():
-                x = stacked([cost(run) for run in entry.runs])[:, known].mean(0)
-                if axes is traffic and not x.any():
-                    axes.axhline(values[:, -1].mean(), color=colour, ls=(0, (3, 3)), lw=1.4)
-                    continue
-                axes.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.16, lw=0)
-                axes.plot(x, values.mean(0), color=colour, ls=style, marker="o" if len(x) < 4 else None, ms=4)
-        words = {"train": "Training", "val": "Validation", "test": "Test"}
-        rounds.set(title="By round", xlabel="Round", ylabel=unit.label(f"{words[split]} {metric_title(metric)}"))
-        rounds.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-        seconds.set(title="By time", xlabel="Seconds of training")
-        traffic.set(title="By traffic", xlabel="Bytes uploaded" if len(sent) == 1 else "Bytes sent, up and down")
-        _label_bytes(traffic, 10 if len(sent) == 1 else 100)
-        if legend_rows:
-            lines = [Line2D([], [], color=self.colours[entry.name], lw=3) for entry in entries]
-            figure.legend(
-                lines,
-                list(map(short_name, entries)),
-                loc="outside upper center",
-                ncols=math.ceil(len(entries) / legend_rows),
-            )
-        return figure
+            if cost != "rounds":
+                spent = [sum(map(run.by_round, sent if cost == "bytes" else [cost])) for run in entry.runs]
+                x = stacked(spent).cumsum(1)[:, known].mean(0)  # type: ignore[arg-type]
+            if not x.any():
+                axes.axhline(values[:, -1].mean(), color=colour, ls=(0, (3, 3)), lw=1.4)
+                continue
+            axes.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.16, lw=0)
+            axes.plot(x, values.mean(0), color=colour, ls=style, lw=1.5, marker="o" if len(x) < 4 else None, ms=4)
+        if target is not None and split != "train":
+            axes.axhline(target * unit.scale, color=INK, ls=(0, (1, 2)), lw=0.9)
+        words = {"train": "Training", "val": "Validation", "test": "Test", "rounds": "Round"}
+        words |= {
+            "seconds": "Seconds of training",
+            "bytes": "Bytes sent, up and down" if sent[1:] else "Bytes uploaded",
+        }
+        axes.set(xlabel=words[cost], ylabel=unit.label(f"{words[split]} {metric_title(metric)}"))
+        if cost == "rounds":
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        elif cost == "bytes":
+            _label_bytes(axes, 100 if sent[1:] else 10)
 
     def spread(self) -> Figure | None:
         """Every client's score: as dots, bubbles for ties or a histogram, and in order from the worst."""

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -14,20 +14,22 @@ from plfed.study.analysis.records import stacked
 from plfed.study.analysis.results import Results
 from plfed.study.analysis.selection import Entry
 from plfed.study.configs import arguments_of
-from plfed.study.criteria import plain_name
 from plfed.study.folder import saved_config
 from plfed.study.units import capitalised, metric_title
 
 _FEWEST_POINTS = 9
 _RISE, _LAST_STEP, _FALL = 0.01, 0.05, 0.05
+_CORRELATIONS = (0.0, 0.5, 0.8)
 _EDGE = 0.1
 _EXPLODED = 10
 _UNEQUAL_PASSES = 3
 
 
 def caveats(results: Results) -> list[str]:
+    checks: tuple[Callable[[Results], Iterator[str]], ...]
     checks = (_missing_runs, _other_data, _sampled_local, _no_intervals, _exploded, _rising, _edges, _unequal_passes)
-    return [note for check in (*checks, _undefined, _unvalidated, _tuned_in_private) for note in check(results)]
+    checks += (_unequal_tries, _undefined, _chosen_over_seeds, _no_target, _tuned_in_private)
+    return [note for check in checks for note in check(results)]
 
 
 def passes_of(entry: Entry) -> float:
@@ -59,7 +61,7 @@ def _other_data(results: Results) -> Iterator[str]:
 
 def _sampled_local(results: Results) -> Iterator[str]:
     local = results.baseline
-    config = saved_config(local.runs[0].folder) if local and local.runs[0].algorithm == "Local" else None
+    config = saved_config(local.runs[0].folder) if local and local.runs and local.runs[0].algorithm == "Local" else None
     if local is None or not isinstance(config, dict) or "trainer" not in config:
         return
     sampled = config["trainer"].get("participation", 1) < 1 or config["trainer"].get("clients_per_round")
@@ -79,7 +81,7 @@ def _no_intervals(results: Results) -> Iterator[str]:
     elif not all(part.assessment for part in parts):
         cause = "Some runs kept no result for each test sample; repeating the command adds them from the checkpoints."
     else:
-        usual = f"They need a study with `--metric {results.metric}`, scored from the outputs of `predict_step`."
+        usual = f"They need a study that was trained with `--metric {results.metric}`."
         cause = next((part.assessment["no_terms"] for part in parts if "no_terms" in part.assessment), usual)
     yield f"The gains have no intervals over test samples, so a small one may be chance. {cause}"
 
@@ -107,7 +109,7 @@ def _exploded(results: Results) -> Iterator[str]:
 
 
 def _rising(results: Results) -> Iterator[str]:
-    sign = results.direction(plain_name(results.criterion.removeprefix("val/personal/")))
+    sign = results.direction(results.criterion)
     rising, falling = [], []
     for entry in (entry for entry in results.entries if entry.runs):
         scored = statistics.fmean(p.summary["round"] / (p.last_round or 1) for run in entry.runs for p in run.parts)
@@ -120,7 +122,7 @@ def _rising(results: Results) -> Iterator[str]:
             falling += [entry.name] * bool(_late_rise(-loss) > _FALL * abs(loss[0]))
     for names, what in ((rising, "validation score was still improving"), (falling, "training loss was still falling")):
         if names:
-            yield f"At the last round, the {what} under {_listed(names)}. More rounds may change the order."
+            yield f"At the last round, the {what} under {listed(names)}. More rounds may change the order."
 
 
 def _curve(entry: Entry, name: str) -> np.ndarray:
@@ -129,23 +131,34 @@ def _curve(entry: Entry, name: str) -> np.ndarray:
 
 
 def _late_rise(values: np.ndarray) -> float:
-    """How far a line through the last third of a curve rises, or 0 if that may be noise."""
+    """How far a line through the last third of a curve rises, or 0 if that may be noise.
+
+    Rounds are correlated, and too few to tell how strongly. So the slope must pass the 5% test of generalised least
+    squares under each of several first-order autocorrelations.
+    """
     late = values[-max(len(values) // 3, 4) :]
-    line = stats.linregress(np.linspace(0, 1, len(late)), late, alternative="greater")
-    return float(line.slope) if line.pvalue < 0.05 else 0.0
+    table = np.c_[np.ones(len(late)), np.linspace(0, 1, len(late)), late]
+    for correlation in _CORRELATIONS:
+        white = np.r_[table[:1] * math.sqrt(1 - correlation**2), table[1:] - correlation * table[:-1]]
+        inverse = np.linalg.inv(white[:, :2].T @ white[:, :2])
+        residuals = white[:, 2] - white[:, :2] @ (line := inverse @ white[:, :2].T @ white[:, 2])
+        if line[1] <= stats.t.ppf(0.95, len(late) - 2) * math.sqrt(
+            inverse[1, 1] * residuals @ residuals / (len(late) - 2)
+        ):
+            return 0.0
+    return float(stats.linregress(table[:, 1], late).slope)
 
 
 def _edges(results: Results) -> Iterator[str]:
     found = []
     for entry in results.entries:
         picks = entry.chosen or [entry] * bool(entry.runs)
-        for option in picks[0].setting if picks else ():
-            tried = [own.setting[option] for own in results.candidates if own.name == entry.name and own.setting]
-            sides = [_side(own.setting[option], own.space.get(option, tried)) for own in picks]
+        for option, space in results.tried(entry).items() if picks else ():
+            sides = [_side(own.setting[option], space) for own in picks]
             if side := next((side for side in ("low", "high") if sides.count(side) > len(sides) / 2), None):
                 found.append(f"{entry.name}'s {option.rpartition('.')[2]} at the {side} end")
     if found:
-        yield f"Some chosen values lie at the edge of what was tried, so a better one may lie beyond: {_listed(found)}."
+        yield f"Some chosen values lie at the edge of what was tried, so a better one may lie beyond: {listed(found)}."
 
 
 def _side(value: Any, space: Any) -> str | None:
@@ -190,12 +203,25 @@ def _undefined(results: Results) -> Iterator[str]:
             )
 
 
-def _unvalidated(results: Results) -> Iterator[str]:
-    for entry in results.entries:
-        rivals = [own for own in results.candidates if own.name == entry.name and own.runs]
-        several = len({repr(own.setting) for own in rivals}) > 1 or results.design.select == "best"
-        if rivals and several and not any(own.estimate(results.criterion) for own in rivals):
-            yield f"{entry.name} has no {results.criterion} to choose by, so its first setting and last round count."
+def _unequal_tries(results: Results) -> Iterator[str]:
+    tuned = {name: count for name, count in results.tries.items() if count > 1}
+    if len(set(tuned.values())) > 1:
+        least, most = min(tuned, key=tuned.__getitem__), max(tuned, key=tuned.__getitem__)
+        yield f"{most} tried {tuned[most]} settings and {least} {tuned[least]}. `--search` gives each the same number."
+
+
+def _chosen_over_seeds(results: Results) -> Iterator[str]:
+    if results.is_tuned and any(own.place is None and own.setting and len(own.runs) > 1 for own in results.candidates):
+        yield (
+            "This study chose its settings by the mean over seeds, whose validation samples may be one another's "
+            "test samples. Repeat its command to have each seed choose for itself; nothing is trained again."
+        )
+
+
+def _no_target(results: Results) -> Iterator[str]:
+    runs = [run for entry in results.entries for run in entry.runs]
+    if results.design.target is not None and any(results.to_target(run) is None for run in runs):
+        yield "Some runs have no score by round, as they were trained with neither `--target` nor validation data."
 
 
 def _tuned_in_private(results: Results) -> Iterator[str]:
@@ -209,5 +235,5 @@ def _tuned_in_private(results: Results) -> Iterator[str]:
         yield "ε is that of a single run. It does not cover choosing a setting or a round, or several folds."
 
 
-def _listed(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+def listed(names: Sequence[str], word: str = "and") -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} {word} {names[-1]}"

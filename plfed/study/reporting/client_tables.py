@@ -85,7 +85,8 @@ class ClientTable:
             cells = (self.cell(client, entry) for entry in self.entries)
             scores = [latex(cell.score) + _MARKS.get(cell.verdict, "") for cell in cells]
             rows.append([latex(printable(client)), f"{sizes.get(client, 0):,.0f}", *scores])
-        caption = f"{self.unit.label(capitalised(metric_title(results.metric)))} of each client."
+        caption = f"{results.title}: " * bool(results.cell)
+        caption += f"{self.unit.label(capitalised(metric_title(results.metric)))} of each client."
         if results.has_verdicts and results.baseline is not None:
             caption += f" An arrow marks a gain over {results.baseline.name} whose paired 95% interval leaves out zero."
         size = "Test samples" if self.samples else "Training samples"

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plfed.study.analysis.gains import Gains
-from plfed.study.analysis.intervals import Estimate
-from plfed.study.analysis.results import Results
+from plfed.study.analysis.results import Results, may_be_chance
 from plfed.study.analysis.selection import Entry
 from plfed.study.units import Unit, byte_size, duration, metric_title
 
@@ -51,12 +49,12 @@ def findings(results: Results, unit: Unit) -> Iterator[Finding]:
 
 
 def _most_helped(results: Results, entries: list[Entry], baseline: str, unit: Unit) -> Finding:
-    """The federated algorithm that helps the most clients, less those it harms. Chance alone wins no title."""
+    """The algorithm that helps the most clients, less those it harms. Chance alone wins no title."""
     shares = {entry: tuple(map(results.gains(entry).share, ("helped", "harmed"))) for entry in entries}
     if not (helpful := [entry for entry in entries if shares[entry][0] > max(shares[entry][1], _BY_CHANCE)]):
-        detail = f"The test samples show no client that gains from federation, against {baseline}."
+        detail = f"The test samples show no client that gains over {baseline}."
         if any(helped for helped, _ in shares.values()):
-            detail = f"Against {baseline}, no federated method helps more clients than it harms and than chance would."
+            detail = f"Against {baseline}, no method helps more clients than it harms and than chance would."
         return Finding("Clients helped", "None shown", None, detail)
     best = max(helpful, key=lambda e: (shares[e][0] - shares[e][1], (results.gains(e).mean or (0,))[0]))
     helped, harmed = shares[best]
@@ -75,17 +73,13 @@ def _largest_gain(results: Results, entries: list[Entry], baseline: str, unit: U
 
 def _lead(results: Results, best: Entry, second: Entry, name: str, unit: Unit) -> str:
     """The lead over the runner-up. It is clear only if neither the seeds nor the test samples can explain it."""
-    theirs = {run.seed: run.summary[name] for run in second.runs}
-    leads = [results.sign * (run.summary[name] - theirs[run.seed]) for run in best.runs if run.seed in theirs]
-    if not leads:
+    lead, samples = results.lead(best, second, name)
+    if lead is None:
         return f"It shares no seed with {second.name}, the next."
-    lead = Estimate.of(leads)
     if abs(lead.mean) < 1e-12:
         return f"Level with {second.name}."
     text = f"Ahead of {second.name} by {unit.number(lead.mean)}{_points(unit)}"
-    gains = Gains(best.runs, second.runs, results.score, results.sign)
-    samples = gains.interval(pooled=name == results.score) if name == results.headline else None
-    if (lead.margin is not None and lead.mean <= lead.margin) or (samples is not None and samples[0] <= 0):
+    if may_be_chance(lead, samples):
         return f"{text}, which may be chance."
     if samples is None:
         return f"{text}, {'on one seed' if lead.margin is None else 'over seeds'}; not tested against the samples."

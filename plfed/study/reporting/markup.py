@@ -1,7 +1,15 @@
-"""Users' text as plain text in Markdown and LaTeX, and the frame of a LaTeX table."""
+"""Tables in Markdown, LaTeX and the terminal, in which users' text stays plain text."""
 
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from plfed.study.units import printable
 
@@ -9,9 +17,95 @@ _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "–": "--", "[": "{[}", "]": "{]}", "*": "{*}"},
-    **{"ε": r"$\varepsilon$"},
+    **{"ε": r"$\varepsilon$", "α": r"$\alpha$", "β": r"$\beta$", "λ": r"$\lambda$", "μ": r"$\mu$", "`": "{}`"},
 }
 _ROWS_ON_A_PAGE = 40
+_PRINTED = re.compile("[\n -~ßøØæÆœŒłŁ]|[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")  # By any pdfLaTeX.
+
+
+class Grid(NamedTuple):
+    """A table as text. A cell says whether it is bold, and the first ``text_columns`` are names."""
+
+    headings: list[str]
+    rows: list[list[tuple[str, bool]]]
+    text_columns: int
+    caption: str
+
+    def markdown(self) -> str:
+        rule = ["---"] * self.text_columns + ["---:"] * (len(self.headings) - self.text_columns)
+        rows = [[markdown(printable(own)) for own in self.headings], rule, *self._marked(markdown, "**%s**")]
+        return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{markdown(printable(self.caption))}\n"
+
+    def latex(self, title: str = "") -> str:
+        caption = f"{title}: {self.caption}" if title else self.caption
+        return latex_table(self.headings, self._marked(latex, r"\textbf{%s}"), self.text_columns, caption)
+
+    def latex_float(self) -> str:
+        """With its caption, and a line for each part of a heading. A table that is too wide is scaled down."""
+        lines = (latex(printable(own)).replace(", ", r"\\{}") for own in self.headings)
+        head = [rf"\shortstack[r]{{{own}}}" for own in lines]
+        rows = [" & ".join(cells) + r" \\" for cells in (head, *self._marked(latex, r"\textbf{%s}"))]
+        return "\n".join([
+            r"\begin{table}[ht]\centering\%s" % ("small" if len(rows) < _ROWS_ON_A_PAGE else "scriptsize"),
+            rf"\caption{{{latex(printable(self.caption))}}}\medskip",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{l{'r' * (len(head) - 1)}}}\toprule", rows[0], r"\midrule", *rows[1:],
+            r"\bottomrule\end{tabular}}", r"\end{table}",
+        ])  # fmt: skip
+
+    def split(self, room: int, size: Callable[[int], int] = lambda column: 1) -> list["Grid"]:
+        """As tables that each repeat the first column, and whose other columns' sizes add up to ``room`` at most."""
+        parts: list[list[int]] = [[0]]
+        for column in range(1, len(self.headings)):
+            parts += [[0]] * (len(parts[-1]) > 1 and sum(map(size, [*parts[-1][1:], column])) > room)
+            parts[-1].append(column)
+        return [
+            Grid(
+                [self.headings[column] for column in part],
+                [[row[column] for column in part] for row in self.rows],
+                sum(column < self.text_columns for column in part),
+                self.caption,
+            )
+            for part in parts
+        ]
+
+    def _marked(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+        return [[(bold if best else "%s") % escape(printable(text)) for text, best in cells] for cells in self.rows]
+
+
+def print_table(grid: Grid, console: Console) -> None:
+    """Print the table, in several parts if it is wider than the terminal."""
+
+    def width(column: int) -> int:
+        texts = (*grid.headings[column].split(), *(row[column][0] for row in grid.rows))
+        return min(max(cell_len(printable(text)) for text in texts), console.width // 3) + 2
+
+    for part in grid.split(console.width - width(0) - 2, width):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for position, heading in enumerate(part.headings):
+            side, room = "left" if position < part.text_columns else "right", width(grid.headings.index(heading)) - 2
+            table.add_column(Text(printable(heading)), justify=side, width=room, overflow="fold")  # type: ignore[arg-type]
+        for row in part.rows:
+            table.add_row(*(Text(printable(text), "bold" if best else "") for text, best in row))
+        console.print(table)
+    console.print(printable(grid.caption))
+
+
+def latex_document(parts: Sequence[str]) -> str:
+    """A file that compiles by itself, and that another document can ``\\input``.
+
+    Where pdfLaTeX has no glyph for a character, it prints the character's number.
+    """
+    body = "\n\n".join(parts)
+    rare = {f"{ord(char):04X}" for char in body if not _PRINTED.fullmatch(unicodedata.normalize("NFD", char))}
+    return "\n".join([
+        "% Compile this file, or input it into a document that loads booktabs and graphicx.",
+        r"\expandafter\ifx\csname @nodocument\endcsname\relax\def\plfedend{}\else",
+        r"\documentclass{article}\usepackage{booktabs,graphicx}",
+        *[r"\providecommand\DeclareUnicodeCharacter[2]{}"] * bool(rare),
+        *(rf"\DeclareUnicodeCharacter{{{number}}}{{[U+{number}]}}" for number in sorted(rare)),
+        r"\begin{document}\def\plfedend{\end{document}}\fi", "", body, "", r"\plfedend", "",
+    ])  # fmt: skip
 
 
 def markdown(text: str) -> str:
@@ -24,7 +118,7 @@ def latex(text: str) -> str:
 
 def latex_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int, caption: str) -> str:
     """A table of cells that are LaTeX already. One that needs several pages is a ``longtable``."""
-    head, *body = (" & ".join(cells) + r" \\" for cells in (list(map(latex, headings)), *rows))
+    head, *body = (" & ".join(cells) + r" \\" for cells in ([latex(printable(own)) for own in headings], *rows))
     long = len(body) > _ROWS_ON_A_PAGE
     kind, align = "longtable" if long else "tabular", "l" * text_columns + "r" * (len(headings) - text_columns)
     comment = f"% {printable(caption)} Needs the booktabs{' and longtable packages' if long else ' package'}."

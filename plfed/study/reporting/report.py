@@ -1,14 +1,12 @@
-"""One self-contained HTML page for a run or a study."""
+"""A self-contained HTML page for a run or a study, and one for each cell of a study that varies something."""
 
 import base64
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
-import yaml
 
 from plfed import __version__
 from plfed.study.analysis.records import Record
@@ -18,10 +16,13 @@ from plfed.study.criteria import plain_name
 from plfed.study.figures.clients import MAX_CLUSTERS, clusters_of, draw_clusters, draw_partition
 from plfed.study.figures.comparisons import Plotter
 from plfed.study.figures.gains import MAX_NAMED, draw_gains
+from plfed.study.figures.paper import draw_for_paper
 from plfed.study.figures.style import Figure, colours_for, save, styled
 from plfed.study.folder import describe_setting, study_lock
 from plfed.study.reporting.client_tables import ClientTable
 from plfed.study.reporting.findings import findings
+from plfed.study.reporting.overview import Overview
+from plfed.study.reporting.paper import Paper
 from plfed.study.reporting.tables import Table
 from plfed.study.units import Unit, metric_title, printable
 from plfed.utils.atomic import replace_file
@@ -34,6 +35,8 @@ def write_report(
     output: str | Path | None = None,
     metric: str | list[str] | None = None,
     baseline: str | Path | None = None,
+    target: float | None = None,
+    mode: Literal["min", "max"] | None = None,
 ) -> Path:
     """Write ``report.html``, with its figures as PNG and PDF in ``figures/`` beside it. Returns the page's path.
 
@@ -41,24 +44,45 @@ def write_report(
         folder: The folder of a run or of a study.
         output: The page's file, or a folder for it. The default is ``folder``.
         metric: The metric to show. The default is the study's, or the model's first.
-        baseline: For a single run, a run on the same data to measure each client's gain against.
+        baseline: What gains are measured against: an algorithm of a study, or for a single run another run's folder.
+        target: A score, for the rounds and bytes that are needed to reach it.
+        mode: Whether ``min`` or ``max`` is better, for a metric whose direction plfed does not know.
     """
-    results = Results(Path(folder), metric, None if baseline is None else Path(baseline))
+    overview = Overview(Path(folder), metric=metric, baseline=baseline, target=target, mode=mode)
     page = Path(folder if output is None else output)
-    page = page if page.suffix.lower() in (".html", ".htm") else page / "report.html"
-    page.parent.mkdir(parents=True, exist_ok=True)
-    table = Table(results)
-    if results.is_study and metric is None and output is None:
-        with study_lock(results.folder):
-            table.write(results.folder)
-    runs = [run for entry in results.entries for run in entry.runs]
-    plotter = _plotter(table)
-    with styled():
-        images = {
-            name: base64.b64encode(save(figure, page.parent / "figures" / name)).decode()
-            for name, figure in draw_figures(table).items()
-        }
+    if overview.tables[0].results.is_study and metric is None and output is None:
+        with study_lock(page):
+            overview.write()
+    return write_page(overview, page if page.suffix.lower() in (".html", ".htm") else page / "report.html")
 
+
+def write_page(overview: Overview, page: Path) -> Path:
+    """Write the page and its figures. Each cell of a study that has several gets a numbered page beside it."""
+    page.parent.mkdir(parents=True, exist_ok=True)
+    figures, first = page.parent / "figures", overview.tables[0]
+    images = _saved(draw_figures(overview), figures)
+    if not overview.varies:
+        _write_cell(first, images, page)
+        return page
+    pages = [page.with_stem(f"{page.stem}-{number + 1}") for number in range(len(overview.tables))]
+    for number, (table, own) in enumerate(zip(overview.tables, pages, strict=True), 1):
+        _write_cell(table, _saved(_draw_cell(table), figures / f"cell-{number}"), own)
+    groups: dict[str, list[str]] = {}
+    for name in images:
+        groups.setdefault(kind if (kind := name.partition("-")[0]) in ("rounds", "bytes") else "varied", []).append(
+            name
+        )
+    found = {"pages": [own.name for own in pages], "groups": groups, "images": images, "notes": overview.notes}
+    _render("overview", page, overview.paper, **found)
+    return page
+
+
+def _saved(figures: dict[str, Figure], folder: Path) -> dict[str, str]:
+    with styled():
+        return {name: base64.b64encode(save(figure, folder / name)).decode() for name, figure in figures.items()}
+
+
+def _render(template: str, page: Path, paper: Paper, **values: Any) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("plfed.study"),
         autoescape=True,
@@ -66,18 +90,32 @@ def write_report(
         lstrip_blocks=True,
     )
     environment.filters |= {"printable": printable, "setting": describe_setting}
-    html = environment.get_template("report.html.jinja").render(
+    results, sources = paper.tables[0].results, {table.results.data_name for table in paper.tables}
+    html = environment.get_template(f"{template}.html.jinja").render(
         name=results.folder.resolve().name,
-        data=_data_name(runs[0]) if runs else None,
+        data=sources.pop() if len(sources) == 1 else None,
+        paper=paper,
         results=results,
+        colours=_plotter(paper.tables[0]).colours,
+        version=__version__,
+        **values,
+    )
+    replace_file(page, html)
+
+
+def _write_cell(table: Table, images: dict[str, str], page: Path) -> None:
+    results = table.results
+    runs = [run for entry in results.entries for run in entry.runs]
+    _render(
+        "report",
+        page,
+        Paper([table]),
         table=table,
         metric=metric_title(results.metric),
-        colours=plotter.colours,
         images=images,
         runs=runs,
         facts=list(_facts(results, runs)),
         findings=list(findings(results, table.unit)),
-        curve=plotter.curve_score(),
         clients=_client_table(results, table.unit),
         settings=list(_settings(results)),
         clusters=[
@@ -87,14 +125,17 @@ def write_report(
         max_named=MAX_NAMED,
         max_clusters=MAX_CLUSTERS,
         configs={entry.name: _config(entry.runs[0]) for entry in results.entries if entry.runs},
-        version=__version__,
     )
-    replace_file(page, html)
-    return page
 
 
-def draw_figures(table: Table) -> dict[str, Figure]:
-    """The figures that the results allow, by name."""
+def draw_figures(overview: Overview) -> dict[str, Figure]:
+    """The figures that the results allow, by name: those for a paper, and those of the page of a single cell."""
+    with styled():
+        drawn = dict(draw_for_paper(list(map(_plotter, overview.tables))))
+    return drawn if overview.varies else _draw_cell(overview.tables[0]) | drawn
+
+
+def _draw_cell(table: Table) -> dict[str, Figure]:
     results, plotter = table.results, _plotter(table)
     runs = [run for entry in results.entries for run in entry.runs]
     first = runs[0] if runs and not any("privacy" in run.summary for run in runs) else None  # Its figure counts labels.
@@ -123,16 +164,6 @@ def _cluster_figure(number: int) -> str:
 def _config(run: Record) -> str:
     path = run.folder / "config.yaml"
     return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
-
-
-def _data_name(run: Record) -> str | None:
-    """The file or the class that the data came from, for a run of the command line."""
-    try:
-        data = yaml.safe_load(_config(run))["data"]
-        path = (data.get("init_args") or {}).get("path")
-        return Path(path).name if path else data["class_path"].rpartition(".")[2]
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError):
-        return None
 
 
 def _facts(results: Results, runs: list[Record]) -> Iterator[tuple[str, str]]:
@@ -169,10 +200,9 @@ def _settings(results: Results) -> Iterator[tuple[Entry, str, bool]]:
 
     Where each seed and fold chose for itself, only the choices are listed.
     """
-    tried = Counter((entry.name, entry.place) for entry in results.candidates if results.is_study)
     order = {entry.name: position for position, entry in enumerate(results.entries)}
     for entry in sorted(results.candidates, key=lambda entry: order[entry.name]):
-        if tried[entry.name, entry.place] > 1 and (entry.place is None or results.is_chosen(entry)):
+        if results.tries[entry.name] > 1 and (entry.place is None or results.is_chosen(entry)):
             value = entry.estimate(results.criterion)
             metric = plain_name(results.criterion.rpartition("/")[2])
             text = "–" if value is None else Unit.of(metric, value.mean).estimate(value)

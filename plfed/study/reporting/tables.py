@@ -1,28 +1,20 @@
-"""The table of a study: in the terminal, and as CSV, Markdown and LaTeX."""
+"""The table of one cell of a study, as text and as rows of data."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table as RichTable
-from rich.text import Text
-
-from plfed.runs.csv_files import columns_of, csv_text
 from plfed.study.analysis.intervals import Estimate
 from plfed.study.analysis.results import Results
 from plfed.study.analysis.selection import Entry
 from plfed.study.criteria import leading
 from plfed.study.folder import describe_setting
 from plfed.study.reporting.caveats import caveats, passes_of
-from plfed.study.reporting.client_tables import ClientTable, client_scores
-from plfed.study.reporting.markup import latex, latex_table, markdown
+from plfed.study.reporting.markup import Grid, markdown
 from plfed.study.units import PERCENT, Unit, byte_size, capitalised, duration, metric_title, printable
-from plfed.utils.atomic import replace_file
 
 
 @dataclass
@@ -60,7 +52,7 @@ class Table:
     def __init__(self, results: Results) -> None:
         self.results, self.entries = results, [*results.entries, *filter(None, [results.trivial])]
         self.unit = self._unit(results.metric)
-        columns = (*self._score_columns(), *self._gain_columns(), *self._cost_columns())
+        columns = (*self._score_columns(), *self._gain_columns(), *self._target_columns(), *self._cost_columns())
         self.columns = [column for column in columns if any(column.values)]
         self._has_settings = any(entry.setting for entry in self.entries)
 
@@ -96,6 +88,48 @@ class Table:
             shares = [Estimate(own.share_below, None) if own else None for own in gains]
             yield Column("harmed", "Worse at all (%)", shares, PERCENT.estimate)
 
+    def _target_columns(self) -> Iterator[Column]:
+        """A mean is given only if every seed reached the target."""
+        costs = [self._costs(entry) for entry in self.entries]
+        reached = [Estimate(sum(math.isfinite(r) for r, _ in own), None) if own else None for own in costs]
+        yield Column("reached_target", "Seeds at target", reached, lambda value: f"{value.mean:.0f}")
+        for place, (name, show) in enumerate((("rounds", "{:,.1f}".format), ("bytes", byte_size))):
+            values = ([pair[place] for pair in own] for own in costs)
+            means = [Estimate.of(own) if own and math.isfinite(sum(own)) else None for own in values]
+            yield Column(
+                f"{name}_to_target", f"{capitalised(name)} to target", means, lambda v, show=show: show(v.mean), -1
+            )  # type: ignore[misc]
+
+    def _costs(self, entry: Entry) -> list[tuple[float, float]]:
+        costs = [cost for run in entry.runs if (cost := self.results.to_target(run))]
+        return costs if len(costs) == len(entry.runs) else []
+
+    def cost_of_target(self, entry: Entry) -> str:
+        if not (costs := self._costs(entry)):
+            return ", ".join(entry.gaps) or "–"
+        reached, (rounds, sent) = (
+            sum(math.isfinite(own) for own, _ in costs),
+            map(statistics.fmean, zip(*costs, strict=True)),
+        )
+        text = f"{rounds:,.1f} ({byte_size(sent)})" if reached == len(costs) else f"{reached} of {len(costs)} seeds"
+        return ", ".join([text if reached else "never", *entry.gaps])
+
+    @property
+    def measure(self) -> str:
+        """The leading score in words, such as ``test accuracy (%)``."""
+        results, split = self.results, "test" if self.results.split == "test" else "validation"
+        return self.unit.label(
+            f"{'client mean ' * (results.headline != results.score)}{split} {metric_title(results.metric)}"
+        )
+
+    @property
+    def target_caption(self) -> str:
+        results, split = self.results, "test" if (self.results.curve or "").startswith("test/") else "validation"
+        return (
+            f"The rounds, and the bytes sent up and down, until the {split} {metric_title(results.metric)} first "
+            f"reaches {self.unit.number(results.design.target or 0)}{self.unit.symbol}: the mean, if all seeds do."
+        )
+
     def _cost_columns(self) -> Iterator[Column]:
         passes = [Estimate(count, None) if math.isfinite(count) else None for count in map(passes_of, self.entries)]
         yield Column("epsilon", "ε", list(map(_epsilon, self.entries)), lambda value: _rounded_up(value.mean))
@@ -119,7 +153,9 @@ class Table:
         folds = f", by {results.folds}-fold cross-validation" * bool(results.folds)
         sentences = [f"{split} {metric_title(results.metric)} of each client's own model {when}{folds}."]
         if results.is_tuned:
-            sentences.append(f"Settings were chosen on validation data{', within each fold' * bool(results.folds)}.")
+            sentences.append(
+                f"Settings were chosen by {results.criterion_title}{', within each fold' * bool(results.folds)}."
+            )
         if seeds:
             sentences.append("A score is the mean over seeds with its 95% interval, which covers the seeds alone.")
         if results.has_verdicts:
@@ -127,7 +163,7 @@ class Table:
                 "A gain is the mean over clients, with a paired 95% interval that covers the draw of the test samples. "
                 "A client is helped or harmed if its own interval leaves out zero."
             )
-        return " ".join(sentences)
+        return " ".join(sentences + [self.target_caption] * (results.design.target is not None))
 
     @property
     def headings(self) -> list[str]:
@@ -141,14 +177,14 @@ class Table:
         """The text of each cell of a row, and whether it is the best of its column."""
         entry = self.entries[row]
         names = [entry.name, *[describe_setting(entry.setting)] * self._has_settings]
-        cells = [(column.text(row), column.is_best(row)) for column in self.columns]
+        cells = [(column.text(row), column.is_best(row) and not entry.gaps) for column in self.columns]
         if cells and entry.failures and not entry.runs:
-            cells[0] = "failed", False
+            cells[0] = entry.gaps[0].partition(" ")[2], False
         return [*((printable(name), False) for name in names), *cells, (entry.status, False)]
 
-    def _rows(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
-        rows = map(self.cells, range(len(self.entries)))
-        return [[bold % escape(text) if best else escape(text) for text, best in cells] for cells in rows]
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.headings, list(map(self.cells, range(len(self.entries)))), self.text_columns, self.caption)
 
     def records(self) -> list[dict[str, Any]]:
         """A row an algorithm, with unrounded means, each followed by half the width of its interval over seeds."""
@@ -168,36 +204,7 @@ class Table:
         return rows
 
     def markdown(self) -> str:
-        rule = ["---"] * self.text_columns + ["---:"] * (len(self.headings) - self.text_columns)
-        rows = [list(map(markdown, self.headings)), rule, *self._rows(markdown, "**%s**")]
-        notes = [self.caption, *map(printable, self.notes)]
-        return "".join(f"| {' | '.join(row)} |\n" for row in rows) + "".join(f"\n{markdown(n)}\n" for n in notes)
-
-    def latex(self) -> str:
-        return latex_table(self.headings, self._rows(latex, r"\textbf{%s}"), self.text_columns, self.caption)
-
-    def print(self) -> None:
-        table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for position, heading in enumerate(self.headings):
-            table.add_column(Text(heading), justify="left" if position < self.text_columns else "right", no_wrap=True)
-        for row in range(len(self.entries)):
-            table.add_row(*(Text(text, "bold" if best else "") for text, best in self.cells(row)))
-        console = Console(highlight=False, markup=False, emoji=False, width=1000)
-        console.print(table)
-        for note in (self.caption, *self.notes):
-            console.print(printable(note), soft_wrap=True)
-
-    def write(self, folder: Path) -> None:
-        """Write the table in three formats, each client's scores, and every setting's validation score."""
-        clients = client_scores(self.results).astype(object)
-        by_client = clients.where(clients.notna(), None).to_dict("records")
-        for name, rows in (("table", self.records()), ("client_scores", by_client), ("settings", self.settings())):
-            if rows:
-                replace_file(folder / f"{name}.csv", csv_text(rows, columns_of(rows)))
-        replace_file(folder / "table.md", self.markdown())
-        replace_file(folder / "table.tex", self.latex())
-        if by_client:
-            replace_file(folder / "clients.tex", ClientTable(self.results, self.unit).latex())
+        return self.grid.markdown() + "".join(f"\n{markdown(printable(note))}\n" for note in self.notes)
 
     def settings(self) -> list[dict[str, Any]]:
         """A row for each setting that was tried, with its validation score alone."""

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 from torchmetrics import Metric
 
 from plfed.backends.simulation import Simulation
@@ -22,11 +23,13 @@ from plfed.data.samples.labels import TargetReader
 from plfed.metrics.base import CohortMetric
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat
 from plfed.scoring.accumulation import named_metrics
+from plfed.scoring.client_models import ClientModels
 from plfed.scoring.effort import personalization_cost
 from plfed.scoring.output_formats import prediction_format
+from plfed.scoring.scoring import score
 from plfed.study.analysis.records import RunRecord
-from plfed.study.analysis.terms import exact_terms, jackknife_terms
-from plfed.study.criteria import plain_name, scored_metrics
+from plfed.study.analysis.terms import GROUPS, exact_terms, jackknife_terms, pseudo_values, rows_without
+from plfed.study.criteria import first_metric, named_in, plain_name, scored_metrics
 from plfed.study.folder import ASSESSMENT, TERMS, first_line
 from plfed.trainer import FederatedTrainer
 from plfed.utils.atomic import replace_file
@@ -58,10 +61,19 @@ def assess(trainer: FederatedTrainer, folder: Path, asked: Sequence[str], checkp
             ranks.on_first(partial(assessor.add, form, outputs))
         found |= ranks.on_first(assessor.trivial_scores)
     except Exception as error:  # The run's scores stand, whatever its `predict_step` or its targets are like.
-        assessor.terms.clear()
+        assessor.terms = {name: {} for name in assessor.names}
         found["no_terms"] = first_line(error)
+    if ranks.on_first(lambda: not assessor.terms.get(assessor.wanted[0], True)):
+        try:
+            assessor.rescore(models)
+            found["no_terms"] = "No client has two test samples, and a score that is defined without each of them."
+        except Exception as error:
+            found["no_terms"] = f"Scoring a part of the test samples failed. {first_line(error)}"
+        if assessor.terms[assessor.wanted[0]]:
+            del found["no_terms"]
     found["samples"] = {client: len(dataset) for client, dataset in assessor.datasets.items()}
-    found["higher_is_better"] = {name: trainer.higher_is_better(assessor.prefix + name) for name in assessor.names}
+    scored = [(split, name) for split in ("val", "test") for name in scored_metrics([record.summary], split)]
+    found["higher_is_better"] = {name: trainer.higher_is_better(f"{split}/personal/{name}") for split, name in scored}
 
     def write() -> None:
         replace_file(folder / TERMS, safetensors.numpy.save(assessor.arrays()))
@@ -74,13 +86,14 @@ class _Assessor:
     """Goes through the clients' outputs on the split that is reported: the test data, or else the validation data."""
 
     def __init__(self, simulation: Simulation, record: RunRecord, asked: Sequence[str]) -> None:
-        split = "test" if simulation.clients.test else "val"
+        self._split = split = "test" if simulation.clients.test else "val"
         self.prefix, self.names = f"{split}/personal/", scored_metrics([record.summary], split)
         self.reported = {name: record.by_client(self.prefix + name) for name in self.names}
         scored = {client for own in self.reported.values() for client in own}
         self.datasets = {c: own for c, own in getattr(simulation.clients, split).items() if c in scored}
         self.terms: dict[str, dict[str, np.ndarray]] = {name: {} for name in self.names}
-        self._wanted = [plain_name(name) for name in asked] or self.names[:1]
+        wanted = [first_metric(asked, [record.summary], split), *asked[1:]]
+        self.wanted = [plain_name(named_in(self.names, name) or name) for name in wanted]
         self._training, self._read = simulation.clients.train, TargetReader(simulation.data.collate_fn)
         self._module, self._dtype = simulation.model.module, simulation.model.layout.dtype
         configured = named_metrics(self._module.configure_metrics()).items()
@@ -98,11 +111,32 @@ class _Assessor:
                 if client not in reported:
                     continue
                 terms = exact_terms(name, *arrays, reported[client])
-                if terms is None and name in self._wanted and (name in self._own or name == "loss"):
+                if terms is None and name in self.wanted and (name in self._own or name == "loss"):
                     terms = jackknife_terms(partial(self._score, name, output, target), len(output), reported[client])
                 if terms is not None:
                     self.terms[name][client] = terms
             self._add_trivial(client, output, target)
+
+    def rescore(self, models: ClientModels) -> None:
+        """Terms for the scores that the module logs itself, by running its own step without each group of samples."""
+        clients, sizes = models.simulation.clients, {c: len(own) for c, own in self.datasets.items() if len(own) > 1}
+        whole, scores = getattr(clients, self._split), []
+        parts = [
+            {c: Subset(whole[c], rows_without(size, group).tolist()) for c, size in sizes.items() if group < size}
+            for group in range(min(GROUPS, max(sizes.values(), default=0)))
+        ]
+        try:
+            for part in (*parts, whole):  # The whole comes last, as a hook may write its predictions to a file.
+                setattr(clients, self._split, part)
+                with warnings.catch_warnings(action="ignore"):
+                    scores.append(score(models, self._split).clients)
+        finally:
+            setattr(clients, self._split, whole)
+        for name in (name for name in self.names if not self.terms[name]):
+            for client in (client for client in sizes if client in self.reported[name]):
+                *without, full = (own[client].get(self.prefix + name, math.nan) for own in scores if client in own)
+                if (terms := pseudo_values(full, without, self.reported[name][client])) is not None:
+                    self.terms[name][client] = terms
 
     def _as_logits(self, output: Any) -> Tensor:
         """A prediction as logits or numbers, with any classes along the second dimension."""

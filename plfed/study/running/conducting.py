@@ -6,18 +6,19 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from plfed.backends.exchange import DivergenceError
 from plfed.cluster.ranks import Ranks
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.runs.checkpoint import find_checkpoint, list_checkpoints
 from plfed.runs.folder import new_run_folder
+from plfed.runs.migration import Migration, revision_of_study
 from plfed.site.preparation import prepare_data
 from plfed.study.analysis.records import RunRecord
-from plfed.study.analysis.results import Results
 from plfed.study.configs import Config, with_setting
 from plfed.study.criteria import UnknownMetric, check_metrics, scored_metrics
 from plfed.study.folder import (
     ASSESSMENT,
+    DIVERGED,
+    MANIFEST,
     Design,
     Planned,
     Trial,
@@ -26,13 +27,14 @@ from plfed.study.folder import (
     first_line,
     is_finished,
     lay_out,
+    read_json,
     saved_config,
     study_lock,
+    with_earlier_runs,
     with_stored_defaults,
     write_run,
 )
-from plfed.study.reporting.tables import Table
-from plfed.study.running.planning import with_fair_local
+from plfed.study.reporting.overview import Overview
 from plfed.study.running.runner import train_all
 from plfed.study.running.search import propose, wave_of
 from plfed.study.running.training import RunTrainer, Source
@@ -53,20 +55,31 @@ def ranks_for(planned: Planned, trainer: FederatedTrainer, jobs: int) -> Ranks:
 
 
 def open_study(
-    output: Path | None, planned: Planned, source: Source, design: Design, ranks: Ranks
+    output: Path | None, planned: Planned, source: Source, design: Design, ranks: Ranks, dry_run: bool = False
 ) -> tuple[Path, Planned]:
     """Make or reopen the study's folder, and return it with its runs. One that holds other results is refused."""
-    folder = output or ranks.on_first(lambda: new_run_folder("study"))
+    design.check_baseline([trial for trial, _ in planned])
+    folder = output or (Path("runs", "study") if dry_run else ranks.on_first(lambda: new_run_folder("study")))
+
+    def complete(old: Config) -> Config:
+        return Migration(revision_of_study(read_json(folder / MANIFEST))).config(source.complete(old), old)
+
     planned = ranks.on_first(partial(with_stored_defaults, planned, folder))
-    planned = ranks.on_first(partial(with_fair_local, planned, folder))
+    planned = ranks.on_first(partial(with_earlier_runs, planned, folder, complete))
     finished = ranks.on_first(lambda: [run for run in planned if is_finished(folder / run[0].folder)])
-    if finished:
+    if finished and _has_one_model(planned) and not design.vary:
         summaries = ranks.on_first(lambda: [RunRecord(folder / trial.folder).summary for trial, _ in finished])
-        if len({config["model"]["class_path"] for _, config in planned}) == 1:
-            check_metrics(design.metrics, scored_metrics(summaries, "test") + scored_metrics(summaries, "val"))
-        _check_same_data(folder, *finished[0], source, ranks)
-    ranks.on_first(lambda: lay_out(folder, planned, design, source.complete))
+        check_metrics(design.metrics, scored_metrics(summaries, "test") + scored_metrics(summaries, "val"))
+    for run in {repr(with_setting(own, {"data.fold": 1})["data"]): (trial, own) for trial, own in finished}.values():
+        _check_same_data(folder, *run, source, ranks)
+    due = ranks.on_first(lambda: lay_out(folder, planned, design, complete, dry_run))
+    if dry_run and ranks.rank == 0:
+        print(f"The study has {len(planned):,} runs: {due:,} to train and {len(planned) - due:,} finished.")
     return folder, planned
+
+
+def _has_one_model(planned: Planned) -> bool:
+    return len({config["model"]["class_path"] for _, config in planned}) == 1
 
 
 def _check_same_data(folder: Path, trial: Trial, config: Config, source: Source, ranks: Ranks) -> None:
@@ -96,7 +109,7 @@ def run_trials(
         searches.setdefault(_search_of(trial), []).append(trial)
     own = [trial for search in list(searches.values())[share] for trial in search]
     configs = {trial.folder: config for trial, config in planned}
-    train = RunTrainer(source, design, len({config["model"]["class_path"] for config in configs.values()}) == 1)
+    train = RunTrainer(source, design, _has_one_model(planned))
     waiting = ranks.on_first(lambda: [trial for trial in own if not is_finished(folder / trial.folder)])
     say = log.info if ranks.rank == 0 else lambda *_: None
     say("Study %s: %d runs to train, %d finished.", folder, len(waiting), len(own) - len(waiting))
@@ -121,17 +134,16 @@ def run_trials(
                 say("[%d/%d] %s: %s", count, len(waiting), trial, outcome)
                 if error and error.startswith(f"{UnknownMetric.__name__}: "):
                     raise UnknownMetric(error.partition(": ")[2])
-                if error and not proven and not error.startswith(DivergenceError.__name__):
+                if error and not proven and not error.startswith(DIVERGED):
                     _stop_if_hopeless(planned, train, error)
                 proven |= bool(finished or error)
 
 
-def tabulate(folder: Path) -> Table:
+def tabulate(folder: Path) -> Overview:
     """Write the study's tables from the runs that have finished."""
     with study_lock(folder):
-        table = Table(Results(folder))
-        table.write(folder)
-    return table
+        (overview := Overview(folder)).write()
+    return overview
 
 
 def _state(home: Path) -> tuple[bool, str | None]:
@@ -139,12 +151,12 @@ def _state(home: Path) -> tuple[bool, str | None]:
 
 
 def _search_of(trial: Trial) -> str:
-    return trial.folder.rpartition("/")[0] if trial.number else trial.folder
+    return repr((trial.algorithm, trial.cell, trial.seed, trial.fold)) if trial.number else trial.folder
 
 
 def _stop_if_hopeless(planned: Planned, train: RunTrainer, failure: str) -> None:
     """Raise the error of a run if every entry's model meets one like it in a single plain step, at any setting."""
-    kinds = {repr((config["model"], config.get("optimizer"))): (trial, config) for trial, config in planned}
+    kinds = {repr((config["model"], config.get("optimizer"), trial.cell)): (trial, config) for trial, config in planned}
     errors = []
     for trial, config in kinds.values():
         try:

@@ -14,11 +14,12 @@ from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
 from plfed.models.base import SupervisedModel
 from plfed.site.preparation import check_arguments
-from plfed.study.configs import Config, arguments_of, key_paths, with_setting
+from plfed.study.configs import Config, arguments_of, key_paths, own_arguments, with_setting
 from plfed.study.folder import config_text, describe_setting
+from plfed.study.running.own_code import digest_of_own_code
 from plfed.study.running.training import Parts
 from plfed.trainer import FederatedTrainer
-from plfed.utils.configured import Configured, describe
+from plfed.utils.configured import Configured, defaults_of, describe
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 Model = ClientModule | Callable[..., ClientModule]
@@ -36,53 +37,63 @@ class Objects:
         data: FederatedDataModule,
         algorithms: Sequence[Algorithm] | Mapping[str, Algorithm],
         trainer: Mapping[str, Any],
+        varied: Mapping[str, Mapping[Any, Any]],
     ) -> None:
         if refused := sorted(trainer.keys() & {"run_dir", "barebones"}):
             raise ValueError(f"A study gives each run a folder in `output`. Remove `{refused[0]}`.")
-        self._model, self._data, self._algorithms = model, data, _named(algorithms)
+        self._given, self._algorithms = {"model": model, "data": data}, _named(algorithms)
+        self._varied = varied
+        self._objects: dict[str, Any] = {}  # The objects among the settings' values, by their descriptions.
         bound = inspect.signature(FederatedTrainer).bind(**trainer)
         bound.apply_defaults()
         self._trainer = dict(bound.arguments)
-        example = self._new_model({}, self._trainer["seed"])
-        for algorithm in self._algorithms.values():
-            check_arguments(example, data, algorithm)
-        shared = {
-            "python": {"layers": repr(example).splitlines(), "model": _plain(vars(example) | dict(example.hparams))},
-            "model": _spec(example, self._model_options()),
-            "data": _spec(data, {name: getattr(data, name) for name in _DATA_ATTRIBUTES}),
-            "trainer": {name: _described(value) for name, value in self._trainer.items()},
+        self.entries = {name: self._config(name, model, data) for name in self._algorithms}
+        self.fixed = {
+            name: {f"algorithm.{key}" for key in own_arguments(own) if key in defaults_of(type(own))}
+            for name, own in self._algorithms.items()
         }
-        self.entries = {name: shared | {"algorithm": _described(own)} for name, own in self._algorithms.items()}
 
-    def configure(self, entry: str, setting: Mapping[str, Any]) -> Config:
-        """An entry's config at a setting. Its objects are made once, for their constructors to check it."""
-        known = {path.replace(".init_args", "") for path in key_paths(self.entries[entry])}
-        for option in setting.keys() - known:
-            if not option.startswith("model."):
-                raise ValueError(f"There is no option {option} to set from Python.")
-            if isinstance(self._model, ClientModule):
+    def configure(self, entry: str, setting: Mapping[str, Any]) -> tuple[Config, str]:
+        """Its objects are made once, for their constructors to check it."""
+        model, data = (setting.get(group, own) for group, own in self._given.items())
+        config = self._config(entry, model, data)
+        for group in setting.keys() & self._given:
+            label = next(label for label, own in self._varied[group].items() if own is setting[group])
+            config[group]["object"] = label
+        for option, value in ((option, value) for option, value in setting.items() if option not in self._given):
+            group, argument, *_ = *option.split("."), ""
+            if group == "data" and argument in (arguments := _data_arguments(data)):
+                arguments_of(config, "data").setdefault(argument, _described(arguments[argument]))
+            if option not in {path.replace(".init_args", "") for path in key_paths(config)}:
+                if group != "model":
+                    raise ValueError(f"There is no option {option} to set from Python.")
+                if isinstance(model, ClientModule):
+                    raise ValueError(
+                        f"{option} cannot be changed in a built model. Give its class, or a function that makes it."
+                    )
+            first = self._objects.setdefault(repr(described := _described(value)), value)
+            if first is not value and isinstance(described, str) and first != value:
                 raise ValueError(
-                    f"{option} cannot be changed in a model that exists. Give its class, or a function that makes it."
+                    f"Two values of {option} cannot be told apart. Give a number or a word that makes each."
                 )
-        config = with_setting(self.entries[entry], setting)
-        self.instantiate(entry, config, None)
-        return config
+            config = with_setting(config, {option: described})
+        *parts, trainer = self.instantiate(entry, config, None)
+        return config, digest_of_own_code(model, *parts, trainer.callbacks)
 
     def instantiate(self, entry: str, config: Config, run_dir: Path | None) -> Parts:
-        base = self.entries[self._entry(entry)]
-        options = _changed(self._trainer, base["trainer"], config["trainer"])
+        model, data = (
+            self._varied.get(group, {}).get(config[group].get("object"), own) for group, own in self._given.items()
+        )
+        options = self._changed(self._trainer, config["trainer"])
         options["run_dir"] = run_dir
         options["callbacks"] = deepcopy(options["callbacks"])
         trainer = FederatedTrainer(**options)
         trainer.config_text = config_text(config)
-        ours, theirs = arguments_of(config, "model"), arguments_of(base, "model")
-        model = self._new_model({k: v for k, v in ours.items() if k not in theirs or v != theirs[k]}, trainer.seed)
-        data = copy(self._data)
-        for name, value in arguments_of(config, "data").items():
-            setattr(data, name, value)
-        data._forget_setup()
-        algorithm = _remade(self._algorithms[self._entry(entry)], base["algorithm"], config["algorithm"])
-        return model, data, algorithm, trainer
+        defaults, ours = _model_options(model), arguments_of(config, "model")
+        changes = {k: self._objects.get(repr(v), v) for k, v in ours.items() if k not in defaults or v != defaults[k]}
+        algorithm = self._remade(self._algorithms[self._entry(entry)], config["algorithm"])
+        data = self._new_data(data, arguments_of(config, "data"))
+        return _new_model(model, changes, trainer.seed), data, algorithm, trainer
 
     def complete(self, config: Config) -> Config:
         defaults = inspect.signature(FederatedTrainer).parameters
@@ -92,24 +103,69 @@ class Objects:
         """The entry of a row, whose name may end in a privacy budget."""
         return row if row in self.entries else row.rpartition(" (")[0]
 
-    def _model_options(self) -> dict[str, Any]:
-        """What a setting may change: a function's plain arguments, or the optimizer's numbers of a ready model."""
-        if not isinstance(self._model, ClientModule):
-            return _plain({name: own.default for name, own in inspect.signature(self._model).parameters.items()})
-        ready = type(self._model).configure_optimizers is SupervisedModel.configure_optimizers
-        return {name: getattr(self._model, name) for name in _OPTIMIZER_ATTRIBUTES if ready}
+    def _config(self, entry: str, model: Model, data: FederatedDataModule) -> Config:
+        example, algorithm = _new_model(model, {}, self._trainer["seed"]), self._algorithms[entry]
+        check_arguments(example, data, algorithm)
+        return {
+            "python": {"layers": repr(example).splitlines(), "model": _plain(vars(example) | dict(example.hparams))},
+            "model": _spec(example, _model_options(model)),
+            "data": _spec(data, {name: getattr(data, name) for name in _DATA_ATTRIBUTES}),
+            "trainer": {name: _described(value) for name, value in self._trainer.items()},
+            "algorithm": _described(algorithm),
+        }
 
-    def _new_model(self, changes: Mapping[str, Any], seed: int) -> ClientModule:
-        if isinstance(self._model, ClientModule):
-            SupervisedModel(**changes)  # Checks the numbers.
-            model = deepcopy(self._model)
-            vars(model).update(changes)
-            return model
-        if not callable(self._model) or isinstance(self._model, nn.Module):
-            return self._model  # type: ignore[return-value]  # The trainer's check says what a model must be.
-        with preserved_rng():
-            seed_globals(derive_seed(seed, "model"))
-            return self._model(**changes)
+    def _new_data(self, given: FederatedDataModule, described: Mapping[str, Any]) -> FederatedDataModule:
+        """A copy, or a new instance if an argument of the source itself differs."""
+        data, own = copy(given), {key: value for key, value in described.items() if key not in _DATA_ATTRIBUTES}
+        arguments = _data_arguments(given)
+        if changes := {k: self._remade(arguments[k], v) for k, v in own.items() if v != _described(arguments[k])}:
+            data = type(given)(**given._arguments | changes)
+            for name in {"augment", "transform", "collate_fn"} - changes.keys():  # These may have been set later.
+                setattr(data, name, getattr(data, name) or getattr(given, name))
+        for name in _DATA_ATTRIBUTES:
+            setattr(data, name, described[name])
+        data._forget_setup()
+        return data
+
+    def _changed(self, arguments: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+        """``arguments``, with what differs in a description of them put in."""
+        return {name: self._remade(own, after[name]) if name in after else own for name, own in arguments.items()}
+
+    def _remade(self, value: Any, after: Any) -> Any:
+        if _described(value) == after:
+            return value
+        if repr(after) not in self._objects and isinstance(after, dict) and "class_path" in after:
+            known = (value, *self._objects.values())
+            value = next(own for own in known if _spec(own, {})["class_path"] == after["class_path"])
+            return type(value)(**self._changed(value._arguments, after["init_args"]))
+        return self._objects.get(repr(after), after)
+
+
+def _data_arguments(data: FederatedDataModule) -> dict[str, Any]:
+    """The arguments that a source can be made anew with. Datasets that were handed in have none."""
+    kept = {name: getattr(data, name) for name in ("partition", "test_fraction") if hasattr(data, name)}
+    return {} if type(data) is FederatedDataModule else defaults_of(type(data)) | data._arguments | kept
+
+
+def _model_options(model: Model) -> dict[str, Any]:
+    """What a setting may change: a function's plain arguments, or the optimizer's numbers of a ready model."""
+    if not isinstance(model, ClientModule):
+        return _plain({name: own.default for name, own in inspect.signature(model).parameters.items()})
+    ready = type(model).configure_optimizers is SupervisedModel.configure_optimizers
+    return {name: getattr(model, name) for name in _OPTIMIZER_ATTRIBUTES if ready}
+
+
+def _new_model(given: Model, changes: Mapping[str, Any], seed: int) -> ClientModule:
+    if isinstance(given, ClientModule):
+        SupervisedModel(**changes)  # Checks the numbers.
+        model = deepcopy(given)
+        vars(model).update(changes)
+        return model
+    if not callable(given) or isinstance(given, nn.Module):
+        return given  # type: ignore[return-value]  # The trainer's check says what a model must be.
+    with preserved_rng():
+        seed_globals(derive_seed(seed, "model"))
+        return given(**changes)
 
 
 def _named(algorithms: Sequence[Algorithm] | Mapping[str, Algorithm]) -> dict[str, Algorithm]:
@@ -146,16 +202,3 @@ def _described(value: Any) -> Any:
     if not isinstance(value, Configured):
         return describe(value)
     return _spec(value, {name: _described(own) for name, own in value._arguments.items()})
-
-
-def _changed(arguments: Mapping[str, Any], before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
-    """``arguments``, with what differs between two descriptions of them put in."""
-    return {name: _remade(value, before[name], after.get(name, before[name])) for name, value in arguments.items()}
-
-
-def _remade(value: Any, before: Any, after: Any) -> Any:
-    if before == after:
-        return value
-    if isinstance(value, Configured) and isinstance(after, dict):
-        return type(value)(**_changed(value._arguments, before["init_args"], after["init_args"]))
-    return after

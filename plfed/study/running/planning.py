@@ -1,15 +1,15 @@
-"""Expands a study's algorithms, settings, seeds and folds into runs, each with its whole config."""
+"""Expands a study's algorithms, cells, settings, seeds and folds into runs, each with its whole config."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from plfed.study.configs import Config, arguments_of, class_of, value_of, with_setting
-from plfed.study.folder import Planned, Trial, describe_setting, saved_config
+from plfed.study.configs import Config, arguments_of, class_of, label_of, value_of, with_setting
+from plfed.study.folder import Planned, Trial, describe_setting
 from plfed.study.running.search import check_space, is_range
 from plfed.utils.checks import check_count
 from plfed.utils.file_names import file_names
@@ -19,17 +19,33 @@ log = logging.getLogger("plfed")
 MAX_RUNS = 100_000
 DEFAULT_TRIALS = 20
 _VAL_FRACTION = 0.2
-_TUNABLE = ("model.", "algorithm.", "optimizer", "lr_scheduler", "no_decay", "trainer.", "data.")
+_GROUPS = ("config.", "model.", "optimizer.", "lr_scheduler.", "no_decay.", "trainer.", "data.")
 _SHARED = (
     *("trainer.seed", "trainer.run_dir", "data.class_path", "data.partition", "data.path", "data.root", "data.fold"),
     *("data.test_", "data.val_fraction", "data.new_clients", "data.merge_splits", "data.label_", "data.stratify"),
-    *("data.split_column", "data.time_column", "data.client_column"),
+    *("data.split_column", "data.time_column", "data.client_column", "data.group_column", "config"),
 )
 # The least private value would always score best, so each value of these gets a row of its own.
 _BUDGETS = ("trainer.privacy.epsilon", "trainer.privacy.noise_multiplier")
 
-# Gives an entry's config at a setting, and raises if that is not valid.
-Configure = Callable[[str, Mapping[str, Any]], Config]
+_NOT_VARIED = ("trainer.seed", "trainer.run_dir", "data.fold", "data.folds", "algorithm", "algorithm.class_path")
+# Keys that choose a class, or a whole config. What an entry says applies on top of them.
+WHOLE_KEYS = ("config", "data", "model", "optimizer", "lr_scheduler")
+
+
+class Entries(Protocol):
+    """A study's algorithms, from the command line or from a Python program.
+
+    Attributes:
+        entries: Each one's config, by name.
+        fixed: The options that each sets itself, which neither tuning nor ``vary`` changes.
+    """
+
+    entries: Mapping[str, Config]
+    fixed: Mapping[str, set[str]]
+
+    def configure(self, entry: str, setting: Mapping[str, Any]) -> tuple[Config, str]:
+        """An entry's config at a setting, and the digest of its own code. Raises if the setting is not valid."""
 
 
 @dataclass
@@ -42,6 +58,7 @@ class Scope:
     search: Mapping[str, Any] | None = None
     trials: int | None = None
     select: str = "last"
+    vary: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.grid and self.search:
@@ -49,27 +66,23 @@ class Scope:
         if self.trials is not None and not self.search:
             raise ValueError("`trials` is the budget of a search. Give `search` too, or leave it out.")
         self.option = "search" if self.search else "grid"
-        self.axes = dict(self._axes(self.search or self.grid or {}))
+        self.axes = {key: self._axis(key, own) for key, own in _flat(self.search or self.grid or {})}
+        self.varied = {key: _labelled(key, own) for key, own in _flat(self.vary or {})}
+        if both := [key for key in self.varied if key in self.axes]:
+            raise ValueError(f"{both[0]} is in both `vary` and `{self.option}`. Keep it in one.")
         self.fold_numbers = [None] if self.folds is None else [*range(1, check_count("folds", self.folds, 2) + 1)]
         self.budget = check_count("trials", DEFAULT_TRIALS if self.trials is None else self.trials)
 
-    def _axes(self, given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        for key, values in given.items():
-            name = f"{prefix}{key}".replace(".init_args", "")
-            if isinstance(values, Mapping) and not (self.search and is_range(values)):
-                yield from self._axes(values, f"{name}.")
-            elif name.startswith(_SHARED):
-                raise ValueError(
-                    f"`{self.option}` has {name!r}, but the runs of a study share their data and seeds. Take it out."
-                )
-            elif self.search and name in _BUDGETS:
-                raise ValueError(f"`search` has {name!r}, of which the least private would win. Put it in `grid`.")
-            elif self.search:
-                yield name, check_space(name, values)
-            elif values == []:
-                raise ValueError(f"`grid` has no values for {name!r}. Give one or more.")
-            else:
-                yield name, values if isinstance(values, list) else [values]
+    def _axis(self, key: str, values: Any) -> Any:
+        if key.startswith(_SHARED) or key == "data":
+            raise ValueError(f"`{self.option}` has {key!r}, but rival settings share their data. Put it in `vary`.")
+        if self.search and key in _BUDGETS:
+            raise ValueError(f"`search` has {key!r}, of which the least private would win. Put it in `vary`.")
+        return check_space(key, values) if self.search else _listed("grid", key, values)
+
+    @property
+    def labels(self) -> dict[str, list[Any]]:
+        return {key: list(values) for key, values in self.varied.items()}
 
     @property
     def chooses(self) -> bool:
@@ -84,68 +97,174 @@ class Scope:
         return seeds
 
 
-def plan(entries: Mapping[str, Config], configure: Configure, scope: Scope, first_seed: int) -> Planned:
-    """Every run, seed by seed. Bad settings are refused here, before anything is trained."""
-    seeds = scope.seeds_from(first_seed)
-    own_axes = {name: _axes_of(name, config, scope) for name, config in entries.items()}
-    if unused := [key for key in scope.axes if not any(key in own for own in own_axes.values())]:
-        raise ValueError(
-            f"`{scope.option}` has {unused[0]!r}, which applies to none of {', '.join(entries)}. Give keys such as "
-            "model.lr, optimizer.lr, algorithm.mu or Ditto.mu."
-        )
-    sizes = [
-        scope.budget if scope.search and own else math.prod(len(scope.axes[key]) for key in own)
-        for own in own_axes.values()
-    ]
-    if (count := len(seeds) * len(scope.fold_numbers) * sum(sizes)) > MAX_RUNS:
-        raise ValueError(f"That is {count:,} runs, and the limit is {MAX_RUNS:,}. Try fewer settings or seeds.")
-    if scope.chooses and any(arguments_of(config, "data").get("val_fraction") == 0 for config in entries.values()):
-        log.info("Choices are made on validation data: using --data.val_fraction %g.", _VAL_FRACTION)
+def _flat(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, values in given.items():
+        name = f"{prefix}{key}".replace(".init_args", "")
+        if isinstance(values, Mapping) and not is_range(values):
+            yield from _flat(values, f"{name}.")
+        else:
+            yield name, values
 
-    points: list[tuple[str, dict[str, Any], str, dict[str, Any], Config]] = []
-    for name, folder in file_names(entries).items():
-        axes = {option: scope.axes[key] for key, option in own_axes[name].items()}
+
+def _listed(option: str, key: str, values: Any) -> list[Any]:
+    several = isinstance(values, list) or (option == "vary" and isinstance(values, tuple | range))
+    if not (values := list(values) if several else [values]):
+        raise ValueError(f"`{option}` has no values for {key!r}. Give one or more.")
+    return values
+
+
+def _labelled(key: str, values: Any) -> dict[Any, Any]:
+    """A varied key's values by what stands for them in tables. ``{name: ..., value: ...}`` chooses that."""
+    if key in _NOT_VARIED:
+        raise ValueError(f"`vary` has {key!r}. Use `algorithms`, `seeds`, `folds` or `output` for that.")
+    found = {}
+    for value in _listed("vary", key, values):
+        label = Path(value).stem if key == "config" and isinstance(value, str) else label_of(value)
+        if isinstance(value, Mapping) and "name" in value:
+            label, value = str(value["name"]), value.get("value", {k: own for k, own in value.items() if k != "name"})
+        if label in found:
+            raise ValueError(f"`vary` has {label} twice for {key}. Name each, as in {{name: Small, value: ...}}.")
+        found[label] = value
+    return found
+
+
+class _Point(NamedTuple):
+    """A run, or a search, but for its seed and fold."""
+
+    trial: Trial
+    config: Config
+
+
+def plan(source: Entries, scope: Scope, first_seed: int) -> Planned:
+    """Every run, seed by seed. Bad settings are refused here, before anything is trained."""
+    places = list(product(scope.seeds_from(first_seed), scope.fold_numbers))
+    planned = []
+    for (seed, fold), (trial, base) in product(places, _Planner(source, scope, len(places)).points()):
+        config = with_setting(base, {"trainer.seed": seed} | ({"data.fold": fold} if fold else {}))
+        home = f"{trial.folder}/seed-{seed}" + (f"/fold-{fold}" if fold else "")
+        for number in range(1, scope.budget + 1) if trial.space else [None]:
+            folder = f"{home}/trial-{number}" if number else home
+            planned.append((replace(trial, seed=seed, fold=fold, number=number, folder=folder), config))
+    return planned
+
+
+class _Planner:
+    def __init__(self, source: Entries, scope: Scope, repeats: int) -> None:
+        self._source, self._scope, self._repeats = source, scope, repeats
+        self._configs: dict[str, tuple[Config, str]] = {}
+        self._used: set[str] = set()
+
+    def points(self) -> list[_Point]:
+        scope, folders = self._scope, file_names(self._source.entries)
+        rows, alike, runs = {}, dict[str, str](), 0
+        for labels, name in product(product(*scope.varied.values()), folders):
+            cell, options = self._in_cell(name, dict(zip(scope.varied, labels, strict=True)))
+            if (name, repr(cell)) in rows:
+                continue
+            config = self._configure(name, options)[0]
+            axes = {option: scope.axes[key] for option, key in self._keys_of(name, config, scope.axes).items()}
+            runs += self._repeats * (scope.budget if scope.search and axes else math.prod(map(len, axes.values())))
+            if runs > MAX_RUNS:
+                raise ValueError(f"That is over the limit of {MAX_RUNS:,} runs. Try fewer settings or seeds.")
+            other = alike.setdefault(repr((with_setting(config, dict.fromkeys(axes)), axes, cell)), name)
+            if self._source.entries[other] != self._source.entries[name]:
+                key = next(iter([*axes, *options]))
+                raise ValueError(
+                    f"Setting {', '.join([*axes, *cell])} would make {other} and {name} the same method. Write the "
+                    f"key for one of them, as in {other}.{key.removeprefix('algorithm.')}."
+                )
+            rows[name, repr(cell)] = name, cell, options, axes
+        for option, keys in (("vary", scope.varied), (scope.option, scope.axes)):
+            if unused := [key for key in keys if key not in self._used]:
+                raise ValueError(
+                    f"`{option}` has {unused[0]!r}, which applies to none of {', '.join(folders)}. An entry keeps the "
+                    "values that it sets itself. Keys look like model.lr, optimizer.lr, algorithm.mu or Ditto.mu."
+                )
+        if scope.chooses and any(value_of(own, "data.val_fraction") == 0 for own, _ in self._configs.values()):
+            log.info("Choices are made on validation data: using --data.val_fraction %g.", _VAL_FRACTION)
+        return [point for name, *rest in rows.values() for point in self._tried(name, folders[name], *rest)]
+
+    def _in_cell(self, name: str, labels: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The varied keys that apply to an entry, and the options that they set. A class precedes its arguments."""
+        cell, options = {}, dict[str, Any]()
+        for key in sorted(labels, key=lambda key: (key != "config", key.count("."))):
+            wholes = {own: value for own, value in options.items() if own in WHOLE_KEYS or key.startswith(f"{own}.")}
+            for option in self._keys_of(name, self._configure(name, wholes)[0], [key], labels):
+                cell[key], options[option] = labels[key], self._scope.varied[key][labels[key]]
+        return cell, options
+
+    def _tried(
+        self, name: str, top: str, cell: dict[str, Any], options: dict[str, Any], axes: dict[str, Any]
+    ) -> Iterator[_Point]:
+        """An entry's settings in one cell."""
+        scope, folders = self._scope, [top]
+        for key in sorted(cell):
+            texts = [f"{key}={own}".removesuffix(".0" * isinstance(own, float)) for own in scope.varied[key]]
+            folders.append(dict(zip(scope.varied[key], file_names(texts).values(), strict=True))[cell[key]])
         if scope.search and axes:
-            config = _checked(configure, name, {})
-            space = {option: _space(configure, name, config, option, values) for option, values in axes.items()}
-            points.append((name, {}, folder, space, _ready(config, scope)))
-            continue
+            config, code = self._configure(name, options)
+            space = {option: self._space(name, options, option, values) for option, values in axes.items()}
+            yield _Point(
+                Trial(name, {}, 0, "/".join(folders), space=space, cell=cell, code=code), _ready(config, scope)
+            )
+            return
         settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
         subfolders = file_names(describe_setting(setting).replace(" ", "") for setting in settings)
         if len(subfolders) < len(settings):
             raise ValueError("`grid` has a value twice. List each once.")
         for setting, subfolder in zip(settings, subfolders.values(), strict=True):
-            config, home = _checked(configure, name, setting), f"{folder}/{subfolder}" if setting else folder
+            config, code = self._configure(name, options | setting)
+            home = "/".join([*folders, *[subfolder] * bool(setting)])
             budget = {option: setting.pop(option) for option in _BUDGETS if option in setting}
             row = f"{name} ({describe_setting(budget)})" if budget else name
-            points.append((row, setting, home, {}, _ready(config, scope)))
+            yield _Point(Trial(row, setting, 0, home, cell=cell, code=code), _ready(config, scope))
 
-    planned = []
-    for seed, fold, (name, setting, folder, space, base) in product(seeds, scope.fold_numbers, points):
-        config = with_setting(base, {"trainer.seed": seed} | ({"data.fold": fold} if fold else {}))
-        home = f"{folder}/seed-{seed}" + (f"/fold-{fold}" if fold else "")
-        if not space:
-            planned.append((Trial(name, setting, seed, home, fold), config))
-        for number in range(1, scope.budget + 1) if space else ():
-            planned.append((Trial(name, {}, seed, f"{home}/trial-{number}", fold, number, space), config))
-    return planned
+    def _keys_of(
+        self, name: str, config: Config, keys: Collection[str], beside: Collection[str] = ()
+    ) -> dict[str, str]:
+        """The options of an entry that ``keys`` set, each with its key. The key that names it most closely wins."""
+        found = {}
+        for owner, key in product(("", "algorithm.", f"{class_of(config, 'algorithm')}.", f"{name}."), keys):
+            if key.startswith(owner):
+                rest = key.removeprefix(owner)
+                if owner and rest.partition(".")[0] in arguments_of(config, "algorithm"):
+                    found[f"algorithm.{rest}"] = key
+                elif owner != "algorithm." and f"{rest}.".startswith(_GROUPS):
+                    found[rest] = key
+        optimizer = config.get("optimizer") is not None
+        if {"model.lr", "optimizer.lr"} <= {*found, *beside}:
+            found.pop("model.lr" if optimizer else "optimizer.lr", None)
+        elif "model.lr" in found and optimizer:
+            raise ValueError(f"{name} ignores model.lr, as it has an `optimizer`. Use optimizer.lr.")
+        private = _without_channels(config)["trainer"].get("privacy")
+        found = {option: key for option, key in found.items() if private or not option.startswith("trainer.privacy.")}
+        found = {option: key for option, key in found.items() if option not in self._source.fixed[name]}
+        self._used.update(found.values())
+        return {option: key for own in keys for option, key in found.items() if key == own}
 
+    def _space(self, name: str, cell: dict[str, Any], option: str, space: Any) -> Any:
+        """An option's choices, or its range in the option's own type. Each choice and both ends are tried."""
+        values = space if isinstance(space, list) else [space["low"], space["high"]]
+        taken = [value_of(self._configure(name, cell | {option: value})[0], option) for value in values]
+        if taken != values or any(isinstance(value, dict | list) for value in values):
+            raise ValueError(
+                f"`search` has {values} for {option}. Give numbers or words; `grid` takes lists and classes."
+            )
+        if isinstance(space, list):
+            return space
+        default = value_of(self._configure(name, cell)[0], option)
+        kind = float if any(isinstance(value, float) for value in (*taken, default)) else int
+        return space | {"low": kind(space["low"]), "high": kind(space["high"])}
 
-def with_fair_local(planned: Planned, folder: Path) -> Planned:
-    """Unless its entry says otherwise, Local trains everyone. A stored entry in which it did not goes on as it was."""
-    stored: dict[str, bool] = {}
-    runs = []
-    for trial, config in planned:
-        if _is(config, "Local") and arguments_of(config, "algorithm").get("everyone") is None:
-            if (top := trial.folder.partition("/")[0]) not in stored:
-                found = (saved_config(path.parent) for path in (folder / top).rglob("metrics.csv"))
-                stored[top] = any(own and arguments_of(own, "algorithm").get("everyone") is None for own in found)
-            if not stored[top]:
-                config = with_setting(config, {"algorithm.everyone": True})
-        if _is(config, "Local") and arguments_of(config, "algorithm").get("everyone"):
-            config = with_setting(config, {"trainer.dropout_rate": 0.0})
-        runs.append((trial, config))
-    return runs
+    def _configure(self, name: str, setting: Mapping[str, Any]) -> tuple[Config, str]:
+        if (key := repr((name, [(option, id(value)) for option, value in setting.items()]))) not in self._configs:
+            try:
+                self._configs[key] = self._source.configure(name, setting)
+            except ValueError as error:
+                shown = describe_setting({option: label_of(value) for option, value in setting.items()})
+                error.add_note(f"This is for {name}{f' with {shown}' * bool(shown)}.")
+                raise
+        return self._configs[key]
 
 
 def _is(config: Config, baseline: str) -> bool:
@@ -169,6 +288,8 @@ def _ready(config: Config, scope: Scope) -> Config:
         raise ValueError("Settings and rounds are chosen on validation data. Leave `check_val_every_n_rounds` set.")
     if scope.chooses and data.get("val_fraction") == 0:
         changes["data.val_fraction"] = _VAL_FRACTION
+    if _is(config, "Local") and value_of(config, "algorithm.everyone"):
+        changes["trainer.dropout_rate"] = 0.0
     if scope.select == "best":
         changes["trainer.enable_checkpointing"] = True
     if scope.folds and "folds" not in data:
@@ -177,44 +298,3 @@ def _ready(config: Config, scope: Scope) -> Config:
             "FederatedDataModule's."
         )
     return with_setting(_without_channels(config), changes | ({"data.folds": scope.folds} if scope.folds else {}))
-
-
-def _axes_of(name: str, config: Config, scope: Scope) -> dict[str, str]:
-    """The keys of the grid or the search that apply to an entry, each with the option that it sets."""
-    found = {}
-    for key in scope.axes:
-        owners = (name, class_of(config, "algorithm"), "algorithm")
-        if (owner := next((own for own in owners if key.startswith(f"{own}.")), None)) is not None:
-            if (rest := key.removeprefix(f"{owner}.")).partition(".")[0] in arguments_of(config, "algorithm"):
-                found[key] = f"algorithm.{rest}"
-        elif key.startswith("trainer.privacy."):
-            found |= {key: key} if _without_channels(config)["trainer"].get("privacy") else {}
-        elif key.startswith(_TUNABLE):
-            found[key] = key
-    if twice := [option for option in found.values() if list(found.values()).count(option) > 1]:
-        raise ValueError(f"`{scope.option}` sets {twice[0]} of {name} twice. Keep one of the two keys.")
-    if "model.lr" in found and config.get("optimizer") is not None:
-        raise ValueError(
-            f"`{scope.option}` has model.lr, which {name} ignores, as it has an `optimizer`. Use optimizer.lr."
-        )
-    return found
-
-
-def _space(configure: Configure, name: str, config: Config, option: str, space: Any) -> Any:
-    """An option's choices, or its range in the option's own type. Each choice and both ends are tried."""
-    values = space if isinstance(space, list) else [space["low"], space["high"]]
-    taken = [value_of(_checked(configure, name, {option: value}), option) for value in values]
-    if taken != values or any(isinstance(value, dict | list) for value in values):
-        raise ValueError(f"`search` has {values} for {option}. Give numbers or words; `grid` takes lists and classes.")
-    if isinstance(space, list):
-        return space
-    kind = float if any(isinstance(value, float) for value in (*taken, value_of(config, option))) else int
-    return space | {"low": kind(space["low"]), "high": kind(space["high"])}
-
-
-def _checked(configure: Configure, name: str, setting: Mapping[str, Any]) -> Config:
-    try:
-        return configure(name, setting)
-    except ValueError as error:
-        error.add_note(f"This is for {name}{f' with {describe_setting(setting)}' if setting else ''}.")
-        raise

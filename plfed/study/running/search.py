@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from plfed.study.analysis.records import RunRecord
-from plfed.study.criteria import criterion, direction, plain_name, scored_metrics
+from plfed.study.criteria import criterion, direction
 from plfed.study.folder import Design, Trial, as_proposed, error_of, is_finished
 from plfed.utils.seeding import derive_seed, numpy_generator
 
@@ -105,7 +105,7 @@ def _merit(home: Path, design: Design) -> float:
     """A run's validation score, made higher-is-better. One that failed is the worst, which steers the search away."""
     if not is_finished(home):
         return -math.inf
-    summary = RunRecord(home).summary
-    name = criterion(design.metrics, scored_metrics([summary], "val"))
-    sign = direction([summary], plain_name(name.removeprefix("val/personal/")))
-    return sign * summary[name] if name in summary else -math.inf
+    (run := RunRecord(home)).orient(design.metrics, design.mode)
+    name = criterion(design.metrics, [run.summary])
+    merit = direction([run.summary], name) * run.summary.get(name, math.nan)
+    return merit if math.isfinite(merit) else -math.inf

@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +15,10 @@ from plfed.callbacks import Callback, ModelCheckpoint
 from plfed.client import ClientModule
 from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
+from plfed.metrics.directions import unknown_direction
 from plfed.scoring.accumulation import named_metrics
 from plfed.study.configs import Config, with_setting
-from plfed.study.criteria import check_metrics, criterion, scored_metrics
+from plfed.study.criteria import UnknownMetric, check_metrics, criterion, first_metric, named_in, scored_metrics
 from plfed.study.folder import Design, Trial, saved_config
 from plfed.study.holdings import write_class_counts
 from plfed.study.running.assessment import assess
@@ -41,25 +42,46 @@ class Source(Protocol):
 class BestRound(ModelCheckpoint):
     """Keeps the round that is best by a study's criterion."""
 
-    def __init__(self, metrics: Sequence[str]) -> None:
-        super().__init__()
-        self.metrics = metrics
+    def __init__(self, design: Design) -> None:
+        super().__init__(mode=design.mode)  # type: ignore[arg-type]
+        self.metrics = design.metrics
 
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
-        if (name := criterion(self.metrics, scored_metrics([metrics], "val"))) in metrics:
+        if (name := criterion(self.metrics, [metrics])) in metrics:
             super().on_round_end(trainer, {name: metrics[name]})
 
 
 class _MetricCheck(Callback):
-    """Refuses a metric that the model does not give, as soon as anything has been scored."""
+    """Refuses a metric that the model does not give, or that cannot choose, as soon as anything has been scored."""
 
-    def __init__(self, asked: Sequence[str], model: ClientModule) -> None:
-        self.asked, self.model = asked, model
+    def __init__(self, design: Design, model: ClientModule, strict: bool, tuned: bool) -> None:
+        self.design, self.model, self.strict, self.chooses = design, model, strict, tuned or design.select == "best"
 
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
-        if self.asked and (known := scored_metrics([metrics], "val") + scored_metrics([metrics], "test")):
-            check_metrics(self.asked, list(dict.fromkeys([*known, *named_metrics(self.model.configure_metrics())])))
-            self.asked = ()
+        asked, configured = self.design.metrics, list(named_metrics(self.model.configure_metrics()))
+        split = "val" if scored_metrics([metrics], "val") else "test"
+        known, name = scored_metrics([metrics], split), first_metric(asked, [metrics], split)
+        if known and self.strict and (self.chooses or split == "test"):
+            check_metrics(asked if split == "test" else asked[:1], list(dict.fromkeys([*known, *configured])))
+        higher, mode = trainer.higher_is_better(f"{split}/personal/{name}"), self.design.mode
+        if named_in(known, name) and higher is None and mode is None:
+            raise UnknownMetric(unknown_direction(name))
+        if self.design.select == "best" and name.endswith("_worst10") and mode and (mode == "min") != (higher is False):
+            raise UnknownMetric(f"A round cannot be chosen by {name} under `mode`. Log a metric that has a direction.")
+
+
+class _TestCurve(Callback):
+    """Scores the test data in each round of a run that has no validation curve. Nothing is chosen by it."""
+
+    def __init__(self, trainer: FederatedTrainer, data: FederatedDataModule) -> None:
+        self.data, self.rounds = data, trainer.test_last_n_rounds
+
+    def on_round_start(self, trainer: FederatedTrainer) -> None:
+        if self.data.clients.test and not trainer.validates:
+            trainer.test_last_n_rounds = trainer.max_rounds
+
+    def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
+        trainer.test_last_n_rounds = self.rounds
 
 
 @dataclass
@@ -74,11 +96,10 @@ class RunTrainer:
     def __call__(self, trial: Trial, home: Path) -> None:
         model, data, algorithm, trainer = self._parts(trial, home)
         trainer.enable_progress_bar &= sys.stderr.isatty() and multiprocessing.parent_process() is None
-        check = _MetricCheck(self.design.metrics if self.checks_metrics else (), model)
-        best = BestRound(self.design.metrics)
+        check, best = _MetricCheck(self.design, model, self.checks_metrics, bool(trial.setting)), BestRound(self.design)
         if self.design.select == "best":
             trainer.callbacks = [*(own for own in trainer.callbacks if not isinstance(own, ModelCheckpoint)), best]
-        trainer.callbacks.append(check)
+        trainer.callbacks = [check, *[_TestCurve(trainer, data)] * (self.design.target is not None), *trainer.callbacks]
         with _new_warnings_only(self._warned):
             trainer.fit(model, data, algorithm, "last")
             if data.clients.test:
