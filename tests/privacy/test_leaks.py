@@ -17,7 +17,7 @@ from plfed import ClientModule, FederatedDataModule
 from plfed import algorithms as a
 from plfed.data import LEAF, HuggingFace, ImageFolder, Table
 from plfed.export import export_models
-from plfed.models import LSTM, MLP, Linear
+from plfed.models import LSTM, MLP, Linear, SplitModel
 from plfed.privacy import ClientPrivacy, SamplePrivacy
 from plfed.study import compare, write_report
 from tests.engine.support import Net, federation, fit, summary
@@ -91,6 +91,29 @@ def test_no_export_holds_a_planted_cell_or_word(kind):
             trainer = fit(model, data, algorithm, 1, privacy=kind(noise_multiplier=0.01, noise_seed=0), barebones=True)
             export_models(trainer, folder := f"{type(algorithm).__name__}-{name}", ["s1"])
             assert not marks_in(folder), folder
+
+
+def with_adapters():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=1, target_modules=["0"])
+    network = peft.get_peft_model(nn.Sequential(nn.Linear(3, 2)), config)
+    network.add_adapter("personal", config)
+    network.base_model.set_adapter(["default", "personal"])
+    return SplitModel(network, "*.personal"), table(schema=SCHEMA), a.FedDPA()
+
+
+def of_low_rank():
+    data = table(schema={name: SCHEMA[name] for name in ("area", "plant")}, label_column="area")
+    return Linear(rank=1, bias=False, input_shape=[2], num_targets=1), data, a.LinearFedRep(init="random")
+
+
+@pytest.mark.parametrize("parts", [with_adapters, of_low_rank])
+def test_nor_does_that_of_an_algorithm_with_a_model_of_its_own(parts):
+    plant()
+    export_models(fit(*parts(), privacy=ClientPrivacy(noise_multiplier=0.01, noise_seed=0)), "export", ["s1"])
+    assert not marks_in("export")
+    with pytest.raises(ValueError, match="does not declare that it qualifies"):
+        fit(*parts(), privacy=SamplePrivacy(noise_multiplier=1))
 
 
 @pytest.mark.parametrize("options", [{"programs": True}, {"format": "ckpt"}, {"compact": True}], ids=str)
