@@ -25,14 +25,7 @@ nav:
       - your-own-model.md
       - your-own-algorithm.md
   - Reference:
-      - Algorithms:
-          - Overview: algorithms.md
-          - algorithms/global.md
-          - algorithms/adapted.md
-          - algorithms/split.md
-          - algorithms/prototypes.md
-          - algorithms/personal.md
-          - algorithms/clusters.md
+      - algorithms.md
       - data.md
       - tables.md
       - models.md

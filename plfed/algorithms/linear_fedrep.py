@@ -16,11 +16,11 @@ PROJECTED_STEPS, PROJECTED_LR = 10, 0.1
 
 def factors(w: Weights) -> tuple[Tensor, Tensor]:
     """Views of Bᵀ, ``[..., k, d]``, and of the head, ``[..., 1, k]``."""
-    tensors = list(w.named().values())
+    tensors = list(w.part.split(w.params).values())
     sides = [w.part.slots[name].side for name in w.part.params]
     if (
         sides != ["body", "head"]
-        or w.buffers
+        or any(not name.startswith("head.rescale.") for name in w.buffers)
         or any(t.dim() != w.params.dim() + 1 for t in tensors)
         or tensors[1].shape[-2] != 1
     ):
@@ -32,9 +32,10 @@ def factors(w: Weights) -> tuple[Tensor, Tensor]:
 
 
 def regression(cohort: Cohort, batch: Batch) -> tuple[Tensor, Tensor]:
-    """A batch as X, ``[clients, b, d]``, and y, ``[clients, b, 1]``."""
-    x, y = cohort.samples(batch)
-    return x.flatten(2), y.reshape(len(batch), batch.size, 1).to(x.dtype)
+    """A batch as X, ``[clients, b, d]``, and y, ``[clients, b, 1]``, on the scale of a ready model's last layer."""
+    (x, y), scale = cohort.samples(batch), cohort.model()[0].buffers
+    y = y.reshape(len(batch), batch.size, 1).to(x.dtype)
+    return x.flatten(2), (y - scale["head.rescale.mean"]) / scale["head.rescale.std"] if scale else y
 
 
 def least_squares(features: Tensor, y: Tensor) -> Tensor:

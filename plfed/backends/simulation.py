@@ -62,7 +62,10 @@ class Simulation:
         self.sampler = make_sampler(options, len(clients.train))
         self._check_settings()
         self.model = BoundModule(module, ranks.device, options.precision, movable=algorithm.moves_frozen)
-        self.model.trainer = TrainerStandIn(module, data, options.max_rounds, self.sampler.rate, options.clip_norm)
+        clip_norm = options.clip_norm
+        if clip_norm is None and not (options.privacy and options.privacy.covers_new_clients):  # DP-SGD has its own.
+            clip_norm = getattr(module, "_default_clip", None)
+        self.model.trainer = TrainerStandIn(module, data, options.max_rounds, self.sampler.rate, clip_norm)
         if options.privacy and options.privacy.hides_clients:
             self.model.trainer.steps_an_epoch = 1  # A public number, in place of the average client's.
         layout = self.model.layout
@@ -79,7 +82,7 @@ class Simulation:
         with self.model.attached():
             example = max(clients.train.values(), key=len)
             optimizers = OptimizerFactory(self.model, algorithm.callback.plain_steps, options.keep_optimizer_state)
-            self.runtime = Runtime(self.model, data, example, options.executor, options.clip_norm, optimizers)
+            self.runtime = Runtime(self.model, data, example, options.executor, clip_norm, optimizers)
             check_fit(algorithm, self.runtime)
             template = algorithm.callback.initial_state(layout.initial.clone())
             self.population = Population(

@@ -182,6 +182,7 @@ class BuiltModel(SupervisedModel):
     """
 
     head: nn.Sequential
+    _regression_clip: float | None = 2.0
 
     def __init__(
         self,
@@ -228,6 +229,11 @@ class BuiltModel(SupervisedModel):
         self._built_for, self.regression = (inputs, outputs), regression
         if self.weights is not None:
             load_weights(self, self.weights, replaceable=("head",))
+
+    @property
+    def _default_clip(self) -> float | None:
+        """The squared error is steep on outlying or correlated inputs. A limit needs targets of a known scale."""
+        return self._regression_clip if isinstance(self.head[-1], Rescale) else None
 
     def _squared_error(self, output: Tensor, target: Tensor) -> Tensor:
         if isinstance(last := self.head[-1], Rescale):

@@ -57,6 +57,7 @@ CHANGED = (
     Changed("ProxSkip L2SGD", "p", was=0.2, now=None, revision=2),
     Changed("Algorithm", "_adapts_unvisited", was=False, now=True, revision=2),
     Changed("Algorithm", "_refuses_idle_settings", was=False, now=True, revision=2),
+    Changed("BuiltModel", "_regression_clip", was=None, now=2.0, revision=2),
     Changed("SupervisedModel", "_takes_body_settings", was=False, now=True, revision=2),
 )
 

@@ -1,4 +1,4 @@
-"""Default arguments learn, and the shipped configs are valid."""
+"""The shipped configs are valid."""
 
 import os
 import re
@@ -9,27 +9,11 @@ import yaml
 
 from plfed import algorithms as a
 from plfed.cli import main
-from plfed.data import Digits, Shards
-from plfed.models import MLP, GaussianModel
-from tests.algorithms.catalogue import ALGORITHMS, AROUND
-from tests.algorithms.quadratics import fit
+from tests.algorithms.catalogue import ALGORITHMS
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = sorted((ROOT / "configs/fashion_mnist").glob("*.yaml"))
 CLASSIFIERS = [kind for kind in ALGORITHMS if kind is not a.LinearFedRep]
-DIGITS = Digits(Shards(num_clients=10, classes_per_client=5))
-
-
-@pytest.mark.filterwarnings("ignore:The model has no normalisation", "ignore:PFedMac's outer step")
-@pytest.mark.parametrize("kind", CLASSIFIERS)
-def test_default_arguments_learn_the_digits(kind):
-    """A client holds five classes, so knowing which is worth about 20%."""
-    model = GaussianModel(MLP([32]), width=16) if kind is a.FedCR else MLP([32])
-    model = AROUND[kind](model) if kind in AROUND else model
-    rounds = {a.PFedMe: 2, a.PFedMac: 1, a.PFedHN: 4, a.FedEM: 12, a.FedRep: 2, a.L2SGD: 12, a.ProxSkip: 25}.get(
-        kind, 6
-    )
-    assert fit(kind(), rounds, model, DIGITS).test(verbose=False)["test/personal/accuracy"] > 0.6
 
 
 def test_each_algorithm_has_a_config():

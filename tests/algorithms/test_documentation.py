@@ -11,7 +11,7 @@ import pytest
 from plfed import algorithms, models
 from tests.algorithms.catalogue import ALGORITHMS, ON_ADAPTERS
 
-PAGES = "".join(page.read_text() + "\n# End\n" for page in (Path(__file__).parents[2] / "docs/algorithms").glob("*.md"))
+PAGE = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_whatever_an_algorithm_imports_is_public(module):
 
 @pytest.mark.parametrize("kind", ALGORITHMS)
 def test_every_argument_is_documented(kind):
-    section = re.search(rf"^## [^\n]*\b{kind.__name__}\b.*?(?=^#)", PAGES, re.DOTALL | re.MULTILINE)[0]
+    section = re.search(rf"^## [^\n]*\b{kind.__name__}\b.*?(?=^#)", PAGE, re.DOTALL | re.MULTILINE)[0]
     for name in inspect.signature(kind.__init__).parameters.keys() - {"self"}:
         assert f"    {name}: " in kind.__doc__
         assert f"`{name}" in section or name in ("epochs", "steps", "reducer", "server_optimizer")

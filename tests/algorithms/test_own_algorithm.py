@@ -50,6 +50,6 @@ def test_the_second_example_is_fedproto_and_conforms():
 
 
 def test_the_guide_shows_the_examples_as_they_are():
-    shown = re.findall(r"```python\n((?:class |@).*?)```", (DOCS / "your-own-algorithm.md").read_text(), re.DOTALL)
-    assert len(shown) == 4
+    shown = re.findall(r"\n\n\n((?:class |@).*?)```", (DOCS / "your-own-algorithm.md").read_text(), re.DOTALL)
+    assert len(shown) == 2
     assert all(code in EXAMPLE.read_text() + SECOND.read_text() for code in shown)
