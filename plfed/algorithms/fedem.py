@@ -48,7 +48,7 @@ class Mixture(PredictionRule):
 class FedEMClient(ClientCallback):
     needs = ("classes",)
 
-    def __init__(self, work: Work, keys: list[str]) -> None:
+    def __init__(self, work: Work, keys: tuple[str, ...]) -> None:
         self.work, self.keys = work, keys
 
     def initial_state(self, model: Weights) -> State:
@@ -86,7 +86,7 @@ class FedEMClient(ClientCallback):
 class FedEMServer(Aggregator):
     weighting = "samples"
 
-    def __init__(self, keys: list[str], redraw: str) -> None:
+    def __init__(self, keys: tuple[str, ...], redraw: str) -> None:
         self.keys, self.redraw = keys, check_choice("redraw", redraw, ("all", "head"))
 
     def initial_state(self, server: Server) -> State:
@@ -122,5 +122,5 @@ class FedEM(Algorithm):
         epochs: Amount | None = None,
         steps: Amount | None = None,
     ) -> None:
-        keys = [f"component_{j}" for j in range(check_count("components", components))]
+        keys = tuple(f"component_{j}" for j in range(check_count("components", components)))
         super().__init__(FedEMClient(Work.of(epochs, steps), keys), FedEMServer(keys, redraw))

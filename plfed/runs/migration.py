@@ -5,9 +5,11 @@ are continued. To change a default, add a row to ``CHANGED``.
 """
 
 import inspect
+import json
 import pkgutil
 from collections.abc import Collection, Mapping
 from dataclasses import is_dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -80,6 +82,17 @@ class Migration:
     @classmethod
     def of_run(cls, identity: Mapping[str, Any]) -> "Migration":
         return cls(identity.get("revision", int(identity.get("label_rows", False))), identity["fixed"]["seed"])
+
+    @classmethod
+    def of_new_run(cls, folder: Path | None, seed: int) -> "Migration":
+        """A run that joins a stored study is trained as the others were, but is refused whatever any new run is."""
+        for study in folder.absolute().parents[:5] if folder else ():
+            manifest = json.loads(file.read_bytes()) if (file := study / "study.json").is_file() else {}
+            if folder and any(study / run["folder"] == folder.absolute() for run in manifest.get("runs", ())):
+                migration = cls(revision_of_study(manifest), seed)
+                migration._rows = [row for row in migration._rows if row.setting != "_refuses_idle_settings"]
+                return migration
+        return cls()
 
     def arguments(self, value: Any, stored: Any, kind: str | None = None) -> Any:
         """``value``, or a twin with the former defaults. ``stored`` is its description; ``kind`` renames its class."""

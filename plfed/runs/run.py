@@ -24,6 +24,7 @@ from plfed.scoring.client_models import ClientModels
 from plfed.scoring.output_formats import check_default_loss
 from plfed.scoring.scoring import Scores, score
 from plfed.site.preparation import adopt_state, build_model, prepare_data
+from plfed.utils.configured import describe
 
 
 class NotAdapted(RuntimeError, ValueError):
@@ -53,13 +54,16 @@ class Run:
         training: bool,
     ) -> "Run":
         """Set a run up, at its start or at ``checkpoint``. Only a run that trains spills into its folder."""
-        migration = Migration() if checkpoint is None else Migration.of_run(checkpoint.identity)
+        if checkpoint is None:
+            migration = Migration.of_new_run(folder and folder.path, options.seed)
+            stored = describe(options) | {"algorithm": describe(algorithm)}
+        else:
+            migration = Migration.of_run(checkpoint.identity)
+            stored = checkpoint.identity["fixed"] | checkpoint.identity["advisory"]
         migration.attributes(model)
         migration.attributes(data, checkpoint and checkpoint.data_state())
-        if checkpoint is not None:
-            stored = checkpoint.identity["fixed"] | checkpoint.identity["advisory"]
-            algorithm = migration.arguments(algorithm, stored["algorithm"])
-            options = migration.arguments(options, stored, "FederatedTrainer")
+        algorithm = migration.arguments(algorithm, stored["algorithm"])
+        options = migration.arguments(options, stored, "FederatedTrainer")
         migration.attributes(algorithm)
         if checkpoint is not None and type(data).__name__ == checkpoint.identity["data_class"]:
             data.read_as_stored(checkpoint.data_state())
@@ -75,7 +79,7 @@ class Run:
         simulation = Simulation(model, data, data.clients, algorithm, options, ranks, scratch, initial)
         if checkpoint is None:
             check_default_loss(simulation)
-            return cls(simulation, folder)
+            return cls(simulation, folder, migration=migration)
         changes = check_same_run(checkpoint.identity, simulation, training)
         progress = checkpoint.progress
         simulation.load_state_dict(checkpoint.simulation_state(ranks), progress.history)

@@ -58,3 +58,27 @@ def test_a_stored_study_keeps_its_settings_for_more_seeds(monkeypatch):
     main([*study, "--algorithms", "[FedProx]", "--seeds", "[0, 1]", "--trainer.compression.fraction", 0.5])
     assert settings("study/FedProx/seed-0") == settings("study/FedProx/seed-1") == [0.5, 0.25, 0.5]
     assert json.loads(Path("study/study.json").read_text())["revision"] == 2
+
+
+def test_a_run_that_joins_a_stored_study_takes_its_former_behaviour(monkeypatch):
+    """One client of two has a visit, so the other's score depends on whether it is adapted."""
+    study = [
+        "compare",
+        *RUN[:-2],
+        "--algorithms",
+        "[FedPer]",
+        "--trainer.max_rounds",
+        1,
+        "--trainer.participation",
+        0.5,
+    ]
+    with monkeypatch.context() as release:
+        release.setattr(migration, "REVISION", 1)
+        main([*study, "--output", "whole", "--seeds", "[0, 1]"])
+        main([*study, "--output", "extended", "--seeds", 0])
+    main([*study, "--output", "extended", "--seeds", "[0, 1]"])
+    main([*study, "--output", "new", "--seeds", 1])
+    whole, extended, new = (
+        Path(name, "FedPer/seed-1/clients.csv").read_text() for name in ("whole", "extended", "new")
+    )
+    assert extended == whole != new
