@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -44,20 +44,36 @@ class RoundCounter:
         return self.completed + self.running
 
 
-@dataclass
-class LocalProgress:
-    """Where one client's optimizer stands.
+class Fallback(RuntimeError):
+    """A faster way to run the module met something that it cannot do exactly. The visit is repeated without it.
 
     Attributes:
-        only_visit: Whether it will not be used again, as in fine-tuning.
+        path: That way: ``"batching"``, ``"merging"`` of short batches, or ``"channels_last"``.
+    """
+
+    def __init__(self, reason: str, path: str = "batching") -> None:
+        super().__init__(reason)
+        self.path = path
+
+
+@dataclass
+class LocalProgress:
+    """Where one client's training stands.
+
+    Attributes:
+        batches: The batches of this visit.
+        steps_a_visit: The optimizer's steps in it.
+        only_visit: Whether the optimizer will not be used again, as in fine-tuning.
         latest: The last value that was logged under each name.
     """
 
+    batches: int
     steps_a_visit: int
     only_visit: bool = False
     step: int = 0
     is_last_batch: bool = False
-    optimizer: Any = None
+    learner: Any = None
+    optimizers: list[Any] = field(default_factory=list)
     schedules: list[Any] = field(default_factory=list)
     latest: dict[str, Any] = field(default_factory=dict)
 
@@ -69,6 +85,11 @@ class StepContext:
     Attributes:
         stage: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``; ``None`` while a run is set up.
         stacked: Whether the step runs for several clients at once.
+        objection: Why the visit must be repeated. It stays set if the module catches the error that says so.
+        steps: The steps that the client has taken, while it is scored.
+        scores: The client's own figures of the last round, where clients share no model.
+        own: What the engine keeps on the client's module, such as the layers that it has frozen.
+        set_up_for: Gives a copy of the module on which ``setup`` has seen one client's data, if it asks for that.
         log_options: The further arguments of each call of ``log``, by the logged name.
         on_log: What takes the calls of ``log`` in place of ``logged``, while clients are scored.
     """
@@ -76,11 +97,27 @@ class StepContext:
     rounds: RoundCounter = field(default_factory=RoundCounter)
     client: str | None = None
     stacked: bool = False
+    objection: Fallback | None = None
+    steps: int | None = None
+    scores: Mapping[str, Any] | None = None
+    own: dict[str, Any] = field(default_factory=dict)
+    set_up_for: Callable[[str], Any] | None = None
     stage: str | None = None
     progress: LocalProgress | None = None
     logged: dict[str, Any] = field(default_factory=dict)
     log_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     on_log: Callable[..., None] | None = None
+
+    def fall_back(self, reason: str, path: str = "batching") -> NoReturn:
+        self.objection = Fallback(reason, path)
+        raise self.objection
+
+    def require_one_client(self, asked: str) -> None:
+        if self.stacked:
+            self.fall_back(f"it reads `{asked}`")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StepContext":
+        return StepContext()  # A copy of the module is part of no run.
 
 
 class ClientModule(LightningModule):
@@ -214,8 +251,7 @@ class ClientModule(LightningModule):
     @property
     def client_id(self) -> str | None:
         """The client whose step is running. A step that reads this runs one client at a time."""
-        if self._context.stacked:
-            raise RuntimeError("it reads `client_id`")
+        self._context.require_one_client("client_id")
         return self._context.client
 
 

@@ -53,6 +53,7 @@ class FitLoop:
             try:
                 return self._train()
             except (DivergenceError, Interrupted):
+                self.simulation.population.store.roll_back()
                 self._save()
                 raise
         finally:
@@ -78,6 +79,7 @@ class FitLoop:
         self._say(f"Executor: {choice.executor.name}, as {choice.reason}.")
         if self.progress.stopped:
             self._say("A callback ended this run early, so it trains no further.")
+        self.simulation.model.trainer.validates = self.trainer.validates
         for note in self.simulation.plan(self.trainer.max_rounds):
             self._say(note)
         self._call("on_fit_start")
@@ -113,7 +115,10 @@ class FitLoop:
 
         # A signal, or a callback's decision, on any one rank holds for all.
         signalled, stopped, best, affordable = zip(*self.ranks.on_each(record), strict=True)
-        progress.stopped, progress.best_round = any(stopped), max(best) or None
+        progress.stopped = any(stopped) or len(self.simulation.stopped) == len(self.simulation.ids)
+        progress.best_round = max(best) or None
+        if progress.stopped or self.simulation.round == self.trainer.max_rounds:
+            self.run.models().end_training()
         if saver is not None and progress.best_round == self.simulation.round:
             self._keep(saver.hold)
         if any(signalled):
@@ -129,7 +134,7 @@ class FitLoop:
         if type(simulation.data).diagnose is not FederatedDataModule.diagnose:
             scores |= simulation.data.diagnose(trainer.global_state_dict())
         if trainer.validates and simulation.round % (trainer.check_val_every_n_rounds or 1) == 0:
-            self._validation = self._score("val")
+            self._validation = self._score("val", keep=True)
             scores |= self._validation.overall
         if simulation.round > trainer.max_rounds - trainer.test_last_n_rounds:
             scores |= self._score("test").overall
@@ -146,9 +151,9 @@ class FitLoop:
             raise Interrupted
         return scores.overall
 
-    def _score(self, split: str) -> Scores:
+    def _score(self, split: str, keep: bool = False) -> Scores:
         with self._interruptible():
-            return score(self.run.models(), split)
+            return score(self.run.models(), split, keep=keep)
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:

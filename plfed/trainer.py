@@ -77,6 +77,7 @@ class FederatedTrainer(RunView):
         barebones: Train with no folder, checkpoints or output. The scores are returned, and are in :attr:`history`.
         privacy: Differential privacy, as ``ClientPrivacy`` or ``SamplePrivacy``.
         compression: How uploads are compressed: ``TopK``, ``RandK``, ``QSGD`` or ``Sign``.
+        accumulate_grad_batches: The batches whose gradients a client adds up for each step, as in Lightning.
 
     Attributes:
         fabric: The ``Fabric`` that launches the ranks.
@@ -118,7 +119,10 @@ class FederatedTrainer(RunView):
         barebones: bool = False,
         privacy: Privacy | None = None,
         compression: Compression | None = None,
+        accumulate_grad_batches: int = 1,
     ) -> None:
+        given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
+        self.callbacks = [callback for callback in given if isinstance(callback, Callback)]
         self._options = Options(
             seed=seed,
             participation=participation,
@@ -133,6 +137,8 @@ class FederatedTrainer(RunView):
             state_memory=parse_bytes("state_memory", state_memory),
             clients_per_round=clients_per_round,
             max_rounds=max_rounds,
+            accumulate_grad_batches=accumulate_grad_batches,
+            callbacks=tuple(callback for callback in given if not isinstance(callback, Callback)),
             privacy=_instance("privacy", privacy, Privacy, "ClientPrivacy(epsilon=4)"),
             compression=_instance("compression", compression, Compression, "TopK(0.1)"),
         )
@@ -146,11 +152,8 @@ class FederatedTrainer(RunView):
         self.enable_checkpointing = enable_checkpointing and not barebones
         self.enable_progress_bar = enable_progress_bar and not barebones
         self.run_dir = self._given_dir = None if run_dir is None else Path(run_dir)
-        self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
-        if wrong := [type(callback).__name__ for callback in self.callbacks if not isinstance(callback, Callback)]:
-            raise TypeError(
-                f"{wrong[0]} is not a plfed callback. Use those in `plfed.callbacks`, which work in rounds."
-            )
+        if wrong := [type(own).__name__ for own in self._options.callbacks if not hasattr(own, "on_train_batch_end")]:
+            raise TypeError(f"{wrong[0]} is not a callback. Use those in `plfed.callbacks`, or Lightning's.")
         set_deterministic(deterministic)
         self.fabric = make_fabric(accelerator, devices, num_nodes, check_positive("timeout", timeout))
         self.finished = False

@@ -6,7 +6,7 @@ from typing import Any
 from plfed.core.batches import Work
 from plfed.core.weights import State, Weights
 from plfed.data.samples.folds import join
-from plfed.site.population import Population
+from plfed.site.population import Population, Visit
 
 EVERYONE = "everyone"
 
@@ -31,13 +31,19 @@ class CentralTraining:
         return Population(union, {}, runtime, population.ranks, population.interruption, population.options, None, None)
 
     def fit(self, start: Weights, work: Work, state: State) -> tuple[Weights, dict[str, Any]]:
-        """The trained copy of ``start``, and the figures of its steps. Kept optimizer state lives in ``state``."""
-        (visit,) = self._population.cohorts([0], {})
-        if kept := visit.training.optimizer_states:
-            kept[0].update(state.get("pooled_optimizers", {}))
-        trained = visit.cohort.fit(visit.cohort.model(start), visit.cohort.batches(work))[0]
-        if kept:
-            state["pooled_optimizers"] = kept[0]
+        """The trained copy of ``start``, and the figures of its steps. The client's record lives in ``state``."""
+        population = self._population
+        if "pooled_record" in state:
+            population.store.put(0, {name: own.cpu() for name, own in state["pooled_record"].items()})
+
+        def work_on(visit: Visit) -> Weights:
+            return visit.cohort.fit(visit.cohort.model(start), visit.cohort.batches(work))[0]
+
+        ((visit, trained),) = population.visit([0], {}, work_on)
+        population.stage(visit, [True])
+        if record := population.store.get(0):
+            state["pooled_record"] = record
+        population.store.roll_back()
         if (ranks := self._population.ranks).size > 1:  # Each rank has done the same work, up to rounding.
             buffers = ranks.broadcast({"": trained.params, **trained.buffers})
             trained = Weights(trained.part, buffers.pop(""), buffers)

@@ -1,7 +1,6 @@
 """One exchange: the server's message goes to some clients, they work on their ranks, and their uploads come back."""
 
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ from plfed.core.channels import Channel, Transfer
 from plfed.core.uploads import Collector, Uploads, count_upload
 from plfed.core.weights import State, Weights, count_bytes, finite_rows, flatten_state, map_state
 from plfed.server.sampling import PoissonSampler, Sampler
-from plfed.site.population import Population
+from plfed.site.population import Population, Visit
 
 
 class DivergenceError(FloatingPointError):
@@ -29,6 +28,7 @@ class RoundStats:
     exchanges: int = 0
     visits: Counter[int] = field(default_factory=Counter)
     diverged: list[int] = field(default_factory=list)
+    stopped: list[int] = field(default_factory=list)
     sums: Counter[str] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
 
@@ -59,13 +59,9 @@ class Exchange:
         collector = Collector(clients, self._population.sizes, weighting, aggregator.stacked, aggregator.summed)
         rows = {client: row for row, client in enumerate(clients)}
 
-        def work() -> dict[str, Any]:
-            with ExitStack() as stack:
-                for channel in self.channels:
-                    stack.enter_context(channel.around_training())
-                return self._work(mine, message, personal, rows, task, collector)
-
-        reports = self._population.interruption.on_each(work)
+        reports = self._population.interruption.on_each(
+            lambda: self._work(mine, message, personal, rows, task, collector)
+        )
         diverged = sorted(client for report in reports for client in report["diverged"])
         if diverged and not self.skips_divergence:
             names = ", ".join(repr(self._ids[client]) for client in diverged[:5])
@@ -85,6 +81,7 @@ class Exchange:
         stats.diverged += diverged
         for report in reports:
             stats.bytes_up += report["bytes"]
+            stats.stopped += report["stopped"]
             stats.sums.update(report["sums"])
             stats.counts.update(report["counts"])
         return uploads
@@ -97,11 +94,17 @@ class Exchange:
         self, mine: list[int], message: State, personal: State, rows: dict[int, int], task: str, collector: Collector
     ) -> dict[str, Any]:
         """This rank's share of an exchange."""
-        report: dict[str, Any] = {"bytes": 0, "diverged": [], "sums": Counter(), "counts": Counter()}
-        for visit in self._population.cohorts(mine, self.stats.visits):
+        report: dict[str, Any] = {"bytes": 0, "diverged": [], "stopped": [], "sums": Counter(), "counts": Counter()}
+
+        def work(visit: Visit) -> tuple[State, State]:
+            sent = message | _take_rows(personal, [rows[client] for client in visit.members])
+            return sent, _checked_upload(
+                getattr(self._algorithm.callback, task)(visit.cohort, sent), len(visit.members)
+            )
+
+        for visit, (sent, upload) in self._population.visit(mine, self.stats.visits, work):
             members, cohort = visit.members, visit.cohort
-            sent = message | _take_rows(personal, [rows[client] for client in members])
-            upload = _checked_upload(getattr(self._algorithm.callback, task)(cohort, sent), len(members))
+            report["stopped"] += members if visit.stopped else []
             asked, nbytes = self._nominal or len(rows), count_upload(upload, self._algorithm.aggregator.sparse)
             transfer = Transfer(cohort, members, asked, self.stats.exchanges, sent, upload, nbytes, visit.memory)
             for channel in self.channels:

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from plfed.backends.exchange import DivergenceError, Exchange, RoundStats
-from plfed.client import ClientModule
+from plfed.client import ClientModule, Fallback
 from plfed.cluster.interruption import Interruption
 from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Aggregator, Algorithm, check_fit
@@ -61,13 +62,16 @@ class Simulation:
         self.intact, self.interruption = True, Interruption(ranks)
         self.sampler = make_sampler(options, len(clients.train))
         self._check_settings()
-        self.model = BoundModule(module, ranks.device, options.precision, movable=algorithm.moves_frozen)
         clip_norm = options.clip_norm
         if clip_norm is None and not (options.privacy and options.privacy.covers_new_clients):  # DP-SGD has its own.
             clip_norm = getattr(module, "_default_clip", None)
-        self.model.trainer = TrainerStandIn(module, data, options.max_rounds, self.sampler.rate, clip_norm)
+        trainer = TrainerStandIn(
+            module, data, options.max_rounds, self.sampler.rate, clip_norm, options.accumulate_grad_batches
+        )
+        self.model = BoundModule(trainer, ranks.device, options.precision, algorithm.moves_frozen, options.callbacks)
         if options.privacy and options.privacy.hides_clients:
-            self.model.trainer.steps_an_epoch = 1  # A public number, in place of the average client's.
+            trainer.steps_an_epoch = 1  # A public number, in place of the average client's.
+        self.stopped: set[int] = set()
         layout = self.model.layout
         for base in ranks.gather(layout.base_description) if ranks.size > 1 else ():  # Each rank loads its own.
             check_same_base(base, layout.base_description)
@@ -81,7 +85,13 @@ class Simulation:
 
         with self.model.attached():
             example = max(clients.train.values(), key=len)
-            optimizers = OptimizerFactory(self.model, algorithm.callback.plain_steps, options.keep_optimizer_state)
+            self.model.prepare(lambda: self.model.hooks("setup", "fit"))
+            optimizers = OptimizerFactory(
+                self.model,
+                algorithm.callback.plain_steps,
+                options.keep_optimizer_state,
+                algorithm._refuses_idle_settings,
+            )
             self.runtime = Runtime(self.model, data, example, options.executor, clip_norm, optimizers)
             check_fit(algorithm, self.runtime)
             template = algorithm.callback.initial_state(layout.initial.clone())
@@ -92,10 +102,16 @@ class Simulation:
             self._exchange = Exchange(algorithm, self.population, self.sampler)
             self.server = Server(self.population, self._exchange)
             self.server.state = algorithm.aggregator.initial_state(self.server)
+            self.population.trains_alone = self.global_model is None
+            self.model.shared = frozenset(() if self.global_model is None else self.global_model.part.names)
+            if self.global_model is None and any(isinstance(own, ReduceLROnPlateau) for own in optimizers.schedulers):
+                self.runtime.selector.give_up(Fallback("its scheduler follows each client's own scores"))
+            self.population.set_up_clients()
             self.channels = self._exchange.channels = self._open_channels()
         is_personal = bool(template) or type(algorithm.aggregator).scoring_message is not Aggregator.scoring_message
         self.adapts_unvisited = algorithm._adapts_unvisited and is_personal
-        self.population.has_state |= self.adapts_unvisited  # So that the store knows who has been visited.
+        if self.adapts_unvisited:
+            self.population.reserve(0)  # So that the store knows who has been visited.
 
     def _check_settings(self) -> None:
         options, aggregator = self.options, self.algorithm.aggregator
@@ -145,6 +161,7 @@ class Simulation:
             self.model.rounds.running = self.interruption.deferred = False
         self.population.store.commit(stats.visits if self.population.has_state else ())
         self.model.rounds.completed += 1
+        self.stopped = self.stopped | set(stats.stopped)
         figures: dict[str, Any] = {"bytes_up": stats.bytes_up, "bytes_down": stats.bytes_down}
         figures |= {f"train/{name}": stats.sums[name] / count for name, count in stats.counts.items() if count}
         figures["trained_samples"] = stats.counts["loss"]
@@ -163,6 +180,12 @@ class Simulation:
         store, server = self.population.store, pack(self.server.state, "server")
         for channel in self.channels:
             server |= pack(channel.state, channel.name) if channel.state else {}
+        others = {
+            "pool": self.population.pool,
+            "stopped": sorted(self.stopped),
+            "plain": self.runtime.selector.given_up,
+        }
+        server |= pack(others, "modules") if any(others.values()) else {}
         return {"round": self.round, "server": server, "owners": dict(store.owners), "clients": store}
 
     def load_state_dict(self, state: SimulationState, history: Sequence[Mapping[str, Any]]) -> None:
@@ -172,6 +195,11 @@ class Simulation:
         for channel in self.channels:
             if channel.name in state["server"]:
                 channel.state = unpack(state["server"], channel.name)
+        if "modules" in state["server"]:
+            others = unpack(state["server"], "modules")
+            self.population.pool, self.stopped = others["pool"], set(others["stopped"])
+            for path in others["plain"].keys() - self.runtime.selector.given_up.keys():
+                self.runtime.selector.give_up(Fallback(others["plain"][path], path))
         if isinstance(clients := state["clients"], ClientStore):
             self.population.store = clients
         else:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,10 +75,6 @@ class Channel:
     def deliver(self, clients: list[int], message: State, personal: State, task: str) -> list[int]:
         """Those of ``clients`` that get the server's message and answer it."""
         return clients
-
-    def around_training(self) -> AbstractContextManager[None]:
-        """The context in which this rank's clients do their work."""
-        return nullcontext()
 
     def send(self, transfer: Transfer) -> None:
         """Act on a cohort's uploads, on its own rank."""

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 from plfed.core.channels import ChannelSetting
 from plfed.core.precision import Precision
@@ -39,9 +40,12 @@ class Options:
     privacy: ChannelSetting | None = None
     compression: ChannelSetting | None = None
     max_rounds: int | None = None
+    accumulate_grad_batches: int = 1
+    callbacks: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, 0)
+        check_count("accumulate_grad_batches", self.accumulate_grad_batches)
         check_range("participation", self.participation, 0, 1, "(]")
         check_choice("executor", self.executor, EXECUTORS)
         check_range("gradient_clip_val", self.clip_norm or 0)

@@ -126,11 +126,7 @@ class SplitModel(WrappedModel):
 
     def _adopt(self, network: nn.Module) -> None:
         """Use the steps and hooks that the network defines. Any other stays the default, which runs faster."""
-        if not network.automatic_optimization:
-            raise ValueError(
-                f"{type(network).__name__} steps its own optimizers, which is the algorithm's job here. Return the "
-                "loss from `training_step`, and leave `automatic_optimization` on."
-            )
+        self.automatic_optimization = bool(network.automatic_optimization)
         if defines(network, "training_step") and getattr(self, "class_weights", None) is not None:
             raise ValueError(f"{type(network).__name__} computes its own loss, so give `class_weights` to that loss.")
         last_resort = () if defines(network, "forward") else ("training_step",)

@@ -2,20 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torchmetrics import Metric
 
 from plfed.backends.simulation import Simulation
 from plfed.core.channels import Channel, ChannelSetting
 from plfed.privacy.accounting import Schedule, find_noise_multiplier, largest_epsilon
 from plfed.privacy.public import check_public
 from plfed.privacy.randomness import derive, new_secret
-from plfed.training.module.attributes import Attributes, KeepsState
 from plfed.utils.checks import check_count, check_positive, check_range
 
 
@@ -151,24 +147,6 @@ class PrivateChannel(Channel, ABC):
             reason = f"it would allow one of the {count:,} {self.level}s to be given away whole"
             raise self.refusal(reason, f"Leave it out, or keep it well below {1 / count:.2g}", f"δ = {self.delta:g}")
         check_public(self.simulation.data, self.simulation.model.module, self.level, self.refusal, known_head)
-
-    @contextmanager
-    def around_training(self) -> Iterator[None]:
-        """All clients use one module, so what a step leaves in its attributes would reach others without noise."""
-        with ExitStack() as stack:
-            for layer in self.simulation.model.module.modules():
-                if not isinstance(layer, Metric) and (attributes := Attributes([layer])).has_own_code:
-                    stack.enter_context(self._unchanged(attributes, type(layer).__name__))
-            yield
-
-    @contextmanager
-    def _unchanged(self, attributes: Attributes, name: str) -> Iterator[None]:
-        try:
-            with attributes.unchanged():
-                yield
-        except KeepsState:
-            reason = "training changes its attributes, which could carry data past the noise"
-            raise self.refusal(reason, "Keep nothing on `self` during a step", name) from None
 
     def branch(self, changes: list[str]) -> None:
         """Two continuations that shared their noise could be subtracted from one another."""

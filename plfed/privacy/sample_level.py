@@ -75,7 +75,12 @@ class PrivateTraining(PrivateChannel):
                 raise self.refusal("ε holds for Poisson batches alone", "Give its loader `shuffle=True`", culprit)
         self.state |= {name: self._by_client({}) for name in ("steps", "finishing", "adapting", "planned")}
         self._rehearsing, self._taken = False, dict[int, int]()
-        simulation.population.make_cohort = self._make_cohort
+        simulation.population.make_cohort, simulation.population.check_changes = self._make_cohort, self._refuse_state
+
+    def _refuse_state(self, what: str) -> None:
+        module = self.simulation.model.hooks.target
+        reason = f"{what}, which could carry data past the noise"
+        raise self.refusal(reason, "Keep nothing on `self` during a step", type(module).__name__)
 
     def _make_cohort(self, *arguments: Any) -> PrivateCohort:
         mechanism = Mechanism(
@@ -159,8 +164,11 @@ class PrivateTraining(PrivateChannel):
         self._rehearsing = True
         try:
             with simulation.model.attached(), self._in_round(simulation.round + 1):
-                for visit in simulation.population.cohorts(range(len(simulation.ids)), None):
-                    run(visit.cohort, aggregator.message(server) | own(server, visit.members))
+                for visit, _ in simulation.population.visit(
+                    range(len(simulation.ids)),
+                    None,
+                    lambda visit: run(visit.cohort, aggregator.message(server) | own(server, visit.members)),
+                ):
                     steps |= _steps_of(visit.members, visit.cohort)
         finally:
             self._rehearsing = False

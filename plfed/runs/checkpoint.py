@@ -18,6 +18,7 @@ from plfed.cluster.ranks import Ranks
 from plfed.core.packing import unpack
 from plfed.core.weights import Part
 from plfed.runs.folder import FORMAT_VERSION
+from plfed.runs.migration import migrate_record
 from plfed.site.store import split_records
 
 MANIFEST, PROGRESS, INITIAL, SERVER = "manifest.json", "progress.json", "initial.safetensors", "server.safetensors"
@@ -152,7 +153,7 @@ class Checkpoint:
         owners = {client: owner if same else i % ranks.size for i, (client, _, owner) in enumerate(index)}
         mine = {client: name for client, name in self.client_files().items() if owners[client] == ranks.rank}
         records = (
-            (int(label), record)
+            (int(label), migrate_record(record))
             for name in sorted(set(mine.values()))
             for label, record in split_records((self.path / name).read_bytes()).items()
             if mine.get(int(label)) == name

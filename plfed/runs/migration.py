@@ -12,9 +12,13 @@ from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import yaml
+from torch import Tensor
 
+from plfed.core.packing import pack, unpack
 from plfed.data import FederatedDataModule
+from plfed.site.records import OPTIMIZERS, STEPS, fields
 from plfed.utils.configured import arguments_of, defaults_of, describe
 
 REVISION = 2  # 0 is release 0.1.0, and 1 is release 0.2.0.
@@ -196,6 +200,21 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
     """A run's summary, without an ε if its noise followed the seed."""
     public = summary.get("noise", "public") == "public"
     return {key: value for key, value in summary.items() if not (public and key == "epsilon")}
+
+
+def migrate_record(record: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Format 1 kept a client's count of steps among its optimizers' state."""
+    if OPTIMIZERS not in record or fields(record, STEPS):
+        return record
+    kept = unpack(record, OPTIMIZERS).items()
+    counts = {key.removesuffix(":progress"): own["step"] for key, own in kept if "step" in own and "changes" in own}
+    return record | {STEPS + slot: torch.tensor(count) for slot, count in counts.items()}
+
+
+def migrate_server(state: dict[str, Any]) -> None:
+    """Format 1 kept the optimizers alone of the client that holds the pooled data."""
+    if "pooled_optimizers" in state:
+        state["pooled_record"] = migrate_record(pack(state.pop("pooled_optimizers"), OPTIMIZERS))
 
 
 def migrate_study(manifest: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from plfed.data.leaks import report_leaks
 from plfed.runs.checkpoint import Checkpoint, Progress
 from plfed.runs.folder import PYTHON_NOTE, RunFolder
 from plfed.runs.identity import check_same_run, identify
-from plfed.runs.migration import Migration
+from plfed.runs.migration import Migration, migrate_server
 from plfed.runs.results import client_rows, mean_of_last_rounds, summarize
 from plfed.runs.saving import Saver
 from plfed.scoring.client_models import ClientModels
@@ -85,6 +85,7 @@ class Run:
         simulation.load_state_dict(checkpoint.simulation_state(ranks), progress.history)
         for channel in simulation.channels if changes else ():
             channel.branch(changes)
+        migrate_server(simulation.server.state)
         states = checkpoint.callback_states(simulation.model.layout.whole)
         return cls(simulation, folder, progress, checkpoint, states, migration=migration)
 
@@ -139,7 +140,7 @@ class Run:
     def score(self, split: str, last_rounds: int) -> dict[str, float]:
         """Score a split, and add the scores to the folder if it can be written."""
         require_split(self.simulation, split)
-        scores = score(self.models(), split)
+        scores = score(self.models(), split, keep=True)
         self.simulation.runtime.loader.close()
         if split == "test":
             scores.overall |= mean_of_last_rounds(self.progress.history, last_rounds)

@@ -3,7 +3,8 @@
 import difflib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,8 +17,12 @@ from plfed.core.weights import State, Weights, finite_rows
 from plfed.site.cohort import Cohort
 from plfed.site.forward import predict
 from plfed.site.population import Visit
+from plfed.site.store import Record
+from plfed.training.module.hooks import END_HOOKS
 from plfed.training.module.rules import PredictionRule, predicting_by, rule_of
 from plfed.utils.seeding import derive_seed
+
+T = TypeVar("T")
 
 DIVERGED_GROWTH = 100
 _SOUND_LOSSES: WeakKeyDictionary[Simulation, float] = WeakKeyDictionary()  # Up to these, a loss needs no second look.
@@ -31,6 +36,7 @@ class ClientModels:
 
     def __init__(self, simulation: Simulation, rule: Callable[[Cohort, State], Weights] | None = None) -> None:
         self.simulation, self.ids, self._rule = simulation, simulation.ids, rule
+        self._changes: Record = {}  # Of the last cohort's module.
 
     def indices(self, clients: Sequence[str]) -> list[int]:
         index = {client: position for position, client in enumerate(self.ids)}
@@ -43,23 +49,53 @@ class ClientModels:
     def cohorts(self, clients: Sequence[int]) -> Iterator[tuple[list[int], Weights]]:
         """The models of this rank's share of ``clients``, a cohort at a time. The module must be attached.
 
-        Where they are ``RuledWeights``, a row must be run within ``predicting_by(rule_of(weights, row), module)``.
+        A row must be run within :meth:`module_of`, before the next cohort is asked for.
         """
-        return ((visit.members, weights) for visit, weights in self._visits(clients))
+        for visit, weights in self._visits(clients, lambda _, weights: weights):
+            self._changes = visit.changes
+            yield visit.members, weights
 
-    def _visits(self, clients: Sequence[int]) -> Iterator[tuple[Visit, Weights]]:
+    def module_of(
+        self, client: int, kind: str = "personal", occasion: str = "val", keep: bool = False
+    ) -> AbstractContextManager[None]:
+        """Make the module the client's own. See ``Population.scoring``."""
+        changes = None if kind == "global" else self._changes
+        return self.simulation.population.scoring(client, kind, occasion, changes, keep)
+
+    def _visits(self, clients: Sequence[int], read: Callable[[Cohort, Weights], T]) -> Iterator[tuple[Visit, T]]:
         simulation, server, population = self.simulation, self.simulation.server, self.simulation.population
         callback, aggregator = simulation.algorithm.callback, simulation.algorithm.aggregator
         mine, message = population.share_scoring(clients), aggregator.message(server)
         adapts = simulation.adapts_unvisited and simulation.round and self._rule is None
-        unvisited = {client for client in mine if adapts and client not in population.store.owners}
-        for visit in population.cohorts([client for client in mine if client not in unvisited], None):
+        unvisited = {client for client in mine if adapts and not population.was_visited(client)}
+
+        def work(visit: Visit) -> T:
             simulation.interruption.check()
+            if visit.members[0] in unvisited:
+                return read(visit.cohort, callback.adapt(visit.cohort, aggregator.newcomer_message(server), None))
             own = aggregator.scoring_message(server, visit.members)
-            yield visit, (self._rule or callback.personalize)(visit.cohort, message | own)
-        for visit in population.cohorts(sorted(unvisited), None):
-            simulation.interruption.check()
-            yield visit, callback.adapt(visit.cohort, aggregator.newcomer_message(server), None)
+            return read(visit.cohort, (self._rule or callback.personalize)(visit.cohort, message | own))
+
+        yield from population.visit([client for client in mine if client not in unvisited], None, work)
+        yield from population.visit(sorted(unvisited), None, work)
+
+    def end_training(self) -> None:
+        """Call the hooks that end a fit on each client's model. What they change holds until the run is extended."""
+        simulation, model = self.simulation, self.simulation.model
+
+        def end() -> None:
+            for members, weights in self.cohorts(range(len(self.ids))):
+                for row, client in enumerate(members):
+                    with self.module_of(client, occasion="end", keep=True), model.evaluating(weights[row]):
+                        self.begin_client(self.ids[client], "end")
+                        with model.keeping_changes(shared_too=True):
+                            for hook in hooks:
+                                model.hooks(hook)
+
+        if hooks := model.hooks.among(END_HOOKS):
+            with model.attached():
+                simulation.ranks.on_each(end)
+            simulation.population.commit_scoring()
 
     def check_for_divergence(self, figures: Mapping[str, float]) -> None:
         """If a loss among ``figures`` is suspect, raise for any model that is far worse than the untrained one.
@@ -73,41 +109,46 @@ class ClientModels:
         has_own_step = overrides(simulation.model.module, "training_step")
         largest = simulation.model.layout.initial.params.abs().max()
 
-        def diverged() -> Iterator[tuple[str, tuple[float, float]]]:
-            for visit, weights in self._visits(range(len(self.ids))):
-                cohort, shared = visit.cohort, simulation.global_model
-                models = [weights] if shared is None or ~shared.part else [weights, shared]
-                if has_own_step and all(model.params.abs().max() <= 10 * largest for model in models):
-                    continue  # The user's step may count its calls, so it is run only on this further evidence.
-                losses = torch.stack([cohort.losses(model) for model in models]).amax(0).tolist()
-                for client, loss, start in zip(cohort.ids, losses, cohort.losses(cohort.model()).tolist(), strict=True):
-                    if math.isfinite(start) and not loss <= DIVERGED_GROWTH * max(start, 1):
-                        yield client, (start, loss)
+        def diverged(cohort: Cohort, weights: Weights) -> list[tuple[str, tuple[float, float]]]:
+            shared = simulation.global_model
+            models = [weights] if shared is None or ~shared.part else [weights, shared]
+            if has_own_step and all(model.params.abs().max() <= 10 * largest for model in models):
+                return []  # The user's step may count its calls, so it is run only on this further evidence.
+            losses = torch.stack([cohort.losses(model) for model in models]).amax(0).tolist()
+            return [
+                (client, (start, loss))
+                for client, loss, start in zip(cohort.ids, losses, cohort.losses(cohort.model()).tolist(), strict=True)
+                if math.isfinite(start) and not loss <= DIVERGED_GROWTH * max(start, 1)
+            ]
 
         with simulation.model.attached():
-            found = self._gather(diverged())
+            found = self._gather(pair for _, own in self._visits(range(len(self.ids)), diverged) for pair in own)
         if found:
             start, loss = found[client := min(found)]
             raise _divergence(client, f"its training loss has gone from {start:.3g} to {loss:.3g}")
         _SOUND_LOSSES[simulation] = max([sound, *(10 * x for x in suspect if math.isfinite(x))])
 
-    def each(self, clients: Sequence[str]) -> Iterator[tuple[str, Weights, PredictionRule | None]]:
-        """As :meth:`cohorts`, a client at a time. The module is the user's own again whenever one is yielded."""
-        cohorts = self.cohorts(self.indices(clients))
+    def each(self, clients: Sequence[str], read: Callable[[str, PredictionRule | None], T]) -> Iterator[tuple[str, T]]:
+        """What ``read(client, rule)`` finds while the module is that client's. It is the user's own in between."""
+        model, cohorts = self.simulation.model, self.cohorts(self.indices(clients))
         while True:
-            with self.simulation.model.attached():
+            found = []
+            with model.attached():
                 members, weights = next(cohorts, ([], None))
-            if weights is None:
-                return
-            for row, finite in enumerate(finite_rows({"model": weights}, len(members))):
-                if not finite:
-                    raise _divergence(self.ids[members[row]], "its weights are not finite")
-                yield self.ids[members[row]], weights[row], rule_of(weights, row)
+                if weights is None:
+                    return
+                for row, finite in enumerate(finite_rows({"model": weights}, len(members))):
+                    if not finite:
+                        raise _divergence(self.ids[members[row]], "its weights are not finite")
+                    with self.module_of(members[row]):
+                        model.load(weights[row].named())
+                        found.append((client := self.ids[members[row]], read(client, rule_of(weights, row))))
+            yield from found
 
     def state_dicts(self, clients: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """As :meth:`each`, under the module's own keys, with the tensors of the client's rule if it has one."""
-        for client, weights, rule in self.each(clients):
-            yield client, self.simulation.model.layout.state_dict(weights) | (rule.state_dict() if rule else {})
+        """This rank's share of the models, under the module's own keys, with the tensors of a client's rule."""
+        model = self.simulation.model
+        return self.each(clients, lambda _, rule: model.state_dict() | (rule.state_dict() if rule else {}))
 
     def state_dict(self, client: str) -> dict[str, Tensor]:
         """One client's model, on every rank."""
@@ -122,7 +163,8 @@ class ClientModels:
 
     def predict(self, datasets: Mapping[str, Any]) -> dict[str, Any]:
         """Each client's outputs of ``predict_step`` on its own dataset, joined on the CPU, on every rank."""
-        outputs = self._gather((c, self._predict(c, w, rule, datasets[c])) for c, w, rule in self.each(list(datasets)))
+        found = self.each(list(datasets), lambda client, rule: self._predict(client, rule, datasets[client]))
+        outputs = self._gather(found)
         return {client: outputs[client] for client in datasets}
 
     def begin_client(self, client: str, step: str) -> None:
@@ -131,13 +173,13 @@ class ClientModels:
         model.seed(derive_seed(self.simulation.options.seed, model.rounds.current, client, step))
         model.context.client = client
 
-    def _predict(self, client: str, weights: Weights, rule: PredictionRule | None, dataset: Any) -> Any:
+    def _predict(self, client: str, rule: PredictionRule | None, dataset: Any) -> Any:
         runtime = self.simulation.runtime
         if not len(dataset):
             raise ValueError("There is nothing to predict. Give at least one input.")
-        with runtime.model.attached(), predicting_by(rule, runtime.model.module):
+        with predicting_by(rule, runtime.model.module):
             self.begin_client(client, "test_step")
-            return predict(runtime, weights, dataset)
+            return predict(runtime, dataset)
 
     def _gather(self, own: Iterator[tuple[str, Any]]) -> dict[str, Any]:
         return {client: value for share in self.simulation.ranks.on_each(lambda: list(own)) for client, value in share}

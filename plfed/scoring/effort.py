@@ -4,6 +4,7 @@ import time
 
 from plfed.backends.simulation import Simulation
 from plfed.core.algorithm import ClientCallback
+from plfed.site.population import Visit
 
 
 def personalization_cost(simulation: Simulation) -> tuple[float, int]:
@@ -15,8 +16,11 @@ def personalization_cost(simulation: Simulation) -> tuple[float, int]:
     def own_share() -> tuple[float, int]:
         start, samples, population = time.perf_counter(), 0, simulation.population
         message = aggregator.message(simulation.server)
-        for visit in population.cohorts(population.share_scoring(range(len(simulation.ids))), None):
+
+        def personalize(visit: Visit) -> None:
             callback.personalize(visit.cohort, message | aggregator.scoring_message(simulation.server, visit.members))
+
+        for visit, _ in population.visit(population.share_scoring(range(len(simulation.ids))), None, personalize):
             samples += visit.training.differentiate.totals([True] * len(visit.members)).get("loss", (0, 0))[1]
         return time.perf_counter() - start, samples
 

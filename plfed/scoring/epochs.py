@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torchmetrics import MaxMetric, MinMetric
+from torchmetrics import MaxMetric, Metric, MetricCollection, MinMetric
 
 from plfed.client import overrides
 from plfed.cluster.ranks import Ranks
@@ -16,123 +17,110 @@ from plfed.metrics.outputs import tensors_in
 from plfed.scoring.accumulation import ScoreTable
 from plfed.scoring.borrowed_metrics import BorrowedMetrics
 from plfed.scoring.epoch_log import EpochLog
-from plfed.scoring.module_state import ModuleState
-from plfed.scoring.pooled_state import Memory, PooledState
+from plfed.scoring.pooled_state import PooledState
 from plfed.training.module.binding import BoundModule
-from plfed.utils.internals import version_of
+from plfed.training.module.snapshot import WHOLE
 
 Batches = Callable[[], Iterator[tuple[int, Any]]]
 """Starts a client's batches anew, each with its size."""
 Step = Callable[[Any, int], Any]
 
-_EVENTS = ("start", "epoch_start", "batch_start", "batch_end", "epoch_end", "end")
+_EVENTS = ("model_eval", "model_train", "start", "epoch_start", "batch_start", "batch_end", "epoch_end", "end")
 
 
-def scoring_hooks(module: nn.Module, step: str) -> dict[str, Callable[..., Any]]:
-    """The hooks around ``validation_step`` or ``test_step`` that the module defines, by their event.
+def scoring_hooks(model: BoundModule, step: str) -> dict[str, Callable[..., Any]]:
+    """The hooks around ``validation_step`` or ``test_step`` that the module or a callback defines, by their event.
 
     Where one of a wrapped module's two steps stands in for the other, so do its hooks.
     """
-    adopted = getattr(getattr(module, step), "args", ())[:1]
+    adopted = getattr(getattr(model.module, step), "args", ())[:1]
     stage = (adopted[0] if adopted in (("validation_step",), ("test_step",)) else step).removesuffix("_step")
-    return {event: getattr(module, name) for event in _EVENTS if overrides(module, name := f"on_{stage}_{event}")}
+    return {event: partial(model.hooks, name) for event in _EVENTS if (name := f"on_{stage}_{event}") in model.hooks}
 
 
 class Epochs:
-    """The epochs of one ``kind`` of model: one for each client, and one for the pool, which has no steps of its own.
+    """The epochs of one kind of model: one for each client, and one for the pool, which has no steps of its own.
 
     A client that is ``alone`` is its own pool. The model must be attached.
     """
 
-    def __init__(
-        self, model: BoundModule, step: str, kind: str, table: ScoreTable, memory: Memory, alone: bool
-    ) -> None:
-        self._model, self._kind, self._table, self._memory, self._alone = model, kind, table, memory, alone
-        self.hooks = scoring_hooks(model.module, step)
+    def __init__(self, model: BoundModule, step: str, table: ScoreTable, alone: bool) -> None:
+        self._model, self._table, self._alone = model, table, alone
+        self.hooks = scoring_hooks(model, step)
         self.is_custom = bool(self.hooks or overrides(model.module, step))
-        loose = _loose_layers(model.module) if self.is_custom else []
+        loose = [own for own in model.given.objects.values() if isinstance(own, Metric | MetricCollection)]
         self.borrowed = BorrowedMetrics([model.module, *loose], model.device)
-        isolates = self.hooks.keys() & {"epoch_end", "end"} and not (alone and kind == "personal")
-        self._state = PooledState(model.module, kind, memory) if isolates else None
+        self._state = PooledState(model) if self.hooks.keys() & {"epoch_end", "end"} and not alone else None
         self._logged: dict[str, int] = {}
-        self._extremes: dict[tuple[str, int | None], dict[int, float]] = {}
-        self._changes_buffers = False
+        self._is_changed = False
         self._adds_forward = bool(getattr(model.module, "metric_names", None))
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        keep = False
         try:
             with self.borrowed.lent():
                 yield
-            keep = self._kind == "personal"
         finally:
             self._model.context.on_log = None
-            if self._state is not None:
-                self._state.close(keep)
 
     def run(self, client: int, weights: Weights, batches: Batches, step: Step) -> Iterator[tuple[Any, Any]]:
         """One client's epoch. Yields each output that the step returns, with its target."""
-        log = EpochLog(self._table, client, self.borrowed)
-        own = weights.clone() if self.is_custom else weights
-        versions = [(name, buffer, version_of(buffer)) for name, buffer in own.buffers.items() if self.is_custom]
-        with self._model.evaluating(own) if self.hooks else nullcontext():
+        model, log = self._model, EpochLog(self._table, client, self.borrowed)
+        with model.evaluating(weights) as run, model.keeping_changes() if model.has_own_code else nullcontext():
             self._begin(log)
-        self.borrowed.pooling = not self._alone
-        yield from self._steps(log, own, batches, step)
-        self.borrowed.pooling = False
-        bound = self._model.bound(own.buffers) if versions else {}
-        self._changes_buffers |= any(bound[n] is not b or version_of(b) != version for n, b, version in versions)
-        if self._state is not None:
-            self._state.after_steps(None if self._alone else lambda: self._run_again(weights, batches, step))
-        if log.metrics:
-            positions = {id(metric): position for position, metric in enumerate(self.borrowed.metrics)}
-            self._logged |= {name: positions[id(m)] for name, m in log.metrics.items() if id(m) in positions}
-        self._end(log)
+            started = self._state and model.snapshot()
+            self.borrowed.pooling = not self._alone
+            yield from self._steps(log, run, batches, step)
+            self.borrowed.pooling = False
+            if self._state and started:
+                self._state.add(started, lambda: self._run_again(weights, batches, step))
+            if log.metrics:
+                positions = {id(metric): position for position, metric in enumerate(self.borrowed.metrics)}
+                self._logged |= {name: positions[id(m)] for name, m in log.metrics.items() if id(m) in positions}
+            self._end(log)
+        self._is_changed |= bool(self._state) and any(map(is_tensor_change, model.given.changes().items()))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Whatever the block does to the module, in the middle of an epoch, is undone."""
-        bound, state = self._model.bound(self._model.layout.slots), ModuleState(self._model.module)
-        before = state.read() if self.is_custom else None
-        with self.borrowed.set_aside():
+        with self.borrowed.set_aside(), self._model.rehearsal():
             yield
-        self._model.bind(bound)
-        if before is not None:
-            state.restore(before)
 
-    def pool(self, ranks: Ranks, shared: Weights | None) -> None:
+    def pool(self, ranks: Ranks, shared: Weights | None, as_pool: AbstractContextManager[None]) -> None:
         """The epoch of everyone's samples, on every rank. ``shared`` is the model of all clients, if they have one."""
         if self._alone or not (self.borrowed.metrics or self._state):
             return
         self.borrowed.gather(ranks)
-        for logged, extremes, changes_buffers in ranks.gather((self._logged, self._extremes, self._changes_buffers)):
-            self._logged, shared = self._logged | logged, None if changes_buffers else shared
-            self._memory.extremes |= extremes
-        apart = [] if self._state is None else self._state.gather(ranks, self._model.device)
+        for logged, is_changed in ranks.gather((self._logged, self._is_changed)):
+            self._logged, self._is_changed = self._logged | logged, self._is_changed or is_changed
+        apart = [] if self._state is None else self._state.gather(ranks)
         if apart:
             warnings.warn(
-                f"The steps change `self.{apart[0]}`, which cannot be joined across ranks, so what the hooks log has "
+                f"The steps change `{apart[0]}`, which cannot be joined across ranks, so what the hooks log has "
                 "no pooled score. Append to a list, or use a torchmetrics Metric.",
                 stacklevel=1,
             )
-        ranks.on_each(lambda: self._pool(shared, with_hooks=self._state is not None and not apart))
+        with as_pool:
+            ranks.on_each(lambda: self._pool(None if self._is_changed else shared, None if apart else self._state))
 
-    def _pool(self, shared: Weights | None, with_hooks: bool) -> None:
-        log, by_steps = (EpochLog(self._table, None, self.borrowed) for _ in range(2))
-        weights = (self._model.layout.initial if shared is None else shared).clone()
-        self._model.context.client = None
-        with self._model.evaluating(weights):
-            personal = self._model.bound(weights.named()).values() if shared is None else ()
+    def _pool(self, shared: Weights | None, state: PooledState | None) -> None:
+        model, (log, by_steps) = self._model, (EpochLog(self._table, None, self.borrowed) for _ in range(2))
+        weights = (model.layout.initial if shared is None else shared).clone()
+        model.context.client = None
+
+        def is_personal(name: str) -> bool:
+            return self._is_changed or model.layout.slots[name].kind != "constant"
+
+        with model.evaluating(weights):
+            personal = [model.originals[name] for name in model.originals if shared is None and is_personal(name)]
             with _Withholding(log, personal):
-                if with_hooks:
+                if state is not None:
                     self._begin(log)
             self.borrowed.load_pooled()
             by_steps.metrics = {name: self.borrowed.metrics[position] for name, position in self._logged.items()}
             by_steps.compute_metrics()
-            if self._state is not None and with_hooks:
-                self._state.load_pooled()
-                self._state.after_steps(None)
+            if state is not None:
+                state.load(model.snapshot())
                 with _Withholding(log, personal):
                     self._end(log)
         if log.left_out:
@@ -145,36 +133,35 @@ class Epochs:
     def _begin(self, log: EpochLog) -> None:
         self._model.context.on_log = log
         self.borrowed.reset()
-        if self._state is not None:
-            self._state.begin(log.client)
+        if "model_eval" in self.hooks:
+            self._model.modes.eval_by(self.hooks["model_eval"])
         self._call("start")
         self._call("epoch_start")
-        if self._state is not None:
-            self._state.before_steps()
 
-    def _steps(self, log: EpochLog, weights: Weights, batches: Batches, step: Step) -> Iterator[tuple[Any, Any]]:
-        with self._model.evaluating(weights) as run:
-            for index, (size, batch) in enumerate(batches()):
-                log.begin_batch(size)
-                self._call("batch_start", batch, index)
-                returned = run(step, batch, index)
-                self._call("batch_end", returned, batch, index)
-                if "loss" not in log.names and (loss := returned_loss(returned, size)) is not None:
-                    log("loss", loss)
-                if isinstance(returned, Mapping) and "output" in returned and "target" in returned:
-                    yield returned["output"], returned["target"]
-                elif self._adds_forward:  # Metrics that were asked for by name need an output.
-                    inputs, target = self._model.module.split_batch(batch)
-                    yield run(self._model.module, inputs), target
+    def _steps(self, log: EpochLog, run: Callable[..., Any], batches: Batches, step: Step) -> Iterator[tuple[Any, Any]]:
+        for index, (size, batch) in enumerate(batches()):
+            log.begin_batch(size)
+            self._call("batch_start", batch, index)
+            returned = run(step, batch, index)
+            self._call("batch_end", returned, batch, index)
+            if "loss" not in log.names and (loss := returned_loss(returned, size)) is not None:
+                log("loss", loss)
+            if isinstance(returned, Mapping) and "output" in returned and "target" in returned:
+                yield returned["output"], returned["target"]
+            elif self._adds_forward:  # Metrics that were asked for by name need an output.
+                inputs, target = self._model.module.split_batch(batch)
+                yield run(self._model.module, inputs), target
 
     def _run_again(self, weights: Weights, batches: Batches, step: Step) -> None:
-        context, bound = self._model.context, self._model.bound(weights.named())
-        log, context.on_log = context.on_log, (unheard := EpochLog(ScoreTable(), None, self.borrowed))
-        with self.borrowed.set_aside():
-            for _ in self._steps(unheard, weights.clone(), batches, step):
+        model = self._model
+        model.collect()
+        log, loaded = model.context.on_log, dict(model.loaded)
+        model.context.on_log = unheard = EpochLog(ScoreTable(), None, self.borrowed)
+        with self.borrowed.set_aside(), model.evaluating(weights.clone()) as run:
+            for _ in self._steps(unheard, run, batches, step):
                 pass
-        context.on_log = log
-        self._model.bind(bound)
+        model.context.on_log = log
+        model.load(loaded)
 
     def _end(self, log: EpochLog) -> None:
         """Metrics that the steps logged are computed before the hooks, which may reset them, as in Lightning."""
@@ -185,7 +172,7 @@ class Epochs:
                 for position, metric in enumerate(self.borrowed.metrics)
                 if isinstance(metric, MaxMetric | MinMetric) and not metric.update_called
             }
-            for position, value in self._memory.extremes.get(key := (self._kind, log.client), {}).items():
+            for position, value in self._model.own.get("extremes", {}).items():
                 if position in idle:
                     idle[position].update(value)
             with log.ending():
@@ -194,11 +181,10 @@ class Epochs:
                 self._call("end")
             kept = {p: m for p, m in idle.items() if m.update_called and not any(m is other for other in logged)}
             if kept:
-                self._memory.extremes[key] = self._extremes[key] = {p: float(m.compute()) for p, m in kept.items()}
+                self._model.own["extremes"] = {p: float(m.compute()) for p, m in kept.items()}
         for metric in logged:
             metric.reset()
-        if self._state is not None:
-            self._state.end(log.client)
+        self._call("model_train")
 
     def _call(self, event: str, *arguments: Any) -> None:
         if event in self.hooks:
@@ -213,11 +199,9 @@ def returned_loss(returned: Any, size: int) -> Tensor | None:
     return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
 
 
-def _loose_layers(module: nn.Module) -> list[nn.Module]:
-    """What the module keeps in plain lists and dicts, where metrics are often found."""
-    values = [entry.value for entry in ModuleState(module).read().values()]
-    values += [item for value in values if isinstance(value, list | tuple) for item in value]
-    return [value for value in values if isinstance(value, nn.Module)]
+def is_tensor_change(change: tuple[tuple[str, Any], Any]) -> bool:
+    (path, key), value = change
+    return (key is WHOLE and isinstance(value, Tensor)) or (path == "own" and key in ("buffers", "weights"))
 
 
 class _Withholding(TorchFunctionMode):

@@ -23,7 +23,6 @@ from plfed.scoring.client_models import ClientModels
 from plfed.scoring.configured_metrics import ConfiguredMetrics
 from plfed.scoring.epochs import Epochs, Step
 from plfed.scoring.output_formats import Probe, probe_step
-from plfed.scoring.pooled_state import Memory
 from plfed.scoring.stacked_steps import FEWEST_WORTH_STACKING, clients_at_once, joined, stacked_steps
 from plfed.site.forward import extract_features
 from plfed.site.population import LARGEST_COHORT, split_into_cohorts
@@ -44,7 +43,6 @@ log = logging.getLogger("plfed")
 class _History:
     """What earlier scorings of a run have found out, and have told the user."""
 
-    memory: Memory = field(default_factory=Memory)
     stacks: bool = True
     said: set[Any] = field(default_factory=set)
     directions: dict[str, bool | None] = field(default_factory=dict)
@@ -53,8 +51,11 @@ class _History:
 _HISTORIES: WeakKeyDictionary[Runtime, _History] = WeakKeyDictionary()
 
 
-def score(models: ClientModels, split: str, label: str | None = None) -> Scores:
-    """Score the benign clients that have ``split`` data, under names that start with ``label``."""
+def score(models: ClientModels, split: str, label: str | None = None, keep: bool = False) -> Scores:
+    """Score the benign clients that have ``split`` data, under names that start with ``label``.
+
+    With ``keep``, what that changes in a client's module lasts, as it does in Lightning's validation during a fit.
+    """
     simulation = models.simulation
     datasets, ids = getattr(simulation.clients, split), simulation.ids
     corrupt = simulation.attackers.clients if simulation.attackers else ()
@@ -65,17 +66,21 @@ def score(models: ClientModels, split: str, label: str | None = None) -> Scores:
         shared = None
 
     with simulation.model.attached():
-        personal = _Pass(models, split, "personal", count, shared)
+        personal = _Pass(models, split, "personal", count, shared, keep)
         columns = {"personal": personal.run(chain.from_iterable(map(models.cohorts, _blocks(simulation, sizes))))}
         if shared is not None and personal.is_shared:
             columns["global"] = columns["personal"]
         elif shared is not None:
             cohorts = ((members, shared) for members in personal.cohorts)
-            columns["global"] = _Pass(models, split, "global", count, shared).run(cohorts)
+            columns["global"] = _Pass(models, split, "global", count, shared, keep).run(cohorts)
 
     named = {f"{label or split}/{kind}/{name}": own for kind, found in columns.items() for name, own in found.items()}
     scores = Scores.of(named, ids, np.flatnonzero(sizes))
     models.check_for_divergence(scores.overall)
+    if keep:
+        scored = [client for members in personal.cohorts for client in members]
+        simulation.population.keep_scores(lambda client: scores.clients[ids[client]], scored if split == "val" else ())
+        simulation.population.commit_scoring()
     return scores
 
 
@@ -103,13 +108,16 @@ class _Pass:
         is_shared: Whether every client's model was the ``shared`` one.
     """
 
-    def __init__(self, models: ClientModels, split: str, kind: str, count: int, shared: Weights | None) -> None:
+    def __init__(
+        self, models: ClientModels, split: str, kind: str, count: int, shared: Weights | None, keep: bool
+    ) -> None:
+        self._kind, self._keep = kind, keep
         self._models, self._simulation, self._runtime = models, models.simulation, models.simulation.runtime
         self._split, self._count, self._shared = split, count, shared
         self._step = "validation_step" if split == "val" else "test_step"
         self._history, model = _HISTORIES.setdefault(self._runtime, _History()), self._runtime.model
         self._table, self._exits = ScoreTable(), ExitStack()
-        self._epochs = Epochs(model, self._step, kind, self._table, self._history.memory, alone=count == 1)
+        self._epochs = Epochs(model, self._step, self._table, alone=count == 1)
         self._metrics = ConfiguredMetrics(named_metrics(model.module.configure_metrics()), self._table, model.device)
         self._probe: Probe | None = None
         self._example: tuple[Any, Any] | None = None  # Where the step cannot run on training samples.
@@ -138,7 +146,8 @@ class _Pass:
                 self._metrics.pool(ranks)
             model.context.stage = self._split
             model.seed(derive_seed(self._simulation.options.seed, model.rounds.current, self._step))
-            self._epochs.pool(ranks, self._shared if self.is_shared else None)
+            as_pool = self._simulation.population.scoring(None, self._kind, self._split, keep=self._keep)
+            self._epochs.pool(ranks, self._shared if self.is_shared else None, as_pool)
         columns = self._table.columns(ranks, self._count == 1)
         self._history.directions |= {name: column.higher for name, column in columns.items()}
         if ranks.rank == 0:
@@ -167,10 +176,8 @@ class _Pass:
         runtime.model.context.stage = self._split
         names = [ids[client] for client in members]
         samples = runtime.loader.to_score(self._split, names, [datasets[name] for name in names])
-        step, plain = (
-            getattr(runtime.model.module, self._step),
-            not (ruled or self._epochs.is_custom or samples.own_batches),
-        )
+        step = getattr(runtime.model.module, self._step)
+        plain = not (ruled or self._epochs.is_custom or samples.own_batches or runtime.model.keeps_state)
         sample_bytes = self._probe.sample_bytes if plain and self._probe else None
         is_light = sample_bytes is not None and self._is_worth_stacking(samples, sample_bytes)
         has_frozen_body = not (body := weights.part.resolve("body")) and bool(body.names)
@@ -189,7 +196,10 @@ class _Pass:
             is_light = self._is_worth_stacking(samples, sample_bytes)
         if not (is_light and sample_bytes and self._score_stacked(members, weights, samples, step, sample_bytes)):
             for row, client in enumerate(members):
-                with predicting_by(rule_of(weights, row), runtime.model.module):
+                with (
+                    self._models.module_of(client, self._kind, self._split, self._keep),
+                    predicting_by(rule_of(weights, row), runtime.model.module),
+                ):
                     self._score_client(
                         client, weights[row] if weights.params.dim() > 1 else weights, samples, row, step
                     )
@@ -212,7 +222,7 @@ class _Pass:
 
     def _score_stacked(self, members: list[int], weights: Weights, samples: Any, step: Step, sample_bytes: int) -> bool:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), self._runtime.model.carrying(shared=True):
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 batches = stacked_steps(self._runtime, weights, samples, step, sample_bytes)
         except Exception as error:  # One at a time, the step either works or reports its own fault.

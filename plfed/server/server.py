@@ -96,7 +96,8 @@ class Server:
         """The gradient of the module's ``loss`` for one ``head``, in eval mode, on ``[size, D]`` features."""
         model, params = self._runtime.model, head.params.detach().requires_grad_()
         features = features.unflatten(1, self.task.feature_shape)
-        with torch.enable_grad(), model.evaluating(Weights(head.part, params, head.buffers)):
+        with torch.enable_grad(), model.rehearsal(), model.evaluating(head):
+            model.bind(head.part.split(params))
             return torch.autograd.grad(model.module.loss(run_head(model.module, features), target), params)[0]
 
     def random(self, purpose: str) -> np.random.RandomState:

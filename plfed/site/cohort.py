@@ -19,14 +19,15 @@ from plfed.core.weights import PartLike, State, Weights
 from plfed.site.forward import extract_features
 from plfed.site.inference import Inference, Reading
 from plfed.site.task import Task, count_classes, task_of
+from plfed.training.batched import Correction, Fit
 from plfed.training.batching.gradients import Outer, multiplied_if_small
 from plfed.training.differentiation import Differentiator
 from plfed.training.executors import Loss, Request
-from plfed.training.learners import Correction, LocalTraining
+from plfed.training.learners import LocalTraining
 from plfed.training.loader import Samples
 from plfed.training.objective import Evaluation, Features
 from plfed.training.runtime import Runtime
-from plfed.training.streams import BatchStream, count_steps, plan_batches
+from plfed.training.streams import BatchStream, count_updates, plan_batches
 from plfed.utils.checks import check_range
 from plfed.utils.seeding import derive_seed, torch_generator
 
@@ -84,7 +85,8 @@ class Cohort:
     def count_steps(self, work: Work) -> Tensor:
         """The number of updates that ``work`` comes to for each client, ``[C, 1]``."""
         clients = zip(self.ids, self._datasets, self.resolve(work), strict=True)
-        return self._column([count_steps(self._runtime.loader.data, *own, self.round) for own in clients])
+        data, every = self._runtime.loader.data, self._runtime.model.trainer.accumulate_grad_batches
+        return self._column([count_updates(data, *own, self.round, every) for own in clients])
 
     def split(self, fraction: float, purpose: str, redraw: bool = False) -> tuple[Cohort, Cohort]:
         """The same clients twice: without a random ``fraction`` of their training data, and with only that.
@@ -249,7 +251,7 @@ class Cohort:
         self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
         if not part:
             return weights
-        self._training.fit(weights, batches, part, correction, loss, name)
+        self._training.fit(Fit(weights, part, correction, loss, name), batches)
         return weights
 
     @contextmanager
@@ -263,7 +265,7 @@ class Cohort:
     ) -> Iterator[Callable[[Batch], None]]:
         """:meth:`fit` a batch at a time: gives ``step(batch)``, so that several models can take turns on a batch."""
         self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
-        with self._training.stepping(weights, weights.part.resolve(part), correction, loss, name) as step:
+        with self._training.stepping(Fit(weights, weights.part.resolve(part), correction, loss, name)) as step:
             yield step
 
     def fit_part(self, weights: Weights, work: Work, part: PartLike, cache_features: bool = True) -> Weights:
@@ -301,6 +303,8 @@ class Cohort:
 
     def _batches(self, samples: Samples, work: Work, purpose: str, whole: bool = False) -> Iterator[Batch]:
         data, seeds, works = self._runtime.loader.data, self._seeds(purpose), self.resolve(work)
+        if (every := self._runtime.model.trainer.accumulate_grad_batches) > 1 and not whole:
+            works = [own if own.steps is None else Work(steps=own.steps * every) for own in works]
         together = samples.holds_features or not self._runtime.selector.loops
         plan = plan_batches(data, self.ids, self._datasets, seeds, works, together, whole, self.round)
         return BatchStream(samples, plan, self._check_interrupt)

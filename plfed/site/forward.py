@@ -12,7 +12,7 @@ from plfed.client import overrides
 from plfed.core.weights import Weights, rows_equal
 from plfed.data.samples.batches import first_tensor, with_blank_target
 from plfed.training.loader import Samples, TensorSamples
-from plfed.training.module.attributes import Attributes
+from plfed.training.module.snapshot import has_own_code
 from plfed.training.runtime import Runtime
 from plfed.utils.internals import tree_flatten, tree_map_only
 from plfed.utils.seeding import preserved_rng
@@ -20,7 +20,7 @@ from plfed.utils.seeding import preserved_rng
 
 def forward_pass(
     runtime: Runtime,
-    weights: Weights,
+    weights: Weights | None,
     samples: Samples,
     rows: slice,
     step: Callable[[Any, int], Any],
@@ -32,8 +32,8 @@ def forward_pass(
             yield size, run(step, data if samples.holds_features else runtime.selector.loop.arrange(data), index)
 
 
-def predict(runtime: Runtime, weights: Weights, dataset: Any) -> Any:
-    """One model's outputs of ``predict_step`` for all of ``dataset``, joined on the host.
+def predict(runtime: Runtime, dataset: Any) -> Any:
+    """The loaded model's outputs of ``predict_step`` for all of ``dataset``, joined on the host.
 
     Samples with fewer items than the training data's lack their target, so all that they hold are inputs.
     """
@@ -49,7 +49,7 @@ def predict(runtime: Runtime, weights: Weights, dataset: Any) -> Any:
         return module.predict_step(with_blank_target(batch, labelled, size), index)
 
     runtime.model.context.stage = "predict"
-    sizes, outputs = zip(*forward_pass(runtime, weights, loader.samples([dataset]), slice(0, 1), step), strict=True)
+    sizes, outputs = zip(*forward_pass(runtime, None, loader.samples([dataset]), slice(0, 1), step), strict=True)
     return tree_map_only(Tensor, lambda tensor: loader.cast(tensor).cpu(), _joined(outputs, sizes))
 
 
@@ -83,7 +83,7 @@ def extract_features(runtime: Runtime, weights: Weights, samples: Samples) -> Te
         return tree_flatten((module.body(inputs), target))
 
     chunks, size = [], runtime.selector.inference_batch_size
-    together = not Attributes(list(module.body.modules())).has_own_code and rows_equal(body, body[0])
+    together = not has_own_code(module.body) and rows_equal(body, body[0])
     for rows in [slice(0, count)] if together else [slice(row, row + 1) for row in range(count)]:
         chunks += [chunk for _, chunk in forward_pass(runtime, weights[rows.start], samples, rows, step, size)]
     if len({tuple(leaf.shape[1:] for leaf in leaves) for leaves, _ in chunks}) > 1:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.client import ClientModule, loss_is_cross_entropy, overrides
+from plfed.client import ClientModule, Fallback, loss_is_cross_entropy, overrides
 from plfed.core.batches import Batch
 from plfed.core.weights import Weights
 from plfed.site.forward import forward_pass
@@ -61,7 +61,7 @@ class Inference:
             activations = executor.activations(weights.part.split(weights.params), inputs)
             return stacked_evaluation(activations[executor.head_start], activations[-1], target, len(batch))
         if len(batch) > 1 and executor is not self._runtime.selector.loop:
-            with suppress(RuntimeError):  # What vmap cannot run, the loop does, or reports.
+            with suppress(Fallback):  # What vmap cannot run, the loop does, or reports.
                 return self._stacked(weights, batch, fn or self._read)
         results = []
         for position in range(len(batch)):
@@ -157,7 +157,7 @@ class Inference:
         return found
 
     def _begin(self, row: int, seed: int) -> None:
-        self._model.context.client = self._ids[row]
+        self._model.turn_to(self._ids[row])
         self._model.seed(seed)
 
 

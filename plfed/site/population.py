@@ -1,13 +1,16 @@
 """All the clients of a run: who they are, where their state is, and how they become cohorts."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from plfed.client import Fallback
 from plfed.cluster.interruption import Interruption
 from plfed.cluster.ranks import Ranks
 from plfed.core.options import Options
@@ -15,13 +18,17 @@ from plfed.core.packing import pack, to_host, unpack
 from plfed.core.weights import State, count_bytes, flatten_state, parts_of, unflatten_state
 from plfed.site.cohort import Cohort
 from plfed.site.corruption import Attackers
+from plfed.site.records import MEMORY, MODULE, OPTIMIZERS, STEPS, UNVISITED, fields, layer, with_fields
 from plfed.site.store import ClientStore, Record
 from plfed.training.learners import LocalTraining
+from plfed.training.module.snapshot import Snapshot
+from plfed.training.module.storable import encode
 from plfed.training.runtime import Runtime
 from plfed.utils.devices import HOST, download, has_own_memory, is_host, total_memory, upload
 from plfed.utils.internals import tree_flatten, tree_map_only
 
-OPTIMIZERS, MEMORY = "_optimizers", "_channel/"
+T = TypeVar("T")
+
 WORKING_COPIES = 6  # Of a client's weights: the model, its gradient, momentum, state and an algorithm's temporaries.
 CACHE_BYTES = 8 * 2**20  # A CPU is fastest while a cohort's weights stay in its last cache.
 HOST_COHORT_BYTES = 256 * 2**20
@@ -31,12 +38,21 @@ LEAST_STATE_BYTES = 64 * 2**20
 
 @dataclass
 class Visit:
-    """A cohort at work, with what the engine takes from it afterwards. ``memory`` is what channels keep on each."""
+    """A cohort at work, with what the engine takes from it afterwards.
+
+    Attributes:
+        memory: What channels keep on each client.
+        changes: What the client has changed in its module, if it is alone.
+        stopped: Whether it has ended its own training.
+    """
 
     members: list[int]
     cohort: Cohort
     training: LocalTraining
     memory: list[Record]
+    records: list[Record]
+    changes: Record = field(default_factory=dict)
+    stopped: bool = False
 
 
 class Population:
@@ -65,7 +81,11 @@ class Population:
         self._typical_bytes = (
             count_bytes(template) + options.keep_optimizer_state * 2 * self.runtime.layout.initial.nbytes
         )
-        self.has_state = bool(template) or runtime.optimizers.has_client_state
+        self._has_state = bool(template) or options.keep_optimizer_state or bool(runtime.optimizers.hooks)
+        self.trains_alone, self.check_changes = False, lambda what: None
+        self.pool: dict[str, Record] = {}
+        self._starts: dict[int, Record] = {}
+        self._touched: set[int] = set()
         budget = options.state_memory
         if budget is None:
             budget = total_memory(HOST) // (4 * getattr(ranks.fabric.strategy, "num_processes", 1))
@@ -74,9 +94,44 @@ class Population:
         self.state_memory = budget
         self.store = ClientStore(ranks, budget, folder)
 
+    @property
+    def has_state(self) -> bool:
+        return self._has_state or self.runtime.model.may_change or self._keeps_scores
+
+    @property
+    def _keeps_scores(self) -> bool:
+        return self.trains_alone and self.runtime.selector.one_at_a_time
+
+    def set_up_clients(self) -> None:
+        """Where ``setup`` asks for a client's data, start each client from what it makes of its own."""
+        model = self.runtime.model
+        for client, name in enumerate(self.ids if model.context.set_up_for else ()):
+            assert model.context.set_up_for is not None
+            theirs = Snapshot({"self": model.context.set_up_for(name)})
+            with model.carrying(), model.evaluating(model.layout.initial):
+                with model.keeping_changes(refuse="`setup`"):
+                    (ours := Snapshot({"self": model.module})).apply(ours.changes_to(theirs))
+                self._starts[client] = with_fields(self._template, layer("trained"), self._changes(model.given))
+
+    def was_visited(self, client: int) -> bool:
+        """Whether a client of this rank has taken part in a round. Known only if clients have state."""
+        if not (self.runtime.model.may_change or self._keeps_scores):
+            return client in self.store.owners
+        return client in self.store.owners and UNVISITED not in (self.store.get(client) or {})
+
+    def _record(self, client: int) -> Record:
+        return self.store.get(client) or self._starts.get(client, self._template)
+
+    def _changes(self, snapshot: Snapshot) -> Record:
+        model = self.runtime.model
+        model.unbind()
+        if changes := snapshot.changes():
+            self.check_changes(model.what_changed())
+        return encode(changes, snapshot)
+
     def reserve(self, nbytes: int) -> None:
         """Let a channel keep about ``nbytes`` on each client, in a visit's ``memory``."""
-        self.has_state, self._typical_bytes = True, self._typical_bytes + nbytes
+        self._has_state, self._typical_bytes = True, self._typical_bytes + nbytes
 
     def share_training(self, clients: Sequence[int]) -> list[int]:
         """This rank's share of ``clients``, balanced by size. Their state is brought here."""
@@ -91,23 +146,113 @@ class Population:
         assigned = self.ranks.balance([client for client in clients if client not in owners], self.sizes.__getitem__)
         return [client for client in clients if owners.get(client, assigned.get(client)) == self.ranks.rank]
 
-    def cohorts(self, clients: Sequence[int], visits: Mapping[int, int] | None) -> Iterator[Visit]:
-        """``clients`` in cohorts. ``visits`` counts their earlier exchanges this round; ``None`` means scoring."""
-        runtime, seed = self.runtime, self.options.seed
-        for members in split_into_cohorts(clients, self.sizes, runtime, self.options.cohort_memory):
-            ids = [self.ids[client] for client in members]
-            occasions = ["score" if visits is None else visits.get(client, 0) for client in members]
-            keys = [(seed, runtime.model.rounds.current, *key) for key in zip(ids, occasions, strict=True)]
-            records = [self.store.get(client) or self._template for client in members]
-            optimizers: list[dict[str, Any]] | None = None
-            if runtime.optimizers.has_client_state and visits is not None:
-                optimizers = [self._optimizer_state(record) for record in records]
-            datasets = [self._training_data(client) for client in members]
-            training = LocalTraining(runtime, ids, datasets, optimizers)
-            state, check = self._stack(records), self.interruption.check
-            memory = [{k.removeprefix(MEMORY): t for k, t in own.items() if k.startswith(MEMORY)} for own in records]
-            cohort = self.make_cohort(runtime, ids, datasets, keys, state, training, check)
-            yield Visit(members, cohort, training, memory)
+    def visit(
+        self, clients: Sequence[int], visits: Mapping[int, int] | None, work: Callable[[Visit], T]
+    ) -> Iterator[tuple[Visit, T]]:
+        """Do ``work`` for ``clients``, a cohort at a time. Where that falls back, it is repeated in a plainer way.
+
+        ``visits`` counts their earlier exchanges this round; ``None`` means scoring.
+        """
+        runtime, budget = self.runtime, self.options.cohort_memory
+        waiting = deque(split_into_cohorts(clients, self.sizes, runtime, budget))
+        while waiting:
+            try:
+                done = self._work(waiting[0], visits, work)
+            except Fallback as fallback:
+                runtime.selector.give_up(fallback)
+                waiting = deque(split_into_cohorts([c for own in waiting for c in own], self.sizes, runtime, budget))
+            else:
+                waiting.popleft()
+                yield done
+
+    def _work(
+        self, members: list[int], visits: Mapping[int, int] | None, work: Callable[[Visit], T]
+    ) -> tuple[Visit, T]:
+        model, is_alone = self.runtime.model, self.runtime.selector.one_at_a_time
+        visit = self._open(members, visits)
+        if model.may_change and any(name.startswith(MODULE) for record in visit.records for name in record):
+            model.keeps_state = True
+            if not is_alone:
+                raise Fallback("its clients keep state of their own")
+        layers = ("trained",) if visits is None else ("trained", "personal")
+        model.keeps_scores = self._keeps_scores
+        with model.carrying(*(fields(visit.records[0], layer(name)) for name in layers), shared=not is_alone):
+            model.context.scores = self._last_scores(visit.records[0])
+            result = work(visit)
+            if is_alone:
+                visit.changes, visit.stopped = self._changes(model.given), model.trainer.should_stop
+        return visit, result
+
+    def _open(self, members: list[int], visits: Mapping[int, int] | None) -> Visit:
+        runtime, ids, records = self.runtime, [self.ids[c] for c in members], [self._record(c) for c in members]
+        occasions = ["score" if visits is None else visits.get(client, 0) for client in members]
+        keys = [(self.options.seed, runtime.model.rounds.current, *key) for key in zip(ids, occasions, strict=True)]
+        lasts = visits is not None and self.has_state
+        optimizers = [self._optimizer_state(record) for record in records] if lasts else None
+        steps = [{slot: int(n) for slot, n in fields(record, STEPS).items()} if lasts else {} for record in records]
+        datasets = [self._training_data(client) for client in members]
+        training = LocalTraining(runtime, ids, datasets, optimizers, steps)
+        cohort = self.make_cohort(runtime, ids, datasets, keys, self._stack(records), training, self.interruption.check)
+        return Visit(members, cohort, training, [fields(record, MEMORY) for record in records], records)
+
+    @contextmanager
+    def scoring(
+        self, client: int | None, kind: str, occasion: str, changes: Record | None = None, keep: bool = False
+    ) -> Iterator[None]:
+        """The module as ``client``, or the pool of all, has left it with its ``kind`` of model.
+
+        ``changes`` stand for those of its training. With ``keep``, the block's own are kept under their ``occasion``,
+        which is ``val``, ``end`` or ``test``, until :meth:`commit_scoring`.
+        """
+        model = self.runtime.model
+        if not model.may_change:
+            yield
+            return
+        record = self.pool.get(kind, {}) if client is None else self._record(client)
+        names, ended = [kind], f"{kind} after round {model.rounds.current}"
+        names += [ended] if occasion == "end" or fields(record, layer(ended)) else []
+        names += [f"{kind} test"] if occasion == "test" else []
+        trained = fields(record, layer("trained")) if changes is None else changes
+        *below, top = [trained, *(fields(record, layer(name)) for name in names)]
+        with model.carrying(*below):
+            start = model.snapshot() if any(below) else model.given
+            if top:
+                model.apply(top, start)
+            if client is not None:
+                model.context.steps = max(map(int, fields(record, STEPS).values()), default=0)
+                model.context.scores = self._last_scores(record)
+            yield
+            if keep and ((own := encode(start.changes(), start)) or top):
+                self._keep(client, kind, with_fields(record, layer(names[-1]), own))
+
+    def _keep(self, client: int | None, kind: str, record: Record) -> None:
+        if client is None:
+            self.pool = self.pool | {kind: record}
+        else:
+            if not self.was_visited(client):
+                record = {name: tensor.clone() for name, tensor in record.items()} | {UNVISITED: torch.ones(())}
+            self.store.put(client, record)
+            self._touched.add(client)
+
+    def keep_scores(self, scores: Callable[[int], Mapping[str, float]], clients: Sequence[int]) -> None:
+        """Where clients share no model, let each one's schedulers and hooks see its own ``scores`` of this round."""
+        for client in clients if self._keeps_scores else ():
+            kept, round = self._optimizer_state(record := self._record(client)), self.runtime.model.rounds.current
+            kept.setdefault("scores", {}).setdefault(round, {}).update(scores(client))
+            self._keep(client, "", with_fields(record, OPTIMIZERS, {}) | pack(kept, OPTIMIZERS))
+
+    def _last_scores(self, record: Record) -> Mapping[str, float] | None:
+        if not self._keeps_scores:
+            return None
+        rows = self._optimizer_state(record).get("scores", {})
+        return rows[max(rows)] if rows else {}
+
+    def commit_scoring(self) -> None:
+        """Make what was kept while scoring last. Every rank calls it."""
+        touched, self._touched = self._touched, set()
+        for rank, clients in enumerate(self.ranks.gather(sorted(touched)) if self.has_state else ()):
+            self.store.owners.update(dict.fromkeys(clients, rank))
+            self.store.commit(clients)
 
     def stage(self, visit: Visit, kept: Sequence[bool]) -> None:
         """Keep the state of the ``kept`` members until the round is committed."""
@@ -120,13 +265,22 @@ class Population:
             )
         if not self.has_state:
             return
+        if self._keeps_scores and visit.training.optimizer_states:
+            totals = visit.training.differentiate.totals([True]).items()
+            figures = {f"train/{name}": total / count for name, (total, count) in totals if count}
+            visit.training.optimizer_states[0]["scores"] = {self.runtime.model.rounds.current: figures}
         flat, optimizers, memory = _download_all((flat, visit.training.optimizer_states, visit.memory))
         for row, client in enumerate(members):
             if kept[row]:
                 record = {name: to_host(tensor[row]) for name, tensor in flat.items()}
                 record |= {MEMORY + name: to_host(tensor) for name, tensor in memory[row].items()}
-                if optimizers is not None:
+                if self.runtime.model.has_own_code or self.runtime.selector.one_at_a_time:
+                    record |= {STEPS + slot: torch.tensor(n) for slot, n in visit.training.steps[row].items()}
+                if optimizers and optimizers[row]:
                     record |= pack(optimizers[row], OPTIMIZERS)
+                if self.runtime.selector.one_at_a_time:
+                    record |= with_fields({}, layer("global"), fields(visit.records[0], layer("global")))
+                    record |= with_fields({}, layer("trained"), visit.changes)
                 self.store.put(client, record)
 
     def _stack(self, records: list[Record]) -> State:
@@ -158,7 +312,7 @@ def split_into_cohorts(
     """``clients`` by decreasing size, in runs whose weights, samples and activations fit in ``budget``."""
     device, weights, selector = runtime.model.device, runtime.layout.initial.nbytes, runtime.selector
     batched = not selector.loops
-    most = 1 if selector.requested == "loop" or selector.one_at_a_time else LARGEST_COHORT
+    most = 1 if selector.one_at_a_time else LARGEST_COHORT
     if budget is None:
         if runtime.layout.adapted and not batched:
             most = 1

@@ -1,68 +1,72 @@
-"""One step for each batch: its gradients, the algorithm's correction, and the optimizer."""
+"""The batched learner, an optimisation: one step for all the clients of a batch, with stacked optimizers."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from plfed.core.batches import Batch
 from plfed.core.weights import Part, Weights
 from plfed.training.batching.gradients import Gradient, as_tensor
 from plfed.training.differentiation import Differentiator
-from plfed.training.executors import Loss, Request, Result
+from plfed.training.executors import Loss, Request
 from plfed.training.optimization.adaptive import AdaptiveStepper
 from plfed.training.optimization.steppers import SgdStepper, TorchStepper
 
 Correction = Callable[[Weights, Batch], Tensor]
 
 
-class Steps:
-    """Trains ``part`` of a cohort's ``weights`` in place."""
+@dataclass
+class Fit:
+    """What a learner is asked to train, in place. See ``Cohort.fit``."""
 
-    def __init__(
-        self,
-        differentiate: Differentiator,
-        stepper: SgdStepper | AdaptiveStepper | TorchStepper,
-        weights: Weights,
-        part: Part,
-        correction: Correction | None,
-        loss: Loss | None,
-    ) -> None:
-        self.differentiate, self.stepper, self.weights, self.part = differentiate, stepper, weights, part
-        self.correction, self.loss = correction, loss
-        self._requests: dict[tuple[int, int], Request] = {}
+    weights: Weights
+    part: Part
+    correction: Correction | None
+    loss: Loss | None
+    name: str
 
     @property
-    def can_merge(self) -> bool:
-        """Whether the gradients of several batches may be computed ahead of their steps."""
-        return not isinstance(self.stepper, TorchStepper)
+    def slot(self) -> str:
+        """The key of the optimizer's state in a client's record."""
+        return f"{self.name}:{self.part.params[:1]}:{self.part.size}"
+
+
+class BatchedLearner:
+    """Trains all rows of ``fit``.
+
+    Attributes:
+        taken: The steps that each has taken.
+    """
+
+    def __init__(
+        self, fit: Fit, differentiate: Differentiator, stepper: SgdStepper | AdaptiveStepper | TorchStepper
+    ) -> None:
+        self.differentiate, self.stepper, self.weights, self.part = differentiate, stepper, fit.weights, fit.part
+        self.correction, self.loss, self.taken = fit.correction, fit.loss, np.zeros(len(fit.weights.params), np.int64)
+        self._requests: dict[tuple[int, int], Request] = {}
 
     def take(self, batch: Batch) -> None:
         check_part(batch, self.part)
         for group in self.differentiate.groups(batch):
-            if isinstance(self.stepper, TorchStepper) and len(group) == 1:
-                self.stepper.step_with(group.rows, partial(self._closure, group))
-                continue
-            result, term = self._compute(group)
+            result, term = self.differentiate(self._request(group)), self.term(group)
             if result.used is None:
-                self.stepper.step(group.rows, result.gradients, term)
+                self.step(group.rows, result.gradients, term)
             for position, names in enumerate(result.used or ()):
                 own, row = slice(position, position + 1), group.rows.start + position
                 gradients = {name: as_tensor(result.gradients[name])[own] for name in names}
-                self.stepper.step(slice(row, row + 1), gradients, None if term is None else term[own])
+                self.step(slice(row, row + 1), gradients, None if term is None else term[own])
+
+    def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
+        self.stepper.step(rows, gradients, correction)
+        self.taken[rows] += 1
 
     def term(self, batch: Batch) -> Tensor | None:
         """The correction for the clients of ``batch``, at their present weights."""
         if self.correction is None:
             return None
         return self.correction(self._request(batch).weights.select(self.part), batch).expand(len(batch), -1)
-
-    def _closure(self, batch: Batch) -> tuple[Mapping[str, Gradient], Tensor | None, Tensor | None]:
-        result, term = self._compute(batch)
-        return result.gradients, term, result.logged.get("loss")
-
-    def _compute(self, batch: Batch) -> tuple[Result, Tensor | None]:
-        return self.differentiate(self._request(batch)), self.term(batch)
 
     def _request(self, batch: Batch) -> Request:
         if (span := (batch.rows.start, batch.rows.stop)) not in self._requests:

@@ -1,6 +1,5 @@
-"""What lies between an executor and an optimizer: loss scaling, clipping and falling back to the loop."""
+"""What lies between an executor and an optimizer: loss scaling and clipping."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,11 +9,10 @@ from torch import Tensor
 
 from plfed.client import LocalProgress
 from plfed.core.batches import Batch
-from plfed.core.precision import INITIAL_LOSS_SCALE, SMALLEST_LOSS_SCALE
-from plfed.data.samples.loaders import TRANSFER_HOOKS
 from plfed.training.batching.gradients import as_tensor
-from plfed.training.executors import Request, Result
+from plfed.training.executors import Request, Result, as_fallback
 from plfed.training.log import TrainingLog
+from plfed.training.optimization.loss_scale import LossScale
 from plfed.training.runtime import Runtime
 
 
@@ -23,9 +21,14 @@ class Differentiator:
 
     def __init__(self, runtime: Runtime, ids: Sequence[str]) -> None:
         self._model, self._selector = runtime.model, runtime.selector
-        self.ids, self._clip_norm, self._hooks = ids, runtime.clip_norm, runtime.optimizers.hooks
+        self.ids, self._clip_norm, self._hooks = (
+            ids,
+            runtime.clip_norm,
+            runtime.optimizers.hooks if runtime.optimizers.strict else [],
+        )
         zeros = runtime.layout.initial.params.new_zeros(len(ids))
-        self._scales = zeros + INITIAL_LOSS_SCALE if runtime.model.precision.scales_loss else None
+        self._scale = LossScale(runtime.model, zeros)
+        self._scales = self._scale.values
         self.log = TrainingLog(zeros)
 
     def groups(self, batch: Batch) -> Iterator[Batch]:
@@ -39,8 +42,11 @@ class Differentiator:
 
     def __call__(self, request: Request, clip: bool = True) -> Result:
         batch = request.batch
-        if uncalled := [hook for hook in self._hooks if hook not in TRANSFER_HOOKS]:
-            self._do_without(uncalled, batch)
+        if uncalled := self._hooks:
+            raise ValueError(
+                f"The module uses {', '.join(uncalled)}, but this algorithm takes its steps by a rule of its own, "
+                "which would leave that out. Remove it, or choose another algorithm, such as FedAvg or Ditto."
+            )
         result = self._run(request) if self._scales is None else self._run_scaled(request, self._scales[batch.rows])
         if clip:
             self.clip(result)
@@ -63,32 +69,25 @@ class Differentiator:
     def totals(self, kept: Sequence[bool]) -> dict[str, tuple[float, int]]:
         return self.log.totals(kept)
 
-    def _do_without(self, hooks: list[str], batch: Batch) -> None:
-        warnings.warn(
-            f"This algorithm takes gradients and steps by a rule of its own, so these do not apply to them: "
-            f"{', '.join(hooks)}. Steps are counted as if every round had one epoch.",
-            stacklevel=1,
-        )
-        trainer, context = self._model.trainer, self._model.context
-        steps = trainer.steps_an_epoch
-        context.progress = LocalProgress(steps, step=trainer.steps_in(trainer.current_epoch, steps) + batch.index)
-
     def _run(self, request: Request) -> Result:
-        selector, batch = self._selector, request.batch
-        self._model.context.client = self.ids[batch.rows.start]
-        executor = selector.executor(batch)
-        if executor is selector.loop and len(batch) == 1:
-            self.log.begin(batch.rows, batch.epoch)
-            result = self._loop(request)
-            self.log.hold(self._model.context, batch.size)
-            return result
-        if executor is not selector.loop:
+        selector, batch, model = self._selector, request.batch, self._model
+        if (executor := selector.executor(batch)) is not selector.loop:
             try:
                 return executor.differentiate(request)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                selector.give_up(batch, error)
+                raise as_fallback(error) from error
+        if len(batch) == 1:
+            model.turn_to(self.ids[batch.rows.start])
+            if selector.one_at_a_time:  # Without an optimizer, steps are counted as if every round had one epoch.
+                steps = model.trainer.steps_an_epoch
+                done = model.trainer.steps_in(model.trainer.current_epoch, steps)
+                model.context.progress = LocalProgress(steps, steps, step=done + batch.index)
+            self.log.begin(batch.rows, batch.epoch)
+            result = executor.differentiate(request)
+            self.log.hold(model.context, batch.size)
+            return result
         results = []
         for row, single in enumerate(batch.singles()):
             scale = None if request.scale is None else request.scale[row : row + 1]
@@ -99,34 +98,15 @@ class Differentiator:
         gradients, logged, outputs = map(_join_rows, fields)
         return Result(gradients, logged, outputs, [set(result.gradients) for result in results])
 
-    def _loop(self, request: Request) -> Result:
-        """A step that fails with channels last, as a late call of ``view`` may, is repeated as it is written."""
-        loop = self._selector.loop
-        if not (loop.channels_last and self._model.attributes.has_own_code):
-            return loop.differentiate(request)
-        buffers = {name: buffer.clone() for name, buffer in request.weights.buffers.items()}
-        try:
-            return loop.differentiate(request)
-        except RuntimeError as error:
-            if "view size is not compatible" not in str(error):
-                raise
-        for name, buffer in buffers.items():
-            request.weights.buffers[name].copy_(buffer)
-        loop.channels_last = False
-        return loop.differentiate(request)
-
     def _run_scaled(self, request: Request, scales: Tensor) -> Result:
         """Where a client's float16 gradients overflow, lower its scale and repeat the step, so that none is skipped."""
         buffers = {name: buffer.clone() for name, buffer in request.weights.buffers.items()}
         while True:
             result = self._run(replace(request, scale=scales))
             gradients = {name: as_tensor(gradient) for name, gradient in result.gradients.items()}
-            total = sum((g.reshape(len(g), -1).sum(1) for g in gradients.values()), torch.zeros_like(scales))
-            overflowed = ~total.isfinite() & (scales > SMALLEST_LOSS_SCALE)
-            if not overflowed.any():
+            if not self._scale.lower(request.batch.rows, gradients.values()):
                 result.gradients = {name: g / _by_row(scales, g) for name, g in gradients.items()}
                 return result
-            scales[overflowed] /= 4
             for name, buffer in buffers.items():
                 request.weights.buffers[name].copy_(buffer)
 

@@ -1,203 +1,269 @@
-"""Trains one client as Lightning's own loop would, for modules that hook into that loop."""
+"""The eager learner, which defines the result: one client, trained as Lightning's own loop would train it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import Optimizer
 
 from plfed.client import LocalProgress
 from plfed.core.batches import Batch
-from plfed.core.precision import INITIAL_LOSS_SCALE, SMALLEST_LOSS_SCALE
-from plfed.core.weights import Part, Weights
-from plfed.training.batched import Correction, check_part
-from plfed.training.differentiation import Differentiator
-from plfed.training.executors import Loss, Request, logged_means
-from plfed.training.optimization.optimizer_state import OptimizerState
+from plfed.training.batched import Fit, check_part
+from plfed.training.executors import Request, logged_means
+from plfed.training.log import TrainingLog
+from plfed.training.module.hooks import BATCH_HOOKS, START_HOOKS
+from plfed.training.module.stand_in import clip_gradients
+from plfed.training.optimization.client_optimizers import ClientOptimizers
+from plfed.training.optimization.loss_scale import LossScale
 from plfed.training.runtime import Runtime
-from plfed.training.streams import BatchStream
+from plfed.utils.internals import as_lightning_optimizer
+from plfed.utils.seeding import derive_seed
 
 
-class HookedTraining:
-    """One call of ``cohort.fit`` on a cohort of one, with real parameters, a real optimizer and every training hook."""
+class EagerLearner:
+    """Trains the client ``row`` of ``fit`` on the module's own parameters, with its optimizers and every hook.
+
+    It is also the strategy through which a module with manual optimization takes its backward passes and steps.
+
+    Args:
+        kept: What the client's optimizers keep between visits, or ``None`` if nothing lasts.
+        plan: The batches that it will get, if they are known, or else their number in an epoch.
+    """
 
     def __init__(
         self,
         runtime: Runtime,
-        differentiate: Differentiator,
-        weights: Weights,
-        part: Part,
-        correction: Correction | None,
-        loss: Loss | None,
+        fit: Fit,
+        row: int,
+        client: str,
+        log: TrainingLog,
+        kept: dict[str, Any] | None,
+        steps: int,
+        plan: Sequence[Batch] | int,
     ) -> None:
-        self._runtime, self._model, self._module = runtime, runtime.model, runtime.model.module
-        self._log, self._weights, self._part = differentiate.log, weights, part
-        self._correction, self._loss = correction, loss
-        self._scale = INITIAL_LOSS_SCALE if runtime.model.precision.scales_loss else 1.0
-        self._epoch: int | None = None
-        self._samples, self._skipping = 0, False
-        self._model.context.client = differentiate.ids[0]
-
-    def run(self, batches: Iterable[Batch], states: dict[str, Any] | None, slot: str) -> None:
-        """Take a step for each batch. ``states`` is what the client keeps, or ``None`` if nothing lasts."""
-        plan = batches.remaining() if isinstance(batches, BatchStream) else None
-        if plan is None and self._model.trainer.counts_steps:
-            batches = plan = list(batches)
-        if plan == []:
-            return
-        with self.stepping(states, slot, plan) as step:
-            stream = iter(batches)
-            for planned in plan or ():  # An epoch begins before its first batch is loaded, as in Lightning.
-                self._turn_to(planned)
-                step(next(stream))
-            for batch in stream:
-                step(batch)
+        self._runtime, self._model, self._hooks = runtime, runtime.model, runtime.model.hooks
+        self._fit, self._rows, self._client, self._log, self._kept = fit, slice(row, row + 1), client, log, kept
+        self._weights, self._tensors = fit.weights[self._rows], fit.weights[row].named()
+        self._last = {} if isinstance(plan, int) else {batch.epoch: batch.index for batch in plan}
+        self._every = self._model.trainer.accumulate_grad_batches
+        batches = [plan] if isinstance(plan, int) else [last + 1 for last in self._last.values()]
+        self.progress = LocalProgress(sum(batches), sum(-(-n // self._every) for n in batches), kept is None, steps)
+        self.progress.learner = self
+        self.lightning_module = self._hooks.target
+        self._scale = LossScale(self._model, self._weights.params.new_zeros(1))
+        self._optimizers: ClientOptimizers | None = None
+        self._gradients: dict[Tensor, Tensor] = {}
+        self._batch = Batch(self._rows, 1, -1, 0, ())
+        self._in_epoch = self._skipping = self._unstepped = False
+        self._samples = 0
 
     @contextmanager
-    def stepping(
-        self, states: dict[str, Any] | None, slot: str, plan: list[Batch] | None = None
-    ) -> Iterator[Callable[[Batch], None]]:
-        """Gives ``step(batch)``. ``plan`` is the batches that it will get, if they are known."""
-        model, optimizers = self._model, self._runtime.optimizers
-        self._last = {batch.epoch: batch.index for batch in plan or ()}
-        self._progress = LocalProgress(len(plan) if plan else model.trainer.steps_an_epoch, only_visit=states is None)
-        model.train(self._part)
-        model.context.progress = self._progress
+    def active(self) -> Iterator[None]:
+        """The module is this client's for the length of the block. Its weights are up to date afterwards."""
+        model, fit = self._model, self._fit
+        model.turn_to(self._client)
+        model.context.progress, model.context.logged = self.progress, {}
         try:
-            self._parameters = optimizers.configure_client(self._weights[0], self._progress)
-            state = OptimizerState(optimizers, self._progress, self._parameters.tensors)
-            state.load(states or {}, slot)
-            self._parameters.start(self._part)
-            yield self._take
-            self._turn_to(None)
-            self._parameters.finish()
-            if states is not None:
-                state.save(states, slot)
+            with torch.enable_grad():
+                if self._optimizers is None:
+                    self._start()
+                model.load(self._tensors, self._runtime.selector.loop.channels_last and fit.correction is None)
+                model.train(fit.part)
+                for parameter, gradient in self._gradients.items():
+                    parameter.grad = gradient
+                yield
+            model.collect()
+            model.keep_changed_settings(fit.part)
+            self._gradients = model.take_gradients()
         finally:
             model.context.progress = None
-            model.modes.keep_changes()
-            model.reset_metrics()
 
-    def _turn_to(self, batch: Batch | None) -> None:
-        """Get ready for ``batch``, ending and beginning epochs on the way."""
-        self._model.context.progress = self._progress
-        self._parameters.rebind(self._part)
-        if (epoch := None if batch is None else batch.epoch) == self._epoch:
-            return
-        if self._epoch is not None:
+    def turn_to(self, batch: Batch | None) -> None:
+        """Get ready for ``batch``, ending and beginning epochs on the way. It need not be loaded yet."""
+        if self._in_epoch and (batch is None or batch.epoch != self._batch.epoch):
+            if self._unstepped:
+                self._step(lambda: None)
             self._call(max(self._samples, 1), "on_train_epoch_end")
             self._log.end_epoch()
-        self._epoch, self._samples, self._skipping = epoch, 0, False
-        if batch is not None:
-            self._log.begin(batch.rows, batch.epoch)
-            self._model.seed(batch.seed(0, "epoch"))
-            self._call(batch.size, "on_train_epoch_start")
+            self._in_epoch = False
+        if batch is not None and not self._in_epoch and not self._model.trainer.should_stop:
+            self._batch, self._samples, self._in_epoch, self._skipping = batch, 0, True, False
+            self._log.begin(self._rows, batch.epoch)
+            if "on_train_epoch_start" in self._hooks:
+                self._model.seed(batch.seed(0, "epoch"))
+                self._call(batch.size, "on_train_epoch_start")
 
-    def _take(self, batch: Batch) -> None:
-        check_part(batch, self._part)
-        self._turn_to(batch)
-        self._progress.is_last_batch = self._last.get(batch.epoch) == batch.index
-        self._model.seed(batch.seed(0, "batch"))
+    def take(self, batch: Batch) -> None:
+        check_part(batch, self._fit.part)
+        self.turn_to(batch)
+        if self._skipping or self._model.trainer.should_stop:
+            return
+        self._batch, self.progress.is_last_batch = batch, self._last.get(batch.epoch) == batch.index
         batch.pieces = [batch.piece(0)]  # One object for all the hooks, which may change it.
-        if self._skipping or self._call(batch.size, "on_train_batch_start", batch.piece(0), batch.index) == -1:
+        if self._hooks.among(BATCH_HOOKS):
+            self._model.seed(batch.seed(0, "batch"))
+        if self._call(batch.size, "on_train_batch_start", batch.piece(0), batch.index) == -1:
             self._skipping = True
             return
-        self._step(batch)
+        returned: dict[str, Any] = {}
+        if not self._model.module.automatic_optimization:
+            self._forward(returned)
+        elif (batch.index + 1) % self._every and not self.progress.is_last_batch:
+            self._forward_and_backward(returned)
+            self._unstepped = True
+        else:
+            self._step(lambda: self._forward_and_backward(returned))
+        self._call(batch.size, "on_train_batch_end", returned, batch.piece(0), batch.index)
         self._samples += batch.size
 
-    def _step(self, batch: Batch) -> None:
-        module, progress, returned = self._module, self._progress, dict[str, Any]()
+    def finish(self) -> None:
+        with self.active():
+            self.turn_to(None)
+            assert self._optimizers is not None
+            self._optimizers.finish()
+
+    def backward(self, loss: Tensor, _optimizer: Any = None, *arguments: Any, **options: Any) -> None:
+        """Add the gradients of ``loss`` to the parameters'."""
+        size = self._batch.size
+        with self._scale.scaled(loss) as scaled:
+            self._call(size, "on_before_backward", scaled)
+            if "backward" in self._hooks:
+                self._call(size, "backward", scaled, *arguments, **options)
+            else:
+                scaled.backward(*arguments, **options)
+        self._call(size, "on_after_backward")
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **options: Any) -> Any:
+        """A step that the module takes by itself. Only such a one counts in ``global_step``."""
+        result = optimizer.step(closure=closure, **options)
+        self.progress.step += not self._model.module.automatic_optimization
+        return result
+
+    @cached_property
+    def lightning_optimizers(self) -> list[Any]:
+        return [as_lightning_optimizer(optimizer, self, self._hooks.target) for optimizer in self.progress.optimizers]
+
+    def _start(self) -> None:
+        model = self._model
+        model.take_own_weights(self._tensors)
+        model.load(self._tensors)
+        self._optimizers = ClientOptimizers(self._runtime.optimizers, self.progress, self._kept, self._fit.slot)
+        self._gradients = model.take_gradients()
+        if not model.module.automatic_optimization:
+            for optimizer in self.progress.optimizers:
+                optimizer.register_step_pre_hook(self._before_own_step)
+        if (hooks := self._hooks.among(START_HOOKS)) and not model.own.get("started"):
+            model.seed(derive_seed("start"))
+            model.train(whole := model.layout.whole)
+            with model.keeping_changes(refuse="`" + "` or `".join(hooks) + "`"):
+                for hook in hooks:
+                    self._hooks(hook)
+            model.keep_changed_settings(whole)
+            model.take_own_weights(self._tensors)
+            model.own["started"] = True
+
+    def _step(self, compute: Callable[[], Tensor | None]) -> None:
+        """Let the optimizer step on the gradients that ``compute`` leaves, as often as it asks for them."""
+        batch, progress, trainer = self._batch, self.progress, self._model.trainer
 
         def closure() -> Tensor | None:
             with torch.enable_grad():
-                loss = self._gradients(batch, returned)
-            return None if loss is None else loss.detach()
+                loss = compute()
+                self._complete_gradients(progress.optimizers[0])
+            return loss
 
-        self._call(batch.size, "optimizer_step", module.current_epoch, batch.index, progress.optimizer, closure)
-        progress.step += 1
-        trainer = self._model.trainer
-        if not trainer.counts_steps or progress.step <= trainer.estimated_stepping_batches:
-            for config in progress.schedules:
-                if config.interval == "step":
-                    config.step(module, batch.index, progress.latest)
-        self._call(batch.size, "on_train_batch_end", returned, batch.piece(0), batch.index)
+        if "optimizer_step" in self._hooks:
+            epoch = trainer.current_epoch
+            self._call(batch.size, "optimizer_step", epoch, batch.index, self.lightning_optimizers[0], closure)
+        else:
+            progress.optimizers[0].step(closure=closure)
+        progress.step, self._unstepped = progress.step + 1, False
+        for config in progress.schedules:
+            if config.interval == "step" and trainer.is_within_schedule(progress.step):
+                config.step(self._model.module, batch.index, progress.latest)
 
-    def _gradients(self, batch: Batch, returned: dict[str, Any]) -> Tensor | None:
-        """Leave the batch's gradients on the parameters: unscaled, clipped, and with the algorithm's correction."""
-        optimizer, tensors = self._progress.optimizer, self._parameters.tensors
-        buffers = deepcopy(self._weights.buffers) if self._scale != 1 else {}
-        while True:
-            loss = self._backward(batch, returned)
-            gradients = [own for name in self._part.params if (own := tensors[name].grad) is not None]
-            if not self._overflowed(gradients):
-                break
-            self._scale /= 4
-            for name, buffer in buffers.items():
-                self._weights.buffers[name].copy_(buffer)
-        for name in tensors.keys() - self._part.names:
-            tensors[name].grad = None
-        for gradient in gradients if self._scale != 1 else ():
-            gradient.div_(self._scale)
-        self._call(batch.size, "on_before_optimizer_step", optimizer)
-        self._call(batch.size, "configure_gradient_clipping", optimizer, self._runtime.clip_norm, None)
-        if self._correction is not None:
-            with torch.no_grad():
-                term = self._correction(self._weights.select(self._part), batch).expand(1, -1)[0]
-            for name, share in self._part.split(term).items():
-                if (parameter := tensors[name]).requires_grad:
-                    parameter.grad = share.clone() if parameter.grad is None else share + parameter.grad
-            self._parameters.rebind(self._part)
-        return loss
+    def _before_own_step(self, optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        given = options.get("closure") or next(iter(arguments[1:]), None)
 
-    def _overflowed(self, gradients: list[Tensor]) -> bool:
-        checks = self._model.precision.scales_loss and self._scale > SMALLEST_LOSS_SCALE and gradients
-        return bool(checks and not nn.utils.get_total_norm(gradients, float("inf")).isfinite())
+        def closure() -> Any:
+            with torch.enable_grad():
+                loss = given and given()
+                self._complete_gradients(optimizer)
+            return loss
 
-    def _backward(self, batch: Batch, returned: dict[str, Any]) -> Tensor | None:
-        model, optimizer = self._model, self._progress.optimizer
-        request = Request(self._weights, batch, self._part, self._loss)
+        return arguments[:1], options | {"closure": closure}
+
+    def _forward_and_backward(self, returned: dict[str, Any]) -> Tensor | None:
+        loss, batch, optimizer = self._forward(returned), self._batch, self.progress.optimizers[0]
+        if not self._unstepped:
+            self._call(batch.size, "on_before_zero_grad", optimizer)
+            if "optimizer_zero_grad" in self._hooks:
+                self._call(batch.size, "optimizer_zero_grad", self._model.trainer.current_epoch, batch.index, optimizer)
+            else:
+                for group in optimizer.param_groups:
+                    for parameter in group["params"]:
+                        parameter.grad = None
+        if loss is not None and self._every > 1:
+            returned["loss"] = (loss := loss / self._every).detach()
+        if loss is not None and loss.requires_grad:
+            self.backward(loss)
+        return returned.get("loss")
+
+    def _forward(self, returned: dict[str, Any]) -> Tensor | None:
+        model, batch, fit, loop = self._model, self._batch, self._fit, self._runtime.selector.loop
         extras = {name: rows[0] for name, rows in batch.extras.items()}
         model.seed(batch.seed(0, "step"))
         self._take_logged(batch.size)
-        with model.training_pass(batch.size):
-            outputs = self._runtime.selector.loop.call(request, batch.piece(0), extras)
-        self._take_logged(batch.size)
+        with model.training_pass(batch.size), loop.arranged(batch) as data:
+            outputs = loop.call(Request(self._weights, batch, fit.part, fit.loss), data, extras)
         loss = outputs.get("loss")
-        returned.update(
-            {name: v.detach() if isinstance(v, Tensor) else v for name, v in outputs.items() if v is not None}
-        )
-        if self._loss is not None:
+        self._take_logged(batch.size, None if loss is None else loss.detach())
+        returned |= {name: v.detach() if isinstance(v, Tensor) else v for name, v in outputs.items() if v is not None}
+        if fit.loss is not None:
             batch.outputs = {name: value[None] for name, value in returned.items() if name != "loss"}
-        self._call(batch.size, "on_before_zero_grad", optimizer)
-        self._call(batch.size, "optimizer_zero_grad", self._module.current_epoch, batch.index, optimizer)
-        if loss is not None:
-            self._record(logged_means(model, batch.size, loss.detach()), batch.size)
-            if loss.requires_grad:
-                scaled = loss if self._scale == 1 else loss * self._scale
-                self._call(batch.size, "on_before_backward", scaled)
-                self._call(batch.size, "backward", scaled)
-                self._call(batch.size, "on_after_backward")
-        self._parameters.collect()
         return loss
 
-    def _call(self, size: int, hook: str, *arguments: Any) -> Any:
+    def _complete_gradients(self, optimizer: Optimizer) -> None:
+        """Clip the gradients, and add the algorithm's correction for the parameters of ``optimizer``."""
+        model, fit, size = self._model, self._fit, self._batch.size
+        for name in (~fit.part).params if self._runtime.optimizers.hooks else ():  # A hook may have thawed them.
+            model.originals[name].grad = None
+        self._call(size, "on_before_optimizer_step", optimizer)
+        if "configure_gradient_clipping" in self._hooks and model.module.automatic_optimization:
+            self._call(size, "configure_gradient_clipping", optimizer, self._runtime.clip_norm, None)
+        elif self._runtime.clip_norm:
+            clip_gradients(optimizer, self._runtime.clip_norm)
+        if fit.correction is None:
+            return
+        model.collect()
+        with torch.no_grad():
+            term = fit.correction(self._weights.select(fit.part), self._batch).expand(1, -1)[0]
+        model.load(self._tensors)  # The correction may have run the module on other weights.
+        model.train(fit.part)
+        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        for name, share in fit.part.split(term).items():
+            if (parameter := model.originals[name]).requires_grad and parameter in held:
+                parameter.grad = share.clone() if parameter.grad is None else share + parameter.grad
+
+    def _call(self, size: int, hook: str, *arguments: Any, **options: Any) -> Any:
         """Call a hook. What it logs counts for ``size`` samples."""
-        self._model.context.logged = {}
-        with torch.enable_grad():
-            result = getattr(self._module, hook)(*arguments)
-        if hook in self._runtime.optimizers.hooks or hook == "optimizer_step":
-            self._take_logged(size)
-            self._parameters.collect()
+        if hook not in self._hooks:
+            return None
+        result = self._hooks(hook, *arguments, **options)
+        self._take_logged(size)
         return result
 
-    def _take_logged(self, size: int) -> None:
-        self._record(logged_means(self._model, size), size)
-        self._log.hold(self._model.context, size)
-        self._model.context.logged = {}
+    def _take_logged(self, size: int, loss: Tensor | None = None) -> None:
+        context = self._model.context
+        if context.logged or loss is not None:
+            self._record(logged_means(self._model, size, loss), size)
+            self._log.hold(context, size)
+            context.logged = {}
 
     def _record(self, values: Mapping[str, Tensor], size: int) -> None:
         for name, value in values.items():
-            self._log.record(name, value.detach(), slice(0, 1), size)
-            self._progress.latest[f"train/{name}"] = value
+            self._log.record(name, value, self._rows, size)
+            self.progress.latest[f"train/{name}"] = value

@@ -1,14 +1,18 @@
 """Executors compute a batch's loss and gradients: for one client at a time, or for several under ``vmap``."""
 
+import sysconfig
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from plfed.client import Fallback
 from plfed.core.batches import Batch
 from plfed.core.weights import Part, Weights
 from plfed.training.batching.gradients import SMALLEST_TAPPED, Gradient
@@ -16,11 +20,13 @@ from plfed.training.batching.rules import BatchingRules
 from plfed.training.batching.stack import Stack
 from plfed.training.loader import map_inputs
 from plfed.training.log import as_scalar, is_batch_mean
-from plfed.training.module.binding import BoundModule
+from plfed.training.module.binding import BoundModule, is_same_glance
 from plfed.training.module.heads import run_head
 from plfed.training.objective import Features, Objective
 from plfed.utils.devices import weights_left_in_place
 from plfed.utils.seeding import python_rng_state
+
+_ENGINE = (str(Path(__file__).parents[1]), sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 Loss = Callable[..., Any]
 """``loss(module, batch, **extras)``, for one client. Returns what ``training_step`` may return."""
@@ -102,7 +108,7 @@ def logged_means(model: BoundModule, size: int, loss: Tensor | None = None) -> d
         if is_batch_mean(value, context.log_options.get(name, {}), size):
             logged[name.removeprefix("train/")] = as_scalar(value, model.device)
         elif context.stacked:
-            raise RuntimeError(f"it logs `{name}` as a metric object or with a reduction of its own")
+            context.fall_back(f"it logs `{name}` as a metric object or with a reduction of its own")
     if loss is not None:
         if loss.numel() != 1:
             raise ValueError(f"The loss has shape {list(loss.shape)}. Return its mean over the batch.")
@@ -142,7 +148,7 @@ def to_channels_last(data: Any) -> Any:
 
 
 class LoopExecutor(Executor):
-    """Runs the module as it is written, on one client. Right for every model."""
+    """Runs the module as it is written, on one client and its own parameters. Right for every model."""
 
     name = "loop"
     channels_last = False
@@ -150,35 +156,33 @@ class LoopExecutor(Executor):
     def arrange(self, data: Any) -> Any:
         return to_channels_last(data) if self.channels_last else data
 
+    @contextmanager
+    def arranged(self, batch: Batch) -> Iterator[Any]:
+        """One client's data for a pass. The module's own code may fail on channels that are last, as ``view`` does."""
+        try:
+            yield batch.piece(0) if batch.holds_features else self.arrange(batch.piece(0))
+        except RuntimeError as error:
+            if self.channels_last and not isinstance(error, Fallback | torch.OutOfMemoryError):
+                self.model.context.fall_back(str(error), "channels_last")
+            raise
+
     def differentiate(self, request: Request) -> Result:
         model, batch = self.model, request.batch
-        if "loop" not in request.memo or model.moves_weights:
-            weights = request.weights[0]
-            leaves = leaves_of(tensors := weights.named(), request.part)
-            request.memo["loop"] = tensors, leaves, weights.buffers
-        tensors, leaves, buffers = request.memo["loop"]
-        if self.channels_last:  # Or each convolution converts its kernel in each of its three passes.
-            leaves = {name: _kernel(leaf) if leaf.dim() == 4 else leaf for name, leaf in leaves.items()}
-        model.bind(bound := tensors | leaves)
+        if "loop" not in request.memo:
+            request.memo["loop"] = request.weights[0].named()
+        model.load(request.memo["loop"], self.channels_last)
         model.train(request.part)
-        addresses = [tensor.data_ptr() for tensor in bound.values()]
         model.seed(batch.seed(0, "step"))
-        data = batch.piece(0) if batch.holds_features else self.arrange(batch.piece(0))
-        with torch.enable_grad(), model.training_pass(batch.size):
+        with torch.enable_grad(), model.training_pass(batch.size), self.arranged(batch) as data:
             logged, outputs = self._step(request, data, {name: value[0] for name, value in batch.extras.items()})
-        gradients = backward(request, logged, leaves)
-        model.collect(buffers)
-        for (name, tensor), address in zip(bound.items(), addresses, strict=True):
-            if tensor.data_ptr() != address:  # The step assigned to `data`, as a max-norm constraint does.
-                request.weights.named()[name].copy_(tensor)
-                request.memo.pop("loop", None)
-            elif self.channels_last and tensor.dim() == 4 and name in leaves and model.attributes.has_own_code:
-                tensors[name].copy_(tensor)
+        if (loss := logged.get("loss")) is not None:
+            logged["loss"] = loss.detach()
+            if loss.requires_grad:
+                loss.backward(None if request.scale is None else request.scale.to(loss.dtype).reshape(()))
+        found = model.take_gradients()
+        gradients = {n: found[own].to_dense() for n in request.part.params if (own := model.originals[n]) in found}
+        model.collect()
         return Result(_as_row(gradients), _as_row(logged), _as_row(outputs))
-
-
-def _kernel(leaf: Tensor) -> Tensor:
-    return leaf.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
 
 
 def _as_row(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -202,13 +206,19 @@ class VmapExecutor(Executor):
             model.bind(params | buffers)
             stack.watched = {id(params[name]): name for name in large}
             returned = self._step(request, data, extras)
-            model.collect(buffers)
+            for name, buffer in buffers.items():
+                if model.bound(name) is not buffer:
+                    buffer.copy_(model.bound(name).detach())
             return returned
 
         model.train(request.part)
         with torch.enable_grad(), model.training_pass(batch.size), stacked(model, batch) as stack:
             logged, outputs = torch.vmap(step)(params | leaves, buffers, batch.data, batch.extras)
-        gradients = stack.complete(backward(request, logged, leaves | stack.outputs), weights.params.dtype)
+        held = {f"self.{name}": model.originals[name] for name in request.part.params if model.has_own_code}
+        found = backward(request, logged, leaves | stack.outputs | held)
+        if used := sorted(held.keys() & found.keys()):
+            raise Fallback(f"it keeps a reference of its own to `{used[0]}`")
+        gradients = stack.complete(found, weights.params.dtype)
         for name, buffer in buffers.items():
             weights.buffers[name].copy_(buffer)
         return Result(gradients, logged, outputs)
@@ -218,16 +228,35 @@ class VmapExecutor(Executor):
 def stacked(model: BoundModule, batch: Batch | None = None) -> Iterator[Stack]:
     """Enter around ``vmap``, for the batching rules. With ``batch``, each of its clients may draw from torch.
 
-    It raises if the module did anything else that would differ from client to client in a loop.
+    It raises :class:`Fallback` if the module did anything else that would differ from client to client in a loop.
     """
     seeds = None if batch is None else lambda: [batch.seed(row, "step") for row in range(len(batch))]
-    stack, watches = Stack(model.device, seeds), model.attributes.has_own_code
-    before, model.context.stacked = watches and python_rng_state(), True
+    stack, context = Stack(model.device, seeds), model.context
+    model.unbind()
+    rules, before = BatchingRules(stack), model.has_own_code and (model.given.glance(), python_rng_state())
+    earlier, context.objection, context.stacked = context.objection, None, True
     try:
-        guard = model.attributes.unchanged() if watches else nullcontext()
-        with weights_left_in_place(model.module), guard, model.precision.under_vmap(), BatchingRules(stack):
+        with weights_left_in_place(model.module), model.precision.under_vmap(), rules:
             yield stack
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise context.objection or as_fallback(error) from error
     finally:
-        model.context.stacked = False
-    if watches and before != python_rng_state():
-        raise RuntimeError("it draws random numbers from NumPy or Python")
+        objection, context.objection, context.stacked = context.objection, earlier, False
+        model.unbind()
+    if error_caught := objection or rules.error:
+        raise as_fallback(error_caught)
+    if before and not is_same_glance(before[0], model.given.glance()):
+        raise Fallback(model.what_changed())
+    if before and before[1] != python_rng_state():
+        raise Fallback("it draws random numbers from NumPy or Python")
+
+
+def as_fallback(error: Exception) -> Fallback:
+    """The error of a batched step, with the line of the module that caused it."""
+    if isinstance(error, Fallback):
+        return error
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_ENGINE)]
+    place = f" at `{frames[-1].line}`" if frames and frames[-1].line else ""
+    return Fallback(f"its step cannot be batched{place} ({str(error).strip().partition(chr(10))[0][:120]})")

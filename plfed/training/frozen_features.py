@@ -1,5 +1,7 @@
 """What a frozen body makes of each client's samples, computed once for a whole run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +12,8 @@ from torch.utils.data import Subset
 from plfed.client import is_lightning_module, overrides
 from plfed.data.samples.tensors import tensor_rows
 from plfed.training.loader import BatchLoader, Samples, TensorSamples
-from plfed.training.module.attributes import KeepsState
 from plfed.training.module.binding import BoundModule
+from plfed.training.module.hooks import TRAINING_HOOKS
 from plfed.training.selection import ExecutorSelector
 from plfed.utils.devices import rounding_slack, total_memory
 from plfed.utils.internals import has_hooks, tree_map, version_of
@@ -40,6 +42,7 @@ class FrozenFeatures:
         self.applies = (
             (not body and bool(body.names) and len(module.parts()["head"]) == 1)
             and (selector.requested != "loop" and loader.data.collate_fn is None and not loader.has_hooks)
+            and not model.hooks.among(TRAINING_HOOKS)
             and module.forward.__module__.startswith("plfed.")
             and not any(is_lightning_module(layer) for layer in module.modules() if layer is not module)
         )
@@ -47,7 +50,13 @@ class FrozenFeatures:
     def __call__(self, samples: Samples, step: str) -> TensorSamples | None:
         """``samples``, un-augmented, as ``(features, target)``; or ``None`` if ``step`` has to run the body itself."""
         module = self._model.module
-        if not self.applies or samples.holds_features or overrides(module, step) or has_hooks(module):
+        if (
+            not self.applies
+            or self._model.keeps_state
+            or samples.holds_features
+            or overrides(module, step)
+            or has_hooks(module)
+        ):
             return None
         if not all(id(dataset) in self._is_training and _is_constant(dataset) for dataset in samples.datasets):
             return None
@@ -57,7 +66,7 @@ class FrozenFeatures:
             clients = [self._kept.get(id(dataset)) or self._compute(dataset) for dataset in samples.datasets]
             if len({tuple(column.shape[1:] for column in own) for own in clients}) > 1:
                 raise _NotConstant
-        except (_NotConstant, KeepsState):
+        except _NotConstant:
             self.applies, self._kept = False, {}
             return None
         finally:
@@ -90,7 +99,7 @@ class FrozenFeatures:
 
     def _compute(self, dataset: Any) -> list[Tensor]:
         model, chunks = self._model, []
-        with model.evaluating(model.layout.initial.clone()) as run, model.attributes.unchanged():
+        with model.evaluating(model.layout.initial.clone()) as run, self._unchanged():
             if self._is_training[id(dataset)]:
                 model.train(model.layout.whole.resolve("body"))  # The head's result is not used.
             for _, data in self._loader.samples([dataset]).in_order(slice(0, 1), self._selector.inference_batch_size):
@@ -108,6 +117,13 @@ class FrozenFeatures:
         if (size := sum(column.nbytes for column in columns)) <= self.room:
             self._kept[id(dataset)], self.room = columns, self.room - size
         return columns
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        with self._model.rehearsal() if self._model.has_own_code else nullcontext() as before:
+            yield
+            if before is not None and before.changes():
+                raise _NotConstant
 
     def _features(self, inputs: Any) -> Tensor:
         """The head's input. The model's output must be the head's, untouched."""

@@ -1,24 +1,28 @@
-"""The local training loop: an optimizer's step for each batch."""
+"""Hands a cohort's training to one of the two learners."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import chain, groupby
 from typing import Any
 
-from plfed.core.batches import Batch
-from plfed.core.weights import Part, Weights
-from plfed.training.batched import Correction, Steps
+import torch
+
+from plfed.core.batches import Batch, Work
+from plfed.training.batched import BatchedLearner, Fit
 from plfed.training.differentiation import Differentiator
-from plfed.training.eager import HookedTraining
-from plfed.training.executors import Loss
+from plfed.training.eager import EagerLearner
 from plfed.training.runtime import Runtime
 from plfed.training.short_batches import ShortBatches
-from plfed.training.streams import BatchStream
-
-__all__ = ["Correction", "LocalTraining"]
+from plfed.training.streams import BatchStream, count_steps
 
 
 class LocalTraining:
-    """Trains the clients of one cohort. ``optimizer_states`` holds what each keeps between visits, if anything."""
+    """Trains the clients of one cohort.
+
+    Attributes:
+        optimizer_states: What each keeps of its optimizers between visits, or ``None`` if nothing lasts.
+        steps: The steps that each has taken, by the slot of the optimizer.
+    """
 
     def __init__(
         self,
@@ -26,54 +30,91 @@ class LocalTraining:
         ids: Sequence[str],
         datasets: Sequence[Any],
         optimizer_states: list[dict[str, Any]] | None,
+        steps: list[dict[str, int]],
     ) -> None:
-        self._runtime, self._datasets, self.optimizer_states = runtime, datasets, optimizer_states
+        self._runtime, self._ids, self._datasets = runtime, ids, datasets
+        self.optimizer_states, self.steps = optimizer_states, steps
         self.differentiate = Differentiator(runtime, ids)
 
-    def fit(
-        self,
-        weights: Weights,
-        batches: Iterable[Batch],
-        part: Part,
-        correction: Correction | None,
-        loss: Loss | None,
-        name: str,
-    ) -> None:
-        if self._runtime.optimizers.hooks:
-            self._hooked(weights, part, correction, loss).run(batches, self._own_states, _slot(name, part))
+    def fit(self, fit: Fit, batches: Iterable[Batch]) -> None:
+        if not isinstance(batches, BatchStream):
+            plan = list(batches) if self._runtime.model.trainer.counts_steps else None
+            with self.stepping(fit, plan) as step:
+                for batch in batches if plan is None else plan:
+                    step(batch)
             return
-        if isinstance(batches, BatchStream) and loss is None:
+        if fit.loss is None:
             self._skip_frozen_body(batches)
-        with self._steps(weights, part, correction, loss, name) as steps:
-            if isinstance(batches, BatchStream) and steps.can_merge:
-                ShortBatches(self._runtime, steps).run(batches)
-            else:
-                for batch in batches:
-                    steps.take(batch)
-
-    @contextmanager
-    def stepping(
-        self, weights: Weights, part: Part, correction: Correction | None, loss: Loss | None, name: str
-    ) -> Iterator[Callable[[Batch], None]]:
-        """Gives ``step(batch)``, which takes one step of an optimizer that lasts as long as the block."""
-        if self._runtime.optimizers.hooks:
-            with self._hooked(weights, part, correction, loss).stepping(self._own_states, _slot(name, part)) as step:
-                yield step
+        if self._is_batched(batches.samples.holds_features):
+            with self._batched(fit) as learner:
+                ShortBatches(self._runtime, learner).run(batches)
+            return
+        plan = batches.remaining()
+        if any(len(batch) > 1 for batch in plan) or (rows := [own.rows.start for own in plan]) != sorted(rows):
+            self.fit(fit, chain(batches))
         else:
-            with self._steps(weights, part, correction, loss, name) as steps:
-                yield steps.take
+            self._in_turn(fit, batches, plan)
 
     @contextmanager
-    def _steps(
-        self, weights: Weights, part: Part, correction: Correction | None, loss: Loss | None, name: str
-    ) -> Iterator[Steps]:
-        stepper, slot = self._runtime.optimizers.stepper(weights, part), _slot(name, part)
-        for row, states in enumerate(self.optimizer_states or ()):
+    def stepping(self, fit: Fit, plan: list[Batch] | None = None) -> Iterator[Callable[[Batch], None]]:
+        """Gives ``step(batch)``, which takes one step of optimizers that last as long as the block."""
+        batched: list[BatchedLearner] = []
+        eager: dict[int, EagerLearner] = {}
+
+        def step(batch: Batch) -> None:
+            if not (batched or eager) and self._is_batched(batch.holds_features):
+                batched.append(learners.enter_context(self._batched(fit)))
+            if batched:
+                return batched[0].take(batch)
+            for single in (singles := list(batch.singles())):
+                if (row := single.rows.start) not in eager:
+                    eager[row] = learners.enter_context(self._eager(fit, row, plan))
+                with eager[row].active():
+                    eager[row].take(single)
+            batch.outputs = {name: torch.cat([own.outputs[name] for own in singles]) for name in singles[0].outputs}
+
+        with ExitStack() as learners:
+            yield step
+
+    def _is_batched(self, features: bool) -> bool:
+        """Gradients that are made in a way of their own, as private ones are, need the stacked optimizers too."""
+        selector = self._runtime.selector
+        return (
+            type(self.differentiate) is not Differentiator or selector.executor_of_many(features) is not selector.loop
+        )
+
+    def _in_turn(self, fit: Fit, batches: BatchStream, plan: list[Batch]) -> None:
+        """Each client takes all its steps without a break, as nothing of the algorithm's runs in between."""
+        for row, planned in groupby(plan, lambda batch: batch.rows.start):
+            with self._eager(fit, row, own := list(planned)) as learner, learner.active():
+                for batch in own:
+                    learner.turn_to(batch)  # An epoch begins before its first batch is loaded, as in Lightning.
+                    learner.take(next(batches))
+
+    @contextmanager
+    def _eager(self, fit: Fit, row: int, plan: list[Batch] | None) -> Iterator[EagerLearner]:
+        runtime, client, steps = self._runtime, self._ids[row], self.steps[row]
+        batches: list[Batch] | int = [batch for batch in plan or () if batch.rows.start <= row < batch.rows.stop]
+        data, round = runtime.loader.data, runtime.model.rounds.current
+        batches = batches or count_steps(data, client, self._datasets[row], Work(epochs=1), round)
+        kept = self.optimizer_states[row] if self.optimizer_states else None
+        learner = EagerLearner(runtime, fit, row, client, self.differentiate.log, kept, steps.get(fit.slot, 0), batches)
+        yield learner
+        learner.finish()
+        steps[fit.slot] = learner.progress.step
+
+    @contextmanager
+    def _batched(self, fit: Fit) -> Iterator[BatchedLearner]:
+        optimizers, slot = self._runtime.optimizers, fit.slot
+        stepper, kept = optimizers.stepper(fit.weights, fit.part), optimizers.keep_state and self.optimizer_states
+        for row, states in enumerate(kept or ()):
             if slot in states:
                 stepper.load_state_dict(row, states[slot])
-        yield Steps(self.differentiate, stepper, weights, part, correction, loss)
-        for row, states in enumerate(self.optimizer_states or ()):
+        yield (learner := BatchedLearner(fit, self.differentiate, stepper))
+        for row, states in enumerate(kept or ()):
             states[slot] = stepper.state_dict(row)
+        for steps, taken in zip(self.steps, learner.taken.tolist(), strict=True):
+            steps[slot] = steps.get(slot, 0) + taken
         self.differentiate.log.end_epoch()
 
     def _skip_frozen_body(self, batches: BatchStream) -> None:
@@ -83,15 +124,3 @@ class LocalTraining:
             read = sum(len(batch) * batch.size for batch in batches.remaining())
             if trainer.steps_in(trainer.max_rounds or 1, read) >= sum(batches.samples.sizes):
                 batches.samples = frozen(batches.samples, "training_step") or batches.samples
-
-    def _hooked(self, weights: Weights, part: Part, correction: Correction | None, loss: Loss | None) -> HookedTraining:
-        return HookedTraining(self._runtime, self.differentiate, weights, part, correction, loss)
-
-    @property
-    def _own_states(self) -> dict[str, Any] | None:
-        return self.optimizer_states[0] if self.optimizer_states else None
-
-
-def _slot(name: str, part: Part) -> str:
-    """The key of an optimizer's state in a checkpoint."""
-    return f"{name}:{part.params[:1]}:{part.size}"

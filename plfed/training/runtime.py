@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from plfed.data import FederatedDataModule
+from plfed.data.samples.loaders import TRANSFER_HOOKS
 from plfed.training.frozen_features import FrozenFeatures
 from plfed.training.loader import BatchLoader
 from plfed.training.module.binding import BoundModule
@@ -29,11 +32,7 @@ class Runtime:
     ) -> None:
         self.model, self.layout, self.optimizers, self.clip_norm = model, model.layout, optimizers, clip_norm
         self.loader = BatchLoader(data, model)
-        obstacle = "its optimizer evaluates the loss by itself" if self.optimizers.needs_closure else None
-        if optimizers.hooks:
-            obstacle = f"it uses {optimizers.hooks[0]}"
-        elif executor == "auto" and (self.layout.adapted or model.module.reads_text):
-            obstacle = "a pretrained model gains nothing from batching"
+        obstacle = _obstacle(model, optimizers, executor)
         self.selector = ExecutorSelector(model, self.loader, example, executor, obstacle)
         self.frozen_features = FrozenFeatures(model, self.loader, self.selector)
         if is_host(model.device):
@@ -43,3 +42,17 @@ class Runtime:
                     1 if self.selector.loops else max(1, round(model.trainer.participation * len(data.clients.train)))
                 )
                 model.single_threaded = is_too_small_for_threads(clients * self.selector.step_bytes)
+
+
+def _obstacle(model: BoundModule, optimizers: OptimizerFactory, executor: str) -> str | None:
+    """Why the clients must be trained one at a time, as far as that can be told without running the module."""
+    layers = list(model.module.modules())
+    if hooks := optimizers.hooks + model.hooks.among(TRANSFER_HOOKS):
+        return f"it uses {hooks[0]}"
+    found = {
+        "its optimizer evaluates the loss by itself": optimizers.needs_closure,
+        "it is compiled by TorchScript": any(isinstance(layer, torch.jit.ScriptModule) for layer in layers),
+        "a pretrained model gains nothing from batching": executor == "auto"
+        and (model.layout.adapted or model.module.reads_text),
+    }
+    return next((reason for reason, holds in found.items() if holds), None)

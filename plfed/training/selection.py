@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plfed.client import overrides
+from plfed.client import Fallback, overrides
 from plfed.core.batches import Batch
 from plfed.core.precision import Precision
 from plfed.training.batching.gradients import as_tensor
 from plfed.training.dense import DenseExecutor, Stage, find_stages
-from plfed.training.executors import Executor, LoopExecutor, Request, Result, VmapExecutor
+from plfed.training.executors import Executor, LoopExecutor, Request, VmapExecutor, as_fallback
 from plfed.training.loader import BatchLoader
-from plfed.training.module.attributes import Attributes
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import HeadWatcher
 from plfed.training.module.hooks import BATCH_HOOKS
+from plfed.training.module.snapshot import has_own_code, label
 from plfed.utils.devices import is_host, rounding_slack
-from plfed.utils.internals import has_hooks, tree_leaves, tree_map
+from plfed.utils.internals import has_backward_hooks, has_hooks, has_tensor_hooks, tree_leaves, tree_map
 from plfed.utils.seeding import torch_generator
 
 log = logging.getLogger("plfed")
@@ -50,17 +50,23 @@ class ExecutorSelector:
         self, model: BoundModule, loader: BatchLoader, dataset: Any, requested: str, obstacle: str | None
     ) -> None:
         self._model, self._loader, self.requested = model, loader, requested
-        self._example, self._obstacle = loader.samples([dataset]), obstacle
+        self._example = loader.samples([dataset])
         self._trial_size = min(loader.data.batch_size or len(dataset), len(dataset), LARGEST_TRIAL_BATCH)
-        self.one_at_a_time = obstacle is not None
         self.loop = LoopExecutor(model)
-        self.loop.channels_last = requested != "loop" and obstacle is None and self._takes_channels_last()
+        self._obstacle = "it was asked for" if requested == "loop" else obstacle or self._unseen() or self._probe()
+        self.loop.channels_last = self._obstacle is None and self._takes_channels_last()
+        self.given_up: dict[str, str] = {}
         self._choices = {False: self._choose(features=False)}
         self._checked, self.merges = model.attachments, True
 
     @property
     def choice(self) -> Choice:
         return self._choices[False]
+
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whether every cohort is one client, who may do with the module what it likes."""
+        return self._obstacle is not None
 
     @property
     def loops(self) -> bool:
@@ -80,6 +86,8 @@ class ExecutorSelector:
         """The executor for several clients' samples or, with ``features``, for their cached features."""
         if self._checked != self._model.attachments:  # A callback may have changed the layers since.
             self._checked = self._model.attachments
+            if not self.one_at_a_time and (reason := self._unseen()):
+                self._model.context.fall_back(reason)
             for kind, choice in list(self._choices.items()):
                 if isinstance(choice.executor, DenseExecutor) and choice.executor.stages != self._stages(kind):
                     self._choices[kind] = self._choose(kind)
@@ -87,15 +95,43 @@ class ExecutorSelector:
             self._choices[True] = self._choose(features=True)
         return self._choices[features].executor
 
-    def give_up(self, batch: Batch, error: Exception) -> None:
-        """Loop from now on, after a step that passed the trial failed when batched."""
-        self._choices[batch.holds_features] = self._loop_because(_failure(error), batch.holds_features)
-        self._model.reset_metrics(every=True)
-        log.info("Executor: loop from round %d, as %s.", self._model.rounds.current, _failure(error))
+    def give_up(self, fallback: Fallback) -> None:
+        """Do without the faster way that failed, for the rest of the run."""
+        if fallback.path in self.given_up:
+            raise fallback
+        self.given_up[fallback.path] = reason = str(fallback)
+        self.merges &= fallback.path == "channels_last"
+        self.loop.channels_last &= fallback.path == "merging"
+        if fallback.path == "batching" and not self.one_at_a_time:
+            if self._model.rounds.current and not self.loops:
+                log.info("Executor: loop from round %d, as %s.", self._model.rounds.current, reason)
+            self._obstacle, self._choices = reason, {False: self._loop_because(reason, features=False)}
+
+    def _unseen(self) -> str | None:
+        """What a batched step would get wrong without any error."""
+        model = self._model
+        if model.given.aliases:
+            return f"it keeps a parameter in `{label(model.given.aliases[0])}`"
+        if any(map(has_backward_hooks, model.module.modules())) or any(map(has_tensor_hooks, model.originals.values())):
+            return "it has a backward hook"
+        return None
+
+    def _probe(self) -> str | None:
+        """Why a first step shows that clients cannot share the module, if it does."""
+        if not self._model.may_change:
+            return None
+        request = self._trial(features=False)
+        single = replace(request, weights=request.weights[:1], batch=next(request.batch.singles()))
+        try:
+            with self._model.carrying(shared=True):
+                self.loop.differentiate(single)
+        except Fallback as fallback:
+            return str(fallback)
+        return None
 
     def splits(self, step: str) -> bool:
         """Whether ``step`` is the loss of the head on features that the body can compute beforehand."""
-        if step == "training_step" and overrides(self._model.module, *BATCH_HOOKS):
+        if step == "training_step" and self._model.hooks.among(BATCH_HOOKS):
             return False
         return self._is_head_on_body(step) and self._loader.data.collate_fn is None and self._body_is_samplewise
 
@@ -104,7 +140,7 @@ class ExecutorSelector:
         module = self._model.module
         if not self.splits(step):
             return False
-        return module.frozen_base is not None or not Attributes(list(module.body.modules())).has_own_code
+        return module.frozen_base is not None or not has_own_code(module.body)
 
     def _is_head_on_body(self, step: str) -> bool:
         """Whether nothing of the module's own comes between ``step`` and the loss of ``head(body(inputs))``."""
@@ -113,7 +149,7 @@ class ExecutorSelector:
     @cached_property
     def sample_bytes(self) -> tuple[int, int]:
         """The memory that one sample takes, and that its activations take in a step."""
-        if self.requested == "loop" or self.one_at_a_time:
+        if self.one_at_a_time:
             return 0, 0
         request, saved = self._trial(features=False), list[Tensor]()
         single = next(request.batch.singles())
@@ -138,12 +174,8 @@ class ExecutorSelector:
 
     def _choose(self, features: bool) -> Choice:
         model = self._model
-        if self.requested == "loop":
-            return Choice(self.loop, "it was asked for")
         if self._obstacle:
             return self._loop_because(self._obstacle, features)
-        if model.attributes.generators:
-            return self._loop_because("it has a random generator of its own", features)
         stages = self._stages(features)
         if stages is None and self.requested == "auto" and is_host(model.device) and self._is_large(features):
             return Choice(self.loop, "a step this large gains nothing from batching on a CPU")
@@ -152,8 +184,6 @@ class ExecutorSelector:
         if request.batch.data is None:
             return self._loop_because("its batches are not tensors of one shape", features)
         expected = [self._outcome(self.loop, request, single) for single in request.batch.singles()]
-        if model.attributes.were_changed:
-            return self._loop_because("its step keeps state outside its buffers", features)
         if stages is not None:
             dense = DenseExecutor(model, stages)
             if self._objection(dense, request, expected) is None:
@@ -215,27 +245,21 @@ class ExecutorSelector:
         weights = request.weights[batch.rows].clone()
         precision, self._model.precision = self._model.precision, Precision()
         try:
-            result = self._rehearse(executor, replace(request, weights=weights, batch=batch))
+            with self._model.rehearsal():
+                result = executor.differentiate(replace(request, weights=weights, batch=batch))
         finally:
             self._model.precision = precision
         gradients = [as_tensor(result.gradients[name]).flatten(1) for name in sorted(result.gradients)]
         return result.logged | weights.buffers | ({"gradients": torch.cat(gradients, 1)} if gradients else {})
 
-    def _rehearse(self, executor: Executor, request: Request) -> Result:
-        if not isinstance(executor, LoopExecutor):
-            return executor.differentiate(request)  # It undoes and reports changes by itself.
-        with self._model.rehearsal():
-            result = executor.differentiate(request)
-        return result
-
     def _objection(self, executor: Executor, request: Request, expected: list[dict[str, Tensor]]) -> str | None:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), self._model.rehearsal():
                 warnings.simplefilter("ignore")
                 found = self._outcome(executor, request, request.batch)
                 executor.differentiate(replace(request, weights=request.weights.clone()))
         except Exception as error:
-            return _failure(error)
+            return str(as_fallback(error))
         agrees = all(_agree(found, row, own) for row, own in enumerate(expected))
         return None if agrees else "its step gives other results when batched"
 
@@ -249,7 +273,7 @@ class ExecutorSelector:
             found = self._outcome(trial, request, single)
         except RuntimeError:
             return False
-        return not self._model.attributes.has_own_code or _agree(found, 0, self._outcome(self.loop, request, single))
+        return not self._model.has_own_code or _agree(found, 0, self._outcome(self.loop, request, single))
 
     @cached_property
     def _body_is_samplewise(self) -> bool:
@@ -263,14 +287,6 @@ class ExecutorSelector:
             isinstance(a, Tensor) and a.shape[:1] == (4,) and a[2:].shape == b.shape and _close(a[2:], b, 1e-4)
             for a, b in zip(whole, half, strict=True)
         )
-
-
-def _failure(error: Exception) -> str:
-    if str(error).startswith(("it ", "its ")):
-        return str(error)
-    if "randomness" in str(error):
-        return "its step draws random numbers in a way that has no batching rule"
-    return f"its step fails under vmap ({str(error).strip().partition(chr(10))[0][:120]})"
 
 
 def _agree(found: dict[str, Tensor], row: int, expected: dict[str, Tensor]) -> bool:

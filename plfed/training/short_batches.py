@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from plfed.client import Fallback, StepContext
 from plfed.core.batches import Batch
-from plfed.training.batched import Steps, check_part
+from plfed.training.batched import BatchedLearner, check_part
 from plfed.training.batching.gradients import as_tensor
 from plfed.training.dense import DenseExecutor
 from plfed.training.executors import Request, Result
@@ -20,10 +21,13 @@ LARGEST_DENSE = 20_000  # Trainable values. A larger stack of linear layers take
 
 
 class _UnknownIndex:
-    """The ``batch_idx`` of merged batches. Any use of it raises, and they are then taken one by one."""
+    """The ``batch_idx`` of merged batches, which falls back at any use."""
+
+    def __init__(self, context: StepContext) -> None:
+        self._context = context
 
     def _refuse(self, *_: Any) -> NoReturn:
-        raise TypeError("The step reads `batch_idx`.")
+        self._context.fall_back("it reads `batch_idx`", "merging")
 
     __bool__ = __eq__ = __ne__ = __hash__ = __index__ = __str__ = __repr__ = __format__ = _refuse  # type: ignore[assignment]
 
@@ -43,7 +47,7 @@ class ShortBatches:
     Those that wait are then differentiated in one pass for each size, and stepped together.
     """
 
-    def __init__(self, runtime: Runtime, steps: Steps) -> None:
+    def __init__(self, runtime: Runtime, steps: BatchedLearner) -> None:
         self._runtime, self._steps = runtime, steps
         self._waiting: list[Batch] = []
 
@@ -79,10 +83,11 @@ class ShortBatches:
         for batches in by_size.values():
             index = torch.tensor([row for batch in batches for row in range(batch.rows.start, batch.rows.stop)])
             index = self._runtime.loader.upload(index)
-            if len(batches) == 1 or (result := self._differentiate(batches, index)) is None:
+            if len(batches) == 1:
                 for batch in batches:
                     steps.take(batch)
                 continue
+            result = self._differentiate(batches, index)
             gradients = gradients or steps.part.split(
                 steps.weights.params.new_empty(len(steps.weights.params), steps.part.size)
             )
@@ -92,17 +97,14 @@ class ShortBatches:
         for batches, names in _neighbours(done):
             rows = slice(batches[0].rows.start, batches[-1].rows.stop)
             terms = [term for batch in batches if (term := steps.term(batch)) is not None]
-            steps.stepper.step(
-                rows, {name: gradients[name][rows] for name in names}, torch.cat(terms) if terms else None
-            )
+            steps.step(rows, {name: gradients[name][rows] for name in names}, torch.cat(terms) if terms else None)
 
-    def _differentiate(self, batches: list[Batch], index: Tensor) -> Result | None:
+    def _differentiate(self, batches: list[Batch], index: Tensor) -> Result:
         selector, steps, first = self._runtime.selector, self._steps, batches[0]
         check_part(first, steps.part)
-        if not self._can_wait(first):
-            return None
         weights = steps.weights.map(lambda tensor: tensor.index_select(0, index))
-        merged = _Merged(slice(0, len(index)), first.size, first.epoch, _UnknownIndex(), ())  # type: ignore[arg-type]
+        unknown = _UnknownIndex(self._runtime.model.context)
+        merged = _Merged(slice(0, len(index)), first.size, first.epoch, unknown, ())  # type: ignore[arg-type]
         merged.owners = [(batch, position) for batch in batches for position in range(len(batch))]
         merged.holds_features = first.holds_features
         try:
@@ -111,13 +113,11 @@ class ShortBatches:
             result = executor.differentiate(Request(weights, merged, steps.part, steps.loss))
         except torch.OutOfMemoryError:
             raise
-        except Exception:
-            selector.merges = False
-            self._runtime.model.reset_metrics(every=True)
-            return None
+        except Exception as error:
+            raise Fallback(str(error), "merging") from error
         for name, buffer in weights.buffers.items():
             steps.weights.buffers[name][index] = buffer
-        if self._runtime.model.attributes.has_own_code:  # Its step may have changed a weight in place.
+        if self._runtime.model.has_own_code:  # Its step may have changed a weight in place.
             steps.weights.params[index] = weights.params
         steps.differentiate.clip(result)
         for name, values in result.logged.items():

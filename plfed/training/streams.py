@@ -79,6 +79,13 @@ def count_steps(data: FederatedDataModule, client: str, dataset: Any, work: Work
     return work.count(len(dataset), data.batch_size)
 
 
+def count_updates(data: FederatedDataModule, client: str, dataset: Any, work: Work, round: int, every: int) -> int:
+    """The optimizer's steps, if it takes one for ``every`` so many batches and at the end of an epoch."""
+    if every == 1 or work.epochs is None:
+        return count_steps(data, client, dataset, work, round)
+    return work.epochs * -(-count_steps(data, client, dataset, Work(epochs=1), round) // every)
+
+
 def _run_of(position: int, step: tuple[tuple[int, int], int, list[int]]) -> tuple[tuple[int, int], int, int]:
     key, row, positions = step
     return key, len(positions), row - position

@@ -1,5 +1,6 @@
 """Every private name of torch, Lightning and their kin that plfed relies on. Each has a test of its own."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from jsonargparse._common import parsing_settings
+from lightning.pytorch import LightningModule
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from torch import Tensor, nn
 from torch._C import _functorch as functorch
@@ -17,6 +19,12 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities import dim_zero_cat
 
 __all__ = ["BatchNorm", "Convolution", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
+
+
+BOOKKEEPING = frozenset(vars(LightningModule())) - frozenset(vars(nn.Module())) | {
+    *("training", "_is_full_backward_hook", "_flat_weights", "_flat_weight_refs", "_context", "_hparams_initial")
+}
+"""The attributes that torch, Lightning and plfed keep on a layer for themselves."""
 
 
 def parameter_table(layer: nn.Module) -> dict[str, Any]:
@@ -43,6 +51,10 @@ def has_hooks(layer: nn.Module) -> bool:
     return bool(hooks) or "forward" in vars(layer)
 
 
+def has_backward_hooks(layer: nn.Module) -> bool:
+    return bool(layer._backward_hooks or layer._backward_pre_hooks)
+
+
 def refresh_flat_weights(layer: nn.RNNBase) -> None:
     """Make a recurrent layer's list of weights follow its parameter table."""
     layer._update_flat_weights()
@@ -58,10 +70,15 @@ def attached_trainer(module: Any) -> Any:
     return module._trainer
 
 
-def tensor_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
-    """What ``register_hook`` and ``register_post_accumulate_grad_hook`` were given."""
-    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return list((before or {}).values()), list((after or {}).values())
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    """Whether ``register_hook`` or ``register_post_accumulate_grad_hook`` was called."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def as_lightning_optimizer(optimizer: Any, strategy: Any, module: nn.Module) -> Any:
+    """What ``module.optimizers()`` gives, in the module's own package. Its steps go to ``strategy.optimizer_step``."""
+    base = next(kind for kind in reversed(type(module).__mro__) if kind.__name__ == "LightningModule")
+    return sys.modules[base.__module__].LightningOptimizer._to_lightning_optimizer(optimizer, strategy)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -106,6 +123,11 @@ def seen_through(function: Any) -> Callable[..., Any]:
     """A function of ``torch.nn.functional`` that does not hand itself to a mode, which then sees the calls inside."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+
+
+def note_step(optimizer: Any) -> None:
+    """Spare a scheduler the warning that its optimizer has not stepped yet."""
+    optimizer._opt_called = True
 
 
 def has_step_hooks(optimizer: Any) -> bool:
@@ -158,6 +180,17 @@ def merge_states(metric: Metric, states: list[dict[str, Any]]) -> None:
         else:
             setattr(metric, name, reduce(torch.stack(values)) if callable(reduce) else torch.stack(values))
     metric._update_count, metric._computed = len(states), None
+
+
+def saved_metric(metric: Metric) -> tuple[dict[str, Any], int]:
+    return dict(metric.metric_state), metric._update_count
+
+
+def load_metric(metric: Metric, saved: tuple[dict[str, Any], int]) -> None:
+    """Undo :func:`saved_metric`."""
+    for name, state in saved[0].items():
+        setattr(metric, name, tree_map_only(Tensor, lambda tensor: tensor.to(metric.device), state))
+    metric._update_count, metric._computed = saved[1], None
 
 
 def relu_backward(gradient: Tensor, inputs: Tensor) -> Tensor:

@@ -110,10 +110,10 @@ class Counts(Net):
         (OwnLoss, "batched", "linear layers"),
         (PenalisedLoss, "batched", "linear layers"),
         (OwnStep, "batched", "vmap"),
-        (Branches, "loop", "fails under vmap"),
-        (BranchesLater, "loop", "fails under vmap"),
+        (Branches, "loop", "cannot be batched at `return loss if"),
+        (BranchesLater, "loop", "cannot be batched at `return loss if"),
         (KnowsItsClient, "loop", "client_id"),
-        (Counts, "loop", "keeps state"),
+        (Counts, "loop", "changes `self.calls`"),
         (lambda: Net(nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.3))), "batched", "vmap"),
     ],
 )

@@ -19,7 +19,9 @@ from tests.engine.support import Net, assert_close, convolutional, datasets, fed
 def test_fedrep_stores_heads_alone_and_only_for_clients_that_it_visited(population):
     trainer = fit(Net(), federation([2] * population), FedRep(head_epochs=1), 1, participation=10 / population)
     store = trainer._simulation.population.store
-    assert [record_bytes(store.get(client)) for client in store.owners] == [(6 * 3 + 3) * 8] * 10
+    assert [record_bytes(store.get(client)) for client in store.owners] == [
+        (6 * 3 + 3 + 2) * 8
+    ] * 10  # And two counts of steps.
 
 
 def test_a_round_reads_only_its_own_clients():

@@ -151,12 +151,3 @@ def test_what_steps_log_is_averaged_over_samples():
     assert scores["test/personal/label"] == pytest.approx(test.mean().item())
     largest = [d.tensors[0].max().item() for d in data.clients.test.values()]
     assert scores["test/personal/largest_worst10"] == pytest.approx(min(largest))
-
-
-def test_a_lightning_hook_that_would_never_run_is_reported():
-    class Hooked(Net):
-        def on_save_checkpoint(self, checkpoint):
-            raise AssertionError
-
-    with pytest.warns(UserWarning, match="on_save_checkpoint"):
-        fit(Hooked(), federation(), FedAvg())

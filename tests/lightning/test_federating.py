@@ -49,7 +49,7 @@ def test_hooks_work_in_float16():
 class WarmsUp(Net):
     def __init__(self):
         super().__init__()
-        self.seen = {}
+        type(self).seen = {}
 
     def configure_optimizers(self):
         optimizer, total = super().configure_optimizers(), self.trainer.estimated_stepping_batches
@@ -69,18 +69,9 @@ def test_a_schedule_of_steps_follows_each_clients_own_and_holds_at_its_end():
         assert [lr for _, lr in seen] == pytest.approx([0.1 * min(step / totals[client], 1) for step, _ in seen])
 
 
-def test_an_algorithm_with_steps_of_its_own_names_the_hooks_that_it_cannot_call():
-    with pytest.warns(UserWarning, match="do not apply.*on_after_backward"):
+def test_an_algorithm_with_steps_of_its_own_refuses_the_hooks_that_it_cannot_call():
+    with pytest.raises(ValueError, match=r"on_after_backward.*a rule of its own"):
         fit(Idle(), federation(), PFedMe(steps=1), 1)
-
-
-def test_a_wrapped_modules_uncalled_hooks_are_named():
-    class Saves(corpus.Plain):
-        def on_save_checkpoint(self, checkpoint):
-            raise AssertionError
-
-    with pytest.warns(UserWarning, match="Saves overrides on_save_checkpoint"):
-        fit(SplitModel(Saves()), federation(shape=(5,)), FedAvg(), 1)
 
 
 def test_the_module_is_handed_back_as_it_was():
@@ -149,7 +140,7 @@ class NotesModes(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.body = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout())
-        self.head, self.modes = nn.Sequential(nn.Dropout(), nn.Linear(6, 3)), set()
+        self.head, type(self).modes = nn.Sequential(nn.Dropout(), nn.Linear(6, 3)), set()
 
     def training_step(self, batch, batch_idx):
         self.modes.add(tuple(layer.training for layer in (self, self.body, *self.body, self.head[0])))
@@ -196,14 +187,14 @@ def test_a_fit_in_another_thread_waits_its_turn_and_says_so():
     assert_close(found, [alone], 0)
 
 
-def test_a_hook_reads_what_was_logged_and_cannot_stop_the_run():
+def test_a_hook_reads_what_was_logged_and_can_stop_the_run():
     class Reports(corpus.Plain):
         def on_train_epoch_end(self):
             seen.append(self.trainer.callback_metrics)
-            self.trainer.should_stop = True
+            self.trainer.should_stop = self.current_epoch == 1
 
     seen = []
-    with pytest.warns(UserWarning, match="should_stop"):
-        trainer = fit(SplitModel(Reports()), federation((5,), (5,), val_fraction=0.4), Local())
+    trainer = fit(SplitModel(Reports()), federation((5,), (5,), val_fraction=0.4), Local(), 5)
+    assert trainer.current_round == 2
     assert seen[1]["val_loss"] == pytest.approx(trainer.history[0]["val/personal/val_loss"])
     assert seen[1]["train_loss"] == pytest.approx(trainer.history[1]["train/train_loss"])

@@ -1,6 +1,7 @@
 """Clients that are given as DataLoaders or LightningDataModules get the batches that those describe."""
 
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -29,14 +30,14 @@ class Records(Net):
 
     def __init__(self):
         super().__init__(nn.Linear(1, 6))
-        self.trained, self.scored = defaultdict(list), defaultdict(list)
+        type(self).trained, type(self).scored = defaultdict(list), defaultdict(list)
 
     def training_step(self, batch, batch_idx):
         self.trained[self.client_id].append(batch[0][:, 0].long().tolist())
         return 0 * super().training_step(batch, batch_idx)
 
     def test_step(self, batch, batch_idx):
-        self.scored[self.client_id].extend(batch[0][:, 0].long().tolist())
+        self.scored[self.client_id].append(batch[0][:, 0].long().tolist())
         return super().test_step(batch, batch_idx)
 
 
@@ -44,7 +45,7 @@ def record(data, algorithm=None, rounds=1):
     trainer = fit(model := Records(), data, algorithm or FedAvg(), rounds, executor="loop")
     if data.clients.test:
         trainer.test(verbose=False)
-    return model
+    return SimpleNamespace(trained=model.trained, scored=model.scored)
 
 
 def test_shuffling_loaders_are_their_datasets():
@@ -86,7 +87,7 @@ def test_samplers_that_share_a_dataset_keep_to_their_own_rows():
     model = record(data := FederatedDataModule.from_clients(train, test=test))
     assert {client: len(own) for client, own in data.clients.train.items()} == {"a": 4, "b": 3}
     assert sorted(row for batch in model.trained["a"] for row in batch) == [0, 1, 2, 3]
-    assert model.trained["b"] == [[6, 5], [4]] and set(model.scored["a"]) == {10, 11, 12}
+    assert model.trained["b"] == [[6, 5], [4]] and model.scored["a"][0] + model.scored["a"][-1] == [10, 11, 12]
 
 
 def test_a_weighted_sampler_follows_the_seed_and_never_draws_validation_rows():
@@ -107,7 +108,7 @@ def test_each_loader_collates_for_itself():
 
     train = {"a": DataLoader(ROWS, 20, collate_fn=shifted(100)), "b": DataLoader(ROWS, 20, collate_fn=shifted(200))}
     model = record(FederatedDataModule.from_clients(train, test={"a": DataLoader(ROWS, 20)}))
-    assert (model.trained["a"][0][0], model.trained["b"][0][0], max(model.scored["a"])) == (100, 200, 19)
+    assert (model.trained["a"][0][0], model.trained["b"][0][0], max(model.scored["a"][0])) == (100, 200, 19)
 
 
 class Site(lightning.LightningDataModule):
@@ -134,7 +135,7 @@ class Site(lightning.LightningDataModule):
 def test_a_data_module_for_each_client_is_set_up_once_for_all_its_splits():
     model = record(FederatedDataModule.from_datamodules({"a": Site(100), "b": Site(200)}))
     for client, offset in (("a", 100), ("b", 200)):
-        assert sorted({*model.trained[client][0], *model.scored[client]}) == list(range(offset, offset + 20))
+        assert sorted({*model.trained[client][0], *model.scored[client][0]}) == list(range(offset, offset + 20))
 
 
 class Stream(IterableDataset):

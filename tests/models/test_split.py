@@ -91,10 +91,3 @@ def test_a_lightning_module_brings_its_steps_logs_and_optimizer():
     assert not original._context.logged
     assert model.configure_optimizers().defaults["lr"] == 0.25
     assert "log" not in vars(model.network)
-
-
-def test_manual_optimization_is_refused():
-    network = Lit()
-    network.automatic_optimization = False
-    with pytest.raises(ValueError, match="automatic_optimization"):
-        SplitModel(network, "out")

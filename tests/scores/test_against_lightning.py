@@ -79,8 +79,8 @@ def test_each_client_and_the_pool_are_scored_as_lightning_scores_their_samples(n
         assert_agrees(rows.get(client, overall), expected)
 
 
-def test_the_module_keeps_what_the_pools_hook_left_in_it():
+def test_scoring_leaves_the_module_as_it_was():
     module, model = make("BestSoFar", wrapped=True)
     overall, _ = scored(untrained(model, {client: module.samples(8, seed) for seed, client in enumerate("ab")}))
-    assert torch.stack(module.history).tolist() == [overall["mean"]]
+    assert overall["overall"] == overall["mean"] and module.history == []
     assert not module.mean.update_called and "forward" not in vars(module.mean)

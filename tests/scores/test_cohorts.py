@@ -119,7 +119,7 @@ def test_two_ranks_give_the_scores_of_one_or_name_what_they_cannot_pool():
     del expected["warnings"]
     expected["Counters"] = {name: value for name, value in expected["Counters"].items() if "_" in name}
     for found in job.results():
-        assert "The steps change `self.meter`" in found["warnings"]
+        assert "The steps change `self.meter." in found["warnings"]
         for name, scores in expected.items():
             assert found[name] == pytest.approx(scores, abs=1e-10), name
 

@@ -25,14 +25,26 @@ _MULTI_HEAD_ATTENTION = seen_through(F.multi_head_attention_forward)
 
 
 class BatchingRules(TorchFunctionMode):
-    """Applies :data:`RULES` to the calls of a ``vmap`` that is entered right inside it."""
+    """Applies :data:`RULES` to the calls of a ``vmap`` that is entered right inside it.
+
+    Attributes:
+        error: What a call has raised, even if the module went on to catch it.
+    """
 
     def __init__(self, stack: Stack) -> None:
         super().__init__()
         self._stack = stack
+        self.error: Exception | None = None
         stack.level = vmap_level() + 1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._call(func, args, kwargs)
+        except Exception as error:
+            self.error = error
+            raise
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if (rule := RULES.get(func)) is not None:
             if vmap_level() != self._stack.level:
                 raise RuntimeError("it uses `torch.func` itself")

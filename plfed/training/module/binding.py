@@ -1,59 +1,64 @@
-"""Lends the user's one module to each client in turn, and hands it back unchanged."""
+"""Makes the user's one module each client's own in turn, and hands it back unchanged."""
 
+import operator
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from plfed.client import ClientModule, RoundCounter, check_before_training, context_of, is_lightning_module
 from plfed.core.precision import Precision
 from plfed.core.weights import Part, Weights
-from plfed.data import FederatedDataModule
-from plfed.training.module.attributes import Attributes
+from plfed.training.module.hooks import Hooks
 from plfed.training.module.layout import Layout
 from plfed.training.module.modes import Modes
+from plfed.training.module.snapshot import Changes, Snapshot, has_own_code, label
 from plfed.training.module.stand_in import TrainerStandIn
+from plfed.training.module.storable import decode
+from plfed.training.module.tensors import ModuleTensors
 from plfed.training.module.threads import one_thread
-from plfed.utils.devices import has_cudnn, recurrent_kernels
-from plfed.utils.internals import BatchNorm, keep_on_rank, refresh_flat_weights, report_placement
+from plfed.utils.devices import recurrent_kernels
+from plfed.utils.internals import BatchNorm, keep_on_rank, report_placement
 from plfed.utils.seeding import preserved_rng, seed_globals
 
 
-class BoundModule:
-    """A module whose tensors can be pointed at any client's weights, without copying them.
+class BoundModule(ModuleTensors):
+    """One module that stands for every client's copy: it takes on their weights, and all else that they have changed.
 
     Attributes:
         trainer: What the module finds as ``self.trainer``.
-        originals: The user's own tensors by name, while the module is attached.
-        frozen: The trainable tensors that the module's own hooks have frozen.
-        started: Whether the hooks that start a fit have been called.
+        given: The module as every client starts from it, while it is attached.
         attachments: How often it has been attached. Between two, a callback may have changed the module.
+        may_change: Whether running it can change anything but the tensors that algorithms exchange.
+        keeps_state: Whether any client is known to have changed it.
+        keeps_scores: Whether a client's schedulers and hooks see its own scores, rather than the federation's.
     """
 
     def __init__(
-        self, module: ClientModule, device: torch.device, precision: Precision, movable: Collection[str] = ()
+        self,
+        trainer: TrainerStandIn,
+        device: torch.device,
+        precision: Precision,
+        movable: Collection[str] = (),
+        callbacks: Sequence[Any] = (),
     ) -> None:
-        self.module, self.device = module, device
-        self.layout = Layout(module, device, precision.dtype, movable)
+        self.trainer, self.device = trainer, device
+        self.module: ClientModule = trainer.module
+        self.context, self.rounds = context_of(self.module), RoundCounter()
+        super().__init__(Layout(self.module, device, precision.dtype, movable), {})
         self.precision = precision.for_weights(self.layout.dtype, self.layout.base.values())
-        self.context, self.rounds = context_of(module), RoundCounter()
-        self.trainer = TrainerStandIn(module, FederatedDataModule())
-        self.modes, self.attachments = Modes(module, self.layout), 0
-        self.originals: dict[str, Tensor] = {}
-        self.frozen: set[str] = set()
-        self.started = self.single_threaded = False
-        self._layers: list[Any] = list(module.modules())
+        self.hooks = trainer.hooks = Hooks(self.module, trainer, callbacks)
+        self.modes, self.attachments = Modes(self.module, self.layout, self.own), 0
+        self.single_threaded = self.keeps_state = self.keeps_scores = False
+        self._layers: list[Any] = list(self.module.modules())
         self._norms = [layer for layer in self._layers if isinstance(layer, BatchNorm)]
-        self._recurrent = [layer for layer in self._layers if isinstance(layer, nn.RNNBase)]
-        self._metrics = [layer for layer in self._layers if isinstance(layer, Metric)]
         self._trainable = self._trainable_names()
-        # cuDNN copies a recurrent layer's weights into a buffer of its own, so they must be bound anew for each step.
-        self.moves_weights = has_cudnn(device) and bool(self._recurrent)
+        self._prepared: list[Changes] = []
+        self._shared_since: tuple[list[int], list[Any]] | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -61,29 +66,31 @@ class BoundModule:
         with preserved_rng(self.device), torch.no_grad(), ExitStack() as restore:
             self._check_unchanged()
             restore.enter_context(one_thread() if self.single_threaded else nullcontext())
-            originals = [(table, key, table[key]) for slot in self.layout.slots.values() for table, key in slot.places]
-            restore.callback(self._hand_back, originals)
-            self.originals = self.bound(self.layout.slots)
+            restore.enter_context(self.borrowed())
             self.modes.begin()
             restore.callback(self.modes.end)
             restore.enter_context(self.trainer.lent())
-            for layer in self._layers:
-                if isinstance(layer, Metric):
-                    keep_on_rank(layer.to(self.device))
-                elif is_lightning_module(layer):
-                    restore.callback(report_placement, layer, layer.device, layer.dtype)
-                    report_placement(layer, self.device, self.layout.dtype)
-            self.context.rounds, self.context.stage, self.context.progress = self.rounds, None, None
-            self.attachments += 1
-            vars(self).pop("attributes", None)
-            self.bind(self.layout.values() | self.layout.base)
-            yield
-
-    def _hand_back(self, originals: list[tuple[dict[str, Any], str, Tensor]]) -> None:
-        for table, key, tensor in originals:
-            table[key] = tensor
-        for layer in self._recurrent:
-            refresh_flat_weights(layer)
+            for layer in filter(is_lightning_module, self._layers):
+                restore.callback(report_placement, layer, layer.device, layer.dtype)
+                report_placement(layer, self.device, self.layout.dtype)
+            context = self.context
+            context.rounds, context.stage, context.progress, context.own = self.rounds, None, None, self.own
+            self.attachments, self._exits = self.attachments + 1, restore
+            self.has_own_code = has_own_code(self.module) or bool(self.hooks.callbacks)
+            for changes in self._prepared:
+                restore.callback((before := self.snapshot()).restore)
+                before.apply(changes)
+            self.given = self.snapshot()
+            self.may_change = self.has_own_code or len(self.given.objects) > 1
+            held = [*self._layers, *(own for own in self.given.objects.values() if isinstance(own, nn.Module))]
+            found = (own for layer in held for own in _metrics_in(layer))
+            self.metrics = list({id(metric): metric for metric in found}.values())
+            for metric in self.metrics:
+                keep_on_rank(metric.to(self.device))
+            try:
+                yield
+            finally:
+                self._forget()
 
     def _trainable_names(self) -> set[str]:
         return {name for name, parameter in self.module.named_parameters() if parameter.requires_grad}
@@ -104,72 +111,133 @@ class BoundModule:
                 f"and send. Set it before `fit`, or in `{kind}.on_train_epoch_start`."
             )
 
-    @cached_property
-    def attributes(self) -> Attributes:
-        return Attributes(self._layers)
+    def snapshot(self, callbacks: bool = True) -> Snapshot:
+        """The module as it is now. Without code of the user's own, only a buffer outside both parts can change."""
+        self.unbind()
+        constants = {f"self.{name}": self.originals[name] for name in self.layout.constants}
+        roots: dict[str, Any] = {path: own for path, own in constants.items() if not isinstance(own, nn.Parameter)}
+        if self.has_own_code:
+            roots = constants | {"self": self.module, "callbacks": self.hooks.callbacks if callbacks else None}
+            roots |= {f"data.{client}": own for client, own in self.trainer.datamodules.items()}
+        exchanged = {id(own) for name, own in self.originals.items() if name not in self.layout.constants}
+        return Snapshot(roots | {"own": self.own}, exchanged | {id(self.trainer)})
+
+    def prepare(self, action: Callable[[], Any]) -> Changes:
+        """Run ``action`` once. What it changes holds for every client, whenever the module is attached."""
+        before = self.snapshot(callbacks=False)
+        action()
+        self.keep_changed_flags(self.layout.whole)
+        changes = before.changes()
+        self._prepared += [changes] if changes else []
+        self._exits.callback(before.restore)
+        self.given = self.snapshot()
+        return changes
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Run the module in a way that leaves no trace in it."""
-        stage = self.context.stage
-        try:
-            with self.attributes.rehearsal():
-                yield
-        finally:
-            self.context.stage = stage
-            self.reset_metrics(every=True)
+    def carrying(self, *stored: Mapping[str, Tensor], shared: bool = False) -> Iterator[None]:
+        """Make the ``stored`` changes of a client, each on top of those before, and undo all changes afterwards.
 
-    @contextmanager
-    def as_given(self) -> Iterator[None]:
-        """Put the user's own tensors back for the length of the block."""
-        lent = self.bound(self.originals)
-        self.bind(self.originals)
+        A module that is ``shared`` by a cohort must not change at all.
+        """
         try:
+            for position, changes in enumerate(filter(None, stored)):
+                self.apply(changes, self.snapshot() if position else self.given)
+            self._shared_since = self.given.glance() if shared else None
+            self.context.objection = None
             yield
+            if self.context.objection is not None:
+                raise self.context.objection
+            self.check_alone(thoroughly=True)
         finally:
-            self.bind(lent)
+            self._forget()
+
+    def apply(self, stored: Mapping[str, Tensor], snapshot: Snapshot) -> None:
+        snapshot.apply(decode(dict(stored), snapshot, self.device))
+        self.modes.forget()
+        self.set_flags(self.layout.whole, again=True)
+
+    def _forget(self) -> None:
+        self.unbind()
+        self.given.restore()
+        self.reset_metrics()
+        if self.has_own_code:
+            self.modes.forget()
+        self.take_gradients()
+        self.set_flags(self.layout.whole, again=self.has_own_code)
+        self._shared_since = self.context.progress = self.context.steps = self.context.scores = None
+
+    def turn_to(self, client: str) -> None:
+        """Tell the module whose step follows."""
+        if client != self.context.client:
+            self.check_alone()
+        self.context.client = client
+
+    def check_alone(self, thoroughly: bool = False) -> None:
+        """Fall back if a cohort shares the module, and one of its clients has changed it."""
+        if self._shared_since is None:
+            return
+        self.unbind()
+        if any(metric.update_called for metric in self.metrics):
+            self.context.fall_back("its step updates a metric object")
+        if not is_same_glance(self._shared_since, self.given.glance()) or (thoroughly and self.given.changes()):
+            self.context.fall_back(self.what_changed())
+
+    def what_changed(self) -> str:
+        changes = self.given.changes()
+        return f"it changes `{label(*next(iter(changes)))}`" if changes else "it changes its own attributes"
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[Snapshot]:
+        """Run the module in a way that leaves no trace in it."""
+        stage, objection, before = self.context.stage, self.context.objection, self.snapshot()
+        self.collect()
+        loaded = dict(self.loaded)
+        try:
+            yield before
+        finally:
+            self.load(loaded)
+            before.restore()
+            self.context.stage, self.context.objection = stage, objection
+            self.reset_metrics(every=True)
 
     def reset_metrics(self, every: bool = False) -> None:
         """Make the module's metrics forget, so that no client's samples reach another's score."""
-        for layer in self._metrics:
-            if every or layer.update_called:
-                layer.reset()
-
-    def bound(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The tensors that the module holds under ``names`` at the moment."""
-        return {name: table[key] for name in names for table, key in self.layout.slots[name].places[:1]}
-
-    def bind(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            for table, key in self.layout.slots[name].places:
-                table[key] = tensor
-
-    def collect(self, buffers: Mapping[str, Tensor]) -> None:
-        """Copy into ``buffers`` any that a layer replaced rather than changed in place."""
-        for name, buffer in buffers.items():
-            table, key = self.layout.slots[name].places[0]
-            if table[key] is not buffer:
-                buffer.copy_(table[key].detach())
+        for metric in self.metrics:
+            if every or metric.update_called:
+                metric.reset()
 
     def train(self, part: Part) -> None:
         """Get ready to train ``part``."""
         self.context.stage = "train"
         self.modes.train(part)
+        self.set_flags(part)
+
+    def keep_changed_settings(self, part: Part) -> None:
+        """Keep what the client has frozen, thawed or put in another mode while it trained ``part``."""
+        if self.has_own_code:
+            self.modes.keep_changes()
+            self.keep_changed_flags(part)
 
     @contextmanager
-    def evaluating(self, weights: Weights) -> Iterator[Callable[..., Any]]:
-        """Bind one model in eval mode, and give ``run(function, *arguments)``, which makes one pass with it."""
+    def evaluating(self, weights: Weights | None) -> Iterator[Callable[..., Any]]:
+        """Load one model in eval mode, and give ``run(function, *arguments)``, which makes one pass with it."""
 
         def run(function: Callable[..., Any], *arguments: Any) -> Any:
             self.context.logged = {}
             with self.precision.autocast(self.device), self._kernels():
                 return function(*arguments)
 
-        self.bind(weights.named())
+        self.load({} if weights is None else weights.named())
         self.modes.eval()
         if self.context.stage in (None, "train"):
             self.context.stage = "val"
         yield run
+
+    def state_dict(self) -> dict[str, Any]:
+        """The module's state dict as it is now, copied to the host and without the frozen base."""
+        base = {id(self.originals[name]) for name in self.layout.base}
+        state = {key: own for key, own in self.module.state_dict(keep_vars=True).items() if id(own) not in base}
+        return {k: own.detach().to("cpu", copy=True) if isinstance(own, Tensor) else own for k, own in state.items()}
 
     def seed(self, seed: int) -> None:
         """Seed the generators of torch, NumPy and Python, which dropout, mixup and the like draw from."""
@@ -221,3 +289,12 @@ class BoundModule:
                 "update them. The sample is still trained on.",
                 stacklevel=1,
             )
+
+
+def is_same_glance(first: tuple[list[int], list[Any]], second: tuple[list[int], list[Any]]) -> bool:
+    return first[0] == second[0] and all(map(operator.is_, first[1], second[1]))
+
+
+def _metrics_in(layer: nn.Module) -> list[Metric]:
+    inner = layer.modules() if isinstance(layer, Metric | MetricCollection) else ()
+    return [own for own in inner if isinstance(own, Metric)]

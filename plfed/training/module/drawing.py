@@ -22,7 +22,7 @@ def draw_weights(model: BoundModule, part: Part, seed: int) -> Weights:
                 if hasattr(layer, "reset_parameters"):
                     layer.reset_parameters()  # type: ignore[operator]
     finally:
-        model.bind(values)
+        model.unbind()
     weights = layout.initial.clone()
     for name, view in weights.named().items():
         if name in part.names and name in drawn:

@@ -1,6 +1,8 @@
 """Which layers run in training mode while a part of a model is trained."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -19,7 +21,8 @@ class Modes:
     such as a detector that returns losses or boxes, still sees that it is being trained.
     """
 
-    def __init__(self, module: ClientModule, layout: Layout) -> None:
+    def __init__(self, module: ClientModule, layout: Layout, own: dict[str, Any]) -> None:
+        self._own = own
         self._module, self._layout, self._layers = module, layout, list(module.modules())
         self._current: Part | bool | None = None
         self._kept: set[nn.Module] = set()
@@ -45,7 +48,9 @@ class Modes:
         statistics = {
             slot.layer for slot in part.slots.values() if slot.kind == "buffer" and slot.name not in part.names
         }
-        for layer in self._kept | statistics | set(filter(_is_dropout_or_norm, frozen)):
+        chosen = {self._layers[index]: mode for index, mode in self._own.get("modes", {}).items()}
+        kept = {layer for layer in self._kept | chosen.keys() if not chosen.get(layer, False)}
+        for layer in kept | statistics | set(filter(_is_dropout_or_norm, frozen)):
             layer.training = False
         self._current, self._set = part, [layer.training for layer in self._layers]
 
@@ -54,12 +59,20 @@ class Modes:
             self._module.eval()
             self._current = False
 
-    def keep_changes(self) -> None:
-        """Keep the modes that the module's own hooks have set since :meth:`train`."""
-        for layer, was in zip(self._layers, self._set, strict=True):
-            if layer.training != was:
-                (self._kept.discard if layer.training else self._kept.add)(layer)
+    def eval_by(self, hook: Callable[[], Any]) -> None:
+        """Let the module's own ``hook`` choose the modes for scoring, until :meth:`forget`."""
+        self.train(self._layout.whole)
+        hook()
+        self._current = False
+
+    def forget(self) -> None:
         self._current = None
+
+    def keep_changes(self) -> None:
+        """Make the modes that a client has set since :meth:`train` its own."""
+        for index, (layer, was) in enumerate(zip(self._layers, self._set, strict=True)):
+            if layer.training != was:
+                self._own["modes"], self._current = self._own.get("modes", {}) | {index: layer.training}, None
 
     def _outside(self, part: Part) -> set[nn.Module]:
         # A body with no weights is not frozen, and a base keeps its dropout whichever adapter is trained.

@@ -1,16 +1,16 @@
 """What a module finds as ``self.trainer``."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.utils.data import DataLoader
 
 from plfed.client import ClientModule, LocalProgress, context_of, is_lightning_module
 from plfed.data import FederatedDataModule
@@ -23,13 +23,13 @@ class TrainerStandIn:
     Attributes:
         counts_steps: Whether the module asks how many steps there will be.
         refuse_scores: Under privacy, makes the error for a module that reads the run's scores.
+        read_data: Whether it has asked for a client's own data module.
     """
 
     is_global_zero, global_rank, local_rank, node_rank = True, 0, 0, 0
-    world_size = num_devices = num_nodes = accumulate_grad_batches = 1
+    world_size = num_devices = num_nodes = 1
     max_steps, sanity_checking, fast_dev_run = -1, False, False
-    progress_bar_callback = gradient_clip_algorithm = None
-    strategy = SimpleNamespace(all_gather=lambda tensor, **_: tensor, barrier=lambda *_: None)
+    progress_bar_callback = gradient_clip_algorithm = min_epochs = min_steps = None
 
     def __init__(
         self,
@@ -38,25 +38,29 @@ class TrainerStandIn:
         max_rounds: int | None = None,
         participation: float = 1.0,
         clip_norm: float | None = None,
+        accumulate_grad_batches: int = 1,
     ) -> None:
-        self.lightning_module, self._context, self._data = module, context_of(module), data
+        self.module, self._context, self._data = module, context_of(module), data
         self.max_rounds, self.participation, self.gradient_clip_val = max_rounds, participation, clip_norm
-        self.logger = DummyLogger()
-        self.loggers = [self.logger]
-        self.counts_steps = False
         self.refuse_scores: Callable[[str, str, str], Exception] | None = None
+        self.accumulate_grad_batches, self.logger = accumulate_grad_batches, DummyLogger()
+        self.loggers, self.strategy = [self.logger], _Strategy(self)
+        self.counts_steps = self.read_data = False
+        self.validates = True
         self.last_round: Mapping[str, Any] = {}
+        self.hooks: Any = None
+        self.datamodules: Mapping[str, Any] = getattr(data, "datamodules", {})
 
     @contextmanager
     def lent(self) -> Iterator[None]:
         """Be the trainer of the module and of the ``LightningModule`` objects inside it, which log through it."""
-        root = self.lightning_module
+        root = self.module
         with ExitStack() as stack:
             for layer in filter(is_lightning_module, root.modules()):
                 stack.callback(setattr, layer, "trainer", attached_trainer(layer))
             for layer in filter(is_lightning_module, root.modules()):
                 layer.trainer = self  # type: ignore[assignment]
-                lent = {"optimizers": self._optimizer, "clip_gradients": _clip_gradients}
+                lent = {"optimizers": self._optimizers, "clip_gradients": clip_gradients}
                 for name, method in (lent | ({} if layer is root else {"log": root.log})).items():
                     if name not in vars(layer):
                         vars(layer)[name] = method
@@ -64,14 +68,40 @@ class TrainerStandIn:
             yield
 
     @property
+    def lightning_module(self) -> Any:
+        return self.module if self.hooks is None else self.hooks.target
+
+    model = lightning_module
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return [] if self.hooks is None else self.hooks.callbacks
+
+    @property
+    def state(self) -> TrainerState:
+        stage = "validate" if self._context.stage == "val" else self._context.stage
+        function = TrainerFn(stage) if stage in ("test", "predict") else TrainerFn.FITTING
+        return TrainerState(TrainerStatus.RUNNING, function, None if stage is None else RunningStage(stage))
+
+    @property
     def datamodule(self) -> Any:
         """The client's own data module, where each has one."""
-        own = getattr(self._data, "datamodules", {})
-        return own.get(self._context.client) or next(iter(own.values()), self._data)
+        if not (own := self.datamodules):
+            return self._data
+        self._context.require_one_client("trainer.datamodule")
+        self.read_data = True
+        return own.get(self._context.client) or next(iter(own.values()))
 
     @property
     def train_dataloader(self) -> Any:
-        return self.datamodule.train_dataloader()
+        """The client's own loader, or one that has its samples and its batch size."""
+        self._context.require_one_client("trainer.train_dataloader")
+        if (datamodule := self.datamodule) is not self._data:
+            return datamodule.train_dataloader()
+        datasets = self._data.clients.train
+        client = self._context.client if self._context.client in datasets else next(iter(datasets))
+        size = self._data.batchings[client].size if client in self._data.batchings else self._data.batch_size
+        return DataLoader(datasets[client], size or len(datasets[client]), collate_fn=self._data.collate_fn)
 
     @property
     def current_epoch(self) -> int:
@@ -85,16 +115,20 @@ class TrainerStandIn:
 
     @property
     def global_step(self) -> int:
-        """The client's own steps. While scoring, those that an average client has taken."""
-        if not self.training:
-            return self.steps_in(self._context.rounds.current, self.steps_an_epoch)
-        return self._progress("global_step").step
+        """The client's own steps. For the pool of all clients, those that an average one has taken."""
+        if self.training:
+            return self._progress("global_step").step
+        self._context.require_one_client("global_step")
+        if self._context.steps is not None:
+            return self._context.steps
+        return self.steps_in(self._context.rounds.current, self.steps_an_epoch)
 
     @property
     def num_training_batches(self) -> int:
-        """The steps of the current visit, or else of an epoch of the average client."""
-        if self._context.progress is not None:
-            return self._context.progress.steps_a_visit
+        """The batches of the current visit, or else of an epoch of the average client."""
+        self.counts_steps = True
+        if self.training or self._context.progress is not None:
+            return self._progress("num_training_batches").batches
         return self.steps_an_epoch
 
     @cached_property
@@ -105,21 +139,25 @@ class TrainerStandIn:
     @property
     def estimated_stepping_batches(self) -> int:
         """The steps that the client can expect to take in the whole run."""
-        steps, self.counts_steps = self.num_training_batches, True
-        if self._context.progress is not None and self._context.progress.only_visit:
-            return steps
-        return self.steps_in(self.max_epochs, steps)
+        steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches)
+        if (progress := self._context.progress) is None:
+            return self.steps_in(self.max_epochs, steps)
+        return progress.steps_a_visit * (1 if progress.only_visit else self.steps_in(self.max_epochs, 1))
+
+    def is_within_schedule(self, step: int) -> bool:
+        """A client that is sampled more often than expected stays at the end of a schedule of a set length."""
+        return not self.counts_steps or step <= self.estimated_stepping_batches
 
     def steps_in(self, rounds: int, steps_a_visit: int) -> int:
         return math.ceil(rounds * self.participation - 1e-9) * steps_a_visit
 
     @property
     def optimizers(self) -> list[Any]:
-        return [self._optimizer()]
+        return self._learner("optimizers").progress.optimizers
 
     @property
     def lr_scheduler_configs(self) -> list[Any]:
-        return self._progress("lr_schedulers").schedules
+        return self._learner("lr_schedulers").progress.schedules
 
     @property
     def is_last_batch(self) -> bool:
@@ -131,10 +169,13 @@ class TrainerStandIn:
         if self.refuse_scores is not None:
             reason = "they hold all clients' scores, which have no noise"
             raise self.refuse_scores(reason, "Read them in a `plfed.callbacks.Callback`", "`trainer.callback_metrics`")
-        latest = {} if self._context.progress is None else self._context.progress.latest
+        context = self._context
+        context.require_one_client("trainer.callback_metrics")
+        latest = self._progress("trainer.callback_metrics").latest if self.training else {}
+        last_round = self.last_round if context.scores is None else context.scores
         return {
             name.removeprefix(prefix): torch.as_tensor(value)
-            for name, value in {**self.last_round, **latest}.items()
+            for name, value in {**last_round, **latest}.items()
             for prefix in ("train/", "val/personal/")
             if name.startswith(prefix)
         }
@@ -143,11 +184,13 @@ class TrainerStandIn:
 
     @property
     def should_stop(self) -> bool:
-        return False
+        """Whether the client has ended its own training. The run ends once all have."""
+        return self._context.own.get("stopped", False)
 
     @should_stop.setter
     def should_stop(self, value: bool) -> None:
-        warnings.warn("A client cannot set `should_stop` for a run. Use `plfed.callbacks.EarlyStopping`.", stacklevel=2)
+        if value != self.should_stop:
+            self._context.own["stopped"] = bool(value)
 
     training = property(lambda self: self._context.stage == "train")
     validating = property(lambda self: self._context.stage == "val")
@@ -161,21 +204,49 @@ class TrainerStandIn:
             "for what concerns the whole run."
         )
 
-    def _optimizer(self, use_pl_optimizer: bool = True) -> Any:
-        return self._progress("optimizers").optimizer
+    def _optimizers(self, use_pl_optimizer: bool = True) -> Any:
+        found = self._learner("optimizers").lightning_optimizers if use_pl_optimizer else self.optimizers
+        return found[0] if len(found) == 1 else found
+
+    def _learner(self, asked: str) -> Any:
+        if (learner := self._progress(asked).learner) is None:
+            raise RuntimeError(
+                f"The module uses `{asked}`, but this algorithm takes its steps by a rule of its own, without the "
+                "module's optimizer. Choose another algorithm, such as FedAvg or Ditto."
+            )
+        return learner
 
     def _progress(self, asked: str) -> LocalProgress:
-        if self._context.progress is None or (asked == "optimizers" and self._context.progress.optimizer is None):
-            raise RuntimeError(
-                f"The module reads `{asked}` where no client's optimizer is at work. Read it in `training_step` or a "
-                "training hook, in a method of the module itself, so that plfed can see this before it trains."
-            )
+        if self._context.progress is None and self.training:
+            self._context.fall_back(f"it reads `{asked}`")
+        if self._context.progress is None:
+            raise RuntimeError(f"The module uses `{asked}` while no client trains. Use it in a training step or hook.")
         return self._context.progress
 
 
-def _clip_gradients(
-    optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
-) -> None:
+class _Strategy:
+    """One process, whose backward passes and steps are those of the client's learner."""
+
+    def __init__(self, trainer: TrainerStandIn) -> None:
+        self._trainer = trainer
+
+    def backward(self, *arguments: Any, **options: Any) -> None:
+        self._trainer._learner("manual_backward").backward(*arguments, **options)
+
+    def all_gather(self, value: Any, *_: Any, **__: Any) -> Any:
+        return value
+
+    reduce = broadcast = reduce_boolean_decision = all_gather
+
+    def barrier(self, *_: Any) -> None:
+        pass
+
+    @property
+    def root_device(self) -> torch.device:
+        return self._trainer.module.device
+
+
+def clip_gradients(optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None) -> None:
     """``LightningModule.clip_gradients``, which needs Lightning's precision plugin."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if gradient_clip_val:

@@ -1,20 +1,22 @@
 """The module's optimizer and schedule, applied to rows of a cohort."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import SGD, Optimizer, SparseAdam
 
-from plfed.client import LocalProgress
+from plfed.client import Fallback
 from plfed.core.weights import Part, Weights
+from plfed.data.samples.loaders import TRANSFER_HOOKS
 from plfed.training.module.binding import BoundModule
-from plfed.training.module.hooks import training_hooks
+from plfed.training.module.hooks import TRAINING_HOOKS
+from plfed.training.module.snapshot import Changes, Snapshot
+from plfed.training.module.storable import is_storable
 from plfed.training.optimization.adaptive import AdaptiveStepper, is_adaptive
-from plfed.training.optimization.parameters import Parameters
 from plfed.training.optimization.schedulers import SchedulerConfig, parse_optimizers
 from plfed.training.optimization.steppers import SgdStepper, TorchStepper
 from plfed.utils.internals import has_step_hooks
@@ -25,15 +27,20 @@ class OptimizerFactory:
 
     Attributes:
         hooks: What the module uses that needs Lightning's own loop for each client. Mostly there is nothing.
+        sets_attributes: Whether ``configure_optimizers`` changes the module.
+        strict: Whether what an algorithm would leave out is refused. A stored run may have done without it.
         history: The figures of each round that the schedulers have been stepped past.
     """
 
-    def __init__(self, model: BoundModule, plain_steps: bool, keep_state: bool) -> None:
-        self.model, self._plain_steps, self.keep_state = model, plain_steps, keep_state
-        self.template, self._schedules, params = self._configure(model.layout.initial.clone())
+    def __init__(self, model: BoundModule, plain_steps: bool, keep_state: bool, strict: bool) -> None:
+        self.model, self.plain_steps, self.keep_state = model, plain_steps, keep_state
+        self.strict = strict
         self.history: list[Mapping[str, Any]] = []
-        names = {id(param): name for name, param in params.items()}
-        self._groups = {names[id(p)]: g for g in self.template.param_groups for p in g["params"] if id(p) in names}
+        made = model.prepare(self._configure_template)
+        self.template, self.sets_attributes = self._templates[0], bool(made)
+        names = {id(own): name for name, own in model.originals.items() if name in model.layout.whole.params}
+        groups = [group for optimizer in self._templates for group in optimizer.param_groups]
+        self._groups = {names[id(p)]: group for group in groups for p in group["params"] if id(p) in names}
         held = (p for group in self.template.param_groups for p in group["params"])
         self._positions = {names[id(p)]: position for position, p in enumerate(held) if id(p) in names}
         if not self._groups:
@@ -41,31 +48,40 @@ class OptimizerFactory:
         closure = inspect.signature(type(self.template).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         self._steps_schedule = any(config.interval == "step" for config in self._schedules)
-        if self._steps_schedule and plain_steps:
-            warnings.warn(
-                "This algorithm needs one learning rate for a whole round, so the scheduler is stepped once a round, "
-                "whatever its `interval`.",
-                stacklevel=1,
+        if self._steps_schedule and plain_steps and strict:
+            raise ValueError(
+                'This algorithm needs one learning rate for a whole round, and the scheduler\'s `interval` is "step". '
+                'Make it "epoch", or choose another algorithm, such as FedAvg or Ditto.'
             )
-        self.hooks = self._find_hooks()
-        self.has_client_state = keep_state or bool(self.hooks)
+        self._first_flags = dict(model.own.get("trainable", {}))
+        self.hooks = self._find_hooks(made)
         self._refresh()
 
-    def _find_hooks(self) -> list[str]:
-        with self.model.as_given():
-            hooks = training_hooks(self.model.module)
-        self.model.trainer.counts_steps |= "estimated_stepping_batches" in hooks or "num_training_batches" in hooks
-        own = {
-            "estimated_stepping_batches": self.model.trainer.counts_steps and not hooks,
+    def _configure_template(self) -> None:
+        module = self.model.module
+        self._templates, self._schedules = parse_optimizers(module.configure_optimizers())
+        if module.automatic_optimization and len(self._templates) > 1:
+            raise ValueError(
+                f"`configure_optimizers` gave {len(self._templates)} optimizers. As in Lightning, that needs "
+                "`self.automatic_optimization = False`. Or return one, with parameter groups."
+            )
+
+    def _find_hooks(self, made: Changes) -> list[str]:
+        model = self.model
+        always = {
+            "manual optimization": not model.module.automatic_optimization,
+            "accumulate_grad_batches": model.trainer.accumulate_grad_batches > 1,
+        }
+        of_optimizer = {
+            "estimated_stepping_batches": model.trainer.counts_steps,
             "a scheduler of steps": self._steps_schedule,
             "a hook on the optimizer": has_step_hooks(self.template),
+            "an attribute that holds its optimizer": not is_storable(list(made.values()), Snapshot({})),
             "SparseAdam": isinstance(self.template, SparseAdam),
         }
-        return hooks + [name for name, used in own.items() if used and not self._plain_steps]
-
-    def _configure(self, weights: Weights) -> tuple[Optimizer, list[SchedulerConfig], dict[str, nn.Parameter]]:
-        params = Parameters(self.model, weights).tensors
-        return *parse_optimizers(self.model.module.configure_optimizers()), params
+        found = always | ({} if self.plain_steps else of_optimizer)
+        hooks = [hook for hook in model.hooks.among(TRAINING_HOOKS) if hook not in TRANSFER_HOOKS]
+        return hooks + [name for name, used in found.items() if used]
 
     def _refresh(self) -> None:
         initial = self.model.layout.initial
@@ -79,8 +95,9 @@ class OptimizerFactory:
     def advance(self, metrics: Mapping[str, float]) -> None:
         """Move on to the next round, after one that gave ``metrics``."""
         for config in self._schedules:
-            if config.interval == "epoch" or self._plain_steps:
-                config.step(self.model.module, len(self.history), metrics)
+            if (config.interval == "epoch" or self.plain_steps) and self.model.module.automatic_optimization:
+                with self.model.attached() if self.sets_attributes else nullcontext():
+                    config.step(self.model.module, len(self.history), metrics, self.model.trainer.validates)
         self.history.append(metrics)
         self.model.trainer.last_round = metrics
         self._refresh()
@@ -101,12 +118,13 @@ class OptimizerFactory:
     @property
     def keeps_velocities(self) -> bool:
         """Whether a client's state is SGD's velocities by name, rather than a torch optimizer's own state."""
-        return self._plain_steps or self._is_simple_sgd
+        return self.plain_steps or self._is_simple_sgd
 
     @property
     def _is_simple_sgd(self) -> bool:
         unusual = ("nesterov", "dampening", "maximize")
-        return type(self.template) is SGD and not any(g[key] for g in self.template.param_groups for key in unusual)
+        is_simple = [type(own) is SGD for own in self._templates]
+        return all(is_simple) and not any(group[key] for group in self._groups.values() for key in unusual)
 
     def stepper(self, weights: Weights, part: Part) -> SgdStepper | AdaptiveStepper | TorchStepper:
         """A fresh optimizer of ``part`` for each row of ``weights``."""
@@ -114,7 +132,7 @@ class OptimizerFactory:
             return AdaptiveStepper(weights, part, self.template, self._groups, self._positions)
         if not self.keeps_velocities:
             return TorchStepper([self._optimizer(weights[row]) for row in range(len(weights.params))], part)
-        plain = self._plain_steps
+        plain = self.plain_steps
         settings = {
             name: (float(group["lr"]), 0 if plain else group["momentum"], 0 if plain else group["weight_decay"])
             for name, group in self._groups.items()
@@ -122,18 +140,39 @@ class OptimizerFactory:
         }
         return SgdStepper(weights, part, settings)
 
-    def configure_client(self, weights: Weights, progress: LocalProgress) -> Parameters:
-        """Give ``progress`` a fresh optimizer and schedulers of one model, ``weights``, which is left bound."""
-        parameters = Parameters(self.model, weights)
-        if self._plain_steps:
-            groups = [{"params": [parameters.tensors[n]], "lr": float(g["lr"])} for n, g in self._groups.items()]
-            progress.optimizer = SGD(groups)
-        else:
-            progress.optimizer, progress.schedules = parse_optimizers(self.model.module.configure_optimizers())
-        return parameters
+    def configure_client(self) -> tuple[list[Optimizer], list[SchedulerConfig]]:
+        """Fresh optimizers and schedulers, made with the layers frozen that were so when the run began."""
+        model = self.model
+        for name in model.layout.whole.params:
+            model.originals[name].requires_grad = self._first_flags.get(name, True)
+        for name in model.own.get("trainable", {}).keys() - set(model.layout.whole.params):
+            model.originals[name].requires_grad = False
+        optimizers, schedules = parse_optimizers(model.module.configure_optimizers())
+        model.set_flags(model.layout.whole, again=True)
+        if self.plain_steps:
+            return [SGD([{"params": group["params"]} for group in own.param_groups]) for own in optimizers], []
+        return optimizers, schedules
+
+    def share_settings(self, optimizers: list[Optimizer]) -> None:
+        """Give a client's fresh optimizers this round's settings."""
+        for optimizer, template in zip(optimizers, self._templates, strict=False):
+            for group, current in zip(optimizer.param_groups, template.param_groups, strict=False):
+                group.update(
+                    {key: current[key] for key in (("lr",) if self.plain_steps else current.keys() - {"params"})}
+                )
 
     def _optimizer(self, weights: Weights) -> tuple[Optimizer, dict[str, nn.Parameter]]:
-        optimizer, _, params = self._configure(weights)
-        for group, current in zip(optimizer.param_groups, self.template.param_groups, strict=True):
-            group.update({key: value for key, value in current.items() if key != "params"})
+        # `data` gives each tensor a version counter of its own, so that one may be changed in place during a pass.
+        params = {name: nn.Parameter(view.data) for name, view in weights.part.split(weights.params).items()}
+        with self.model.rehearsal() if self.sets_attributes else nullcontext():
+            self.model.bind(params)
+            (optimizer,), _ = parse_optimizers(self.model.module.configure_optimizers())
+        self.model.unbind()
+        if not {p for group in optimizer.param_groups for p in group["params"]}.isdisjoint(self._held):
+            raise Fallback("it keeps references of its own to its parameters")
+        self.share_settings([optimizer])
         return optimizer, params
+
+    @property
+    def _held(self) -> list[Tensor]:
+        return [self.model.originals[name] for name in self._groups]

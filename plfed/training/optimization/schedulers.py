@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from plfed.client import ClientModule
+from plfed.utils.internals import note_step
 
 
 @dataclass
@@ -21,18 +22,17 @@ class SchedulerConfig:
     frequency: int = 1
     strict: bool = True
 
-    def step(self, module: ClientModule, index: int, scores: Mapping[str, Any]) -> None:
+    def step(self, module: ClientModule, index: int, scores: Mapping[str, Any], validates: bool = True) -> None:
         """Step, if the round or batch ``index``, from 0, is one to step after. ``scores`` are that one's."""
         if (index + 1) % self.frequency:
             return
         value = None
-        if isinstance(self.scheduler, ReduceLROnPlateau) and (value := self._monitored(scores)) is None:
+        if isinstance(self.scheduler, ReduceLROnPlateau) and (value := self._monitored(scores, validates)) is None:
             return
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*before `optimizer.step")
-            module.lr_scheduler_step(self.scheduler, value)
+        note_step(getattr(self.scheduler, "optimizer", self))
+        module.lr_scheduler_step(self.scheduler, value)
 
-    def _monitored(self, scores: Mapping[str, Any]) -> float | None:
+    def _monitored(self, scores: Mapping[str, Any], validates: bool) -> float | None:
         """The score under plfed's full name, or under the name that the module logged it by."""
         monitor = self.monitor or "train/loss"
         allowed = [name for name in scores if not name.startswith("test/")]
@@ -40,33 +40,31 @@ class SchedulerConfig:
         names = (monitor, "val/personal/" + monitor.removeprefix("val/"), trained, trained.removesuffix("_epoch"))
         if name := next((name for name in names if name in allowed), None):
             return float(scores[name])
-        was_not_scored = "val" in monitor and not any(name.startswith("val/") for name in scores)
+        was_not_scored = validates and self.interval == "epoch" and not any(name.startswith("val/") for name in scores)
         if self.strict and not was_not_scored:
-            raise ValueError(f"The scheduler monitors {monitor!r}. Choose one of: {', '.join(allowed)}.")
-        if self.interval == "step" or not was_not_scored:
+            hint = "" if validates else "; or give the run validation data"
+            raise ValueError(f"The scheduler monitors {monitor!r}. Choose one of: {', '.join(allowed)}{hint}.")
+        if not was_not_scored:
             warnings.warn(f"The scheduler is not stepped, as there is no score named {monitor!r}.", stacklevel=1)
         return None
 
 
-def parse_optimizers(configured: Any) -> tuple[Optimizer, list[SchedulerConfig]]:
-    """The optimizer and its schedulers, from any of the forms that ``configure_optimizers`` may return."""
-    schedulers, monitor = [], None
-    if isinstance(configured, tuple | list) and len(configured) == 2 and isinstance(configured[0], tuple | list):
-        configured, schedulers = configured[0], configured[1]
-    if isinstance(configured, tuple | list):
-        if len(configured) > 1:
-            raise ValueError(
-                f"`configure_optimizers` gave {len(configured)} optimizers. Return one, with parameter groups."
-            )
-        configured = configured[0] if configured else None
-    if isinstance(configured, Mapping):
-        configured, scheduler, monitor = (configured.get(key) for key in ("optimizer", "lr_scheduler", "monitor"))
-        schedulers = [] if scheduler is None else [scheduler]
-    if not isinstance(configured, Optimizer):
-        raise TypeError(f"`configure_optimizers` gave {type(configured).__name__}. Return a torch optimizer.")
-    return configured, [
-        _config(own, monitor) for own in (schedulers if isinstance(schedulers, tuple | list) else [schedulers])
-    ]
+def parse_optimizers(configured: Any) -> tuple[list[Optimizer], list[SchedulerConfig]]:
+    """The optimizers and their schedulers, from any of the forms that ``configure_optimizers`` may return."""
+    entries, schedulers = _as_list(configured), []
+    if len(entries) == 2 and isinstance(entries[0], tuple | list):
+        entries, schedulers = list(entries[0]), [_config(own, None) for own in _as_list(entries[1])]
+    optimizers = [entry.get("optimizer") if isinstance(entry, Mapping) else entry for entry in entries] or [None]
+    for entry in entries:
+        if isinstance(entry, Mapping) and entry.get("lr_scheduler") is not None:
+            schedulers += [_config(own, entry.get("monitor")) for own in _as_list(entry["lr_scheduler"])]
+    if wrong := [type(own).__name__ for own in optimizers if not isinstance(own, Optimizer)]:
+        raise TypeError(f"`configure_optimizers` gave {wrong[0]}. Return a torch optimizer.")
+    return cast(list[Optimizer], optimizers), schedulers
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value]
 
 
 def _config(given: Any, monitor: str | None) -> SchedulerConfig:

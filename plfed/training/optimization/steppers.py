@@ -1,6 +1,6 @@
 """Optimizers that step rows of a cohort."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,9 +9,6 @@ from torch.optim import Optimizer
 
 from plfed.core.weights import Part, Weights
 from plfed.training.batching.gradients import Gradient, Outer, as_tensor, multiplied_if_small
-
-Gradients = Callable[[], tuple[Mapping[str, Gradient], Tensor | None, Tensor | None]]
-"""Computes the gradients of the current weights, the correction to add to them, and the loss."""
 
 
 class SgdStepper:
@@ -69,25 +66,12 @@ class TorchStepper:
         self._optimizers, self._part = optimizers, part
 
     def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
-        self.step_with(rows, lambda: (gradients, correction, None))
-
-    def step_with(self, rows: slice, compute: Gradients) -> None:
-        """A step for which the optimizer asks for the gradients itself, as often as it likes."""
-        optimizers = self._optimizers[rows]
-
-        def closure() -> Any:
-            with torch.no_grad():
-                gradients, correction, loss = compute()
-                totals = {name: as_tensor(gradient) for name, gradient in gradients.items()}
-                for name, term in ({} if correction is None else self._part.split(correction)).items():
-                    totals[name] = totals[name] + term if name in totals else term.clone()
-                for row, (_, params) in enumerate(optimizers):
-                    for name in self._part.params:
-                        params[name].grad = totals[name][row].contiguous() if name in totals else None
-            return loss
-
-        optimizers[0][0].step(closure)  # The closure computes the gradients of every row.
-        for optimizer, _ in optimizers[1:]:
+        totals = {name: as_tensor(gradient) for name, gradient in gradients.items()}
+        for name, term in ({} if correction is None else self._part.split(correction)).items():
+            totals[name] = totals[name] + term if name in totals else term.clone()
+        for row, (optimizer, params) in enumerate(self._optimizers[rows]):
+            for name in self._part.params:
+                params[name].grad = totals[name][row].contiguous() if name in totals else None
             optimizer.step()
 
     def state_dict(self, row: int) -> dict[str, Any]:

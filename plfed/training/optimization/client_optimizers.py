@@ -1,0 +1,151 @@
+"""One client's own optimizers and schedulers, and what it keeps of them between visits."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from plfed.client import LocalProgress
+from plfed.training.module.snapshot import Changes, Snapshot, label
+from plfed.training.module.storable import decode, encode, is_storable
+from plfed.training.optimization.optimizers import OptimizerFactory
+from plfed.utils.internals import load_metric, saved_metric, tree_leaves
+
+
+class ClientOptimizers:
+    """Gives ``progress`` fresh optimizers and schedulers, in the state that the client has ``kept`` under ``slot``.
+
+    Learning rates, schedules and metrics always last. Moments and gradients last if the trainer keeps them. Only what
+    differs from a fresh optimizer is stored, which leaves out the functions that a scheduler may hold.
+    """
+
+    def __init__(
+        self, factory: OptimizerFactory, progress: LocalProgress, kept: dict[str, Any] | None, slot: str
+    ) -> None:
+        self._factory, self._model, self._progress = factory, factory.model, progress
+        self._kept, self._slot = kept, slot
+        self._lent: tuple[Snapshot, Changes, Snapshot] | None = None
+        self._configure()
+        self._lengths = [len(optimizer.param_groups) for optimizer in progress.optimizers]
+        self._fresh = deepcopy(self._settings()) if self._model.has_own_code or self._model.keeps_scores else None
+        self._load(kept or {})
+
+    def _configure(self) -> None:
+        """An attribute that holds the new optimizer, as a scheduler does, is the module's for this visit alone."""
+        factory, model, progress = self._factory, self._model, self._progress
+        before = model.snapshot() if factory.sets_attributes else None
+        progress.optimizers, progress.schedules = factory.configure_client()
+        if before is None:
+            return
+        made = before.changes()
+        lent = {key: value for key, value in made.items() if not is_storable(value, before)}
+        if progress.step:  # Lightning would not have set the others again.
+            before.apply(before.earlier({key: None for key in made if key not in lent}))
+        self._lent = before, before.earlier(lent), Snapshot({label(*key): v for key, v in lent.items()}, before.paths)
+
+    def _load(self, kept: Mapping[str, Any]) -> None:
+        factory, model, slot = self._factory, self._model, self._slot
+        optimizers, schedules = self._progress.optimizers, self._progress.schedules
+        saved = kept.get(f"{slot}:progress", {})
+        for position, names, settings in saved.get("groups", ()):
+            optimizers[position].add_param_group({"params": [model.originals[name] for name in names], **settings})
+        for position, optimizer in enumerate(optimizers):
+            if (state := kept.get(f"{slot}:{position}" if position else slot)) and factory.keeps_velocities:
+                for name, velocity in state.items():
+                    optimizer.state[model.originals[name]]["momentum_buffer"] = velocity
+            elif state:
+                optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+        for name, gradient in saved.get("gradients", {}).items():
+            model.originals[name].grad = gradient
+        for position, state in kept.get("metrics", {}).items():
+            load_metric(model.metrics[position], state)
+        if self._fresh is None:  # Nothing of the user's can have changed the settings that the round gives everyone.
+            factory.share_settings(optimizers)
+            return
+        changes = iter(saved.get("changes", ()))
+        for group, own in zip(self._groups(), changes, strict=False):
+            group.update(own)
+        for config, own in zip(schedules, changes, strict=False):
+            fresh = config.scheduler.state_dict()
+            config.scheduler.load_state_dict(_like(fresh, fresh | own))
+        if self._lent is not None:
+            stored = {name: tensor.cpu() for name, tensor in saved.get("attributes", {}).items()}
+            self._lent[2].apply(decode(stored, self._lent[2], model.device))
+        if factory.plain_steps:
+            factory.share_settings(optimizers)
+        for index in range(saved.get("rounds", 0), len(factory.history)):
+            scores = kept.get("scores", {}).get(index + 1) if model.keeps_scores else factory.history[index]
+            for config in schedules if model.module.automatic_optimization else ():
+                if config.interval == "epoch" and (scores or not isinstance(config.scheduler, ReduceLROnPlateau)):
+                    config.step(model.module, index, scores or {}, model.trainer.validates)
+
+    def finish(self) -> None:
+        if self._kept is not None:
+            self._save(self._kept)
+        if self._lent is not None:
+            self._lent[0].apply(self._lent[1])
+        self._model.check_alone()
+        self._model.reset_metrics()
+
+    def _save(self, kept: dict[str, Any]) -> None:
+        factory, model, slot = self._factory, self._model, self._slot
+        names = {tensor: name for name, tensor in model.originals.items()}
+        for position, optimizer in enumerate(self._progress.optimizers if factory.keep_state else ()):
+            state = optimizer.state_dict()["state"]
+            if factory.keeps_velocities:
+                velocities = {names[p]: own.get("momentum_buffer") for p, own in optimizer.state.items()}
+                state = {name: velocity.to_dense() for name, velocity in velocities.items() if velocity is not None}
+            kept[f"{slot}:{position}" if position else slot] = state
+        if self._fresh is None:
+            return
+        saved: dict[str, Any] = {"groups": []}
+        for position, (optimizer, length) in enumerate(zip(self._progress.optimizers, self._lengths, strict=True)):
+            for group in optimizer.param_groups[length:]:
+                saved["groups"].append((position, [names[p] for p in group["params"]], _plain(group)))
+        changes = [
+            {key: value for key, value in now.items() if key not in fresh or _differs(value, fresh[key])}
+            for now, fresh in zip(self._settings(), self._fresh, strict=True)
+        ]
+        saved |= {"changes": any(changes) and changes, "rounds": self._progress.schedules and len(factory.history)}
+        if self._lent is not None:
+            saved["attributes"] = encode(self._lent[2].changes(), self._lent[2])
+        if factory.keep_state and not model.module.automatic_optimization:
+            saved["gradients"] = {name: p.grad.to_dense() for p, name in names.items() if p.grad is not None}
+        metrics = {position: saved_metric(own) for position, own in enumerate(model.metrics) if own.update_called}
+        for key, value in (("metrics", metrics), (f"{slot}:progress", {k: v for k, v in saved.items() if v})):
+            kept.update({key: value}) if value else kept.pop(key, None)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        """The parameter groups that ``configure_optimizers`` made."""
+        pairs = zip(self._progress.optimizers, self._lengths, strict=True)
+        return [group for optimizer, length in pairs for group in optimizer.param_groups[:length]]
+
+    def _settings(self) -> list[dict[str, Any]]:
+        """Those groups' settings, and then the schedulers' states."""
+        return list(map(_plain, self._groups() + [own.scheduler.state_dict() for own in self._progress.schedules]))
+
+
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != "params" and _is_plain(value)}
+
+
+def _like(fresh: Any, stored: Any) -> Any:
+    """``stored`` in the containers of ``fresh``, as a ``Counter`` of milestones comes back as a plain dict."""
+    if isinstance(fresh, dict) and isinstance(stored, dict):
+        return type(fresh)({key: _like(fresh.get(key), value) for key, value in stored.items()})
+    if isinstance(fresh, list) and isinstance(stored, list) and len(fresh) == len(stored):
+        return list(map(_like, fresh, stored))
+    return stored
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, bool | int | float | None) or all(
+        leaf is None or isinstance(leaf, bool | int | float | str | Tensor | Mapping) for leaf in tree_leaves(value)
+    )
+
+
+def _differs(value: Any, fresh: Any) -> bool:
+    leaves = () if isinstance(value, bool | int | float | None) else tree_leaves(value)
+    return any(isinstance(leaf, Tensor) for leaf in leaves) or value != fresh
