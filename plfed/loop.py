@@ -82,6 +82,10 @@ class FitLoop:
         self.simulation.model.trainer.validates = self.trainer.validates
         for note in self.simulation.plan(self.trainer.max_rounds):
             self._say(note)
+        if (models := self.run.models()).outside:
+            self._say(f"Only tested, with a new client's model: {', '.join(models.outside[:5])}.")
+            with self.simulation.model.attached():
+                _ = models.outside_model  # If there can be none, that is said before training.
         self._call("on_fit_start")
         for key in self.callbacks.keys() & self.run.callback_states.keys():
             self.callbacks[key].load_state_dict(self.run.callback_states[key])

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from plfed.data.io.files import tidy_name
+
 Datasets = Mapping[str, Any]
 
 
 @dataclass
 class Clients:
-    """Map-style datasets by client id. A client may lack validation or test data."""
+    """Map-style datasets by client id. A client may lack validation or test data, or have test data alone."""
 
     train: Datasets
     val: Datasets = field(default_factory=dict)
@@ -36,6 +38,15 @@ def check_clients(clients: Clients) -> Clients:
     for split in ("val", "test"):
         if not isinstance(datasets := getattr(clients, split), Mapping):
             raise TypeError(f"`{split}` is a {type(datasets).__name__}. Give a dict from client id to dataset.")
-        if unknown := [client for client in datasets if client not in clients.train]:
-            raise ValueError(f"`{split}` has clients that `train` lacks: {unknown[:5]}. Use the same ids in both.")
+    if unknown := [client for client in clients.val if client not in clients.train]:
+        raise ValueError(f"`val` has clients that `train` lacks: {unknown[:5]}. Such a site can only test.")
+    if outside := outside_sites(clients):
+        spelt = {tidy_name(client).casefold() for client in clients.train}
+        if wrong := [c for c in outside if not isinstance(c, str) or tidy_name(c).casefold() in spelt]:
+            raise ValueError(f"`test` has clients that `train` spells otherwise: {wrong[:5]}. Use the same ids.")
     return clients
+
+
+def outside_sites(clients: Clients) -> list[str]:
+    """The clients that only test."""
+    return [client for client in clients.test if client not in clients.train]

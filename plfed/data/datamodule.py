@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from plfed.data.clients import Clients, Datasets, check_clients, only
+from plfed.data.clients import Clients, Datasets, check_clients, only, outside_sites
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
@@ -236,6 +236,7 @@ class FederatedDataModule(LightningDataModule, Configured):
             self._choose_fold(self.folds)
         if self.val_fraction and not self.clients.val:
             self._carve_validation()
+        self.clients.test = {**self.clients.test, **{client: loaded.test[client] for client in outside_sites(loaded)}}
         self._seed_in_use = self.seed  # The hook may read `info`, which must not start the setup again.
         try:
             self.fit_preprocessing()

@@ -11,6 +11,7 @@ import torch
 
 from plfed import __version__
 from plfed.backends.simulation import Simulation
+from plfed.data.clients import outside_sites
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.runs.checkpoint import Progress
 from plfed.runs.folder import FORMAT_VERSION
@@ -63,6 +64,9 @@ def client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> "
         columns["corrupt"] = [int(client in simulation.attackers.clients) for client in range(len(simulation.ids))]
     if progress.skipped:
         columns["skipped_rounds"] = [" ".join(map(str, progress.skipped.get(client, ()))) for client in simulation.ids]
+    if outside := outside_sites(simulation.clients):
+        added: dict[str, Any] = {"client": outside, "train_samples": [0] * len(outside)}
+        columns = {name: [*own, *added.get(name, [""] * len(outside))] for name, own in columns.items()}
     return ClientRows(columns, scores)
 
 

@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,8 @@ from plfed.backends.exchange import DivergenceError
 from plfed.backends.simulation import Simulation
 from plfed.client import overrides
 from plfed.core.weights import State, Weights, finite_rows
+from plfed.data.clients import outside_sites
+from plfed.scoring.outside_sites import outside_model
 from plfed.site.cohort import Cohort
 from plfed.site.forward import predict
 from plfed.site.population import Visit
@@ -31,11 +34,14 @@ _SOUND_LOSSES: WeakKeyDictionary[Simulation, float] = WeakKeyDictionary()  # Up 
 class ClientModels:
     """The model that each client of ``simulation`` would use: by ``rule``, or else by its algorithm's ``personalize``.
 
-    A client that has had no visit holds nothing but initial weights, so it gets its model as a new client does.
+    A client that has had no visit holds nothing but initial weights, so it gets its model as a new client does. The
+    sites that only test, ``outside``, come last among the ``ids``.
     """
 
     def __init__(self, simulation: Simulation, rule: Callable[[Cohort, State], Weights] | None = None) -> None:
-        self.simulation, self.ids, self._rule = simulation, simulation.ids, rule
+        self.simulation, self._rule = simulation, rule
+        self.outside = [] if rule else outside_sites(simulation.clients)
+        self.ids = [*simulation.ids, *self.outside] if self.outside else simulation.ids
         self._changes: Record = {}  # Of the last cohort's module.
 
     def indices(self, clients: Sequence[str]) -> list[int]:
@@ -51,21 +57,34 @@ class ClientModels:
 
         A row must be run within :meth:`module_of`, before the next cohort is asked for.
         """
+        outside = [client for client in clients if client >= len(self.simulation.ids)]
+        model = self.outside_model if outside else None
         for visit, weights in self._visits(clients, lambda _, weights: weights):
             self._changes = visit.changes
             yield visit.members, weights
+        for client in outside if model is not None and self.simulation.ranks.rank == 0 else ():
+            self._changes = {}
+            yield [client], model.map(lambda tensor: tensor.unsqueeze(0))  # type: ignore[union-attr]
+
+    @cached_property
+    def outside_model(self) -> Weights:
+        """The model of the sites that only test. Every rank must ask for it, with the module attached."""
+        return outside_model(self.simulation, self.outside[0], lambda: self.cohorts(range(len(self.simulation.ids))))
 
     def module_of(
         self, client: int, kind: str = "personal", occasion: str = "val", keep: bool = False
     ) -> AbstractContextManager[None]:
         """Make the module the client's own. See ``Population.scoring``."""
         changes = None if kind == "global" else self._changes
-        return self.simulation.population.scoring(client, kind, occasion, changes, keep)
+        return self.simulation.population.scoring(
+            client, kind, occasion, changes, keep and client < len(self.simulation.ids)
+        )
 
     def _visits(self, clients: Sequence[int], read: Callable[[Cohort, Weights], T]) -> Iterator[tuple[Visit, T]]:
         simulation, server, population = self.simulation, self.simulation.server, self.simulation.population
         callback, aggregator = simulation.algorithm.callback, simulation.algorithm.aggregator
-        mine, message = population.share_scoring(clients), aggregator.message(server)
+        mine = population.share_scoring([client for client in clients if client < len(simulation.ids)])
+        message = aggregator.message(server)
         adapts = simulation.adapts_unvisited and simulation.round and self._rule is None
         unvisited = {client for client in mine if adapts and not population.was_visited(client)}
 
@@ -84,7 +103,7 @@ class ClientModels:
         simulation, model = self.simulation, self.simulation.model
 
         def end() -> None:
-            for members, weights in self.cohorts(range(len(self.ids))):
+            for members, weights in self.cohorts(range(len(simulation.ids))):
                 for row, client in enumerate(members):
                     with self.module_of(client, occasion="end", keep=True), model.evaluating(weights[row]):
                         self.begin_client(self.ids[client], "end")

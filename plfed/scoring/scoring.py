@@ -57,7 +57,7 @@ def score(models: ClientModels, split: str, label: str | None = None, keep: bool
     With ``keep``, what that changes in a client's module lasts, as it does in Lightning's validation during a fit.
     """
     simulation = models.simulation
-    datasets, ids = getattr(simulation.clients, split), simulation.ids
+    datasets, ids = getattr(simulation.clients, split), models.ids
     corrupt = simulation.attackers.clients if simulation.attackers else ()
     sizes = np.array([0 if c in corrupt else len(datasets.get(name, ())) for c, name in enumerate(ids)])
     count = int(np.count_nonzero(sizes))
@@ -66,6 +66,8 @@ def score(models: ClientModels, split: str, label: str | None = None, keep: bool
         shared = None
 
     with simulation.model.attached():
+        if sizes[len(simulation.ids) :].any():
+            _ = models.outside_model  # The ranks make it together.
         personal = _Pass(models, split, "personal", count, shared, keep)
         columns = {"personal": personal.run(chain.from_iterable(map(models.cohorts, _blocks(simulation, sizes))))}
         if shared is not None and personal.is_shared:
@@ -93,7 +95,8 @@ def _blocks(simulation: Simulation, sizes: np.ndarray) -> list[list[int]]:
     """The clients in blocks of a cohort for each rank, with like ``sizes`` together, since only those share a call."""
     order, budget = sizes.argsort(kind="stable"), simulation.options.cohort_memory
     clients = order[sizes[order] > 0].tolist()
-    first = next(split_into_cohorts(clients[-LARGEST_COHORT:], simulation.sizes, simulation.runtime, budget), [])
+    trained = [client for client in clients if client < len(simulation.ids)]
+    first = next(split_into_cohorts(trained[-LARGEST_COHORT:], simulation.sizes, simulation.runtime, budget), [])
     if len(first) < FEWEST_WORTH_STACKING:
         return [clients]
     length = len(first) * simulation.ranks.size

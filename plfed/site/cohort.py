@@ -24,7 +24,7 @@ from plfed.training.batching.gradients import Outer, multiplied_if_small
 from plfed.training.differentiation import Differentiator
 from plfed.training.executors import Loss, Request
 from plfed.training.learners import LocalTraining
-from plfed.training.loader import Samples
+from plfed.training.loader import LazySamples, Samples
 from plfed.training.objective import Evaluation, Features
 from plfed.training.runtime import Runtime
 from plfed.training.streams import BatchStream, count_updates, plan_batches
@@ -56,7 +56,8 @@ class Cohort:
         self.ids, self.state, self.round = ids, state, runtime.model.rounds.current
         self._runtime, self._initial, self._datasets, self._keys = runtime, runtime.layout.initial, datasets, keys
         self._training, self._differentiate, self._check_interrupt = training, training.differentiate, check_interrupt
-        self._is_slice = False
+        self._is_slice, self._streams = False, 0
+        self._later: Iterable[Any] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -307,7 +308,16 @@ class Cohort:
             works = [own if own.steps is None else Work(steps=own.steps * every) for own in works]
         together = samples.holds_features or not self._runtime.selector.loops
         plan = plan_batches(data, self.ids, self._datasets, seeds, works, together, whole, self.round)
-        return BatchStream(samples, plan, self._check_interrupt)
+        self._streams += 1
+        later, self._later = self._later, None
+        return BatchStream(samples, plan, self._check_interrupt, self._foreseen(later or (), work, purpose, whole))
+
+    def _foreseen(self, cohorts: Iterable[Any], *request: Any) -> Iterator[Any]:
+        """The streams of later ``cohorts`` if they make the same request, for the workers to read ahead in."""
+        for ids, datasets, keys in cohorts:
+            twin = self._on(datasets)
+            twin.ids, twin._keys = ids, keys
+            yield twin._batches(LazySamples(datasets, self._runtime.loader), *request)
 
     def _seeds(self, purpose: str) -> list[int]:
         return [derive_seed(*key, purpose) for key in self._keys]

@@ -155,21 +155,24 @@ class Population:
         """
         runtime, budget = self.runtime, self.options.cohort_memory
         waiting = deque(split_into_cohorts(clients, self.sizes, runtime, budget))
+        looks_ahead = visits is not None and runtime.loader.workers is not None
         while waiting:
             try:
-                done = self._work(waiting[0], visits, work)
+                done = self._work(waiting[0], visits, work, list(waiting)[1:] if looks_ahead else [])
             except Fallback as fallback:
                 runtime.selector.give_up(fallback)
                 waiting = deque(split_into_cohorts([c for own in waiting for c in own], self.sizes, runtime, budget))
             else:
                 waiting.popleft()
+                looks_ahead &= done[0].cohort._streams == 1  # The next cohort will then ask for the same.
                 yield done
 
     def _work(
-        self, members: list[int], visits: Mapping[int, int] | None, work: Callable[[Visit], T]
+        self, members: list[int], visits: Mapping[int, int] | None, work: Callable[[Visit], T], later: list[list[int]]
     ) -> tuple[Visit, T]:
         model, is_alone = self.runtime.model, self.runtime.selector.one_at_a_time
         visit = self._open(members, visits)
+        visit.cohort._later = (self._identify(own, visits) for own in later) if later else None
         if model.may_change and any(name.startswith(MODULE) for record in visit.records for name in record):
             model.keeps_state = True
             if not is_alone:
@@ -183,14 +186,23 @@ class Population:
                 visit.changes, visit.stopped = self._changes(model.given), model.trainer.should_stop
         return visit, result
 
+    def _identify(self, members: list[int], visits: Mapping[int, int] | None) -> tuple[list[str], list[Any], list[Any]]:
+        """A cohort's ids, datasets and the keys of its seeds."""
+        ids, occasions = (
+            [self.ids[c] for c in members],
+            ["score" if visits is None else visits.get(c, 0) for c in members],
+        )
+        keys = [
+            (self.options.seed, self.runtime.model.rounds.current, *key) for key in zip(ids, occasions, strict=True)
+        ]
+        return ids, [self._training_data(client) for client in members], keys
+
     def _open(self, members: list[int], visits: Mapping[int, int] | None) -> Visit:
-        runtime, ids, records = self.runtime, [self.ids[c] for c in members], [self._record(c) for c in members]
-        occasions = ["score" if visits is None else visits.get(client, 0) for client in members]
-        keys = [(self.options.seed, runtime.model.rounds.current, *key) for key in zip(ids, occasions, strict=True)]
+        runtime, records = self.runtime, [self._record(client) for client in members]
+        ids, datasets, keys = self._identify(members, visits)
         lasts = visits is not None and self.has_state
         optimizers = [self._optimizer_state(record) for record in records] if lasts else None
         steps = [{slot: int(n) for slot, n in fields(record, STEPS).items()} if lasts else {} for record in records]
-        datasets = [self._training_data(client) for client in members]
         training = LocalTraining(runtime, ids, datasets, optimizers, steps)
         cohort = self.make_cohort(runtime, ids, datasets, keys, self._stack(records), training, self.interruption.check)
         return Visit(members, cohort, training, [fields(record, MEMORY) for record in records], records)

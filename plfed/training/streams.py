@@ -12,31 +12,41 @@ from plfed.core.batches import Batch, Work, one_by_one, schedule
 from plfed.data import FederatedDataModule
 from plfed.data.samples.samplers import Batching
 from plfed.training.loader import LazySamples, Samples
+from plfed.training.reading import Order
 
 
 class BatchStream(Iterator[Batch]):
     """Fills the empty batches of ``plan`` with the samples at their positions.
 
-    Nothing of an algorithm's runs between two batches of a stream, so the engine may look ahead in it.
+    Nothing of an algorithm's runs between two batches of a stream, so the engine may look ahead in it. Workers
+    go on into the streams that are expected ``later``.
     """
 
     def __init__(
-        self, samples: Samples, plan: Iterable[tuple[Batch, Tensor]], check_interrupt: Callable[[], None]
+        self,
+        samples: Samples,
+        plan: Iterable[tuple[Batch, Tensor]],
+        check_interrupt: Callable[[], None],
+        later: Iterable["BatchStream"] = (),
     ) -> None:
         self.samples, self._plan, self._check_interrupt = samples, iter(plan), check_interrupt
         self._ahead: deque[tuple[Batch, Tensor]] = deque()
-        self._has_begun = False
+        self._later: Iterable[BatchStream] | None = later
 
     def __next__(self) -> Batch:
-        if not self._has_begun and isinstance(self.samples, LazySamples) and self.samples.loader.workers:
-            self.remaining()
-            self.samples.loader.workers.expect(self.samples.orders(list(self._ahead)))
-        self._has_begun = True
+        if self._later is not None and isinstance(self.samples, LazySamples) and self.samples.loader.workers:
+            later = (order for stream in self._later for order in stream._orders())
+            self.samples.loader.workers.expect(chain(self._orders(), later))
+        self._later = None
         batch, positions = self._ahead.popleft() if self._ahead else next(self._plan)
         self._check_interrupt()
         self.samples.fill(batch, positions)
         batch.holds_features, batch.positions = self.samples.holds_features, positions
         return batch
+
+    def _orders(self) -> Iterator[Order]:
+        self.remaining()
+        return self.samples.orders(list(self._ahead))  # type: ignore[union-attr]
 
     def remaining(self) -> list[Batch]:
         """The batches that are yet to come, still empty."""

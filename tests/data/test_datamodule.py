@@ -136,7 +136,8 @@ def test_newcomers_take_their_test_data_with_them():
         ({"new_clients": 2}, "all 2 clients"),
         ({"new_clients": ["z"]}, "not clients"),
         ({"new_clients": -1}, "new_clients"),
-        ({"test": {"z": rows(0, 1)}}, "`train` lacks"),
+        ({"val": {"z": rows(0, 1)}}, "`train` lacks"),
+        ({"test": {"A ": rows(0, 1)}}, "spells otherwise"),
         ({"val": rows(0, 1)}, "Give a dict"),
     ],
 )

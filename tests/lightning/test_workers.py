@@ -74,7 +74,7 @@ def test_the_next_client_is_read_while_this_one_trains():
             return super().training_step(batch, batch_idx)
 
     forget = After(1, lambda _: Path("b").unlink())
-    assert train(1, model=net(Waits), executor="auto", callbacks=forget).current_round == 2
+    assert train(1, model=net(Waits), executor="loop", callbacks=forget).current_round == 2
 
 
 def test_a_dataset_that_is_changed_during_the_run_reaches_the_workers():

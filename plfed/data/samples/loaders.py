@@ -186,7 +186,7 @@ def check_datamodules(datamodules: Any) -> dict[str, Any]:
     if not isinstance(datamodules, Mapping) or not datamodules:
         raise ValueError("There are no clients. Give a dict from client id to LightningDataModule.")
     for client, datamodule in datamodules.items():
-        if not hasattr(datamodule, "train_dataloader") or not is_own(datamodule, "train_dataloader"):
+        if not hasattr(datamodule, "train_dataloader") or not any(is_own(datamodule, name) for name in _METHODS):
             raise TypeError(f"Client {client!r} has a {type(datamodule).__name__}, which has no `train_dataloader`.")
     return dict(datamodules)
 
