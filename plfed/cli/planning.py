@@ -10,7 +10,7 @@ import yaml
 
 from plfed.cli.entries import read_entries
 from plfed.cli.settings import Parts, Settings
-from plfed.study.configs import Config, arguments_of, stated_options
+from plfed.study.configs import Config, arguments_of, class_of, stated_options
 from plfed.study.running.own_code import digest_of_own_code
 from plfed.study.running.planning import WHOLE_KEYS
 from plfed.utils.configured import defaults_of
@@ -37,12 +37,14 @@ class Configs:
 
     def configure(self, entry: str, setting: Mapping[str, Any]) -> tuple[Config, str]:
         settings, stated = self._read[entry]
-        for option, value in sorted(setting.items(), key=lambda pair: pair[0] not in WHOLE_KEYS):
-            settings = settings.changed([f"--{option}={value if isinstance(value, str) else _inline(value)}"])
-            if option == "config":
-                settings.options.algorithm = self._read[entry].settings.options.algorithm.clone()
-            if option in WHOLE_KEYS and stated:
-                settings = settings.updated(stated)
+        args = {key: f"--{key}={value if isinstance(value, str) else _inline(value)}" for key, value in setting.items()}
+        for key in [key for key in WHOLE_KEYS if key in args]:
+            algorithm, settings = settings.options.algorithm, settings.changed([args.pop(key)])
+            settings.options.algorithm = algorithm
+            settings = settings.updated(stated) if stated else settings
+        if "data.partition.alpha" in args and _has_default_partition(settings.config):
+            args = {"": "--data.partition=Dirichlet"} | args  # No other has an alpha.
+        settings = settings.changed(list(args.values())) if args else settings
         *parts, trainer = settings.instantiate()  # For the constructors to check it.
         return settings.config, digest_of_own_code(*parts, trainer.callbacks)
 
@@ -58,6 +60,11 @@ class Configs:
 def _inline(value: Any) -> str:
     text = yaml.safe_dump(value, default_flow_style=True, allow_unicode=True, width=math.inf)
     return text.removesuffix("...\n").strip()
+
+
+def _has_default_partition(config: Config) -> bool:
+    default = defaults_of(resolve_name(config["data"]["class_path"])).get("partition")
+    return default is not None and class_of(arguments_of(config, "data"), "partition") == type(default).__name__
 
 
 def _required(config: Config) -> set[str]:

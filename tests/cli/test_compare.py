@@ -193,6 +193,14 @@ def test_an_entry_may_name_classes_by_their_import_paths():
     assert config("s/Adam/eps=0.1/seed-0")["optimizer"]["init_args"]["lr"] == 0.01
 
 
+def test_an_alpha_replaces_the_default_partition_alone():
+    [found] = planned(["Local"], vary={"data.partition.alpha": [0.1]}).values()
+    partition = found["data"]["init_args"]["partition"]
+    assert partition["class_path"].endswith("Dirichlet") and partition["init_args"]["num_clients"] == 20
+    with pytest.raises(ValueError, match="'alpha' is not accepted"):
+        planned(["Local"], "{data: {init_args: {partition: IID}}}", vary={"data.partition.alpha": [0.1]})
+
+
 def test_a_varied_config_lies_under_what_an_entry_sets():
     Path("wide.yaml").write_text("data: SyntheticClusters\nmodel: {init_args: {hidden: [9]}}\ntrainer: {max_rounds: 7}")
     normed = {"algorithm": "FedBN", "model": {"init_args": {"batch_norm": True}}, "trainer": {"max_rounds": 2}}

@@ -75,6 +75,9 @@ class Paper:
             f"seed{'s' * (len(seeds) > 1)} {listed(list(map(str, seeds)))}. With one seed, all methods had the same "
             "clients and splits."
         )
+        partitions = (value_of(config, "data.partition") for config in configs)
+        if rules := {own["class_path"].rpartition(".")[2] for own in partitions if isinstance(own, dict)}:
+            yield f"The partition was {listed(sorted(rules), 'or')}."
         for key, values in self.design.vary.items():
             kept = {own.name for table in self.tables for own in table.results.candidates if key not in own.cell}
             yield f"{key} was {listed(list(map(str, values)), 'or')}" + (

@@ -152,6 +152,7 @@ class _Planner:
     def __init__(self, source: Entries, scope: Scope, repeats: int) -> None:
         self._source, self._scope, self._repeats = source, scope, repeats
         self._configs: dict[str, tuple[Config, str]] = {}
+        self._first_cells: dict[tuple[str, ...], dict[str, Any]] = {}
         self._used: set[str] = set()
 
     def points(self) -> list[_Point]:
@@ -203,7 +204,8 @@ class _Planner:
             folders.append(dict(zip(scope.varied[key], file_names(texts).values(), strict=True))[cell[key]])
         if scope.search and axes:
             config, code = self._configure(name, options)
-            space = {option: self._space(name, options, option, values) for option, values in axes.items()}
+            first = self._first_cells.setdefault((name, *axes), options)  # A range is checked once, not in each cell.
+            space = {option: self._space(name, first, option, values) for option, values in axes.items()}
             yield _Point(
                 Trial(name, {}, 0, "/".join(folders), space=space, cell=cell, code=code), _ready(config, scope)
             )
