@@ -21,6 +21,7 @@ from plfed.core.batches import Work
 from plfed.core.options import Options, parse_bytes
 from plfed.core.precision import Precision
 from plfed.data import FederatedDataModule
+from plfed.data.clients import naming_shapes
 from plfed.loop import FitLoop
 from plfed.privacy import Privacy
 from plfed.runs.checkpoint import Checkpoint, find_checkpoint
@@ -181,7 +182,7 @@ class FederatedTrainer(RunView):
         """
         check_arguments(model, datamodule, algorithm)
         ranks, self.finished = self.ranks, False
-        with self._own_folder(ckpt_path, type(algorithm).__name__) as (folder, checkpoint):
+        with naming_shapes(datamodule), self._own_folder(ckpt_path, type(algorithm).__name__) as (folder, checkpoint):
             self.run_dir, self._open = None if folder is None else folder.path, None
             self._open = Run.open(model, datamodule, algorithm, self._options, ranks, folder, checkpoint, training=True)
             if self.test_last_n_rounds:
@@ -309,7 +310,8 @@ class FederatedTrainer(RunView):
         datamodule = self._simulation.data if datamodule is None else datamodule
         if ckpt_path is not None:
             self.load(model, datamodule, self.algorithm, ckpt_path)
-        scores = self._run.with_objects(model, datamodule).score(split, self.test_last_n_rounds)
+        with naming_shapes(datamodule):
+            scores = self._run.with_objects(model, datamodule).score(split, self.test_last_n_rounds)
         self._show(scores, verbose)
         self._loggers.log_scores(self, scores)
         return scores

@@ -1,5 +1,7 @@
 """Each test fails if a library renames, or changes the meaning of, a private name that plfed relies on."""
 
+import multiprocessing
+
 import jsonargparse
 import pytest
 import torch
@@ -157,3 +159,17 @@ def test_the_parsing_settings_come_back():
         jsonargparse.set_parsing_settings(import_path_denylist=["*"])
         parser.parse_args(["--layer", "torch.nn.ReLU"])
     assert parser.parse_args(["--layer", "torch.nn.ReLU"]).layer.class_path == "torch.nn.ReLU"
+
+
+def test_a_failed_condition_is_raised_with_its_message():
+    internals.assert_later(torch.tensor(True), "unused")
+    with pytest.raises(RuntimeError, match="not pixels"):
+        internals.assert_later(torch.tensor(False), "not pixels")
+
+
+def test_persistent_workers_are_stopped_while_their_iterator_lives():
+    before = set(multiprocessing.active_children())
+    batches = iter(loader := torch.utils.data.DataLoader([1, 2], num_workers=1, persistent_workers=True))
+    assert next(batches) == 1 and set(multiprocessing.active_children()) > before
+    internals.stop_workers(loader)
+    assert set(multiprocessing.active_children()) <= before

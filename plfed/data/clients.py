@@ -1,10 +1,12 @@
 """The datasets of a federation, by split and client."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from plfed.data.io.files import tidy_name
+from plfed.data.samples.tensors import tensor_rows
 
 Datasets = Mapping[str, Any]
 
@@ -50,3 +52,20 @@ def check_clients(clients: Clients) -> Clients:
 def outside_sites(clients: Clients) -> list[str]:
     """The clients that only test."""
     return [client for client in clients.test if client not in clients.train]
+
+
+@contextmanager
+def naming_shapes(data: Any) -> Iterator[None]:
+    """Add to torch's error the clients whose tensors differ in shape, which some models allow and others do not."""
+    try:
+        yield
+    except RuntimeError as error:
+        holders: dict[str, str] = {}
+        for split, datasets in vars(data.clients).items() if hasattr(data, "clients") else ():
+            for client, dataset in datasets.items():
+                if rows := tensor_rows(dataset):
+                    holders.setdefault(str([tuple(own.shape[1:]) for own in rows.columns]), f"`{split}` of {client!r}")
+        if type(error) is not RuntimeError or len(holders) < 2:
+            raise
+        found = ", ".join(f"{shapes} in {holder}" for shapes, holder in list(holders.items())[:4])
+        raise ValueError(f"{error}. The clients' samples differ in shape: {found}. Give all the same shape.") from error

@@ -129,7 +129,7 @@ def range_of_bits(files: Iterable[Any]) -> tuple[int, int] | None:
     brightest = -1
     for file in files:
         with suppress(*_UNREADABLE), Image.open(file) as image:  # A damaged one is reported when it is read.
-            if image.mode.startswith("I;16") and (brightest := max(brightest, int(np.max(image)))) >= 2**15:
+            if image.mode.startswith("I;16") and (brightest := max(brightest, int(np.asarray(image).max()))) >= 2**15:
                 return None
     return None if brightest < 0 else (0, 2 ** max(brightest.bit_length(), 8) - 1)
 

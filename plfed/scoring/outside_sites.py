@@ -34,6 +34,6 @@ def outside_model(
 
     mean, shares, total = initial.clone(), simulation.ranks.on_each(add_up), sum(simulation.sizes)
     for key, tensor in mean.named().items():
-        value = sum(share[key] for share in shares) / total
-        tensor.copy_(value if tensor.is_floating_point() else value.round())  # type: ignore[union-attr]
+        value = torch.stack([share[key] for share in shares]).sum(0) / total
+        tensor.copy_(value if tensor.is_floating_point() else value.round())
     return mean if shared is None else mean.load(shared)

@@ -1,5 +1,6 @@
 """Reads and collates batches of lazy datasets: here, or ahead of time in worker processes, with the same result."""
 
+import math
 import os
 import pickle
 import signal
@@ -16,8 +17,10 @@ from plfed.data import FederatedDataModule
 from plfed.data.samples.contents import generators_of, reseed, state_of
 from plfed.data.samples.loaders import OwnSample
 from plfed.utils.devices import has_own_memory
-from plfed.utils.internals import stop_workers
+from plfed.utils.internals import stop_workers, tree_map_only
 from plfed.utils.seeding import global_states, restore_globals, seed_globals
+
+MOST_AHEAD = 32  # Clients of one step whose batches wait in shared memory.
 
 
 class Order(NamedTuple):
@@ -72,7 +75,7 @@ class Workers:
     def __init__(self, data: FederatedDataModule, device: torch.device) -> None:
         self._data, self._pins = data, has_own_memory(device)
         self._feed, self._states = _Feed(), dict[int, list[Any]]()
-        self._unchanged: set[int] = set()
+        self._unchanged, self._depth = set[int](), 0
         self._loader: DataLoader[Any] | None = None
         self.close()
 
@@ -83,8 +86,12 @@ class Workers:
         self._orders: Iterator[Order] = iter(())
         self._next: Order | None = None
 
-    def expect(self, orders: Iterator[Order]) -> None:
-        """Read these ``orders`` next, unless they are in hand already."""
+    def expect(self, orders: Iterator[Order], clients: int = 1) -> None:
+        """Read these ``orders`` next, unless they are in hand already. A step takes one for each of its ``clients``."""
+        count, ahead = self._data.workers
+        if (depth := ahead * math.ceil(min(clients, MOST_AHEAD) / count)) > self._depth:
+            self._depth = depth
+            self._stop()
         self._unchanged.clear()
         if (first := next(orders, None)) != self._next:
             self._next, self._orders, self._answers = first, orders, None
@@ -109,7 +116,8 @@ class Workers:
         if answer is None:
             return reader.read(order)
         restore_globals(pickle.loads(answer[1]))
-        return answer[0]
+        # A tensor in shared memory keeps a file open, and a cohort or a metric may hold thousands.
+        return answer[0] if self._pins else tree_map_only(torch.Tensor, torch.Tensor.clone, answer[0])
 
     def _stop(self) -> None:
         loader, self._loader = self._loader, None
@@ -128,7 +136,7 @@ class Workers:
             sampler=self._feed,
             collate_fn=_as_it_is,
             num_workers=data.workers[0],
-            prefetch_factor=data.workers[1],
+            prefetch_factor=self._depth,
             persistent_workers=True,
             pin_memory=self._pins,
             worker_init_fn=_leave_signals_to_the_rank,

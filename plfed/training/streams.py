@@ -36,7 +36,7 @@ class BatchStream(Iterator[Batch]):
     def __next__(self) -> Batch:
         if self._later is not None and isinstance(self.samples, LazySamples) and self.samples.loader.workers:
             later = (order for stream in self._later for order in stream._orders())
-            self.samples.loader.workers.expect(chain(self._orders(), later))
+            self.samples.loader.workers.expect(chain(self._orders(), later), max(map(len, self.remaining()), default=1))
         self._later = None
         batch, positions = self._ahead.popleft() if self._ahead else next(self._plan)
         self._check_interrupt()

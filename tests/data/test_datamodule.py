@@ -4,7 +4,10 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset, TensorDataset
 
+from plfed import FederatedTrainer
+from plfed.algorithms import FedAvg
 from plfed.data import Clients, DataInfo, FederatedDataModule
+from plfed.models import Linear
 from tests.data.samples import all_tags, ready, tags
 
 from_clients = FederatedDataModule.from_clients
@@ -155,3 +158,9 @@ def test_a_subclass_may_read_info_while_it_fits_its_preprocessing():
             self.transform = torch.nn.Linear(self.info.input_shape[0], 3)
 
     assert Widened().info.input_shape == (3,)
+
+
+def test_a_model_that_fails_on_clients_of_different_widths_names_them():
+    sites = {name: TensorDataset(torch.ones(4, width), torch.arange(4) % 2) for name, width in {"a": 3, "b": 5}.items()}
+    with pytest.raises(ValueError, match=r"\(3,\), \(\)\] in `train` of 'a', \[\(5,\), \(\)\] in `train` of 'b'"):
+        FederatedTrainer(1, barebones=True).fit(Linear(), FederatedDataModule.from_clients(sites), FedAvg())

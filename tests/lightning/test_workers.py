@@ -129,3 +129,17 @@ def test_a_samples_error_arrives_as_it_was_raised():
     data = FederatedDataModule.from_clients({"a": DataLoader(Broken(), 1, num_workers=1)})
     with pytest.raises(ValueError, match=r"^Row 7 is damaged"):
         FederatedTrainer(1, barebones=True).fit(net(), data, FedAvg())
+
+
+def test_a_large_cohort_keeps_few_files_open():
+    class Counts(Net):
+        most = 0
+
+        def loss(self, output, target):
+            Counts.most = max(Counts.most, len(os.listdir("/dev/fd")))
+            return super().loss(output, target)
+
+    sites = {str(client): [(torch.ones(4, dtype=torch.float64), 0)] for client in range(100)}
+    before, data = len(os.listdir("/dev/fd")), FederatedDataModule.from_clients(sites, num_workers=1)
+    FederatedTrainer(1, barebones=True, executor="batched").fit(net(Counts), data, FedAvg())
+    assert before < Counts.most < before + 50

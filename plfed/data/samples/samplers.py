@@ -82,7 +82,7 @@ def batching_of(client: str, loader: DataLoader[Any], is_shared: bool) -> Batchi
             return Batching(dataset, size, False, drop_last, rows=everything)
         shuffles = type(sampler) is torch_data.SubsetRandomSampler
         if shuffles or isinstance(sampler, Sequence):
-            listed = [int(row) for row in getattr(sampler, "indices", sampler)]
+            listed = [int(row) for row in getattr(sampler, "indices", sampler)]  # type: ignore[union-attr]
             return Batching(Subset(dataset, listed), size, shuffles, drop_last, rows=listed)
     unused = None
     with suppress(TypeError):  # It holds something like an open file.
