@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from plfed.algorithms import Aggregator, Algorithm, ClientCallback, Cohort
-    from plfed.backends.exchange import DivergenceError
     from plfed.client import ClientModule
+    from plfed.core.messages import DivergenceError
     from plfed.data import FederatedDataModule
     from plfed.site.corruption import Corruption
     from plfed.trainer import FederatedTrainer
@@ -32,7 +32,7 @@ _MODULES = {
     "ClientModule": "plfed.client",
     "Cohort": "plfed.algorithms",
     "Corruption": "plfed.site.corruption",
-    "DivergenceError": "plfed.backends.exchange",
+    "DivergenceError": "plfed.core.messages",
     "FederatedDataModule": "plfed.data",
     "FederatedTrainer": "plfed.trainer",
 }

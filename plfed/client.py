@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import Metric, MetricCollection
 
+from plfed.core.messages import RoundCounter
 from plfed.data.info import DataInfo
 from plfed.data.samples.batches import TARGET_KEYS, as_class_target, split_batch
 from plfed.metrics import Accuracy
@@ -29,19 +30,6 @@ HOOKS = (
 
 _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
 _LIGHTNING = ("lightning", "pytorch_lightning", "torch")
-
-
-@dataclass
-class RoundCounter:
-    """The one record of how far a run has come."""
-
-    completed: int = 0
-    running: bool = False
-
-    @property
-    def current(self) -> int:
-        """The round that is running, from 1, or else the last that was completed."""
-        return self.completed + self.running
 
 
 class Fallback(RuntimeError):

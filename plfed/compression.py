@@ -2,22 +2,23 @@
 
 import math
 import warnings
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.backends.simulation import Simulation
-from plfed.core.channels import Channel, ChannelSetting, Transfer
+from plfed.core.channels import SiteChannel, Transfer
 from plfed.core.weights import Weights
+from plfed.site.site import Site
 from plfed.utils.checks import check_count, check_range
+from plfed.utils.configured import Configured
 from plfed.utils.seeding import torch_generator
 
 __all__ = ["QSGD", "Compression", "RandK", "Sign", "TopK"]
 
 
-class Compression(ChannelSetting):
+class Compression(Configured, ABC):
     """A compressor Q. Subclass it, and implement ``__call__`` and :meth:`nbytes`.
 
     Attributes:
@@ -35,8 +36,8 @@ class Compression(ChannelSetting):
     def nbytes(self, size: int, value_bytes: int = 4) -> int:
         """The length of the encoding of ``size`` values, where a whole value takes ``value_bytes``."""
 
-    def open(self, simulation: Simulation) -> Channel:
-        return CompressedUploads(self, simulation)
+    def at_site(self, site: Site) -> SiteChannel:
+        return CompressedUploads(self, site)
 
 
 class _Sparsifier(Compression):
@@ -147,15 +148,13 @@ class Sign(Compression):
         return value_bytes + math.ceil(size / 8)
 
 
-class CompressedUploads(Channel):
+class CompressedUploads:
     """Compresses each upload of weights that the server sent. Buffers and other tensors travel whole."""
 
-    def __init__(self, compress: Compression, simulation: Simulation) -> None:
-        super().__init__()
-        self._compress, self._seed = compress, simulation.options.seed
-        self._algorithm = type(simulation.algorithm).__name__
+    def __init__(self, compress: Compression, site: Site) -> None:
+        self._compress, self._seed, self._algorithm = compress, site.options.seed, site.algorithm
         if compress.error_feedback:
-            simulation.population.reserve(simulation.model.layout.initial.nbytes)
+            site.visits.reserve(site.model.layout.initial.nbytes)
 
     def send(self, transfer: Transfer) -> None:
         starts = {key: start for key in transfer.upload if (start := transfer.start_of(key)) and start.part.size}

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from plfed.backends.exchange import DivergenceError
 from plfed.callbacks import Callback, ModelCheckpoint, ProgressBar
 from plfed.cluster.interruption import Interrupted
 from plfed.cluster.signals import StopRequest
+from plfed.core.messages import DivergenceError
 from plfed.data import FederatedDataModule
 from plfed.runs.results import mean_of_last_rounds
 from plfed.runs.run import Run
@@ -53,7 +53,7 @@ class FitLoop:
             try:
                 return self._train()
             except (DivergenceError, Interrupted):
-                self.simulation.population.store.roll_back()
+                self.simulation.site.visits.store.roll_back()
                 self._save()
                 raise
         finally:
@@ -94,14 +94,12 @@ class FitLoop:
 
     def _train_round(self) -> None:
         simulation, history = self.simulation, self.progress.history
-        if history:
-            simulation.runtime.optimizers.advance(history[-1])
         start = time.perf_counter()
         with self._interruptible():
-            figures = simulation.run_round()
+            figures = simulation.server.run_round(history)
         history.append({"round": simulation.round, "seconds": time.perf_counter() - start, **figures})
         self.progress.unscored = True
-        for client in simulation.diverged:
+        for client in simulation.server.diverged:
             self.progress.skipped.setdefault(client, []).append(simulation.round)
             message = f"In round {simulation.round}, the update of client {client!r} was not finite and was skipped."
             self._say(message, logging.WARNING)
@@ -119,7 +117,7 @@ class FitLoop:
 
         # A signal, or a callback's decision, on any one rank holds for all.
         signalled, stopped, best, affordable = zip(*self.ranks.on_each(record), strict=True)
-        progress.stopped = any(stopped) or len(self.simulation.stopped) == len(self.simulation.ids)
+        progress.stopped = any(stopped) or len(self.simulation.server.stopped) == len(self.simulation.ids)
         progress.best_round = max(best) or None
         if progress.stopped or self.simulation.round == self.trainer.max_rounds:
             self.run.models().end_training()
@@ -162,16 +160,16 @@ class FitLoop:
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
         """Only the engine's own work is given up for a signal. A callback always runs to its end."""
-        self.simulation.interruption.should_stop = self.stop
+        self.simulation.site.interruption.should_stop = self.stop
         try:
             yield
         finally:
-            self.simulation.interruption.should_stop = lambda: False
+            self.simulation.site.interruption.should_stop = lambda: False
 
     def _save(self) -> None:
         if self.saver is None:
             return
-        if self.simulation.intact:
+        if self.simulation.server.intact:
             self._keep(self.saver.save)
         else:
             self.saver.write_held()

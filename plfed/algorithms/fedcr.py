@@ -28,8 +28,7 @@ class FedCRClient(SplitClient):
         self.geometric = check_choice("product", product, ("plain", "geometric")) == "geometric"
 
     def initial_state(self, model: Weights) -> State:
-        head = next((slot.layer for slot in model.part.slots.values() if slot.side == "head"), None)
-        if not isinstance(head, GaussianHead):
+        if not model.part.resolve(lambda layer: isinstance(layer, GaussianHead)):
             raise TypeError("FedCR needs stochastic features. Use `plfed.models.GaussianModel`, which wraps any body.")
         return super().initial_state(model)
 

@@ -11,7 +11,7 @@ import plfed.algorithms
 import plfed.callbacks
 import plfed.data
 import plfed.models
-from plfed.backends.exchange import DivergenceError
+from plfed.core.messages import DivergenceError
 from plfed.export.trust import ASK
 
 _EXPECTED = (ValueError, TypeError, KeyError, ImportError, DivergenceError)

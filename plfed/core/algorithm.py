@@ -1,18 +1,20 @@
 """The two halves of an algorithm: what a client does, and what the server does."""
 
+from __future__ import annotations
+
 import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plfed.core.batches import Work
 from plfed.core.uploads import Uploads
 from plfed.core.weights import State, Weights
-from plfed.server.server import Server
-from plfed.site.cohort import Cohort
-from plfed.site.task import check_needs
-from plfed.training.runtime import Runtime
 from plfed.utils.configured import Configured
+
+if TYPE_CHECKING:
+    from plfed.server.server import Server
+    from plfed.site.cohort import Cohort
 
 
 def refuse_misspelt_hooks(cls: type, base: type) -> None:
@@ -162,21 +164,3 @@ class Algorithm(Configured):
 
     def _check_effect(self, model: Weights) -> None:
         """Refuse a model on which the algorithm would be another one."""
-
-
-def check_fit(algorithm: Algorithm, runtime: Runtime) -> None:
-    """Refuse a model that lacks what the algorithm needs, and work by client that leaves out one who trains."""
-    if needs := algorithm.callback.needs:
-        check_needs(type(algorithm).__name__, needs, runtime)
-    if algorithm._refuses_idle_settings:
-        algorithm._check_effect(runtime.layout.initial)
-        if algorithm.callback.plain_steps and not runtime.optimizers.is_plain:
-            raise ValueError(
-                f"{type(algorithm).__name__} is defined by plain gradient steps, and the model's "
-                f"{type(runtime.optimizers.template).__name__} does more. Use SGD without momentum or weight "
-                "decay, at a rate that suits plain SGD, such as `torch.optim.SGD(self.parameters(), lr=0.05)`."
-            )
-    for work in vars(algorithm.callback).values() if algorithm.aggregator._trains_clients else ():
-        if isinstance(work, Work) and work.varies:
-            for client in runtime.loader.data.clients.train:
-                work.for_client(client, 0)

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from plfed.client import RoundCounter
+from torch import Tensor
+
+from plfed.core.messages import RoundCounter
 from plfed.core.uploads import Uploads
 from plfed.core.weights import State, Weights
-from plfed.site.cohort import Cohort
-from plfed.site.store import Record
 from plfed.utils.configured import Configured
 from plfed.utils.seeding import derive_seed
 
@@ -28,14 +28,14 @@ class Transfer:
         memory: What the channels keep on each client between its visits.
     """
 
-    cohort: Cohort
+    cohort: Any
     members: list[int]
     asked: int
     exchange: int
     sent: State
     upload: State
     nbytes: int
-    memory: list[Record]
+    memory: list[dict[str, Tensor]]
 
     def start_of(self, key: str) -> Weights | None:
         """The weights that both ends can measure the upload ``key`` from: those that were sent under that name."""
@@ -45,8 +45,19 @@ class Transfer:
         return None
 
 
+class SiteChannel(Protocol):
+    """A site's half of a stage between the clients and the server."""
+
+    def send(self, transfer: Transfer) -> None:
+        """Act on a cohort's uploads, before they leave."""
+
+
+class SiteSetting(Protocol):
+    def at_site(self, site: Any) -> SiteChannel: ...
+
+
 class Channel:
-    """One stage between the clients and the server of a run. The base class lets everything through.
+    """The server's half of a stage between it and the clients. The base class lets everything through.
 
     Attributes:
         name: The key of its state in a checkpoint.
@@ -75,9 +86,6 @@ class Channel:
     def deliver(self, clients: list[int], message: State, personal: State, task: str) -> list[int]:
         """Those of ``clients`` that get the server's message and answer it."""
         return clients
-
-    def send(self, transfer: Transfer) -> None:
-        """Act on a cohort's uploads, on its own rank."""
 
     def receive(self, uploads: Uploads, message: State) -> Uploads:
         """What the aggregator gets. Every rank calls this once an exchange, after the sum over ranks."""
@@ -112,8 +120,8 @@ class ChannelSetting(Configured, ABC):
     poisson_sampling = hides_clients = covers_new_clients = False
 
     @abstractmethod
-    def open(self, simulation: Any) -> Channel:
-        """The channel for a ``Simulation`` that has been set up. The place to refuse what cannot work."""
+    def open(self, simulation: Any) -> Any:
+        """Both halves of the channel, for a ``Simulation``. The place to refuse what cannot work."""
 
 
 class DropOuts(Channel):

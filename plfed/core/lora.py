@@ -1,7 +1,9 @@
 """Finds the LoRA layers that PEFT has put in a model, by the names of their tensors."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -37,22 +39,21 @@ class LoraLayer:
         return self.scale * (product.mT if self.transposed else product).reshape(weight.shape)
 
 
+def lora_traits(name: str, layers: Sequence[Any]) -> dict[str, Any]:
+    """If the tensor ``name`` is an A, the settings of its adapter. ``layers`` lead to it, outermost first."""
+    if not (match := _FACTOR_A.fullmatch(name)) or not hasattr(layer := layers[-3], "scaling"):
+        return {}
+    is_variant = match["adapter"] in getattr(layer, "lora_variant", ())
+    return {"lora": (float(layer.scaling[match["adapter"]]), bool(getattr(layer, "fan_in_fan_out", False)), is_variant)}
+
+
 def lora_layers(part: Part) -> list[LoraLayer]:
-    """The LoRA layers of the model that ``part`` belongs to, for each adapter in turn within a layer."""
+    """The adapted layers of the model that ``part`` belongs to."""
     found = []
     for name, slot in part.slots.items():
-        if (match := _FACTOR_A.fullmatch(name)) and hasattr(layer := slot.ancestors[-2], "scaling"):
-            path, adapter = match["path"], match["adapter"]
-            found.append(
-                LoraLayer(
-                    adapter,
-                    f"{path}base_layer.weight",
-                    name,
-                    f"{path}lora_B.{adapter}.weight",
-                    float(layer.scaling[adapter]),  # type: ignore[index, arg-type]
-                    bool(getattr(layer, "fan_in_fan_out", False)),
-                    adapter not in getattr(layer, "lora_variant", ())
-                    and f"{path}lora_B.{adapter}.bias" not in part.slots,
-                )
-            )
+        if "lora" in slot.traits and (match := _FACTOR_A.fullmatch(name)):
+            (scale, transposed, is_variant), path, adapter = slot.traits["lora"], match["path"], match["adapter"]
+            weight, b = f"{path}base_layer.weight", f"{path}lora_B.{adapter}.weight"
+            plain = not is_variant and f"{path}lora_B.{adapter}.bias" not in part.slots
+            found.append(LoraLayer(adapter, weight, name, b, scale, transposed, plain))
     return found

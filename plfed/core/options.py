@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from plfed.core.channels import ChannelSetting
+from plfed.core.channels import ChannelSetting, SiteSetting
 from plfed.core.precision import Precision
-from plfed.site.corruption import Corruption
-from plfed.training.selection import EXECUTORS
 from plfed.utils.checks import check_choice, check_count, check_range
 
+EXECUTORS = ("auto", "loop", "batched")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -33,12 +32,12 @@ class Options:
     keep_optimizer_state: bool
     on_divergence: str
     dropout_rate: float
-    corruption: Corruption | None
+    corruption: Any
     cohort_memory: int | None
     state_memory: int | None
     clients_per_round: int | None = None
     privacy: ChannelSetting | None = None
-    compression: ChannelSetting | None = None
+    compression: SiteSetting | None = None
     max_rounds: int | None = None
     accumulate_grad_batches: int = 1
     callbacks: tuple[Any, ...] = ()

@@ -1,4 +1,4 @@
-"""Gathers what clients send: summed as it arrives, then across ranks in one flat reduction."""
+"""Gathers what clients send: summed at each site as it arrives, and then over the sites' replies."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plfed.cluster.ranks import Ranks
+from plfed.core.messages import Reply, Request
 from plfed.core.weights import Part, State, Weights, count_bytes, flatten_state, map_state, parts_of, unflatten_state
 
 
@@ -81,76 +81,60 @@ def _like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Collector:
-    """One rank's share of an exchange. Its memory grows with the cohort only for uploads that are ``stacked``."""
+    """Adds uploads to a site's ``reply``. Its memory grows with the clients only for those that are ``stacked``."""
 
-    def __init__(
-        self,
-        clients: Sequence[int],
-        sizes: Sequence[int],
-        weighting: str,
-        stacked: Collection[str],
-        summed: Collection[str] = (),
-    ) -> None:
-        self._clients, self._stacked, self._summed = list(clients), stacked, set(summed) - set(stacked)
-        self._row = {client: row for row, client in enumerate(clients)}
-        self._sizes = torch.tensor([sizes[client] for client in clients], dtype=torch.float64)
-        self._weights = self._sizes if weighting == "samples" else torch.ones_like(self._sizes)
-        self._totals: dict[str, Tensor] = {}
-        self._parts: dict[str, list[str] | None] = {}
-        self._dtypes: dict[str, torch.dtype] = {}
+    def __init__(self, request: Request, sizes: Sequence[int], reply: Reply) -> None:
+        self._request, self._reply = request, reply
+        self._row = {client: row for row, client in enumerate(request.clients)}
+        self._weights = _weights_of(request, request.clients, sizes)
 
     def add(self, clients: Sequence[int], upload: State) -> None:
-        rows = [self._row[client] for client in clients]
-        self._parts = {key: None if part is None else sorted(part.names) for key, part in parts_of(upload).items()}
+        request, totals, rows = self._request, self._reply.totals, [self._row[client] for client in clients]
+        self._reply.parts = {k: None if part is None else sorted(part.names) for k, part in parts_of(upload).items()}
         for key, value in upload.items():
             for name, tensor in flatten_state({key: value}).items():
-                self._dtypes[name] = tensor.dtype
-                if key in self._stacked:
+                self._reply.dtypes[name] = str(tensor.dtype).removeprefix("torch.")
+                if key in request.stacked:
                     exact = tensor if tensor.is_floating_point() else tensor.cpu().double()
-                    if name not in self._totals:
-                        self._totals[name] = exact.new_zeros(len(self._clients), *tensor.shape[1:])
-                    self._totals[name][rows] = exact
+                    if name not in totals:
+                        totals[name] = exact.new_zeros(len(self._row), *tensor.shape[1:])
+                    totals[name][rows] = exact
                 else:
-                    total = _weighted_sum(tensor, torch.ones(len(rows)) if key in self._summed else self._weights[rows])
-                    self._totals[name] = self._totals[name].add_(total) if name in self._totals else total
+                    total = _weighted_sum(
+                        tensor, torch.ones(len(rows)) if key in request.summed else self._weights[rows]
+                    )
+                    totals[name] = totals[name].add_(total) if name in totals else total
 
-    def header(self) -> dict[str, Any]:
-        """What an idle rank needs to join the reduction. Integers travel here, where they stay exact."""
-        return {
-            "parts": self._parts,
-            "forms": {name: (total.shape, self._dtypes[name]) for name, total in self._totals.items()},
-            "integers": {name: t for name, t in self._totals.items() if not self._dtypes[name].is_floating_point},
-        }
 
-    def finish(self, ranks: Ranks, headers: list[dict[str, Any]], answered: set[int], like: Weights) -> Uploads:
-        """Sum over ranks, given every rank's header."""
-        header = max(headers, key=lambda candidate: len(candidate["forms"]))
-        floats = {
-            name: self._totals[name] if name in self._totals else like.params.new_zeros(shape, dtype=dtype)
-            for name, (shape, dtype) in sorted(header["forms"].items())
-            if dtype.is_floating_point
-        }
-        totals = ranks.sum(floats)
-        totals |= {name: sum(h["integers"].get(name, 0) for h in headers) for name in header["integers"]}
+def _weights_of(request: Request, clients: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    by_samples = request.weighting == "samples"
+    return torch.tensor([sizes[client] if by_samples else 1 for client in clients], dtype=torch.float64)
 
-        rows = [row for row, client in enumerate(self._clients) if client in answered]
-        weight = float(self._weights[rows].sum())
-        parts: dict[str, Part | None] = {k: None if n is None else like.part.of(n) for k, n in header["parts"].items()}
-        for key, value in unflatten_state(totals, parts).items():
-            for name, total in flatten_state({key: value}).items():
-                if key in self._stacked:
-                    total = total[rows] if len(rows) < len(self._clients) else total
-                elif key not in self._summed:
-                    total = total.div_(weight)
-                dtype = header["forms"][name][1]
-                dtype = torch.int64 if key in self._summed and not dtype.is_floating_point else dtype
-                totals[name] = _like(total, dtype).to(like.params.device)
-        state = unflatten_state(totals, parts)
-        return Uploads(
-            [self._clients[row] for row in rows],
-            self._sizes[rows].to(like.params),
-            self._weights[rows],
-            {key: value for key, value in state.items() if key not in self._stacked and key not in self._summed},
-            {key: value for key, value in state.items() if key in self._stacked},
-            {key: value for key, value in state.items() if key in self._summed},
-        )
+
+def join_replies(request: Request, replies: Sequence[Reply], sizes: Sequence[int], like: Weights) -> Uploads:
+    """What the clients that answered ``request`` have sent, in the order in which they were asked."""
+    replies = [reply for reply in replies if len(reply.diverged) < len(reply.clients)]
+    position = {client: row for row, client in enumerate(client for reply in replies for client in reply.clients)}
+    answered = position.keys() - {client for reply in replies for client in reply.diverged}
+    clients, first = [client for client in request.clients if client in answered], next(iter(replies), Reply([]))
+    rows, weights = [position[client] for client in clients], _weights_of(request, clients, sizes)
+    parts: dict[str, Part | None] = {
+        k: None if names is None else like.part.of(names) for k, names in first.parts.items()
+    }
+    totals = {}
+    for key, value in unflatten_state(first.totals, parts).items():
+        for name in flatten_state({key: value}):
+            shares, dtype = [reply.totals[name] for reply in replies], getattr(torch, first.dtypes[name])
+            if key in request.stacked:
+                total = torch.cat(shares) if len(shares) > 1 else shares[0]
+                total = total if rows == list(position.values()) else total[rows]
+            elif key in request.summed:
+                total, dtype = sum(shares[1:], shares[0]), dtype if dtype.is_floating_point else torch.int64
+            else:
+                total = sum(shares[1:], shares[0]).div_(float(weights.sum()))
+            totals[name] = _like(total, dtype).to(like.params.device)
+    state = unflatten_state(totals, parts)
+    stacks = {key: state.pop(key) for key in request.stacked if key in state}
+    sums = {key: state.pop(key) for key in request.summed if key in state}
+    own_sizes = torch.tensor([sizes[client] for client in clients], dtype=torch.float64).to(like.params)
+    return Uploads(clients, own_sizes, weights, state, stacks, sums)

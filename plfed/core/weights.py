@@ -14,15 +14,23 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor of a model: its kind, where it belongs, and every place in the module that refers to it."""
+    """One tensor of a model.
+
+    Attributes:
+        kind: ``"param"`` if it is trainable, ``"buffer"`` if it changes with training, or ``"constant"``.
+        side: ``"body"``, ``"head"`` or neither.
+        traits: Plain facts about the layer that holds it, such as the name of its ``class``.
+    """
 
     name: str
-    kind: str  # "param" (trainable), "buffer" (changes with training) or "constant"
-    side: str | None  # "body" or "head"
+    kind: str
+    side: str | None
     shape: torch.Size
-    layer: nn.Module
-    places: tuple[tuple[dict[str, Any], str], ...]
-    ancestors: tuple[nn.Module, ...] = ()  # The modules around ``layer``, outermost first.
+    traits: dict[str, Any]
+
+
+LayerTester = Callable[[Callable[[nn.Module], bool]], Iterable[str]]
+"""Gives the names of the tensors whose layers pass a test."""
 
 
 class Part:
@@ -34,9 +42,11 @@ class Part:
         size: The number of trainable values.
     """
 
-    def __init__(self, names: Iterable[str], slots: Mapping[str, Slot], family: dict[frozenset[str], Part]) -> None:
+    def __init__(
+        self, names: Iterable[str], slots: Mapping[str, Slot], family: dict[frozenset[str], Part], tester: LayerTester
+    ) -> None:
         self.names = frozenset(names)
-        self.slots, self._family = slots, family
+        self.slots, self._family, self._tester = slots, family, tester
         self.params = tuple(name for name, slot in slots.items() if name in self.names and slot.kind == "param")
         self.buffers = tuple(name for name, slot in slots.items() if name in self.names and slot.kind == "buffer")
         self.shapes = [slots[name].shape for name in self.params]
@@ -46,10 +56,14 @@ class Part:
         self._named: dict[str, Part] = {}
         family[self.names] = self
 
+    @classmethod
+    def whole(cls, slots: Mapping[str, Slot], tester: LayerTester) -> Part:
+        return cls(slots, slots, {}, tester)
+
     def of(self, names: Iterable[str]) -> Part:
         """The part of the same model that has exactly these tensors."""
         names = frozenset(names)
-        return self._family[names] if names in self._family else Part(names, self.slots, self._family)
+        return self._family[names] if names in self._family else Part(names, self.slots, self._family, self._tester)
 
     def resolve(self, part: PartLike) -> Part:
         """The part meant by ``"body"``, ``"head"``, ``"all"``, a test on each layer, or a pattern of tensors' names.
@@ -59,7 +73,7 @@ class Part:
         if isinstance(part, Part):
             return part
         if callable(part):
-            return self.of(name for name, slot in self.slots.items() if part(slot.layer))
+            return self.of(self._tester(part))
         if part not in self._named:
             if part in ("body", "head", "all"):
                 names = [name for name, slot in self.slots.items() if part in ("all", slot.side)]
@@ -183,6 +197,10 @@ State = dict[str, Any]
 def map_state(state: State, function: Callable[[Tensor], Tensor]) -> State:
     """Apply ``function`` to every tensor of ``state``."""
     return {key: value.map(function) if isinstance(value, Weights) else function(value) for key, value in state.items()}
+
+
+def take_rows(state: State, rows: list[int]) -> State:
+    return map_state(state, lambda tensor: tensor[rows])
 
 
 def flatten_state(state: State) -> dict[str, Tensor]:

@@ -154,7 +154,7 @@ class PrivateChannel(Channel, ABC):
             self.state["secret"] = derive(self.secret, tuple(changes))
 
     def depends_on(self) -> dict[str, Any]:
-        return {"sampling_rate": self.simulation.sampler.rate}
+        return {"sampling_rate": self.simulation.server.sampler.rate}
 
     def figures(self) -> dict[str, float]:
         """ε takes longer to compute as a run goes on, so rounds with more than two significant digits go without."""

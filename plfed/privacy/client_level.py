@@ -79,14 +79,14 @@ class NoisyMean(PrivateChannel):
     def __init__(self, privacy: ClientPrivacy, simulation: Simulation) -> None:
         super().__init__(privacy, simulation)
         self.state |= {"clip_norm": privacy.clip_norm, "last_exchange": 0}
-        self._expected = simulation.sampler.rate * len(simulation.ids)
+        self._expected = simulation.server.sampler.rate * len(simulation.ids)
         self._count_noise = self._expected / 20 if privacy.count_noise is None else privacy.count_noise
         self._publishes = bool(simulation.server.state)
         simulation.server.sampling = self._sampling
         self._check_reducer(shared := _weights_in(simulation.algorithm.aggregator.message(simulation.server)))
         for weights in shared.values():
             for name in weights.buffers:
-                if getattr(weights.part.slots[name].layer, "track_running_stats", False):
+                if weights.part.slots[name].traits["tracks"]:
                     raise self._buffer_refusal(weights, name)
 
     def _sampling(self) -> np.random.RandomState:
@@ -119,14 +119,14 @@ class NoisyMean(PrivateChannel):
         return self.refusal(
             f"`{name}` follows the clients' data, and would be shared without clipping or noise",
             "Use GroupNorm or LayerNorm in place of BatchNorm, or keep the layer personal, as FedBN does",
-            type(weights.part.slots[name].layer).__name__,
+            weights.part.slots[name].traits["class"],
         )
 
     def schedules(self) -> list[Schedule]:
         return self.planned_schedules(self.simulation.round)
 
     def planned_schedules(self, rounds: int) -> list[Schedule]:
-        return [(self.simulation.sampler.rate, rounds if self._publishes else 0)]
+        return [(self.simulation.server.sampler.rate, rounds if self._publishes else 0)]
 
     def protected(self) -> int:
         return len(self.simulation.ids)

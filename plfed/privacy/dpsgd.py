@@ -192,7 +192,7 @@ class PrivateDifferentiator(Differentiator):
         result = differentiate(Request(weights, batch, request.part, request.loss), clip=False)
         for name, buffer in own.buffers.items():
             if not torch.equal(buffers[name], buffer.expand_as(buffers[name])):
-                layer = type(own.part.slots[name].layer).__name__
+                layer = own.part.slots[name].traits["class"]
                 raise self._mechanism.refusal(f"`{name}` follows the data without noise", "Replace the layer", layer)
         shares = own.params.new_full((1, count), 1 / self.expected[row])
         add_clipped(totals, result.gradients, shares, self._mechanism.clip_norm)

@@ -75,7 +75,7 @@ class PrivateTraining(PrivateChannel):
                 raise self.refusal("ε holds for Poisson batches alone", "Give its loader `shuffle=True`", culprit)
         self.state |= {name: self._by_client({}) for name in ("steps", "finishing", "adapting", "planned")}
         self._rehearsing, self._taken = False, dict[int, int]()
-        simulation.population.make_cohort, simulation.population.check_changes = self._make_cohort, self._refuse_state
+        simulation.site.visits.make_cohort, simulation.site.visits.check_changes = self._make_cohort, self._refuse_state
 
     def _refuse_state(self, what: str) -> None:
         module = self.simulation.model.hooks.target
@@ -116,9 +116,9 @@ class PrivateTraining(PrivateChannel):
 
     def schedules(self) -> list[Schedule]:
         simulation, state = self.simulation, self.state
-        if not (simulation.adapts_unvisited and simulation.round):
+        if not (simulation.site.adapts_unvisited and simulation.round):
             return self._schedules(state["steps"])
-        visited = self._by_client(dict.fromkeys(simulation.population.store.owners, 1)).bool()
+        visited = self._by_client(dict.fromkeys(simulation.site.visits.store.owners, 1)).bool()
         return self._schedules(state["steps"] + (state["adapting"] - state["finishing"]) * ~visited)
 
     def planned_schedules(self, rounds: int) -> list[Schedule]:
@@ -139,8 +139,8 @@ class PrivateTraining(PrivateChannel):
         algorithm = self.simulation.algorithm
         self.state["finishing"] = self._rehearse(algorithm.callback.personalize, algorithm.aggregator.scoring_message)
         simulation, options = self.simulation, self.simulation.options
-        if simulation.adapts_unvisited and (
-            simulation.sampler.rate < 1 or options.dropout_rate or options.on_divergence == "skip"
+        if simulation.site.adapts_unvisited and (
+            simulation.server.sampler.rate < 1 or options.dropout_rate or options.on_divergence == "skip"
         ):
             message = algorithm.aggregator.newcomer_message(simulation.server)
             self.state["adapting"] = self._rehearse(
@@ -164,7 +164,7 @@ class PrivateTraining(PrivateChannel):
         self._rehearsing = True
         try:
             with simulation.model.attached(), self._in_round(simulation.round + 1):
-                for visit, _ in simulation.population.visit(
+                for visit, _ in simulation.site.visits.each(
                     range(len(simulation.ids)),
                     None,
                     lambda visit: run(visit.cohort, aggregator.message(server) | own(server, visit.members)),
@@ -176,12 +176,12 @@ class PrivateTraining(PrivateChannel):
 
     @contextmanager
     def _in_round(self, round: int) -> Iterator[None]:
-        rounds = self.simulation.model.rounds
-        completed, rounds.completed, rounds.running = rounds.completed, round - 1, True
+        completed = self.simulation.round
+        self.simulation.go_to(round - 1, running=True)
         try:
             yield
         finally:
-            rounds.completed, rounds.running = completed, False
+            self.simulation.go_to(completed)
 
     def protected(self) -> int:
         return sum(self.simulation.sizes)

@@ -60,8 +60,8 @@ def client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> "
     columns |= simulation.algorithm.aggregator.describe_clients(simulation.server)
     for channel in simulation.channels:
         columns |= channel.describe_clients()
-    if simulation.attackers is not None:
-        columns["corrupt"] = [int(client in simulation.attackers.clients) for client in range(len(simulation.ids))]
+    if simulation.site.attackers is not None:
+        columns["corrupt"] = [int(client in simulation.site.attackers.clients) for client in range(len(simulation.ids))]
     if progress.skipped:
         columns["skipped_rounds"] = [" ".join(map(str, progress.skipped.get(client, ()))) for client in simulation.ids]
     if outside := outside_sites(simulation.clients):

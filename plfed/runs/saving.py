@@ -95,7 +95,7 @@ class Saver:
         if self._held is not None:
             unsaved.update(self._held.changed)
         self._held, snapshot = None, self._snapshot(progress, callbacks)
-        mine, budget = snapshot.changed_on(simulation.ranks.rank), simulation.population.state_memory
+        mine, budget = snapshot.changed_on(simulation.ranks.rank), simulation.site.visits.state_memory
         size = len(mine) * record_bytes(snapshot.read(mine[0]) or {}) if mine else 0
         if max(simulation.ranks.gather(size)) > min(budget, HELD_BYTES):
             self.save(progress, callbacks)

@@ -46,7 +46,7 @@ class RunView:
 
     def global_state_dict(self) -> dict[str, Tensor]:
         """The server's part of the model, under the model's own keys. Empty if it holds none."""
-        shared = self._simulation.global_model
+        shared = self._simulation.server.global_model
         return {} if shared is None else self._simulation.model.layout.state_dict(shared)
 
     @property

@@ -97,7 +97,7 @@ def prepare_new_clients(
     initial = fresh.values() | {name: value for name, value in old.values().items() if name in names}
     options = trained.options.for_new_clients(trained.model.precision)
     simulation = Simulation(module, data, clients, algorithm, options, trained.ranks, initial=initial)
-    simulation.model.rounds.completed = trained.round
+    simulation.go_to(trained.round)
 
     def rule(cohort: Cohort, message: State) -> Weights:
         return algorithm.callback.adapt(cohort, message, work)

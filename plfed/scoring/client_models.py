@@ -11,16 +11,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from plfed.backends.exchange import DivergenceError
 from plfed.backends.simulation import Simulation
 from plfed.client import overrides
+from plfed.core.messages import DivergenceError
 from plfed.core.weights import State, Weights, finite_rows
 from plfed.data.clients import outside_sites
 from plfed.scoring.outside_sites import outside_model
 from plfed.site.cohort import Cohort
 from plfed.site.forward import predict
-from plfed.site.population import Visit
 from plfed.site.store import Record
+from plfed.site.visits import Visit
 from plfed.training.module.hooks import END_HOOKS
 from plfed.training.module.rules import PredictionRule, predicting_by, rule_of
 from plfed.utils.seeding import derive_seed
@@ -76,27 +76,27 @@ class ClientModels:
     ) -> AbstractContextManager[None]:
         """Make the module the client's own. See ``Population.scoring``."""
         changes = None if kind == "global" else self._changes
-        return self.simulation.population.scoring(
+        return self.simulation.site.visits.scoring(
             client, kind, occasion, changes, keep and client < len(self.simulation.ids)
         )
 
     def _visits(self, clients: Sequence[int], read: Callable[[Cohort, Weights], T]) -> Iterator[tuple[Visit, T]]:
-        simulation, server, population = self.simulation, self.simulation.server, self.simulation.population
+        simulation, server, visits = self.simulation, self.simulation.server, self.simulation.site.visits
         callback, aggregator = simulation.algorithm.callback, simulation.algorithm.aggregator
-        mine = population.share_scoring([client for client in clients if client < len(simulation.ids)])
+        mine = visits.share_scoring([client for client in clients if client < len(simulation.ids)])
         message = aggregator.message(server)
-        adapts = simulation.adapts_unvisited and simulation.round and self._rule is None
-        unvisited = {client for client in mine if adapts and not population.was_visited(client)}
+        adapts = simulation.site.adapts_unvisited and simulation.round and self._rule is None
+        unvisited = {client for client in mine if adapts and not visits.was_visited(client)}
 
         def work(visit: Visit) -> T:
-            simulation.interruption.check()
+            simulation.site.interruption.check()
             if visit.members[0] in unvisited:
                 return read(visit.cohort, callback.adapt(visit.cohort, aggregator.newcomer_message(server), None))
             own = aggregator.scoring_message(server, visit.members)
             return read(visit.cohort, (self._rule or callback.personalize)(visit.cohort, message | own))
 
-        yield from population.visit([client for client in mine if client not in unvisited], None, work)
-        yield from population.visit(sorted(unvisited), None, work)
+        yield from visits.each([client for client in mine if client not in unvisited], None, work)
+        yield from visits.each(sorted(unvisited), None, work)
 
     def end_training(self) -> None:
         """Call the hooks that end a fit on each client's model. What they change holds until the run is extended."""
@@ -114,7 +114,7 @@ class ClientModels:
         if hooks := model.hooks.among(END_HOOKS):
             with model.attached():
                 simulation.ranks.on_each(end)
-            simulation.population.commit_scoring()
+            simulation.site.visits.commit_scoring()
 
     def check_for_divergence(self, figures: Mapping[str, float]) -> None:
         """If a loss among ``figures`` is suspect, raise for any model that is far worse than the untrained one.
@@ -129,7 +129,7 @@ class ClientModels:
         largest = simulation.model.layout.initial.params.abs().max()
 
         def diverged(cohort: Cohort, weights: Weights) -> list[tuple[str, tuple[float, float]]]:
-            shared = simulation.global_model
+            shared = simulation.server.global_model
             models = [weights] if shared is None or ~shared.part else [weights, shared]
             if has_own_step and all(model.params.abs().max() <= 10 * largest for model in models):
                 return []  # The user's step may count its calls, so it is run only on this further evidence.
@@ -176,7 +176,7 @@ class ClientModels:
     def shared_state_dict(self) -> dict[str, Tensor]:
         """What no client needs a copy of: the server's tensors and the frozen ones, under the model's own keys."""
         layout = self.simulation.model.layout
-        held = self.simulation.global_model or layout.initial.select(layout.whole.of(()))
+        held = self.simulation.server.global_model or layout.initial.select(layout.whole.of(()))
         part = layout.whole.of(held.part.names | layout.constants.keys())
         return layout.state_dict(Weights(part, held.params, held.buffers))
 

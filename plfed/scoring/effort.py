@@ -4,7 +4,7 @@ import time
 
 from plfed.backends.simulation import Simulation
 from plfed.core.algorithm import ClientCallback
-from plfed.site.population import Visit
+from plfed.site.visits import Visit
 
 
 def personalization_cost(simulation: Simulation) -> tuple[float, int]:
@@ -14,13 +14,13 @@ def personalization_cost(simulation: Simulation) -> tuple[float, int]:
         return 0.0, 0
 
     def own_share() -> tuple[float, int]:
-        start, samples, population = time.perf_counter(), 0, simulation.population
+        start, samples, visits = time.perf_counter(), 0, simulation.site.visits
         message = aggregator.message(simulation.server)
 
         def personalize(visit: Visit) -> None:
             callback.personalize(visit.cohort, message | aggregator.scoring_message(simulation.server, visit.members))
 
-        for visit, _ in population.visit(population.share_scoring(range(len(simulation.ids))), None, personalize):
+        for visit, _ in visits.each(visits.share_scoring(range(len(simulation.ids))), None, personalize):
             samples += visit.training.differentiate.totals([True] * len(visit.members)).get("loss", (0, 0))[1]
         return time.perf_counter() - start, samples
 

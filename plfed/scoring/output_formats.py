@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -61,15 +60,12 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-_PROBES: WeakKeyDictionary[Runtime, dict[str, Probe | None]] = WeakKeyDictionary()
-
-
 def probe_step(runtime: Runtime, step: str) -> Probe | None:
     """Try ``validation_step``, ``test_step`` or ``predict_step``, once a run. The model must be attached.
 
     ``None`` means that the step gives no output and target for training samples.
     """
-    known, module = _PROBES.setdefault(runtime, {}), runtime.model.module
+    known, module = runtime.probes, runtime.model.module
     key = step if overrides(module, step) or step == "predict_step" else "default"
 
     def forward(batch: Any) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ def outside_model(
     simulation: Simulation, name: str, trained: Callable[[], Iterable[tuple[list[int], Weights]]]
 ) -> Weights:
     """The server's model; and for what it lacks, the mean by samples of the ``trained`` ones. Every rank calls it."""
-    shared, initial = simulation.global_model, simulation.model.layout.initial
+    shared, initial = simulation.server.global_model, simulation.model.layout.initial
     if shared is not None and not ~shared.part:
         return shared
     refusal = f"Client {name!r} only tests, so it needs the mean of the others' personal parts, and "

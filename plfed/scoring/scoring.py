@@ -25,7 +25,7 @@ from plfed.scoring.epochs import Epochs, Step
 from plfed.scoring.output_formats import Probe, probe_step
 from plfed.scoring.stacked_steps import FEWEST_WORTH_STACKING, clients_at_once, joined, stacked_steps
 from plfed.site.forward import extract_features
-from plfed.site.population import LARGEST_COHORT, split_into_cohorts
+from plfed.site.visits import LARGEST_COHORT, split_into_cohorts
 from plfed.training.loader import Samples, TensorSamples
 from plfed.training.module.heads import run_head
 from plfed.training.module.rules import RuledWeights, predicting_by, rule_of
@@ -58,10 +58,10 @@ def score(models: ClientModels, split: str, label: str | None = None, keep: bool
     """
     simulation = models.simulation
     datasets, ids = getattr(simulation.clients, split), models.ids
-    corrupt = simulation.attackers.clients if simulation.attackers else ()
+    corrupt = simulation.site.attackers.clients if simulation.site.attackers else ()
     sizes = np.array([0 if c in corrupt else len(datasets.get(name, ())) for c, name in enumerate(ids)])
     count = int(np.count_nonzero(sizes))
-    shared = simulation.global_model
+    shared = simulation.server.global_model
     if shared is not None and ~shared.part:
         shared = None
 
@@ -81,8 +81,8 @@ def score(models: ClientModels, split: str, label: str | None = None, keep: bool
     models.check_for_divergence(scores.overall)
     if keep:
         scored = [client for members in personal.cohorts for client in members]
-        simulation.population.keep_scores(lambda client: scores.clients[ids[client]], scored if split == "val" else ())
-        simulation.population.commit_scoring()
+        simulation.site.visits.keep_scores(lambda client: scores.clients[ids[client]], scored if split == "val" else ())
+        simulation.site.visits.commit_scoring()
     return scores
 
 
@@ -135,12 +135,12 @@ class _Pass:
             if not self._epochs.is_custom:
                 self._start_reading(None)
             for members, weights in cohorts:
-                self._simulation.interruption.check()
+                self._simulation.site.interruption.check()
                 self._score_cohort(members, weights)
 
         with self._exits:
             self._exits.enter_context(self._epochs.running())
-            self._simulation.interruption.on_each(work)
+            self._simulation.site.interruption.on_each(work)
             shares = ranks.gather((self.is_shared, self._metrics.is_reading, self._example))
             shared, reading, examples = zip(*shares, strict=True)
             self.is_shared = all(shared)
@@ -149,7 +149,7 @@ class _Pass:
                 self._metrics.pool(ranks)
             model.context.stage = self._split
             model.seed(derive_seed(self._simulation.options.seed, model.rounds.current, self._step))
-            as_pool = self._simulation.population.scoring(None, self._kind, self._split, keep=self._keep)
+            as_pool = self._simulation.site.visits.scoring(None, self._kind, self._split, keep=self._keep)
             self._epochs.pool(ranks, self._shared if self.is_shared else None, as_pool)
         columns = self._table.columns(ranks, self._count == 1)
         self._history.directions |= {name: column.higher for name, column in columns.items()}

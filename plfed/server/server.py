@@ -1,22 +1,40 @@
-"""The federation as an aggregator sees it."""
+"""The server, which runs the aggregator and turns its exchanges into requests. It holds no data and no module."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plfed.backends.central import CentralTraining
+from plfed.core.algorithm import Algorithm
 from plfed.core.batches import Work
-from plfed.core.uploads import Uploads
-from plfed.core.weights import PartLike, State, Weights
-from plfed.server.sampling import make_sampler
-from plfed.site.population import Population
-from plfed.site.task import Task, task_of
-from plfed.training.module.drawing import draw_weights
-from plfed.training.module.heads import run_head
+from plfed.core.channels import Channel, DropOuts
+from plfed.core.messages import Backend, DivergenceError, Request, RoundCounter
+from plfed.core.options import Options
+from plfed.core.spec import Task
+from plfed.core.uploads import Uploads, join_replies
+from plfed.core.weights import PartLike, State, Weights, count_bytes, finite_rows, take_rows
+from plfed.server.sampling import PoissonSampler, make_sampler
+from plfed.utils.checks import check_choice
 from plfed.utils.devices import total_memory
 from plfed.utils.seeding import derive_seed, numpy_generator
+
+
+@dataclass
+class _Round:
+    """What the exchanges of a round have come to."""
+
+    exchanges: int = 0
+    figures: Counter[str] = field(default_factory=Counter)
+    visits: Counter[int] = field(default_factory=Counter)
+    diverged: list[int] = field(default_factory=list)
+    stopped: set[int] = field(default_factory=set)
+    sums: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
 
 
 class Server:
@@ -27,86 +45,58 @@ class Server:
         ids: Every client's id.
         sizes: Every client's number of training samples.
         logged: The figures recorded in this round.
+        channels: The server's halves of what the uploads pass through, in order.
+        stopped: The clients that have ended their own training.
+        intact: Whether the state is that of a completed round. A round that fails late cannot be undone.
     """
 
-    def __init__(self, population: Population, exchange: Callable[..., Uploads]) -> None:
-        self._runtime, self._options, self._attackers = population.runtime, population.options, population.attackers
-        self.ids, self.sizes, self._exchange = population.ids, population.sizes, exchange
-        self._central = CentralTraining(population)
-        self._sampler = make_sampler(self._options, len(self.ids))
+    def __init__(self, algorithm: Algorithm, backend: Backend, options: Options) -> None:
+        self._aggregator, self._backend, self._options = algorithm.aggregator, backend, options
+        self.ids, self.sizes, self.rounds, self._round = backend.ids, backend.sizes, RoundCounter(), _Round()
+        self.sampler, self.intact, self.stopped = make_sampler(options, len(self.ids)), True, set[int]()
         self.sampling: Callable[[], np.random.RandomState] = lambda: self.random("sample")
-        self.state: State = {}
+        check_choice("weighting", self._aggregator.weighting, ("samples", "uniform"))
+        loses_clients = self.sampler.rate < 1 or options.dropout_rate or options.on_divergence == "skip"
+        if self._aggregator.needs_everyone and loses_clients:
+            raise ValueError(
+                f"{type(algorithm).__name__} is valid only if every client takes part in every round. Use "
+                "`participation=1`, `dropout_rate=0` and `on_divergence='stop'`."
+            )
+        self.channels: list[Channel] = []
+        if options.dropout_rate:
+            self.channels.append(DropOuts(options.dropout_rate, options.seed, self.ids, self.rounds))
         self.logged: dict[str, float] = {}
+        self.state: State = {}
+        self.state = self._aggregator.initial_state(self)
+        backend.start(None if self.global_model is None else sorted(self.global_model.part.names))
 
-    @property
-    def round(self) -> int:
-        """The round, from 1."""
-        return self._runtime.model.rounds.current
-
-    @property
-    def num_clients(self) -> int:
-        return len(self.ids)
-
-    @property
-    def num_sampled(self) -> int:
-        """How many clients :meth:`sample` gives; under Poisson sampling, about how many it gives on average."""
-        return self._sampler.count
-
-    @property
-    def corrupt_share(self) -> float | None:
-        """The share of all clients that are simulated as corrupt, or ``None`` if that is not simulated."""
-        return None if self._attackers is None else len(self._attackers.clients) / self.num_clients
-
-    @property
-    def initial(self) -> Weights:
-        """The weights that everyone starts from. Clone them before changing them."""
-        return self._runtime.layout.initial
-
-    @property
-    def lr(self) -> Tensor:
-        """The clients' step size η in this round."""
-        return self._runtime.optimizers.lr
-
-    @property
-    def momentum(self) -> float | None:
-        """The clients' momentum in this round; ``None`` unless they run plain SGD whose one momentum starts at rest."""
-        optimizers = self._runtime.optimizers
-        groups = optimizers.template.param_groups
-        if type(optimizers.template) is not torch.optim.SGD or any(g["nesterov"] or g["dampening"] for g in groups):
-            return None
-        momentum, *others = {float(group["momentum"]) for group in groups}
-        return None if others or (momentum and self._options.keep_optimizer_state) else momentum
-
-    @property
-    def epoch_steps(self) -> int:
-        """The steps that an epoch takes, on average over the clients."""
-        return self._runtime.model.trainer.steps_an_epoch
-
-    @property
-    def task(self) -> Task:
-        """The numbers of classes and of features."""
-        return task_of(self._runtime)
-
-    def draw_weights(self, purpose: str, part: PartLike = "all") -> Weights:
-        """Other initial weights, in which each layer of ``part`` that has ``reset_parameters`` is drawn anew."""
-        seed = derive_seed(self._options.seed, "weights", purpose)
-        return draw_weights(self._runtime.model, self.initial.part.resolve(part), seed)
-
-    def head_grad(self, head: Weights, features: Tensor, target: Tensor) -> Tensor:
-        """The gradient of the module's ``loss`` for one ``head``, in eval mode, on ``[size, D]`` features."""
-        model, params = self._runtime.model, head.params.detach().requires_grad_()
-        features = features.unflatten(1, self.task.feature_shape)
-        with torch.enable_grad(), model.rehearsal(), model.evaluating(head):
-            model.bind(head.part.split(params))
-            return torch.autograd.grad(model.module.loss(run_head(model.module, features), target), params)[0]
-
-    def random(self, purpose: str) -> np.random.RandomState:
-        """A generator that depends on the seed, the round and ``purpose`` alone."""
-        return numpy_generator(self._options.seed, self.round, purpose)
-
-    def sample(self) -> list[int]:
-        """This round's clients, drawn uniformly without replacement, or independently under ``ClientPrivacy``."""
-        return self._sampler(self.sampling())
+    def run_round(self, history: list[dict[str, Any]]) -> dict[str, Any]:
+        """Run the round after those of ``history``, and return its figures. All its changes last, or none does."""
+        done = self._round = _Round()
+        before, kept, self.logged = dict(self.state), [dict(channel.state) for channel in self.channels], {}
+        self.rounds.running = True
+        try:
+            self._backend.begin(self.round, history)
+            with torch.no_grad():
+                self._aggregator.run_round(self)
+            if not finite_rows({key: value for key, value in self.state.items() if key == "model"}, 1)[0]:
+                raise DivergenceError(f"The global model is not finite after round {self.round}. Lower its step size.")
+        except BaseException:
+            self.state, self.intact = before, not done.exchanges
+            for channel, state in zip(self.channels, kept, strict=True):
+                channel.state = state
+            self._backend.abort()
+            raise
+        finally:
+            self.rounds.running = False
+        self._backend.commit(list(done.visits))
+        self.rounds.completed, self.stopped = self.rounds.completed + 1, self.stopped | done.stopped
+        figures: dict[str, Any] = {name: done.figures[name] for name in ("bytes_up", "bytes_down")}
+        figures |= {f"train/{name}": done.sums[name] / count for name, count in done.counts.items() if count}
+        figures["trained_samples"] = done.counts["loss"]
+        figures |= {"dropped_clients": done.figures["dropped"]} if self._options.dropout_rate else {}
+        figures |= {"skipped_clients": len(done.diverged)} if self._skips_divergence else {}
+        return figures | self.logged
 
     def exchange(
         self, clients: Sequence[int], message: State, personal: State | None = None, task: str = "local_update"
@@ -115,11 +105,126 @@ class Server:
 
         Some of them may not answer, where drop-outs are simulated or a client diverged and is skipped.
         """
-        return self._exchange([int(client) for client in clients], message, personal or {}, task)
+        request, done = self._request([int(client) for client in clients], message, personal or {}, task), self._round
+        self._backend.submit(request)
+        replies = self._backend.collect()
+        diverged = sorted(client for reply in replies for client in reply.diverged)
+        if diverged and not self._skips_divergence:
+            names = ", ".join(repr(self.ids[client]) for client in diverged[:5])
+            raise DivergenceError(
+                f"In round {self.round}, the update of client {names} is not finite. Lower the learning rate, set "
+                "`gradient_clip_val`, check that client's data, or set `on_divergence='skip'`."
+            )
+        uploads = join_replies(request, replies, self.sizes, self.initial)
+        done.visits.update(uploads.clients)
+        for channel in self.channels:
+            uploads = channel.receive(uploads, message)
+        done.exchanges, done.diverged = done.exchanges + 1, done.diverged + diverged
+        for reply in replies:
+            done.figures["bytes_up"] += reply.nbytes
+            done.stopped.update(reply.stopped)
+            done.sums.update(reply.sums)
+            done.counts.update(reply.counts)
+        return uploads
+
+    def _request(self, clients: list[int], message: State, personal: State, task: str) -> Request:
+        """The request to those of ``clients`` that the channels reach."""
+        done, aggregator = self._round, self._aggregator
+        if len(set(clients)) < len(clients) or not all(0 <= client < len(self.ids) for client in clients):
+            raise ValueError(f"An exchange needs distinct client indices below {len(self.ids)}, not {clients[:10]}.")
+        present, weighting = clients, aggregator.weighting
+        for channel in reversed(self.channels):
+            present, weighting = channel.deliver(present, message, personal, task), channel.weighting or weighting
+        nbytes = len(clients) * count_bytes(message) + count_bytes(personal)
+        done.figures.update(bytes_down=nbytes, dropped=len(clients) - len(present))
+        if personal and present != clients:
+            rows = {client: row for row, client in enumerate(clients)}
+            personal = take_rows(personal, [rows[client] for client in present])
+        asked = self.sampler.count if isinstance(self.sampler, PoissonSampler) else len(clients)
+        uploads = list(aggregator.stacked), list(aggregator.summed), list(aggregator.sparse)
+        visits = dict(done.visits)
+        return Request(self.round, done.exchanges, task, present, visits, message, personal, asked, weighting, *uploads)
+
+    @property
+    def _skips_divergence(self) -> bool:
+        return self._options.on_divergence == "skip" or any(channel.skips_divergence for channel in self.channels)
+
+    @property
+    def diverged(self) -> list[str]:
+        """The clients that were skipped in the last round."""
+        return [self.ids[client] for client in self._round.diverged]
+
+    @property
+    def global_model(self) -> Weights | None:
+        model = self.state.get("model")
+        return model if isinstance(model, Weights) else None
+
+    @property
+    def round(self) -> int:
+        """The round, from 1."""
+        return self.rounds.current
+
+    @property
+    def num_clients(self) -> int:
+        return len(self.ids)
+
+    @property
+    def num_sampled(self) -> int:
+        """How many clients :meth:`sample` gives; under Poisson sampling, about how many it gives on average."""
+        return self.sampler.count
+
+    @property
+    def corrupt_share(self) -> float | None:
+        """The share of all clients that are simulated as corrupt, or ``None`` if that is not simulated."""
+        return None if (count := self._backend.ask("corrupt")) is None else count / self.num_clients
+
+    @property
+    def initial(self) -> Weights:
+        """The weights that everyone starts from. Clone them before changing them."""
+        return self._backend.spec.initial
+
+    @property
+    def lr(self) -> Tensor:
+        """The clients' step size η in this round."""
+        return self._backend.ask("lr")
+
+    @property
+    def momentum(self) -> float | None:
+        """The clients' momentum in this round; ``None`` unless they run plain SGD whose one momentum starts at rest."""
+        return self._backend.ask("momentum")
+
+    @cached_property
+    def epoch_steps(self) -> int:
+        """The steps that an epoch takes, on average over the clients."""
+        is_secret = self._options.privacy is not None and self._options.privacy.hides_clients
+        return 1 if is_secret else round(self._backend.ask("batches") / self.num_clients)
+
+    @cached_property
+    def task(self) -> Task:
+        """The numbers of classes and of features."""
+        return self._backend.ask("task")
+
+    def draw_weights(self, purpose: str, part: PartLike = "all") -> Weights:
+        """Other initial weights, in which each layer of ``part`` that has ``reset_parameters`` is drawn anew."""
+        seed = derive_seed(self._options.seed, "weights", purpose)
+        return self._backend.ask("draw_weights", sorted(self.initial.part.resolve(part).names), seed)
+
+    def head_grad(self, head: Weights, features: Tensor, target: Tensor) -> Tensor:
+        """The gradient of the module's ``loss`` for one ``head``, in eval mode, on ``[size, D]`` features."""
+        return self._backend.ask("head_grad", head, features, target)
+
+    def random(self, purpose: str) -> np.random.RandomState:
+        """A generator that depends on the seed, the round and ``purpose`` alone."""
+        return numpy_generator(self._options.seed, self.round, purpose)
+
+    def sample(self) -> list[int]:
+        """This round's clients, drawn uniformly without replacement, or independently under ``ClientPrivacy``."""
+        return self.sampler(self.sampling())
 
     def fit_pooled(self, start: Weights, work: Work) -> Weights:
         """A copy of ``start`` trained on all clients' samples together. For baselines: no federation can do this."""
-        trained, figures = self._central.fit(start, work, self.state)
+        trained, figures, record = self._backend.ask("fit_pooled", start, work, self.state.get("pooled_record", {}))
+        self.state |= {"pooled_record": record} if record else {}
         self.logged |= figures
         return trained
 

@@ -15,10 +15,11 @@ from torch.nn import functional as F
 from torch.utils.data import Subset
 
 from plfed.core.batches import Batch, Work
+from plfed.core.spec import Task
 from plfed.core.weights import PartLike, State, Weights
 from plfed.site.forward import extract_features
 from plfed.site.inference import Inference, Reading
-from plfed.site.task import Task, count_classes, task_of
+from plfed.site.task import count_classes, task_of
 from plfed.training.batched import Correction, Fit
 from plfed.training.batching.gradients import Outer, multiplied_if_small
 from plfed.training.differentiation import Differentiator

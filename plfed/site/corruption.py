@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset, TensorDataset
 
-from plfed.core.channels import Channel, Transfer
+from plfed.core.channels import Transfer
 from plfed.core.weights import Weights
 from plfed.data import FederatedDataModule
 from plfed.data.samples.batches import TARGET_KEYS
@@ -34,11 +34,10 @@ class Corruption(Configured):
         self.attack = check_choice("attack", attack, ("labels", "noise", "replacement"))
 
 
-class Attackers(Channel):
+class Attackers:
     """The corrupt clients of one run."""
 
     def __init__(self, corruption: Corruption, data: FederatedDataModule, seed: int, initial: Weights) -> None:
-        super().__init__()
         self._initial = initial
         total = len(data.clients.train)
         count = min(int(corruption.fraction * total + 0.5), total - 1)

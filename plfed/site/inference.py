@@ -93,7 +93,7 @@ class Inference:
 
     def refresh_statistics(self, weights: Weights, batches: Iterable[Batch]) -> None:
         """Replace each row's running statistics by their mean over its batches, weighted by size."""
-        slots, module = weights.part.slots, self._model.module
+        slots, module = self._model.layout.slots, self._model.module
         layers: set[Any] = {slots[name].layer for name in weights.buffers}
         norms = {layer for layer in layers if getattr(layer, "track_running_stats", False)}
         momenta, seen = {layer: layer.momentum for layer in norms}, [0] * len(self._ids)

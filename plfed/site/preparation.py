@@ -1,5 +1,6 @@
 """Checks the user's objects, and gets the data and the model ready under the run's seed."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch import Tensor
 from plfed.client import ClientModule, context_of, overrides
 from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
+from plfed.core.options import Options
 from plfed.data import FederatedDataModule
 from plfed.data.samples.batches import split_batch
+from plfed.training.module.binding import BoundModule
 from plfed.training.module.stand_in import TrainerStandIn
-from plfed.utils.frozen_base import copy_module
+from plfed.utils.frozen_base import check_same_base, copy_module
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 
@@ -72,3 +75,32 @@ def _set_up(model: ClientModule, client: str | None, data: FederatedDataModule, 
         model.setup("fit")
         model.configure_model()
     return model if trainer.read_data else None
+
+
+def bind_model(
+    module: ClientModule,
+    data: FederatedDataModule,
+    options: Options,
+    ranks: Ranks,
+    participation: float,
+    movable: Collection[str],
+    initial: dict[str, Tensor] | None,
+) -> BoundModule:
+    """The module for a run, which starts from ``initial`` if that fits, or else from the first rank's weights."""
+    clip_norm, privacy = options.clip_norm, options.privacy
+    if clip_norm is None and not (privacy and privacy.covers_new_clients):  # DP-SGD has its own.
+        clip_norm = getattr(module, "_default_clip", None)
+    trainer = TrainerStandIn(
+        module, data, options.max_rounds, participation, clip_norm, options.accumulate_grad_batches
+    )
+    if privacy and privacy.hides_clients:
+        trainer.steps_an_epoch = 1  # A public number, in place of the average client's.
+    model = BoundModule(trainer, ranks.device, options.precision, movable, options.callbacks)
+    layout = model.layout
+    for base in ranks.gather(layout.base_description) if ranks.size > 1 else ():  # Each rank loads its own.
+        check_same_base(base, layout.base_description)
+    if initial is not None and layout.fits(initial):  # The caller is the one to say how a misfit differs.
+        layout.start_from(initial)
+    elif ranks.size > 1:
+        layout.start_from(ranks.broadcast(layout.values()))
+    return model

@@ -2,46 +2,26 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from plfed.core.algorithm import Algorithm
+from plfed.core.batches import Work
 from plfed.core.lora import lora_layers
+from plfed.core.spec import Task
 from plfed.site.forward import forward_pass
 from plfed.site.inference import head_reading
 from plfed.training.module.heads import HeadWatcher, head_layers
 from plfed.training.runtime import Runtime
 
 
-@dataclass(frozen=True)
-class Task:
-    """What an algorithm may need to know of the model and its data.
-
-    Attributes:
-        classes: The number of logits, if a sample has one class and the head gives a logit for each; otherwise 0.
-        features: The number D of values that enter the head for a sample; 0 if they are not one tensor.
-        feature_shape: The shape in which they enter it.
-        linear_head: Whether the head is one linear layer, so that two heads add up to a third.
-    """
-
-    classes: int
-    features: int
-    feature_shape: tuple[int, ...]
-    linear_head: bool
-
-
-_TASKS: WeakKeyDictionary[Runtime, Task] = WeakKeyDictionary()
-_COUNTS: WeakKeyDictionary[Runtime, dict[str, Tensor]] = WeakKeyDictionary()
-
-
 def task_of(runtime: Runtime) -> Task:
-    if runtime not in _TASKS:
-        _TASKS[runtime] = _inspect(runtime)
-    return _TASKS[runtime]
+    if runtime.task is None:
+        runtime.task = _inspect(runtime)
+    return runtime.task
 
 
 def _inspect(runtime: Runtime) -> Task:
@@ -62,6 +42,24 @@ def _inspect(runtime: Runtime) -> Task:
     if (module.reads_text and len(shape) > 1) or any(lora.b in in_head for lora in lora_layers(runtime.layout.whole)):
         shape = (0,)  # What enters is a sequence of any length, or an adapter's own activations.
     return Task(logits.shape[1] if classifies else 0, math.prod(shape), shape, linear)
+
+
+def check_fit(algorithm: Algorithm, runtime: Runtime) -> None:
+    """Refuse a model that lacks what the algorithm needs, and work by client that leaves out one who trains."""
+    if needs := algorithm.callback.needs:
+        check_needs(type(algorithm).__name__, needs, runtime)
+    if algorithm._refuses_idle_settings:
+        algorithm._check_effect(runtime.layout.initial)
+        if algorithm.callback.plain_steps and not runtime.optimizers.is_plain:
+            raise ValueError(
+                f"{type(algorithm).__name__} is defined by plain gradient steps, and the model's "
+                f"{type(runtime.optimizers.template).__name__} does more. Use SGD without momentum or weight "
+                "decay, at a rate that suits plain SGD, such as `torch.optim.SGD(self.parameters(), lr=0.05)`."
+            )
+    for work in vars(algorithm.callback).values() if algorithm.aggregator._trains_clients else ():
+        if isinstance(work, Work) and work.varies:
+            for client in runtime.loader.data.clients.train:
+                work.for_client(client, 0)
 
 
 def check_needs(name: str, needs: Iterable[str | type], runtime: Runtime) -> None:
@@ -92,7 +90,7 @@ def check_needs(name: str, needs: Iterable[str | type], runtime: Runtime) -> Non
 
 def count_classes(runtime: Runtime, dataset: Any, client: str | None) -> Tensor:
     """A dataset's samples of each class. They are counted once for a ``client``'s whole training data."""
-    known = _COUNTS.setdefault(runtime, {})
+    known = runtime.class_counts
     if client in known:
         return known[client]
     batches = runtime.loader.samples([dataset]).in_order(slice(0, 1), runtime.loader.data.eval_batch_size)

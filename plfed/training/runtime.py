@@ -3,7 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from plfed.core.options import Options
+from plfed.core.spec import Task
 from plfed.data import FederatedDataModule
 from plfed.data.samples.loaders import TRANSFER_HOOKS
 from plfed.training.frozen_features import FrozenFeatures
@@ -19,6 +22,11 @@ class Runtime:
     """Owns a run's model, loader and optimizers. The model must be attached while this is made.
 
     The executors are tried on ``example``, which is one client's training data.
+
+    Attributes:
+        task: What a pass over a sample has shown, once it is asked for.
+        class_counts: Each client's samples of each class, likewise.
+        probes: What each scoring step's output has turned out to hold.
     """
 
     def __init__(
@@ -26,11 +34,21 @@ class Runtime:
         model: BoundModule,
         data: FederatedDataModule,
         example: Any,
-        executor: str,
-        clip_norm: float | None,
-        optimizers: OptimizerFactory,
+        options: Options,
+        plain_steps: bool,
+        strict: bool,
     ) -> None:
-        self.model, self.layout, self.optimizers, self.clip_norm = model, model.layout, optimizers, clip_norm
+        model.prepare(lambda: model.hooks("setup", "fit"))
+        self.model, self.layout, self.clip_norm, executor = (
+            model,
+            model.layout,
+            model.trainer.gradient_clip_val,
+            options.executor,
+        )
+        self.optimizers = optimizers = OptimizerFactory(model, plain_steps, options.keep_optimizer_state, strict)
+        self.task: Task | None = None
+        self.class_counts: dict[str, Tensor] = {}
+        self.probes: dict[str, Any] = {}
         self.loader = BatchLoader(data, model)
         obstacle = _obstacle(model, optimizers, executor)
         self.selector = ExecutorSelector(model, self.loader, example, executor, obstacle)

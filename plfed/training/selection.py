@@ -26,7 +26,6 @@ from plfed.utils.seeding import torch_generator
 
 log = logging.getLogger("plfed")
 
-EXECUTORS = ("auto", "loop", "batched")
 # Bytes in one client's step. Past either, a step is all arithmetic, and batching saves nothing.
 LARGEST_WEIGHTS_ON_CPU = 8_000_000
 LARGEST_ACTIVATIONS_ON_CPU = 3_000_000

@@ -82,7 +82,7 @@ def server_state(trainer, key):
 def client_states(trainer, key):
     """What each client keeps under ``key``; zeros for one that has not been visited."""
     simulation = trainer._simulation
-    records = map(simulation.population.store.get, range(len(simulation.ids)))
+    records = map(simulation.site.visits.store.get, range(len(simulation.ids)))
     return np.stack([np.zeros(2) if record is None else record[key].numpy() for record in records])
 
 

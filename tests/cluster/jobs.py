@@ -58,7 +58,7 @@ def signalled(number, target, options, run_dir="run"):
     def step(module):
         if rank() == target:
             signal.raise_signal(number)
-        while not fitted._simulation.interruption.should_stop():
+        while not fitted._simulation.site.interruption.should_stop():
             time.sleep(0.01)
 
     fitted = trainer(6, run_dir, **options)
@@ -72,7 +72,7 @@ def idle_rank_signalled():
     def step(module):
         time.sleep(0.2)
         os.kill(int(Path("pid-1").read_text()), signal.SIGTERM)
-        while not fitted._simulation.interruption.should_stop():
+        while not fitted._simulation.site.interruption.should_stop():
             time.sleep(0.01)
 
     fitted = trainer(6, devices=2, participation=0.2)

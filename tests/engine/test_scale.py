@@ -18,7 +18,7 @@ from tests.engine.support import Net, assert_close, convolutional, datasets, fed
 @pytest.mark.parametrize("population", [50, 500])
 def test_fedrep_stores_heads_alone_and_only_for_clients_that_it_visited(population):
     trainer = fit(Net(), federation([2] * population), FedRep(head_epochs=1), 1, participation=10 / population)
-    store = trainer._simulation.population.store
+    store = trainer._simulation.site.visits.store
     assert [record_bytes(store.get(client)) for client in store.owners] == [
         (6 * 3 + 3 + 2) * 8
     ] * 10  # And two counts of steps.
@@ -50,7 +50,7 @@ def test_a_round_reads_only_its_own_clients():
 def test_sampling_is_uniform_without_replacement():
     trainer = fit(Net(), federation([1] * 10), FedAvg(), 0, participation=0.3)
     simulation, counts = trainer._simulation, Counter()
-    for simulation.model.rounds.completed in range(3000):
+    for simulation.server.rounds.completed in range(3000):
         counts.update(sample := simulation.server.sample())
         assert len(set(sample)) == 3
     assert all(abs(counts[client] - 900) < 4 * (3000 * 0.3 * 0.7) ** 0.5 for client in range(10))

@@ -128,7 +128,7 @@ def test_corrupt_clients_do_not_learn_how_many_were_sampled():
     }
     model = Net(nn.Linear(4, 1), nn.Linear(1, 3, bias=False))
     trainer = fit(model, data, a.Algorithm(client, a.Averaging("head")), 6, participation=0.25, **options)
-    corrupt = trainer._simulation.attackers.clients
+    corrupt = trainer._simulation.site.attackers.clients
     assert any(len(rows) != 2 and corrupt & set(rows) for rows in client.seen.values())
     total = sum(2 if row in corrupt else 1 for rows in client.seen.values() for row in rows)
     assert (point(trainer) - model.head.weight.flatten()).tolist() == pytest.approx([total / 2] * 3)

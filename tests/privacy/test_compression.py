@@ -89,7 +89,7 @@ def test_what_was_sent_and_the_residual_add_up_to_the_updates(compress):
     """A round in which the client drops out leaves its residual alone."""
     trainer = push(table := updates(12, 1, 10), 12, compression=compress, dropout_rate=0.3)
     answered = [round - 1 for round in trainer.algorithm.callback.seen]
-    residual = trainer._simulation.population.store.get(0)["_channel/residual/model"]
+    residual = trainer._simulation.site.visits.store.get(0)["_channel/residual/model"]
     assert 0 < len(answered) < 12 and residual.any()
     assert_close(point(trainer) + residual, table[answered].sum((0, 1)))
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from plfed.client import ClientModule, RoundCounter, check_before_training, context_of, is_lightning_module
+from plfed.client import ClientModule, check_before_training, context_of, is_lightning_module
+from plfed.core.messages import RoundCounter
 from plfed.core.precision import Precision
 from plfed.core.weights import Part, Weights
 from plfed.training.module.hooks import Hooks
@@ -53,7 +54,7 @@ class BoundModule(ModuleTensors):
         self.precision = precision.for_weights(self.layout.dtype, self.layout.base.values())
         self.hooks = trainer.hooks = Hooks(self.module, trainer, callbacks)
         self.modes, self.attachments = Modes(self.module, self.layout, self.own), 0
-        self.single_threaded = self.keeps_state = self.keeps_scores = False
+        self.single_threaded = self.keeps_state = self.keeps_scores = self._is_attached = False
         self._layers: list[Any] = list(self.module.modules())
         self._norms = [layer for layer in self._layers if isinstance(layer, BatchNorm)]
         self._trainable = self._trainable_names()
@@ -63,8 +64,13 @@ class BoundModule(ModuleTensors):
     @contextmanager
     def attached(self) -> Iterator[None]:
         """Borrow the module, and the global random generators, for the length of the block."""
+        if self._is_attached:
+            yield
+            return
         with preserved_rng(self.device), torch.no_grad(), ExitStack() as restore:
             self._check_unchanged()
+            self._is_attached = True
+            restore.callback(setattr, self, "_is_attached", False)
             restore.enter_context(one_thread() if self.single_threaded else nullcontext())
             restore.enter_context(self.borrowed())
             self.modes.begin()

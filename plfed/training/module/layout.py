@@ -1,7 +1,7 @@
 """Finds a module's tensors, and decides which are trained, which follow a part and which are constant."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -10,9 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from plfed.client import ClientModule, overrides
+from plfed.core.lora import lora_traits
 from plfed.core.weights import Part, Slot, Weights
 from plfed.utils.frozen_base import FrozenBase
 from plfed.utils.internals import buffer_table, parameter_table
+
+
+@dataclass(frozen=True)
+class PlacedSlot(Slot):
+    """A slot with its ``layer``, and every place in the module that refers to its tensor."""
+
+    layer: nn.Module
+    places: tuple[tuple[dict[str, Any], str], ...]
 
 
 class Layout:
@@ -50,7 +59,8 @@ class Layout:
         found.sort(key=lambda pair: pair[0].side != "body")
         self.slots = {slot.name: slot for slot, _ in found}
         self._names = {key: keys[id(value)] for key, value in self._template.items()}
-        self.whole = Part(self.slots, self.slots, {})
+        plain = {name: Slot(name, s.kind, s.side, s.shape, s.traits) for name, s in self.slots.items()}
+        self.whole = Part.whole(plain, lambda test: [name for name, slot in self.slots.items() if test(slot.layer)])
         if not self.whole.params:
             raise ValueError(f"{type(module).__name__} has nothing to train. Unfreeze its head, at least.")
 
@@ -110,7 +120,7 @@ def _is_frozen(layer: nn.Module) -> bool:
     return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
 
 
-def _as_movable(slot: Slot, tensor: Tensor, movable: Collection[str], dtype: torch.dtype | None) -> Slot:
+def _as_movable(slot: PlacedSlot, tensor: Tensor, movable: Collection[str], dtype: torch.dtype | None) -> PlacedSlot:
     if slot.kind != "constant" or not any(fnmatchcase(slot.name, pattern) for pattern in movable):
         return slot
     if dtype is None and tensor.dtype not in (torch.float32, torch.float64):
@@ -133,7 +143,7 @@ def _walk(module: ClientModule) -> Iterator[tuple[str, nn.Module, str | None]]:
         yield path, layer, sides[path]
 
 
-def _find_slots(module: ClientModule, keys: dict[int, str], frozen: Collection[int]) -> list[tuple[Slot, Tensor]]:
+def _find_slots(module: ClientModule, keys: dict[int, str], frozen: Collection[int]) -> list[tuple[PlacedSlot, Tensor]]:
     uses: dict[int, list[tuple[str, nn.Module, str | None, dict[str, Any], str]]] = {}
     ancestors: dict[str, tuple[nn.Module, ...]] = {}
     for path, layer, side in _walk(module):
@@ -145,7 +155,7 @@ def _find_slots(module: ClientModule, keys: dict[int, str], frozen: Collection[i
                         (f"{path}.{attribute}".lstrip("."), layer, side, table, attribute)
                     )
 
-    slots: list[tuple[Slot, Tensor]] = []
+    slots: list[tuple[PlacedSlot, Tensor]] = []
     for identity, found in uses.items():
         path, layer, _, table, attribute = found[0]
         tensor, name = table[attribute], keys.get(identity, path)
@@ -167,6 +177,7 @@ def _find_slots(module: ClientModule, keys: dict[int, str], frozen: Collection[i
                 "Untie them, or put both in one part."
             )
         places = tuple((table, attribute) for _, _, _, table, attribute in found)
-        around = ancestors[path.rpartition(".")[0]][:-1]
-        slots.append((Slot(name, kind, next(iter(sides), None), tensor.shape, layer, places, around), tensor))
+        traits = {"class": type(layer).__name__, "tracks": bool(getattr(layer, "track_running_stats", False))}
+        traits |= lora_traits(name, ancestors[path.rpartition(".")[0]])
+        slots.append((PlacedSlot(name, kind, next(iter(sides), None), tensor.shape, traits, layer, places), tensor))
     return slots

@@ -46,7 +46,7 @@ class Modes:
         self._module.train()
         frozen = {inner for layer in self._layout.frozen_layers for inner in layer.modules()} | self._outside(part)
         statistics = {
-            slot.layer for slot in part.slots.values() if slot.kind == "buffer" and slot.name not in part.names
+            slot.layer for slot in self._layout.slots.values() if slot.kind == "buffer" and slot.name not in part.names
         }
         chosen = {self._layers[index]: mode for index, mode in self._own.get("modes", {}).items()}
         kept = {layer for layer in self._kept | chosen.keys() if not chosen.get(layer, False)}

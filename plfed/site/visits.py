@@ -1,4 +1,4 @@
-"""All the clients of a run: who they are, where their state is, and how they become cohorts."""
+"""How a site's clients become cohorts, and how what they change returns to their records."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -55,7 +55,7 @@ class Visit:
     stopped: bool = False
 
 
-class Population:
+class Visits:
     """Builds cohorts from stored records, and stages what they changed. Clients are known by their index."""
 
     def __init__(
@@ -146,7 +146,7 @@ class Population:
         assigned = self.ranks.balance([client for client in clients if client not in owners], self.sizes.__getitem__)
         return [client for client in clients if owners.get(client, assigned.get(client)) == self.ranks.rank]
 
-    def visit(
+    def each(
         self, clients: Sequence[int], visits: Mapping[int, int] | None, work: Callable[[Visit], T]
     ) -> Iterator[tuple[Visit, T]]:
         """Do ``work`` for ``clients``, a cohort at a time. Where that falls back, it is repeated in a plainer way.
@@ -195,7 +195,7 @@ class Population:
         keys = [
             (self.options.seed, self.runtime.model.rounds.current, *key) for key in zip(ids, occasions, strict=True)
         ]
-        return ids, [self._training_data(client) for client in members], keys
+        return ids, [self.training_data(client) for client in members], keys
 
     def _open(self, members: list[int], visits: Mapping[int, int] | None) -> Visit:
         runtime, records = self.runtime, [self._record(client) for client in members]
@@ -305,7 +305,7 @@ class Population:
         state = unpack(record, OPTIMIZERS, self.runtime.layout.whole) if OPTIMIZERS in record else {}
         return tree_map_only(Tensor, lambda t: upload(t, self.runtime.model.device) if t.dim() else t, state)
 
-    def _training_data(self, client: int) -> Any:
+    def training_data(self, client: int) -> Any:
         if self.attackers is not None and client in self.attackers.clients:
             return self.attackers.poison(self.ids[client], self._datasets[client])
         return self._datasets[client]
