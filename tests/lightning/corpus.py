@@ -428,8 +428,6 @@ class Detector(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-CORPUS = [
-    kind
-    for kind in list(globals().values())
-    if isinstance(kind, type) and kind.__module__ == __name__ and hasattr(kind, "automatic_optimization")
-]
+def modules_in(source):
+    kinds = [kind for kind in vars(source).values() if isinstance(kind, type) and kind.__module__ == source.__name__]
+    return [kind for kind in kinds if hasattr(kind, "automatic_optimization")]

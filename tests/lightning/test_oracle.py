@@ -1,90 +1,59 @@
-"""With one client, R rounds give the weights and the logged scores of Lightning's own trainer after R epochs."""
+"""Under Local, R rounds give each client the weights and logged scores of Lightning's own trainer after R epochs."""
 
-import random
-
-import lightning
-import numpy as np
 import pytest
-import pytorch_lightning
 import torch
-from torch.utils.data import DataLoader
 
-from plfed import FederatedDataModule, FederatedTrainer
-from plfed.algorithms import Local
+from plfed import FederatedTrainer
+from plfed.algorithms import FedAvg, Local
 from plfed.models import SplitModel
-from plfed.utils.seeding import derive_seed
-from tests.lightning.corpus import CORPUS, GradientHooks, OneCycle, PlateauAndDecay, WarmUpByStep
+from tests.lightning import corpus, stateful
+from tests.lightning.oracle import assert_as_in_lightning, by_plfed, federation, make
 
-EPOCHS = 4
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def in_float64():
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
-
-
-def make(kind):
-    torch.manual_seed(0)
-    module = kind()
-    collate = getattr(module, "collate", None)
-    return module, *(DataLoader(module.samples(count), 5, collate_fn=collate) for count in (23, 12))
-
-
-def by_lightning(kind, clip=None):
-    """Only the seed of each step is plfed's, so that both draw the same numbers."""
-    module, train, val = make(kind)
-    package = lightning if isinstance(module, lightning.LightningModule) else pytorch_lightning
-
-    class SeedsEachStep(package.Callback):
-        def on_train_batch_start(self, trainer, module, batch, index):
-            seed = derive_seed(derive_seed(0, trainer.current_epoch + 1, "only", 0, "train"), 0, index, "step")
-            torch.manual_seed(seed)
-            np.random.seed(seed % 2**32)
-            random.seed(seed)
-
-    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "num_sanity_val_steps": 0}
-    options |= {"enable_model_summary": False, "accelerator": "cpu", "gradient_clip_val": clip}
-    trainer = package.Trainer(max_epochs=EPOCHS, callbacks=SeedsEachStep(), **options)
-    trainer.fit(module, train, val)
-    return module.state_dict(), trainer.callback_metrics
-
-
-def by_plfed(kind, rounds=EPOCHS, ckpt_path=None, **options):
-    module, train, val = make(kind)
-    trainer = FederatedTrainer(rounds, accelerator="cpu", keep_optimizer_state=True, **options)
-    data = FederatedDataModule.from_clients({"only": train}, {"only": val})
-    trainer.fit(SplitModel(module), data, Local(), ckpt_path=ckpt_path)
-    return trainer
-
-
-def assert_same(trainer, expected):
-    weights, scores = expected
-    torch.testing.assert_close(trainer.client_state_dict("only"), dict(weights), rtol=0, atol=1e-9)
-    for name, value in scores.items():
-        found = trainer.history[-1][("val/personal/" if name.startswith("val") else "train/") + name]
-        assert found == pytest.approx(float(value), rel=0, abs=1e-9), name
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("in_float64")]
+STATEFUL = corpus.modules_in(stateful)
+CORPUS = corpus.modules_in(corpus) + STATEFUL
 
 
 def test_the_corpus_is_large():
-    assert len(CORPUS) >= 25
+    assert len(CORPUS) >= 50
 
 
 @pytest.mark.parametrize("kind", CORPUS)
 def test_a_module_trains_and_logs_as_in_lightning(kind):
-    expected = by_lightning(kind)
-    for executor in ("auto", "loop"):
-        assert_same(by_plfed(kind, executor=executor, barebones=True), expected)
+    assert_as_in_lightning(by_plfed(kind, executor="loop"), kind)
+    assert_as_in_lightning(by_plfed(kind, executor="auto", resumed=True), kind)
 
 
-@pytest.mark.parametrize("kind", [CORPUS[0], OneCycle])
+@pytest.mark.parametrize("kind", [corpus.Plain, corpus.OneCycle])
 def test_the_trainers_clipping_is_lightnings(kind):
-    assert_same(by_plfed(kind, gradient_clip_val=0.1, barebones=True), by_lightning(kind, clip=0.1))
+    assert_as_in_lightning(by_plfed(kind, gradient_clip_val=0.1), kind, gradient_clip_val=0.1)
 
 
-@pytest.mark.parametrize("kind", [WarmUpByStep, PlateauAndDecay, GradientHooks])
-def test_a_resumed_run_goes_on_with_each_clients_schedule(kind):
-    by_plfed(kind, 2, run_dir="run", enable_progress_bar=False)
-    assert_same(by_plfed(kind, ckpt_path="last", run_dir="run", enable_progress_bar=False), by_lightning(kind))
+@pytest.mark.parametrize("kind", [corpus.Plain, corpus.OneCycle, corpus.OptimizerHook, corpus.AnnealsByStep])
+def test_gradients_accumulate_as_in_lightning_with_a_ragged_last_batch(kind):
+    assert_as_in_lightning(by_plfed(kind, accumulate_grad_batches=3, resumed=True), kind, accumulate_grad_batches=3)
+
+
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(STATEFUL, 1)))
+def test_one_clients_data_reaches_no_other(seed, kind):
+    """The module serves both runs, so it must also be left as it was."""
+    module, changed, found = make(kind), "abc"[seed % 3], []
+    for data in (federation(kind), federation(kind, **{changed: seed})):
+        trainer = FederatedTrainer(3, seed=seed, accelerator="cpu", barebones=True)
+        trainer.fit(SplitModel(module), data, Local())
+        found.append(dict(trainer.client_state_dicts()))
+    first, second = (models.pop(changed) for models in found)
+    assert any(not torch.equal(first[key], second[key]) for key in first)
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_the_given_module_is_left_as_it_was(kind):
+    def contents(module):
+        attributes = {key: repr(value) for key, value in vars(module).items() if not key.startswith("_")}
+        tensors = [(own.tolist(), own.requires_grad, own.grad) for own in (*module.parameters(), *module.buffers())]
+        return attributes, tensors, [layer.training for layer in module.modules()]
+
+    before = contents(module := make(kind))
+    FederatedTrainer(2, accelerator="cpu", barebones=True).fit(SplitModel(module), federation(kind), FedAvg())
+    assert contents(module) == before

@@ -111,7 +111,8 @@ class ClientOptimizers:
         saved |= {"changes": any(changes) and changes, "rounds": self._progress.schedules and len(factory.history)}
         if self._lent is not None:
             saved["attributes"] = encode(self._lent[2].changes(), self._lent[2])
-        if factory.keep_state and not model.module.automatic_optimization:
+        if factory.keep_state and not (model.module.automatic_optimization or model.trainer.validates):
+            # Lightning drops the gradients before it validates.
             saved["gradients"] = {name: p.grad.to_dense() for p, name in names.items() if p.grad is not None}
         metrics = {position: saved_metric(own) for position, own in enumerate(model.metrics) if own.update_called}
         for key, value in (("metrics", metrics), (f"{slot}:progress", {k: v for k, v in saved.items() if v})):
