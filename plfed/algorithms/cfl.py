@@ -100,6 +100,8 @@ class CFL(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
+    reveals = ("statistics",)
+
     def __init__(
         self,
         eps1: float = 0.4,

@@ -85,6 +85,8 @@ class FedALA(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
+    reveals = ("personal",)
+
     def __init__(
         self,
         ala_lr: float = 1.0,

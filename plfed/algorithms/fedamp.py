@@ -92,6 +92,8 @@ class FedAMP(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
+    reveals = ("personal",)
+
     def __init__(
         self,
         lam: float = 0.01,

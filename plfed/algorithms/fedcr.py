@@ -100,6 +100,8 @@ class FedCR(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
+    reveals = ("statistics",)
+
     def __init__(
         self,
         kl_weight: float = 1e-4,

@@ -114,6 +114,8 @@ class FedFomo(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
+    reveals = ("personal",)
+
     def __init__(
         self, models: int = 5, held_out: float = 0.2, epochs: Amount | None = None, steps: Amount | None = None
     ) -> None:

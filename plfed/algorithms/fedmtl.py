@@ -74,6 +74,8 @@ class FedMTL(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
+    reveals = ("personal",)
+
     def __init__(
         self,
         gamma: float | None = None,

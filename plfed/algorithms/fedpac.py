@@ -111,6 +111,8 @@ class FedPAC(Algorithm):
         steps: Local steps for the body, in place of epochs.
     """
 
+    reveals = ("personal", "statistics")
+
     def __init__(
         self, lam: float = 1.0, head_lr: float = 0.1, epochs: Amount | None = None, steps: Amount | None = None
     ) -> None:

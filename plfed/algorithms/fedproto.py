@@ -114,6 +114,8 @@ class FedProto(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
+    reveals = ("statistics",)
+
     def __init__(
         self,
         lam: float = 1.0,

@@ -166,6 +166,8 @@ class FPFC(Algorithm):
         steps: Local steps a round (default 10).
     """
 
+    reveals = ("personal",)
+
     def __init__(
         self,
         lam: float = 0.6,

@@ -95,6 +95,8 @@ class IFCA(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
+    reveals = ("statistics",)
+
     def __init__(
         self,
         clusters: int = 4,

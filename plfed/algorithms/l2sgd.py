@@ -17,6 +17,7 @@ from plfed.utils.checks import check_range
 
 
 class L2SGDClient(ClientCallback):
+    tasks = ("local_update", "mix")
     plain_steps = True
 
     def __init__(self, lam: float) -> None:
@@ -87,6 +88,8 @@ class L2SGD(Algorithm):
         lam: The penalty λ; 0 is Local.
         p: The probability of a mixing step. The default gives an epoch of local steps a round, on average.
     """
+
+    reveals = ("personal",)
 
     def __init__(self, lam: float = 0.1, p: float | None = None) -> None:
         super().__init__(L2SGDClient(check_range("lam", lam)), L2SGDServer(lam, p))

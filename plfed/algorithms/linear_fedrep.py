@@ -44,6 +44,7 @@ def least_squares(features: Tensor, y: Tensor) -> Tensor:
 
 
 class LinearFedRepClient(ClientCallback):
+    tasks = ("local_update", "moments", "descend")
     privacy_levels = ("client",)
     plain_steps = True
 
@@ -155,6 +156,8 @@ class LinearFedRep(Algorithm):
         reducer: Combines the updates (default: the mean, uniform).
         server_optimizer: Applies the combined update with a torch optimizer.
     """
+
+    reveals = ("statistics",)
 
     def __init__(
         self,

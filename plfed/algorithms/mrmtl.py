@@ -55,6 +55,8 @@ class MRMTL(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
+    reveals = ("personal",)
+
     def __init__(
         self,
         lam: float = 0.1,

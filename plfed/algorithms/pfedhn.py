@@ -126,6 +126,8 @@ class PFedHN(Algorithm):
         server_optimizer: A torch optimizer for the server, in place of that SGD.
     """
 
+    reveals = ("personal",)
+
     def __init__(
         self,
         server_lr: float = 0.01,

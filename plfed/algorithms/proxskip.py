@@ -17,6 +17,7 @@ from plfed.utils.checks import check_range
 
 
 class ProxSkipClient(ClientCallback):
+    tasks = ("local_update", "synchronize")
     plain_steps = True
 
     def initial_state(self, model: Weights) -> State:

@@ -46,6 +46,8 @@ class QFedAvg(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
+    reveals = ("statistics",)
+
     def __init__(
         self,
         q: float = 0.1,

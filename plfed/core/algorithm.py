@@ -42,9 +42,11 @@ class ClientCallback(Configured, ABC):
             class of which the model must be an instance.
         privacy_levels: The kinds of privacy that the rule keeps intact, of ``"client"`` and ``"sample"``. Each class
             declares its own, as a subclass does not inherit them.
+        tasks: The methods that the server may ask a real site to run.
     """
 
     plain_steps = False
+    tasks: Collection[str] = ("local_update",)
     needs: Collection[str | type] = ()
     privacy_levels: Collection[str] = ()
 
@@ -150,9 +152,12 @@ class Algorithm(Configured):
 
     Attributes:
         moves_frozen: Patterns of the names of frozen parameters that the server changes. They count as buffers.
+        reveals: What a real site sends beyond shared weights, of ``"personal"`` parts and ``"statistics"``. A class of
+            your own counts as revealing both, until it declares this itself.
     """
 
     moves_frozen: Collection[str] = ()
+    reveals: Collection[str] = ()
     _adapts_unvisited = _refuses_idle_settings = True
 
     def __init__(self, callback: ClientCallback, aggregator: Aggregator) -> None:

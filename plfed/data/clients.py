@@ -69,3 +69,10 @@ def naming_shapes(data: Any) -> Iterator[None]:
             raise
         found = ", ".join(f"{shapes} in {holder}" for shapes, holder in list(holders.items())[:4])
         raise ValueError(f"{error}. The clients' samples differ in shape: {found}. Give all the same shape.") from error
+
+
+def ids_at(site: str | None, clients: Clients) -> list[str]:
+    """All clients that train; or at a real ``site``, that one alone."""
+    if site is not None and site not in clients.train:
+        raise ValueError(f"The kit is for {site!r}, but the data's clients are {list(clients.train)[:5]}. Match them.")
+    return list(clients.train) if site is None else [site]

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from plfed.data.clients import Clients, Datasets, check_clients, only, outside_sites
+from plfed.data.clients import Clients, Datasets, check_clients, ids_at, only, outside_sites
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
@@ -72,6 +72,7 @@ class FederatedDataModule(LightningDataModule, Configured):
     num_classes: int | None = None
     window_gap: int | None = None
     raw_text = False
+    site: str | None = None  # At a real site, the one client whose samples are used.
     _rules = CURRENT_RULES
     _has_rules = False  # Whether the source heeds the version of the reading rules, and keeps it in its state.
     _reopened = False
@@ -225,7 +226,7 @@ class FederatedDataModule(LightningDataModule, Configured):
             loaded = self._adopt(unpack_loaders([loaded.train, loaded.val, loaded.test], self.collate_fn, {}))
         if self._matches_classes and (matched := match_classes(loaded)):
             loaded, self.class_names = matched
-        ids = sorted(loaded.train, key=natural_key)
+        ids = sorted(ids_at(self.site, loaded), key=natural_key)
         held = set(self.choose_newcomers(ids))
         if len(held) == len(ids):
             raise ValueError(f"`new_clients` holds out all {len(ids)} clients. Leave at least one to train.")

@@ -276,12 +276,12 @@ class Table(EncodedDataModule):
             part = sheet.take(rows)
             return read_owners(part, part.columns[column_key(self.client_column)], self.encoder.values)
         if self.client_column is None and not Path(self.path).expanduser().is_dir():
-            if isinstance(self.partition, Natural):
+            if isinstance(self.partition, Natural) and self.site is None:
                 raise ValueError(
                     f"Nothing says whose the rows of {self.path} are. Set `client_column`, give a folder with a file a "
                     "client, or deal the rows with a `partition` such as IID or Dirichlet."
                 )
-            return None
+            return None if self.site is None else [self.site] * len(sources)
         if self.client_column is None and all(file.owner is not None for file in files.values()):
             return np.array([file.owner for file in sheet.files], dtype=object)[sources].tolist()
         if isinstance(self.partition, Natural):

@@ -1,0 +1,78 @@
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from plfed.sites.kits import Kit, make_kits
+from plfed.sites.link import JOINED, LEFT, OVERSIZED, Link
+from tests.sites.network import ADDRESS, End, on_loopback_alone
+
+
+def echo(folder):
+    link = Link(Kit(Path(folder), "client"))
+    link.check_server()
+    while True:
+        if isinstance(data := link.receive(60)[1], bytes):
+            link.send("server", data[::-1])
+
+
+def serve():
+    link = Link(Kit(Path("kits/server"), "server"))
+    Path("up").touch()
+    assert {link.receive(60), link.receive(60)} == {("north", JOINED), ("south", JOINED)}
+    for site in ("north", "south"):
+        link.send(site, b"ab" * 2**20)
+        assert link.receive(60) == (site, b"ba" * 2**20)
+    Path("exchanged").touch()
+    assert [link.receive(60), link.receive(60)] == [("north", LEFT), ("north", JOINED)]
+    link.send("north", b"again")
+    assert link.receive(60) == ("north", b"niaga")
+    link.limit = 4
+    link.send("south", b"large")
+    assert link.receive(60) == ("south", OVERSIZED)
+
+
+def pose_as(name, folder):
+    kit = Kit(Path(folder), "client")
+    kit.name, kit.credentials["ca_cert"] = name, "kits/server/rootCA.pem"
+    assert not isinstance(Link(kit).receive(60)[1], bytes)
+
+
+def exchange():
+    from tests.cluster.forks import wait_until
+
+    make_kits(ADDRESS, ["north", "south"], Path("kits"))
+    make_kits(ADDRESS, ["west"], Path("others"))
+    server = End("server", serve)
+    wait_until(lambda: Path("up").exists() or server.poll() is not None)
+    End("mixed", pose_as, "west", "others/west")  # The server sees neither of these two join.
+    End("renamed", pose_as, "west", "kits/north")
+    foreign = End("foreign", echo, "others/west")
+    assert foreign.wait() == 1 and "has a certificate that this kit does not accept" in foreign.output
+    north, _ = End("north", echo, "kits/north"), End("south", echo, "kits/south")
+    wait_until(lambda: Path("exchanged").exists() or server.poll() is not None)
+    north.kill()
+    End("north", echo, "kits/north")
+    assert server.wait() == 0, server.output
+
+    assert stat.S_IMODE(Path("kits/north/client.key").stat().st_mode) == 0o600
+    assert sorted(path.name for path in Path("kits").rglob("*.key")) == ["client.key", "client.key", "server.key"]
+    shutil.copy("others/west/client.crt", "kits/south")
+    with pytest.raises(ValueError, match="another authority's certificate"):
+        Kit(Path("kits/south"), "client")
+    with pytest.raises(FileNotFoundError, match="Give a site's folder"):
+        Kit(Path("kits/server"), "client")
+    for address, sites, message in [
+        ("host", ["a"], "is no address"),
+        (ADDRESS, ["../a"], "cannot be a site's name"),
+        (ADDRESS, ["a", "A"], "Name each site once"),
+        (ADDRESS, ["server"], "Name each site once"),
+        (ADDRESS, ["a"], "is not empty"),
+    ]:
+        with pytest.raises((ValueError, FileExistsError), match=message):
+            make_kits(address, sites, Path("kits"))
+
+
+def test_sites_exchange_bytes_and_come_back_and_no_other_certificate_is_let_in():
+    on_loopback_alone(exchange)
