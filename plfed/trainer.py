@@ -55,7 +55,8 @@ class FederatedTrainer(RunView):
         precision: ``32-true``, ``64-true``, ``bf16-mixed`` or ``16-mixed``. A float64 model stays in float64.
         executor: ``loop`` runs one client at a time and ``batched`` many at once; ``auto`` batches where that is exact
             and faster.
-        gradient_clip_val: The largest norm of a client's gradient, before an algorithm corrects it.
+        gradient_clip_val: The largest norm of a client's gradient, before an algorithm corrects it; 0 is no limit.
+            By default only a ready model's regression on standardised targets has one, of 2.
         check_val_every_n_rounds: How often to validate, if there is validation data; ``None`` never does.
         test_last_n_rounds: Also score the test data in this many final rounds, and report their mean as ``test_last``.
         run_dir: The run's folder. The default is a new one under ``runs/``.

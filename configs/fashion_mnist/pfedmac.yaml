@@ -11,7 +11,7 @@ data:
     val_fraction: 0.1
 algorithm:
   class_path: PFedMac
-  init_args: {lam: 0.01, inner_steps: 1, inner_lr: 0.1, outer_rate: 0.1, steps: 10}
+  init_args: {lam: 0.01, inner_steps: 1, inner_lr: 0.1, outer_rate: 0.1, ridge: 0, steps: 10}
 trainer:
   max_rounds: 100
   participation: 0.1

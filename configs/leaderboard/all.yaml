@@ -55,7 +55,7 @@ algorithms:
   - MRMTL: {lam: 0.1}
   - APFL: {alpha: 0.75, adaptive: false}
   - PFedMe: {lam: 15, inner_steps: 3, inner_lr: 0.03, server_lr: 2, steps: 5}
-  - PFedMac: {lam: 0.01, inner_steps: 1, outer_rate: 0.1, steps: 10}
+  - PFedMac: {lam: 0.01, inner_steps: 1, outer_rate: 0.1, ridge: 0, steps: 10}
   - {algorithm: {class_path: L2SGD, init_args: {lam: 0.5, p: 0.2}}, trainer: *everyone}
   - FML: {alpha: 0.5, beta: 0.5}
   - PFedHN: {hidden: [100, 100, 20, 20], steps: 10}

@@ -78,7 +78,7 @@ class PFedMac(Algorithm):
         J times:  v ← soft(v − η_p [g(v; D) − λ w_k + ν v], η_p γ)
         w_k ← w_k − ρ (w_k − v)
 
-    At ν = 0, the published method, the inner problem often has no minimum, so λ is small. ν = λ with ρ = ηλ is pFedMe.
+    ν = 0 with ρ = ηλ is the published method, whose inner problem often has no minimum. ν = λ with ρ = ηλ is pFedMe.
 
     Li et al., "Personalized Federated Learning via Maximizing Correlation with Sparse and Hierarchical Extensions",
     2021. The ridge, the soft threshold and the rule for the three levels are plfed's own reading.
@@ -88,7 +88,7 @@ class PFedMac(Algorithm):
         inner_steps: The steps J on each batch.
         inner_lr: Their size η_p.
         server_lr: The server's step β.
-        ridge: The ridge ν.
+        ridge: The ridge ν. The default is λ, below which the weights grow in every round; or 0 if ρ is the paper's.
         l1: The weight γ of the ℓ1 term, which gives exact zeros.
         edges: The number of edge servers between the clients and the cloud, if any.
         edge_rounds: The rounds that each edge runs in one round of the cloud.
@@ -106,7 +106,7 @@ class PFedMac(Algorithm):
         inner_steps: int = 5,
         inner_lr: float = 0.05,
         server_lr: float = 1.0,
-        ridge: float = 0.0,
+        ridge: float | None = None,
         l1: float = 0.0,
         edges: int | None = None,
         edge_rounds: int = 1,
@@ -117,6 +117,8 @@ class PFedMac(Algorithm):
         server_optimizer: ServerOptimizer | None = None,
         outer_rate: float | None = 0.1,
     ) -> None:
+        if ridge is None:
+            ridge = 0.0 if outer_rate is None else lam
         client = PFedMacClient(
             Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, ridge, l1, outer_rate
         )

@@ -60,6 +60,7 @@ CHANGED = (
     Changed("Local", "everyone", was=None, now=True, revision=2),
     Changed("FedAMP", "lam", was=0.1, now=0.01, revision=2),
     Changed("PFedMac", "outer_rate", was=None, now=0.1, revision=2),
+    Changed("PFedMac", "ridge", was=0.0, now=None, revision=2),
     Changed("ProxSkip L2SGD", "p", was=0.2, now=None, revision=2),
     Changed("Algorithm", "_adapts_unvisited", was=False, now=True, revision=2),
     Changed("Algorithm", "_refuses_idle_settings", was=False, now=True, revision=2),

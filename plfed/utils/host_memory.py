@@ -1,6 +1,7 @@
 """How much of the host's memory this process's job may use before it is killed."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -14,12 +15,14 @@ _SLURM_LIMITS = {
     "SLURM_MEM_PER_CPU": "SLURM_CPUS_ON_NODE",
     "SLURM_MEM_PER_GPU": "SLURM_GPUS_ON_NODE",
 }
+OWN_LIMITS = Path("/proc/self/limits")
 
 
 def host_memory() -> int:
-    """The bytes of this node that the job has: the least of the machine's, its cgroups' and SLURM's."""
+    """The bytes of this node that the job has: the least of the machine's, its cgroups', SLURM's and ulimit's."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else ASSUMED_BYTES
-    return min([physical, *_cgroup_limits(), *_slurm_limits()])
+    ulimits = re.findall(r"^Max address space +(\d+)", _read(OWN_LIMITS), re.MULTILINE)
+    return min([physical, *_cgroup_limits(), *_slurm_limits(), *map(int, ulimits)])
 
 
 def _cgroup_limits() -> Iterator[int]:

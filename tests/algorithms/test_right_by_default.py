@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import TensorDataset
 from plfed import DivergenceError, FederatedDataModule
 from plfed import algorithms as a
 from plfed.models import MLP, FedCPModel, FENDAModel, GaussianModel, GPFLModel, Linear, SplitModel
+from plfed.utils import host_memory
 from tests.algorithms.catalogue import ALGORITHMS, AROUND
 from tests.algorithms.networks import SGD, Network, assert_same, samples, whole_batches
 from tests.algorithms.quadratics import fit
@@ -154,6 +156,18 @@ def test_fine_tuning_that_diverges_gives_neither_a_score_nor_a_model():
     for ask in (partial(trainer.test, verbose=False), partial(trainer.client_state_dict, "m1")):
         with pytest.raises(DivergenceError, match="client 'm1'"):
             ask()
+
+
+def test_pfedmacs_default_leaves_weights_without_a_gradient_as_they_are():
+    start, end = (fit(a.PFedMac(), n, Linear(bias=False).double(), meters(0)).global_state_dict() for n in (0, 2))
+    assert_same(end, start)
+
+
+def test_fpfc_says_how_much_memory_it_needs_under_a_ulimit(monkeypatch):
+    Path("limits").write_text("Max address space  2500000000  unlimited  bytes\n")
+    monkeypatch.setattr(host_memory, "OWN_LIMITS", Path("limits"))
+    with pytest.raises(ValueError, match=r"would take 1\.6 GB, more than half of the 2\.5 GB"):
+        fit(a.FPFC(), 0, MLP([4000]).double(), meters(*[1] * 100))
 
 
 def test_a_large_loss_that_falls_is_no_divergence():

@@ -223,5 +223,5 @@ def test_fedbn_refreshes_its_statistics_for_predictions_alone():
 
 
 def test_pfedmacs_outer_rate_stands_for_the_learning_rate_times_lam():
-    trainers = fit(a.PFedMac(steps=2), 2), fit(a.PFedMac(steps=2, outer_rate=None), 2, Quadratic(lr=10))
+    trainers = fit(a.PFedMac(steps=2, ridge=0), 2), fit(a.PFedMac(steps=2, outer_rate=None), 2, Quadratic(lr=10))
     assert_close(*(trainer.global_state_dict() for trainer in trainers))
