@@ -300,7 +300,11 @@ def _other_config(saved: Config | None, config: Config, complete: Callable[[Conf
         return [f"it was started from {'Python' if 'python' in saved else 'the command line'}"]
     trainer = {name: value for name, value in config["trainer"].items() if name not in _INCIDENTAL}
     trainer["max_rounds"] = min(trainer["max_rounds"], saved["trainer"]["max_rounds"])
-    lines = differences(saved, config | {"trainer": trainer})
+    config = config | {"trainer": trainer}
+    if arguments := config.get("data", {}).get("init_args"):  # Workers change no result.
+        kept = {name: value for name, value in arguments.items() if name not in ("num_workers", "prefetch_factor")}
+        config["data"] = config["data"] | {"init_args": kept}
+    lines = differences(saved, config)
     if not lines and key_paths(config) - key_paths(saved):
-        lines = differences(complete(saved), config | {"trainer": trainer})
+        lines = differences(complete(saved), config)
     return [line.replace(".init_args", "") for line in lines]

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from plfed import FederatedDataModule, FederatedTrainer
 from plfed.algorithms import FedALA, FedAvg, FedRep
+from tests.cli.helpers import run
 from tests.cluster.forks import wait_until
 from tests.engine.support import Net, assert_close, models
 from tests.lightning.test_own_batches import Noisy, centring
@@ -78,14 +79,14 @@ def test_the_next_client_is_read_while_this_one_trains():
 
 
 def test_a_dataset_that_is_changed_during_the_run_reaches_the_workers():
-    def run(workers):
+    def trained(workers):
         own = Traced("a")
         data = FederatedDataModule.from_clients({"a": centring(own, 2, batch_size=3, num_workers=workers), "b": own})
         trainer = FederatedTrainer(2, enable_progress_bar=False, callbacks=After(1, lambda _: setattr(own, "shift", 5)))
         trainer.fit(net(), data, FedAvg())
         return models(trainer)
 
-    assert_close(run(1), run(0), 0)
+    assert_close(trained(1), trained(0), 0)
     assert set(readers("a")) > {"here"}
 
 
@@ -143,3 +144,11 @@ def test_a_large_cohort_keeps_few_files_open():
     before, data = len(os.listdir("/dev/fd")), FederatedDataModule.from_clients(sites, num_workers=1)
     FederatedTrainer(1, barebones=True, executor="batched").fit(net(Counts), data, FedAvg())
     assert before < Counts.most < before + 50
+
+
+def test_a_study_goes_on_with_another_number_of_workers():
+    study = "compare --algorithms [Local] --seeds 0 --trainer.max_rounds 1 --output study --data.num_workers"
+    assert not run(f"{study} 0").failed
+    written = {file: file.stat().st_mtime_ns for file in Path("study").rglob("metrics.csv")}
+    assert written and not run(f"{study} 2").failed
+    assert {file: file.stat().st_mtime_ns for file in Path("study").rglob("metrics.csv")} == written
