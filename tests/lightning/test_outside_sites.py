@@ -72,3 +72,18 @@ def test_where_there_is_no_such_model_that_is_said_before_training(algorithm, pr
     with pytest.raises(ValueError, match=f"'external' only tests.*{cause}"):
         trainer.fit(Net(), federation(), algorithm())
     assert trainer.current_round == 0
+
+
+def test_a_data_module_with_a_test_loader_alone_is_such_a_site():
+    class Outside(lightning.LightningDataModule):
+        def test_dataloader(self):
+            return DataLoader(OUTSIDE, 3)
+
+    class Inside(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(TRAIN["c0"], 3)
+
+    trainer = fit(Net(), FederatedDataModule.from_datamodules({"in": Inside(), "out": Outside()}), algorithms.FedAvg())
+    (module := Net()).load_state_dict(trainer.global_state_dict())
+    expected = torch.nn.functional.cross_entropy(module(OUTSIDE.tensors[0]), OUTSIDE.tensors[1])
+    assert trainer.test(verbose=False)["test/personal/loss"] == pytest.approx(expected.item())

@@ -18,6 +18,7 @@ from torchvision.transforms import ToTensor
 from plfed import FederatedDataModule, FederatedTrainer
 from plfed.algorithms import FedAvg, Local
 from plfed.models import MLP, SplitModel
+from plfed.runs.migration import Migration
 from tests.engine.support import assert_close, datasets, fit, models
 from tests.runs.federation import rows
 
@@ -184,3 +185,6 @@ def test_classes_that_clients_number_differently_are_matched_by_name():
     for dataset in (*data.clients.train.values(), *data.clients.test.values()):
         assert all(dataset[row][0].argmax() == dataset[row][1] for row in range(len(dataset)))
     assert fit(MLP(lr=0.5), data, FedAvg(), 30).test(verbose=False)["test/personal/accuracy"] == 1
+    Migration(1).attributes(stored := FederatedDataModule.from_clients(sites))
+    stored.setup()
+    assert [label for _, label in stored.clients.train["stall"]] == [0, 1]
