@@ -14,7 +14,6 @@ nav:
       - Home: index.md
       - Tutorial: tutorial.md
       - lightning-project.md
-      - choosing.md
   - Guides:
       - command-line.md
       - comparing.md

@@ -77,6 +77,7 @@ class FederatedDataModule(LightningDataModule, Configured):
     _has_rules = False  # Whether the source heeds the version of the reading rules, and keeps it in its state.
     _reopened = False
     _groups_of: GroupsOf = None
+    _scored_groups: Mapping[tuple[str, str], Any] = {}  # Each sample's group, by split and client, for intervals.
     _matches_classes = True
     _loaders_workers = (0, 2)
     _pixel_range: tuple[float, float] | None = None

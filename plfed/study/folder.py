@@ -211,7 +211,11 @@ def lay_out(
     """
     if is_run_folder(folder):
         raise FileExistsError(f"{folder} holds a single run. Choose another `--output`.")
-    others = [path for name in ("table.*", "settings.csv", "clients.tex") for path in folder.glob(name)]
+    others = [
+        path
+        for name in ("table.*", "settings.csv", "clients.tex", "curves.csv", "report*.html")
+        for path in folder.glob(name)
+    ]
     if folder.is_file() or (others and not (folder / MANIFEST).exists()):
         raise FileExistsError(f"{[*others, folder][0]} is not from a study. Choose a new folder as `--output`.")
     if dry_run:

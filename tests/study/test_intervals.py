@@ -21,7 +21,9 @@ REFERENCE = {
 def terms_of(metric, output, target):
     score = REFERENCE[metric](output, target)
     if metric == "f1":
-        return score, jackknife_terms(lambda rows: REFERENCE[metric](output[rows], target[rows]), len(target), score)
+        return score, jackknife_terms(
+            lambda rows: REFERENCE[metric](output[rows], target[rows]), np.arange(len(target)), score
+        )
     return score, exact_terms(metric, output[:, None], target, score)
 
 

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from torch.utils.data import TensorDataset
 
 from plfed import ClientModule, FederatedDataModule
 from plfed.algorithms import FedAvg, Local
-from plfed.data import Clients
+from plfed.data import Clients, Table
+from plfed.models import Linear
 from plfed.study import compare, load_study
 from plfed.study.running.own_code import digest_of_own_code
 from tests.cli.helpers import TINY, run, snapshot
@@ -98,6 +100,21 @@ def test_folds_of_one_sample_give_a_verdict_and_a_single_sample_says_why_not(no_
     assert residuals.sum() ** 2 / (residuals**2).sum() == pytest.approx(1.959964**2, rel=1e-3)
 
 
+def test_the_copies_of_a_sample_in_one_group_do_not_narrow_its_interval():
+    def interval(copies):
+        lines = [
+            f"{site},{site}{split}{n},{split},{n},{'yes' if (n > 5) == (site == 'a') else 'no'}\n"
+            for site, split, n in product("ab", ("train", "test"), range(12))
+            for _ in range(copies if split == "test" else 1)
+        ]
+        Path("visits.csv").write_text("site,patient,split,age,outcome\n" + "".join(lines))
+        data = Table("visits.csv", "outcome", "site", split_column="split", group_column="patient")
+        study = compare(Linear, data, [Local(), FedAvg()], 0, str(copies), metric="loss", **QUIET)
+        return study.clients.query("algorithm == 'FedAvg'")[["gain_low", "gain_high"]].to_numpy()
+
+    assert interval(5) == pytest.approx(interval(1), rel=1e-4)
+
+
 DRAFT = """
 import helpers
 from plfed.algorithms import Aggregator, Algorithm, ClientCallback, Work
@@ -110,7 +127,10 @@ class Client(ClientCallback):
         return {"model": cohort.fit(cohort.model(message["model"]), cohort.batches(work))}
 
 class Server(Aggregator):
+    calls = 0
+
     def aggregate(self, server, uploads):
+        Server.calls += 1
         server.state["model"] = uploads.mean("model")
 
 class Draft(Algorithm):
@@ -142,6 +162,7 @@ def edit(monkeypatch):
         ("uploads.mean", "uploads.sum", True),
         ('"factor": 1', '"factor": 2', True),
         ("EPOCHS = 1", "EPOCHS = 2", True),
+        ("Work(epochs=", "Work(steps=", True),
         ("return EPOCHS", "return 2 * EPOCHS", True),
         ("class Server", "# A comment.\nclass Another(Aggregator):\n    pass\n\nclass Server", False),
     ],
@@ -156,7 +177,8 @@ def test_edited_code_is_trained_again_and_the_rest_is_kept(edit, no_report):
     edit()
     run(command)
     kept = snapshot("s/FedAvg")
-    edit("EPOCHS = 1", "EPOCHS = 3")
+    edited = edit("EPOCHS = 1", "EPOCHS = 3")
     run(command)
+    assert digest_of_own_code(sys.modules["draft"].Draft()) == edited  # Its counter has moved on.
     assert load_study("s").table["passes"].tolist() == [2, 6]
     assert snapshot("s/FedAvg") == kept and len(list(Path("s/Draft").rglob("summary.json"))) == 2

@@ -52,6 +52,14 @@ def test_the_papers_table_by_hand():
     assert r"Close & \textbf{79.0 $\pm$ 11.1} \\" in Path("s/paper.tex").read_text()
 
 
+def test_a_paper_of_the_users_own_is_never_replaced():
+    folder = write_study([("Local", {}, 0, 0.5, {"a": 0.5})])
+    (folder / "paper.tex").write_text("My thesis")
+    with pytest.raises(FileExistsError, match="not written by plfed"):
+        Overview(folder).write()
+    assert (folder / "paper.tex").read_text() == "My thesis"
+
+
 def test_the_cost_of_a_target_by_hand():
     """A run has half its validation score after the first of two rounds, each of which sends 1,000 bytes."""
     finals = {"Fast": (1.0, 0.6), "Mixed": (0.6, 0.4), "Slow": (0.2, 0.2)}

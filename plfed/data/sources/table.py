@@ -294,6 +294,8 @@ class Table(EncodedDataModule):
         self.encoder.rows_by_client = self.rows_by_client
         if self._groups is not None:
             self._groups.check(self.encoder.values.sheet, [split.values() for split in vars(self.clients).values()])
+            scored = ((split, *own) for split in ("val", "test") for own in getattr(self.clients, split).items())
+            self._scored_groups = {(split, client): self._groups.of(own) for split, client, own in scored if len(own)}
         super().fit_preprocessing()
 
     def preprocessing(self) -> dict[str, Any]:

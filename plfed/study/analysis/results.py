@@ -29,7 +29,6 @@ from plfed.study.criteria import (
     scored_metrics,
 )
 from plfed.study.folder import MANIFEST, Design, describe_setting, read_study, saved_config
-from plfed.study.units import metric_title
 
 _MOST_METRICS = 4
 
@@ -98,7 +97,6 @@ class Results:
         # A report in another metric keeps the settings that the study chose.
         self.criterion = criterion(design.metrics, summaries)
         self.criterion = plain_name(self.criterion) if design.pooled else self.criterion
-        self.criterion_title = f"validation {metric_title(self.criterion.removeprefix('val/personal/'))}"
         for name in (self.metric, *[self.criterion] * self.is_tuned) if known else ():
             if not self.direction(name):
                 raise UnknownMetric(unknown_direction(name))

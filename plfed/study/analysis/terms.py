@@ -28,16 +28,23 @@ def exact_terms(metric: str, output: np.ndarray, target: np.ndarray, reported: f
         return _if_reported(_FORMULAS[metric](output.astype(float), target.reshape(len(output), -1)), reported)
 
 
-def jackknife_terms(score: Callable[[np.ndarray], float], samples: int, reported: float) -> np.ndarray | None:
+def by_unit(terms: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """A term for each unit, such as a patient, whose samples are not independent of one another."""
+    total, weight = np.bincount(units, terms.prod(1)), np.bincount(units, terms[:, 1])
+    return terms if len(weight) == len(terms) else np.stack([total / np.where(weight > 0, weight, 1), weight], 1)
+
+
+def jackknife_terms(score: Callable[[np.ndarray], float], units: np.ndarray, reported: float) -> np.ndarray | None:
     """Terms for any metric: the pseudo-values of leaving out each of 20 groups. ``score`` scores the given rows."""
-    if (groups := min(GROUPS, samples)) < 2:
+    if not (parts := rows_without(units)):
         return None
-    without = [score(rows_without(samples, group)) for group in range(groups)]
-    return pseudo_values(score(np.arange(samples)), without, reported)
+    return pseudo_values(score(np.arange(len(units))), list(map(score, parts)), reported)
 
 
-def rows_without(samples: int, group: int) -> np.ndarray:
-    return np.flatnonzero(np.arange(samples) % GROUPS != group)
+def rows_without(units: np.ndarray) -> list[np.ndarray]:
+    """The rows that remain without each group in turn. ``units`` numbers the rows, alike where they go together."""
+    groups = min(GROUPS, units.max() + 1)
+    return [np.flatnonzero(units % groups != group) for group in range(groups)] if groups > 1 else []
 
 
 def pseudo_values(whole: float, without: Sequence[float], reported: float) -> np.ndarray | None:

@@ -66,6 +66,9 @@ class Overview:
         for name in _FRAMES:
             if len(frame := self.frame(name).astype(object)):
                 texts[f"{name}.csv"] = csv_text(frame.where(frame.notna(), None).to_dict("records"), list(frame))
+        for path in (self.folder / name for name in ("paper.tex", "paper.md")):
+            if path.exists() and path.read_bytes()[:10] != texts[path.name].encode()[:10]:
+                raise FileExistsError(f"{path} was not written by plfed. Move it, and repeat the command.")
         for name, text in texts.items():
             replace_file(self.folder / name, text)
 

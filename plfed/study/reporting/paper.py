@@ -72,7 +72,7 @@ class Paper:
         yield (
             f"Each method trained for {_range(part.last_round for run in runs for part in run.parts)} rounds on "
             f"{_range(len(run.clients) for run in runs)} clients{f' of {listed(sources)}' if sources else ''}, with "
-            f"seed{'s' * (len(seeds) > 1)} {listed(list(map(str, seeds)))}. With one seed, all methods had the same "
+            f"seed{'s' * (len(seeds) > 1)} {listed(list(map(str, seeds)))}. For each seed, all methods had the same "
             "clients and splits."
         )
         partitions = (value_of(config, "data.partition") for config in configs)
@@ -93,7 +93,7 @@ class Paper:
 
     def _tuning(self) -> Iterator[str]:
         results = self.tables[0].results
-        by = listed(list(dict.fromkeys(table.results.criterion_title for table in self.tables)))
+        by = listed(list(dict.fromkeys(table.criterion for table in self.tables)))
         tried: dict[str, list[str]] = {}
         for entry in results.entries:
             for option, space in results.tried(entry).items():
@@ -105,10 +105,12 @@ class Paper:
                 for own, names in tried.items()
             ]
             places = ["seed"] * self.design.per_seed + ["fold"] * bool(results.folds) + ["column"] * bool(results.cell)
-            how = "a search" if any(own.space for own in results.candidates) else "a grid"
+            how = "A search" if any(own.space for own in results.candidates) else "A grid"
+            tuned = [count for count in results.tries.values() if count > 1]
             yield (
-                f"Each method tried {_range(results.tries.values())} settings in {how} of {'; '.join(spaces)}. The one "
-                f"with the best {by} was chosen{f' anew for each {listed(places)}' if places else ''}."
+                f"{how} over {'; '.join(spaces)} gave each {'tuned ' * (len(tuned) < len(results.tries))}method "
+                f"{_range(tuned)} settings. The one with the best {by} was chosen"
+                f"{f' anew for each {listed(places)}' if places else ''}."
             )
         else:
             yield "No setting was tuned."

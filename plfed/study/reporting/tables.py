@@ -54,6 +54,7 @@ class Table:
         self.unit = self._unit(results.metric)
         columns = (*self._score_columns(), *self._gain_columns(), *self._target_columns(), *self._cost_columns())
         self.columns = [column for column in columns if any(column.values)]
+        self.criterion = f"validation {metric_title(results.criterion.removeprefix('val/personal/'))}"
         self._has_settings = any(entry.setting for entry in self.entries)
 
     def _unit(self, metric: str) -> Unit:
@@ -153,9 +154,7 @@ class Table:
         folds = f", by {results.folds}-fold cross-validation" * bool(results.folds)
         sentences = [f"{split} {metric_title(results.metric)} of each client's own model {when}{folds}."]
         if results.is_tuned:
-            sentences.append(
-                f"Settings were chosen by {results.criterion_title}{', within each fold' * bool(results.folds)}."
-            )
+            sentences.append(f"Settings were chosen by {self.criterion}{', within each fold' * bool(results.folds)}.")
         if seeds:
             sentences.append("A score is the mean over seeds with its 95% interval, which covers the seeds alone.")
         if results.has_verdicts:

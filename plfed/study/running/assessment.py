@@ -28,7 +28,7 @@ from plfed.scoring.effort import personalization_cost
 from plfed.scoring.output_formats import prediction_format
 from plfed.scoring.scoring import score
 from plfed.study.analysis.records import RunRecord
-from plfed.study.analysis.terms import GROUPS, exact_terms, jackknife_terms, pseudo_values, rows_without
+from plfed.study.analysis.terms import by_unit, exact_terms, jackknife_terms, pseudo_values, rows_without
 from plfed.study.criteria import first_metric, named_in, plain_name, scored_metrics
 from plfed.study.folder import ASSESSMENT, TERMS, first_line
 from plfed.trainer import FederatedTrainer
@@ -91,6 +91,8 @@ class _Assessor:
         self.reported = {name: record.by_client(self.prefix + name) for name in self.names}
         scored = {client for own in self.reported.values() for client in own}
         self.datasets = {c: own for c, own in getattr(simulation.clients, split).items() if c in scored}
+        groups = {c: simulation.data._scored_groups.get((split, c), range(len(d))) for c, d in self.datasets.items()}
+        self._units = {client: np.unique(own, return_inverse=True)[1] for client, own in groups.items()}
         self.terms: dict[str, dict[str, np.ndarray]] = {name: {} for name in self.names}
         wanted = [first_metric(asked, [record.summary], split), *asked[1:]]
         self.wanted = [plain_name(named_in(self.names, name) or name) for name in wanted]
@@ -111,19 +113,23 @@ class _Assessor:
                 if client not in reported:
                     continue
                 terms = exact_terms(name, *arrays, reported[client])
-                if terms is None and name in self.wanted and (name in self._own or name == "loss"):
-                    terms = jackknife_terms(partial(self._score, name, output, target), len(output), reported[client])
+                if terms is not None:
+                    terms = by_unit(terms, self._units[client])
+                elif name in self.wanted and (name in self._own or name == "loss"):
+                    terms = jackknife_terms(
+                        partial(self._score, name, output, target), self._units[client], reported[client]
+                    )
                 if terms is not None:
                     self.terms[name][client] = terms
             self._add_trivial(client, output, target)
 
     def rescore(self, models: ClientModels) -> None:
         """Terms for the scores that the module logs itself, by running its own step without each group of samples."""
-        clients, sizes = models.simulation.clients, {c: len(own) for c, own in self.datasets.items() if len(own) > 1}
+        clients, rows = models.simulation.clients, {c: rows_without(units) for c, units in self._units.items()}
         whole, scores = getattr(clients, self._split), []
         parts = [
-            {c: Subset(whole[c], rows_without(size, group).tolist()) for c, size in sizes.items() if group < size}
-            for group in range(min(GROUPS, max(sizes.values(), default=0)))
+            {c: Subset(whole[c], own[group].tolist()) for c, own in rows.items() if group < len(own)}
+            for group in range(max(map(len, rows.values())))
         ]
         try:
             for part in (*parts, whole):  # The whole comes last, as a hook may write its predictions to a file.
@@ -133,7 +139,7 @@ class _Assessor:
         finally:
             setattr(clients, self._split, whole)
         for name in (name for name in self.names if not self.terms[name]):
-            for client in (client for client in sizes if client in self.reported[name]):
+            for client in (client for client in self.reported[name] if rows[client]):
                 *without, full = (own[client].get(self.prefix + name, math.nan) for own in scores if client in own)
                 if (terms := pseudo_values(full, without, self.reported[name][client])) is not None:
                     self.terms[name][client] = terms

@@ -26,7 +26,8 @@ _FIRST_SEEN: dict[int, tuple[Any, Any]] = {}
 
 def digest_of_own_code(*objects: Any) -> str:
     """The digest, which is empty if the objects use none of the user's code."""
-    waiting, seen, facts = list(objects), dict[int, Any](), set[str]()
+    waiting, seen = list(objects), dict[int, Any]()
+    facts, assigned = set[tuple[str, str, str, bool]](), set[str]()
     while waiting:
         if id(value := waiting.pop()) in seen:
             continue
@@ -35,11 +36,14 @@ def digest_of_own_code(*objects: Any) -> str:
             waiting += _contents(value)
         elif _is_own(value.__module__ or "__main__"):
             for name, member in _members(value):
-                facts.add(repr((value.__qualname__, name, _constant(member))))
+                facts.add((value.__qualname__, name, repr(_constant(member)), callable(member)))
                 waiting.append(member)
+            steps = _instructions(value.__code__) if isinstance(value, FunctionType) else ()
+            assigned |= {own for name, own in steps if name in ("STORE_ATTR", "STORE_GLOBAL")}
         elif isinstance(value, FunctionType):
             waiting.append(vars(value))  # A library's decorator keeps what it wraps there.
-    return hashlib.sha256("\n".join(sorted(facts)).encode()).hexdigest()[:16] if facts else ""
+    facts = {fact for fact in facts if fact[3] or fact[1] not in assigned}  # A counter, say, is no constant.
+    return hashlib.sha256(repr(sorted(facts)).encode()).hexdigest()[:16] if facts else ""
 
 
 @cache
@@ -73,15 +77,15 @@ def _contents(value: Any) -> list[Any]:
 
 def _members(value: type | FunctionType) -> Iterator[tuple[str, Any]]:
     if isinstance(value, type):
-        yield "bases", value.__bases__
+        yield "<bases>", value.__bases__
         yield from ((name, own) for name, own in vars(value).items() if callable(own) or not name.endswith("__"))
         return
-    yield "defaults", (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))
+    yield "<defaults>", (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))
     for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable has no value yet.
             yield name, cell.cell_contents
     steps = list(_instructions(value.__code__))
-    yield "code", repr([(name, describe(argument)) for name, argument in steps])
+    yield "<code>", repr([(name, describe(argument)) for name, argument in steps])
     found = {own: value.__globals__[own] for name, own in steps if name == "LOAD_GLOBAL" and own in value.__globals__}
     for module in (own for name, own in steps if name == "IMPORT_NAME" and own and _is_own(own)):
         with suppress(ImportError):
@@ -99,7 +103,7 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
         if isinstance(step.argval, CodeType):
             yield from _instructions(step.argval)
         else:
-            yield step.opname, step.argval
+            yield step.opname, code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
 
 
 def _constant(value: Any) -> Any:

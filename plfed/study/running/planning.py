@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from plfed.study.configs import Config, arguments_of, class_of, label_of, value_of, with_setting
 from plfed.study.folder import Planned, Trial, describe_setting
@@ -128,13 +128,6 @@ def _labelled(key: str, values: Any) -> dict[Any, Any]:
     return found
 
 
-class _Point(NamedTuple):
-    """A run, or a search, but for its seed and fold."""
-
-    trial: Trial
-    config: Config
-
-
 def plan(source: Entries, scope: Scope, first_seed: int) -> Planned:
     """Every run, seed by seed. Bad settings are refused here, before anything is trained."""
     places = list(product(scope.seeds_from(first_seed), scope.fold_numbers))
@@ -155,7 +148,8 @@ class _Planner:
         self._first_cells: dict[tuple[str, ...], dict[str, Any]] = {}
         self._used: set[str] = set()
 
-    def points(self) -> list[_Point]:
+    def points(self) -> list[tuple[Trial, Config]]:
+        """Each run, or search, but for its seed and fold."""
         scope, folders = self._scope, file_names(self._source.entries)
         rows, alike, runs = {}, dict[str, str](), 0
         for labels, name in product(product(*scope.varied.values()), folders):
@@ -192,11 +186,11 @@ class _Planner:
             wholes = {own: value for own, value in options.items() if own in WHOLE_KEYS or key.startswith(f"{own}.")}
             for option in self._keys_of(name, self._configure(name, wholes)[0], [key], labels):
                 cell[key], options[option] = labels[key], self._scope.varied[key][labels[key]]
-        return cell, options
+        return {key: cell[key] for key in labels if key in cell}, options
 
     def _tried(
         self, name: str, top: str, cell: dict[str, Any], options: dict[str, Any], axes: dict[str, Any]
-    ) -> Iterator[_Point]:
+    ) -> Iterator[tuple[Trial, Config]]:
         """An entry's settings in one cell."""
         scope, folders = self._scope, [top]
         for key in sorted(cell):
@@ -206,9 +200,7 @@ class _Planner:
             config, code = self._configure(name, options)
             first = self._first_cells.setdefault((name, *axes), options)  # A range is checked once, not in each cell.
             space = {option: self._space(name, first, option, values) for option, values in axes.items()}
-            yield _Point(
-                Trial(name, {}, 0, "/".join(folders), space=space, cell=cell, code=code), _ready(config, scope)
-            )
+            yield Trial(name, {}, 0, "/".join(folders), space=space, cell=cell, code=code), _ready(config, scope)
             return
         settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
         subfolders = file_names(describe_setting(setting).replace(" ", "") for setting in settings)
@@ -219,7 +211,7 @@ class _Planner:
             home = "/".join([*folders, *[subfolder] * bool(setting)])
             budget = {option: setting.pop(option) for option in _BUDGETS if option in setting}
             row = f"{name} ({describe_setting(budget)})" if budget else name
-            yield _Point(Trial(row, setting, 0, home, cell=cell, code=code), _ready(config, scope))
+            yield Trial(row, setting, 0, home, cell=cell, code=code), _ready(config, scope)
 
     def _keys_of(
         self, name: str, config: Config, keys: Collection[str], beside: Collection[str] = ()
