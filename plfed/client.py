@@ -2,6 +2,7 @@
 
 import json
 import os
+from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -267,9 +268,25 @@ def overrides(module: nn.Module, *methods: str) -> list[str]:
     ]
 
 
-def is_lightning_module(layer: nn.Module) -> bool:
-    """True for a ``LightningModule`` of either package, ``lightning`` or ``pytorch_lightning``."""
-    return any(kind.__name__ == "LightningModule" and _is_lightnings(kind) for kind in type(layer).__mro__)
+class AnyLightningModule(ABC):  # noqa: B024
+    """Stands for the ``LightningModule`` of either package, ``lightning`` or ``pytorch_lightning``."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return any(kind.__name__ == "LightningModule" and _is_lightnings(kind) for kind in other.__mro__)
+
+    @staticmethod
+    def __subclasses__() -> list[type]:
+        return [ClientModule]  # Those that the command line knows by their short names.
+
+
+def is_lightning_module(layer: Any) -> bool:
+    return issubclass(type(layer), AnyLightningModule)
+
+
+def users_module(module: ClientModule) -> Any:
+    """The ``LightningModule`` that ``module`` wraps, or else itself."""
+    return module.network if is_lightning_module(getattr(module, "network", None)) else module
 
 
 def defines(layer: Any, method: str) -> bool:

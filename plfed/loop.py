@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 from plfed.callbacks import Callback, ModelCheckpoint, ProgressBar
@@ -77,6 +78,10 @@ class FitLoop:
         if self.folder is not None:
             self._say(f"Run folder: {self.folder.path}{f', from round {done}' if done else ''}")
         self._say(f"Executor: {choice.executor.name}, as {choice.reason}.")
+        if shared := self.simulation.model.shared:
+            layout = self.simulation.model.layout
+            sides = (", ".join(layout.layers_of(own)) or "none" for own in (shared, layout.slots.keys() - shared))
+            self._say("Shared layers: {}. Never shared: {}.".format(*(shorten(own, 200) for own in sides)))
         if self.progress.stopped:
             self._say("A callback ended this run early, so it trains no further.")
         self.simulation.model.trainer.validates = self.trainer.validates

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning.fabric.loggers import Logger
+from torch import nn
 
 from plfed.callbacks import Callback
 from plfed.callbacks.loggers import LogToLoggers
 from plfed.callbacks.progress import print_scores
-from plfed.client import ClientModule
 from plfed.cluster.launch import is_redundant, launch, make_fabric
 from plfed.cluster.ranks import Ranks
 from plfed.compression import Compression
@@ -23,6 +23,7 @@ from plfed.core.precision import Precision
 from plfed.data import FederatedDataModule
 from plfed.data.clients import naming_shapes
 from plfed.loop import FitLoop
+from plfed.models.split import as_client_module
 from plfed.privacy import Privacy
 from plfed.runs.checkpoint import Checkpoint, find_checkpoint
 from plfed.runs.folder import RunFolder
@@ -167,7 +168,7 @@ class FederatedTrainer(RunView):
 
     def fit(
         self,
-        model: ClientModule,
+        model: nn.Module,
         datamodule: FederatedDataModule,
         algorithm: Algorithm,
         ckpt_path: str | Path | None = None,
@@ -175,13 +176,14 @@ class FederatedTrainer(RunView):
         """Train, and return the final validation and ``test_last`` scores, where there are any.
 
         Args:
-            model: Everyone's starting point. It is left as it is; see :meth:`client_state_dict`.
+            model: Any LightningModule. It is everyone's starting point, and is left as it is.
             datamodule: The clients' data. Test data is touched only for ``test_last_n_rounds``.
             algorithm: The algorithm.
             ckpt_path: A checkpoint to continue from. ``last`` starts afresh if there is none yet. A job that
                 torchrun or SLURM has restarted continues its own run without being asked.
         """
-        check_arguments(model, datamodule, algorithm)
+        check_arguments(datamodule, algorithm)
+        model = as_client_module(model)
         ranks, self.finished = self.ranks, False
         with naming_shapes(datamodule), self._own_folder(ckpt_path, type(algorithm).__name__) as (folder, checkpoint):
             self.run_dir, self._open = None if folder is None else folder.path, None
@@ -191,7 +193,7 @@ class FederatedTrainer(RunView):
             return FitLoop(self, self._open, self._loggers, self.config_text)()
 
     def load(
-        self, model: ClientModule, datamodule: FederatedDataModule, algorithm: Algorithm, ckpt_path: str | Path = "last"
+        self, model: nn.Module, datamodule: FederatedDataModule, algorithm: Algorithm, ckpt_path: str | Path = "last"
     ) -> None:
         """Reopen a run without training, under the seed that it was saved with.
 
@@ -201,7 +203,8 @@ class FederatedTrainer(RunView):
             algorithm: The run's algorithm.
             ckpt_path: A checkpoint, a run's folder, or ``last`` or ``best`` in ``run_dir``.
         """
-        check_arguments(model, datamodule, algorithm)
+        check_arguments(datamodule, algorithm)
+        model = as_client_module(model)
         if (redundant := is_redundant(self.fabric)) and self.run_dir and (own := private_folder(self.run_dir)).exists():
             self.run_dir = own
         checkpoint = find_checkpoint(ckpt_path, self.run_dir, self.ranks)
@@ -216,7 +219,7 @@ class FederatedTrainer(RunView):
 
     def validate(
         self,
-        model: ClientModule | None = None,
+        model: nn.Module | None = None,
         datamodule: FederatedDataModule | None = None,
         ckpt_path: str | Path | None = None,
         verbose: bool = True,
@@ -226,7 +229,7 @@ class FederatedTrainer(RunView):
 
     def test(
         self,
-        model: ClientModule | None = None,
+        model: nn.Module | None = None,
         datamodule: FederatedDataModule | None = None,
         ckpt_path: str | Path | None = None,
         verbose: bool = True,
@@ -243,7 +246,7 @@ class FederatedTrainer(RunView):
 
     def adapt(
         self,
-        model: ClientModule,
+        model: nn.Module,
         datamodule: FederatedDataModule,
         epochs: int | None = None,
         samples: int | None = None,
@@ -263,7 +266,8 @@ class FederatedTrainer(RunView):
                 shared. By default, they do if the head's shape or the class names differ.
             verbose: Whether to print a table.
         """
-        check_arguments(model, datamodule, self.algorithm)
+        check_arguments(datamodule, self.algorithm)
+        model = as_client_module(model)
         work = None if epochs is None else Work.of(epochs, None)
         with self.ranks.without_timeout():
             self._run.newcomers = prepare_new_clients(self._simulation, model, datamodule, work, samples, new_labels)
@@ -302,12 +306,13 @@ class FederatedTrainer(RunView):
     def _evaluate(
         self,
         split: str,
-        model: ClientModule | None,
+        model: nn.Module | None,
         datamodule: FederatedDataModule | None,
         ckpt_path: str | Path | None,
         verbose: bool,
     ) -> dict[str, float]:
-        model = self._simulation.model.module if model is None else model
+        own = self._simulation.model
+        model = own.module if model is None or model is own.hooks.target else as_client_module(model)
         datamodule = self._simulation.data if datamodule is None else datamodule
         if ckpt_path is not None:
             self.load(model, datamodule, self.algorithm, ckpt_path)

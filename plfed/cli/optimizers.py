@@ -48,7 +48,7 @@ def replace_optimizers(
 
     def configure_optimizers(self: ClientModule) -> Any:
         if optimizer is None:
-            made = parse_optimizers(type(self).configure_optimizers(self))[0]
+            made = parse_optimizers(type(self).configure_optimizers(self))[0][0]
         else:
             made = optimizer(_groups(self, no_decay))
         return made if scheduler is None else {"optimizer": made, "lr_scheduler": scheduler(made)}

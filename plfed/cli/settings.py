@@ -15,8 +15,9 @@ from plfed.algorithms import Algorithm
 from plfed.cli.configs import portable
 from plfed.cli.optimizers import replace_optimizers
 from plfed.cli.parser import CLASS_GROUPS, Parser, quietly
-from plfed.client import ClientModule
+from plfed.client import AnyLightningModule, ClientModule
 from plfed.data import FederatedDataModule
+from plfed.models.split import as_client_module
 from plfed.trainer import FederatedTrainer
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
@@ -33,7 +34,7 @@ class Parts(NamedTuple):
 
 
 def add_run_arguments(parser: LightningArgumentParser) -> None:
-    for key, base in (("model", ClientModule), ("data", FederatedDataModule), ("algorithm", Algorithm)):
+    for key, base in (("model", AnyLightningModule), ("data", FederatedDataModule), ("algorithm", Algorithm)):
         parser.add_subclass_arguments(base, key, fail_untyped=False)
     parser.add_class_arguments(FederatedTrainer, "trainer", sub_configs=True)
     parser.add_argument("--optimizer", type=OptimizerCallable | None, help="Replaces the module's optimizer.")
@@ -102,6 +103,7 @@ class Settings:
         with preserved_rng(), quietly():
             seed_globals(derive_seed(self.options.trainer.seed, "model"))
             made = self._parser.instantiate(self.options)
+        made.model = as_client_module(made.model)
         replace_optimizers(made.model, made.optimizer, made.lr_scheduler, made.no_decay)
         made.trainer.config_text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
         return Parts(made.model, made.data, made.algorithm, made.trainer)

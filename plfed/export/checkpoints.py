@@ -9,9 +9,9 @@ import lightning
 import torch
 
 from plfed.backends.simulation import Simulation
-from plfed.client import overrides
+from plfed.client import overrides, users_module
 from plfed.data import FederatedDataModule
-from plfed.export.modules import arguments_in, fill_in_sizes, users_module
+from plfed.export.modules import arguments_in, fill_in_sizes
 from plfed.training.module.rules import holds_rule, load_client_state
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.utils.atomic import write_synced

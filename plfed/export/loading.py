@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from plfed.client import ClientModule, context_of
@@ -23,6 +23,7 @@ from plfed.export.modules import info_of, layers_digest, make_module
 from plfed.export.rows import Row, check_clients, check_output, describer, predicted_rows, write_rows
 from plfed.export.trust import ASK
 from plfed.metrics.outputs import OutputFormat
+from plfed.models.split import as_client_module
 from plfed.training.loader import map_inputs
 from plfed.training.module.rules import PREFIX, load_client_state
 from plfed.training.module.stand_in import TrainerStandIn
@@ -35,7 +36,7 @@ _BATCH_SIZE, _GLOBAL = 128, "global"
 
 
 def load_export(
-    folder: str | Path, model: ClientModule | None = None, tokenizer: Tokenizer | None = None, trust_code: bool = False
+    folder: str | Path, model: nn.Module | None = None, tokenizer: Tokenizer | None = None, trust_code: bool = False
 ) -> "Export":
     """Open a folder that ``plfed export`` wrote.
 
@@ -58,9 +59,8 @@ class Export:
         preprocessing: The contents of ``preprocessing.json``.
     """
 
-    def __init__(self, folder: Path, model: ClientModule | None, tokenizer: Tokenizer | None, trust_code: bool) -> None:
-        if model is not None and not isinstance(model, ClientModule):
-            raise TypeError(f"`model` is a {type(model).__name__}. Give the run's ClientModule, such as a SplitModel.")
+    def __init__(self, folder: Path, model: nn.Module | None, tokenizer: Tokenizer | None, trust_code: bool) -> None:
+        model = None if model is None else as_client_module(model)
         self.folder, self._given, self._tokenizer, self._trust_code = folder, model, tokenizer, trust_code
         self.manifest, self.preprocessing = read_export(folder)
         self._files: dict[str, str] = self.manifest["clients"] or {_GLOBAL: SHARED}

@@ -14,11 +14,12 @@ from jsonargparse import ArgumentError, ArgumentParser
 from torch import Tensor, nn
 
 from plfed.backends.simulation import Simulation
-from plfed.client import ClientModule, arguments_of, is_lightning_module, overrides
+from plfed.client import AnyLightningModule, ClientModule, arguments_of, overrides
 from plfed.data import DataInfo, FederatedDataModule
 from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.export.trust import ASK, importing_only, own_classes, refuse_remote_code
 from plfed.metrics.outputs import OutputFormat
+from plfed.models.split import SplitModel, as_client_module
 from plfed.runs.migration import Migration
 from plfed.scoring.output_formats import prediction_format
 from plfed.trainer import FederatedTrainer
@@ -50,13 +51,8 @@ def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
         "output": (form := output_format(simulation)) and asdict(form),
         "base": simulation.model.layout.base_description,
         "layers": layers_digest(module),
+        "head": module.head_names if isinstance(module, SplitModel) else None,
     }
-
-
-def users_module(module: ClientModule) -> Any:
-    """The ``LightningModule`` that ``module`` wraps, or else itself."""
-    network = getattr(module, "network", module)
-    return network if module.parts()["body"] == [network] and is_lightning_module(network) else module
 
 
 def known_info(simulation: Simulation) -> DataInfo:
@@ -157,11 +153,11 @@ def info_of(manifest: dict[str, Any]) -> DataInfo:
     return DataInfo(**{name: restored(value) for name, value in manifest["info"].items() if name in known})
 
 
-def make_module(manifest: dict[str, Any], given: ClientModule | None, trust_code: bool) -> ClientModule:
+def make_module(manifest: dict[str, Any], given: nn.Module | None, trust_code: bool) -> ClientModule:
     """The export's module, or the ``given`` one, built as it was for the run: under its seed, for its data."""
     with preserved_rng():
         seed_globals(derive_seed(manifest["seed"], "model"))
-        module = _instantiate(manifest, trust_code) if given is None else given
+        module = as_client_module(_instantiate(manifest, trust_code) if given is None else given)
         Migration(manifest["revision"], manifest["seed"]).attributes(module)
         seed_globals(derive_seed(manifest["seed"], "model"))
         with TrainerStandIn(module, FederatedDataModule()).lent():
@@ -169,6 +165,8 @@ def make_module(manifest: dict[str, Any], given: ClientModule | None, trust_code
                 module.build(info_of(manifest))
             module.setup("fit")
             module.configure_model()
+    if isinstance(module, SplitModel) and manifest.get("head"):
+        module.head_names = tuple(manifest["head"])
     return module
 
 
@@ -180,7 +178,7 @@ def arguments_in(manifest: dict[str, Any]) -> dict[str, Any]:
     return arguments | ({"weights": None} if starts_from_weights and not shaping and manifest["base"] is None else {})
 
 
-def _instantiate(manifest: dict[str, Any], trust_code: bool) -> ClientModule:
+def _instantiate(manifest: dict[str, Any], trust_code: bool) -> Any:
     path, arguments = manifest["model"]["class_path"], arguments_in(manifest)
     if not trust_code:
         if path not in own_classes():
@@ -193,8 +191,8 @@ def _instantiate(manifest: dict[str, Any], trust_code: bool) -> ClientModule:
             f"The export's model is a {path}, which cannot be imported here ({error}). Put its module in the working "
             f"folder. {_BY_HAND}"
         ) from None
-    if not (isinstance(kind, type) and issubclass(kind, ClientModule)):
-        raise TypeError(f"The export names {path} as its model, which is no ClientModule. Export the run again.")
+    if not (isinstance(kind, type) and issubclass(kind, AnyLightningModule)):
+        raise TypeError(f"The export names {path} as its model, which is no LightningModule. Export the run again.")
     if "init_args" not in manifest["model"] and not manifest["from_config"]:
         raise ValueError(f"The {kind.__name__} was made from Python objects, which an export cannot hold. {_BY_HAND}")
     if not manifest["from_config"]:
@@ -204,7 +202,7 @@ def _instantiate(manifest: dict[str, Any], trust_code: bool) -> ClientModule:
             raise TypeError(f"The export does not say how to make its {kind.__name__} ({error}). {_BY_HAND}") from None
         return kind(**arguments)
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_subclass_arguments(ClientModule, "model", fail_untyped=False)
+    parser.add_subclass_arguments(AnyLightningModule, "model", fail_untyped=False)
     try:
         with nullcontext() if trust_code else importing_only():
             parsed = parser.parse_object({"model": manifest["model"] | {"init_args": arguments}})

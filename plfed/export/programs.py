@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.export import Dim, ShapesCollection
 
 from plfed.backends.simulation import Simulation
-from plfed.export.modules import users_module
+from plfed.client import users_module
 from plfed.training.module.rules import holds_rule, load_client_state
 from plfed.utils.atomic import write_synced
 from plfed.utils.frozen_base import copy_module

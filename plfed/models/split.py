@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from plfed.client import HOOKS, defines, is_lightning_module, overrides
+from plfed.client import HOOKS, ClientModule, defines, is_lightning_module, overrides
 from plfed.models.base import SupervisedModel
 from plfed.models.interop.own import adopt_transformers, logits_of
 from plfed.models.surgery import find_module, load_weights, swap_batch_norm
@@ -63,10 +63,12 @@ class SplitModel(WrappedModel):
     Args:
         network: The module. Its weights are every client's starting point.
         head: The submodules that form the head, by their names in ``named_modules()`` or by patterns such as
-            ``"*.classifier"``. The default is the last layer that has trainable weights.
+            ``"*.classifier"``. The default is the layer that makes the prediction, found by watching a forward pass.
         weights: A safetensors or PyTorch file of tensors to start from. The head's may be absent or of another shape.
         regression: Whether targets are numbers, scored by squared error, rather than classes.
     """
+
+    _watches_head = True
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class SplitModel(WrappedModel):
         if not isinstance(network, nn.Module):
             raise TypeError(f"`network` is {network!r}. Give an instance of `torch.nn.Module`.")
         self.regression = regression
+        self._choices = [n for n, p in network.named_parameters() if p.requires_grad] if head is None else None
         self._prepare(network, _last_layer(network) if head is None else _matching(network, head))
         self.network = network
         self._wraps_transformers = adopt_transformers(self, network)
@@ -91,6 +94,15 @@ class SplitModel(WrappedModel):
     def parts(self) -> dict[str, list[nn.Module]]:
         """The named modules are the head, and the rest of the network is the body."""
         return self._nested_parts()
+
+    def settle_head(self, watch: Callable[[], list[Tensor]]) -> None:
+        """Choose the default head, once all layers exist. ``watch`` gives the weights in use, from the last."""
+        if self._choices is None or self._wraps_transformers:
+            return
+        self.head_names = ()
+        for name in self._choices if self.freeze_body else ():
+            self.network.get_parameter(name).requires_grad_()
+        self._prepare(self.network, _last_layer(self.network, watch() if self._watches_head else ()))
 
     def forward(self, inputs: Any) -> Any:
         """Call the network. Several inputs, as a tuple or a dict, are its arguments if it takes several."""
@@ -147,17 +159,28 @@ class SplitModel(WrappedModel):
         return getattr(self.network, name)(*(batch, batch_idx)[:arguments])
 
 
-def _last_layer(network: nn.Module) -> str:
-    names = [
-        name
-        for name, layer in network.named_modules()
-        if name and any(parameter.requires_grad for parameter in layer.parameters(recurse=False))
-    ]
-    if not names:
+def as_client_module(model: Any) -> ClientModule:
+    """``model`` itself, or a :class:`SplitModel` around any other ``LightningModule``."""
+    if not is_lightning_module(model):
+        raise TypeError(
+            f"The model is a {type(model).__name__}. Give a LightningModule, or wrap it in `plfed.models.SplitModel`."
+        )
+    return model if isinstance(model, ClientModule) else SplitModel(model)
+
+
+def _last_layer(network: nn.Module, used: Sequence[Tensor] = ()) -> list[str]:
+    """The layer of the first of ``used`` that has one, or else the last that is defined. A tied layer is no head."""
+    named = [(name.partition(".parametrizations.")[0], layer) for name, layer in network.named_modules()]
+    owners = [(p, name) for name, layer in named for p in layer.parameters(recurse=False) if name and p.requires_grad]
+    layers = dict(owners)
+    last = [layers[p] for p in (*used, *(p for p, _ in reversed(owners))) if p in layers][:1]
+    if is_lightning_module(network):
+        return [] if any(([name] == last) != ([layers[p]] == last) for p, name in owners) else last
+    if not last:
         raise ValueError(
             f"{type(network).__name__} has no submodule with trainable weights. Wrap it in `nn.Sequential`."
         )
-    return names[-1].partition(".parametrizations.")[0]
+    return last
 
 
 def _matching(network: nn.Module, head: Sequence[str] | str) -> list[str]:

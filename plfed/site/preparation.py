@@ -13,17 +13,14 @@ from plfed.core.algorithm import Algorithm
 from plfed.core.options import Options
 from plfed.data import FederatedDataModule
 from plfed.data.samples.batches import split_batch
+from plfed.site.default_head import prediction_weights
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.utils.frozen_base import check_same_base, copy_module
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 
-def check_arguments(model: Any, data: Any, algorithm: Any) -> None:
-    if not isinstance(model, ClientModule):
-        raise TypeError(
-            f"The model is a {type(model).__name__}. Subclass ClientModule, or wrap it in `plfed.models.SplitModel`."
-        )
+def check_arguments(data: Any, algorithm: Any) -> None:
     if not isinstance(data, FederatedDataModule):
         raise TypeError(f"The data is a {type(data).__name__}. Use `FederatedDataModule.from_clients`, or a subclass.")
     if not isinstance(algorithm, Algorithm):
@@ -62,6 +59,8 @@ def build_model(model: ClientModule, data: FederatedDataModule, seed: int) -> No
         blank = copy_module(model) if overrides(model, "setup") and getattr(data, "datamodules", None) else None
         set_up = partial(_set_up, data=data, state=torch.get_rng_state())
         is_personal = set_up(model, None)
+        if callable(settle_head := getattr(model, "settle_head", None)):
+            settle_head(partial(prediction_weights, model, data))
     context_of(model).set_up_for = None
     if blank is not None and is_personal is not None:
         context_of(model).set_up_for = lambda client: set_up(copy_module(blank), client)

@@ -1,7 +1,7 @@
 """Every private name of torch, Lightning and their kin that plfed relies on. Each has a test of its own."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -25,6 +25,21 @@ BOOKKEEPING = frozenset(vars(LightningModule())) - frozenset(vars(nn.Module())) 
     *("training", "_is_full_backward_hook", "_flat_weights", "_flat_weight_refs", "_context", "_hparams_initial")
 }
 """The attributes that torch, Lightning and plfed keep on a layer for themselves."""
+
+
+def weights_by_last_use(nodes: Iterable[Any]) -> dict[Tensor, Any]:
+    """The leaves of the autograd graph behind ``nodes``, each with the last node that takes it, from the latest."""
+    waiting = list(seen := set(filter(None, nodes)))
+    for node in waiting:
+        waiting += (new := {child for child, _ in node.next_functions if child is not None} - seen)
+        seen |= new
+    found: dict[Tensor, Any] = {}
+    for node in sorted(seen, key=lambda node: -node._sequence_nr()):
+        for child, _ in node.next_functions:
+            leaf = child.next_functions[0][0] if type(child).__name__ == "TBackward0" else child  # As in `F.linear`.
+            if hasattr(leaf, "variable"):
+                found.setdefault(leaf.variable, node)
+    return found
 
 
 def parameter_table(layer: nn.Module) -> dict[str, Any]:

@@ -225,7 +225,7 @@ def test_a_cross_validation_names_a_fold_to_export():
         ({"format_version": 99}, ValueError, "Upgrade plfed"),
         ({"clients": {"north": "../north.safetensors"}}, ValueError, "outside it"),
         ({"clients": {"north": "manifest.json"}}, ValueError, "missing or damaged"),
-        ({"model": {"class_path": "builtins.dict"}}, TypeError, "no ClientModule"),
+        ({"model": {"class_path": "builtins.dict"}}, TypeError, "no LightningModule"),
         ({"model": {"class_path": "absent.Net"}}, ImportError, "working folder"),
     ],
 )

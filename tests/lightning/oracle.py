@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 from plfed import FederatedDataModule, FederatedTrainer
 from plfed.algorithms import Local
 from plfed.callbacks import Callback
-from plfed.models import SplitModel
 from plfed.utils.seeding import derive_seed
 
 EPOCHS = 4
@@ -22,13 +21,13 @@ SIZES = {"a": (23, 12), "b": (17, 7), "c": (17, 9)}
 
 
 def make(kind):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     return kind()
 
 
 def loaders(kind, client, seed=0):
     module = make(kind)
-    torch.manual_seed(derive_seed(client, seed))
+    torch.default_generator.manual_seed(derive_seed(client, seed))
     collate = getattr(module, "collate", None)
     return [DataLoader(module.samples(count), 5, collate_fn=collate) for count in SIZES[client]]
 
@@ -47,7 +46,7 @@ def by_lightning(kind, client, callbacks=list, **options):
     class SeedsEachStep(package.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             seed = derive_seed(derive_seed(0, trainer.current_epoch + 1, client, 0, "train"), 0, index, "step")
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
             np.random.seed(seed % 2**32)
             random.seed(seed)
 
@@ -69,10 +68,10 @@ def by_plfed(kind, callbacks=list, resumed=False, **options):
     if resumed:
         first = FederatedTrainer(EPOCHS, callbacks=[Killed(), *callbacks()], checkpoint_every_n_rounds=2, **options)
         with pytest.raises(InterruptedError):
-            first.fit(SplitModel(make(kind)), federation(kind), Local())
+            first.fit(make(kind), federation(kind), Local())
         options["run_dir"] = first.run_dir
     trainer = FederatedTrainer(EPOCHS, callbacks=callbacks(), enable_checkpointing=resumed, **options)
-    trainer.fit(SplitModel(make(kind)), federation(kind), Local(), ckpt_path="last" if resumed else None)
+    trainer.fit(make(kind), federation(kind), Local(), ckpt_path="last" if resumed else None)
     return trainer
 
 

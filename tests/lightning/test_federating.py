@@ -95,7 +95,7 @@ def test_saved_hyperparameters_are_the_runs():
     assert "smoothing: 0.1" in (trainer.run_dir / "config.yaml").read_text()
 
 
-def test_the_head_is_the_last_layer_or_what_patterns_match():
+def test_the_head_is_what_patterns_match():
     network = nn.ModuleDict(
         {"a": nn.Sequential(nn.Linear(1, 1), nn.ReLU()), "b": nn.Sequential(nn.Linear(1, 1), nn.ReLU())}
     )

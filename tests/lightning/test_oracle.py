@@ -5,7 +5,6 @@ import torch
 
 from plfed import FederatedTrainer
 from plfed.algorithms import FedAvg, Local
-from plfed.models import SplitModel
 from tests.lightning import corpus, stateful
 from tests.lightning.oracle import assert_as_in_lightning, by_plfed, federation, make
 
@@ -40,7 +39,7 @@ def test_one_clients_data_reaches_no_other(seed, kind):
     module, changed, found = make(kind), "abc"[seed % 3], []
     for data in (federation(kind), federation(kind, **{changed: seed})):
         trainer = FederatedTrainer(3, seed=seed, accelerator="cpu", barebones=True)
-        trainer.fit(SplitModel(module), data, Local())
+        trainer.fit(module, data, Local())
         found.append(dict(trainer.client_state_dicts()))
     first, second = (models.pop(changed) for models in found)
     assert any(not torch.equal(first[key], second[key]) for key in first)
@@ -55,5 +54,5 @@ def test_the_given_module_is_left_as_it_was(kind):
         return attributes, tensors, [layer.training for layer in module.modules()]
 
     before = contents(module := make(kind))
-    FederatedTrainer(2, accelerator="cpu", barebones=True).fit(SplitModel(module), federation(kind), FedAvg())
+    FederatedTrainer(2, accelerator="cpu", barebones=True).fit(module, federation(kind), FedAvg())
     assert contents(module) == before

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from plfed.client import ClientModule
+from plfed.client import is_lightning_module
 from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
 from plfed.models.base import SupervisedModel
+from plfed.models.split import as_client_module
 from plfed.site.preparation import check_arguments
 from plfed.study.configs import Config, arguments_of, key_paths, own_arguments, with_setting
 from plfed.study.folder import config_text, describe_setting
@@ -22,7 +23,7 @@ from plfed.trainer import FederatedTrainer
 from plfed.utils.configured import Configured, defaults_of, describe
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
-Model = ClientModule | Callable[..., ClientModule]
+Model = nn.Module | Callable[..., nn.Module]
 
 _OPTIMIZER_ATTRIBUTES = ("lr", "momentum", "weight_decay")
 _DATA_ATTRIBUTES = ("batch_size", "val_fraction", "folds", "fold", "stratify", "new_clients")
@@ -67,7 +68,7 @@ class Objects:
             if option not in {path.replace(".init_args", "") for path in key_paths(config)}:
                 if group != "model":
                     raise ValueError(f"There is no option {option} to set from Python.")
-                if isinstance(model, ClientModule):
+                if is_lightning_module(model):
                     raise ValueError(
                         f"{option} cannot be changed in a built model. Give its class, or a function that makes it."
                     )
@@ -93,7 +94,7 @@ class Objects:
         changes = {k: self._objects.get(repr(v), v) for k, v in ours.items() if k not in defaults or v != defaults[k]}
         algorithm = self._remade(self._algorithms[self._entry(entry)], config["algorithm"])
         data = self._new_data(data, arguments_of(config, "data"))
-        return _new_model(model, changes, trainer.seed), data, algorithm, trainer
+        return as_client_module(_new_model(model, changes, trainer.seed)), data, algorithm, trainer
 
     def complete(self, config: Config) -> Config:
         defaults = inspect.signature(FederatedTrainer).parameters
@@ -105,7 +106,8 @@ class Objects:
 
     def _config(self, entry: str, model: Model, data: FederatedDataModule) -> Config:
         example, algorithm = _new_model(model, {}, self._trainer["seed"]), self._algorithms[entry]
-        check_arguments(example, data, algorithm)
+        check_arguments(data, algorithm)
+        as_client_module(example)
         return {
             "python": {"layers": repr(example).splitlines(), "model": _plain(vars(example) | dict(example.hparams))},
             "model": _spec(example, _model_options(model)),
@@ -149,20 +151,20 @@ def _data_arguments(data: FederatedDataModule) -> dict[str, Any]:
 
 def _model_options(model: Model) -> dict[str, Any]:
     """What a setting may change: a function's plain arguments, or the optimizer's numbers of a ready model."""
-    if not isinstance(model, ClientModule):
+    if not is_lightning_module(model):
         return _plain({name: own.default for name, own in inspect.signature(model).parameters.items()})
-    ready = type(model).configure_optimizers is SupervisedModel.configure_optimizers
+    ready = getattr(type(model), "configure_optimizers", None) is SupervisedModel.configure_optimizers
     return {name: getattr(model, name) for name in _OPTIMIZER_ATTRIBUTES if ready}
 
 
-def _new_model(given: Model, changes: Mapping[str, Any], seed: int) -> ClientModule:
-    if isinstance(given, ClientModule):
+def _new_model(given: Model, changes: Mapping[str, Any], seed: int) -> Any:
+    if is_lightning_module(given):
         SupervisedModel(**changes)  # Checks the numbers.
         model = deepcopy(given)
         vars(model).update(changes)
         return model
     if not callable(given) or isinstance(given, nn.Module):
-        return given  # type: ignore[return-value]  # The trainer's check says what a model must be.
+        return given
     with preserved_rng():
         seed_globals(derive_seed(seed, "model"))
         return given(**changes)

@@ -5,7 +5,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from plfed.client import HOOKS, ClientModule, is_lightning_module, overrides
+from plfed.client import HOOKS, ClientModule, overrides, users_module
 from plfed.data.samples.loaders import TRANSFER_HOOKS
 
 START_HOOKS = ("on_fit_start", "on_train_start")
@@ -26,8 +26,7 @@ class Hooks:
     """
 
     def __init__(self, module: ClientModule, trainer: Any, callbacks: Sequence[Any] = ()) -> None:
-        network = getattr(module, "network", module)
-        self.target = network if is_lightning_module(network) else module
+        self.target = users_module(module)
         own = module.configure_callbacks()
         own = list(own) if isinstance(own, Sequence) else [own] if own else []
         given = [callback for callback in callbacks if not any(isinstance(other, type(callback)) for other in own)]

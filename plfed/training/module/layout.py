@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -84,6 +85,12 @@ class Layout:
     def base_description(self) -> dict[str, str] | None:
         """The name and the checksum of the frozen base, if there is one."""
         return self._base.describe(self._template) if self._base and self._base.keys else None
+
+    def layers_of(self, names: Collection[str]) -> list[str]:
+        """The outermost layers whose trainable tensors are all among ``names``."""
+        paths = {name: list(accumulate(name.split("."), "{}.{}".format)) for name in self.whole.params}
+        others = {path for name, own in paths.items() if name not in names for path in own}
+        return list(dict.fromkeys(next(p for p in own if p not in others) for n, own in paths.items() if n in names))
 
     def fits(self, values: Mapping[str, Tensor]) -> bool:
         """Whether ``values`` has the names and shapes of :meth:`values`."""
