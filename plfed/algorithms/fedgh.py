@@ -46,6 +46,8 @@ class FedGH(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
+    alike = ("head", "features")
+
     reveals = ("statistics",)
 
     def __init__(self, server_lr: float = 0.01, epochs: Amount | None = None, steps: Amount | None = None) -> None:

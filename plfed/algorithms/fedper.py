@@ -34,6 +34,8 @@ class FedPer(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
+    alike = ("body",)
+
     def __init__(
         self,
         epochs: Amount | None = None,

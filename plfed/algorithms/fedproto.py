@@ -114,6 +114,8 @@ class FedProto(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
+    alike = ("classes", "features")
+
     reveals = ("statistics",)
 
     def __init__(

@@ -41,6 +41,8 @@ class FedRep(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
+    alike = ("body",)
+
     def __init__(
         self,
         head_epochs: Amount | None = None,

@@ -19,6 +19,8 @@ class LGFedAvg(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
+    alike = ("head",)
+
     def __init__(
         self,
         epochs: Amount | None = None,

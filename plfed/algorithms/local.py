@@ -56,5 +56,7 @@ class Local(Algorithm):
             sampled ones do, which is as much work as under FedAvg.
     """
 
+    alike = ()
+
     def __init__(self, epochs: int | None = None, steps: int | None = None, everyone: bool | None = True) -> None:
         super().__init__(LocalClient(Work.of(epochs, steps)), EveryoneAlone() if everyone else NoServer())

@@ -12,6 +12,7 @@ from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
 from plfed.core.options import Options
 from plfed.core.packing import pack, unpack
+from plfed.core.weights import Weights
 from plfed.data import Clients, FederatedDataModule
 from plfed.server.sampling import make_sampler
 from plfed.server.server import Server
@@ -29,7 +30,14 @@ class SimulationState(TypedDict):
 
 
 class Simulation:
-    """Puts both ends together, and saves them as one. Every rank's server has the same state."""
+    """Puts both ends together, and saves them as one. Every rank's server has the same state.
+
+    Attributes:
+        members: Where the clients' models differ, a simulation of each member's clients, by its name.
+    """
+
+    members: Mapping[str, "Simulation"] = {}
+    member: Any = None
 
     def __init__(
         self,
@@ -43,7 +51,7 @@ class Simulation:
         initial: dict[str, Tensor] | None = None,
     ) -> None:
         self.data, self.clients, self.algorithm, self.options, self.ranks = data, clients, algorithm, options, ranks
-        rate = make_sampler(options, len(clients.train)).rate
+        self.module, rate = module, make_sampler(options, len(clients.train)).rate
         self.site = Site(module, data, clients, algorithm, options, ranks, rate, folder, initial)
         self.model, self.runtime, self.ids, self.sizes = (
             self.site.model,
@@ -63,13 +71,32 @@ class Simulation:
         """The number of completed rounds."""
         return self.server.rounds.completed
 
+    @property
+    def each(self) -> list["Simulation"]:
+        """The members' simulations, or else this one."""
+        return list(self.members.values()) or [self]
+
+    @property
+    def global_model(self) -> Weights | None:
+        return self.site.in_own_terms({"model": self.server.global_model})["model"]
+
+    def member_names(self) -> dict[str, str]:
+        """Each client's member, if there are any."""
+        return {client: name for name, own in self.members.items() for client in own.member.ids}
+
+    def initial_values(self) -> dict[str, Tensor]:
+        """The tensors that the run started from; a member's under ``<member>/``."""
+        found = {f"{name}/{key}": t for name, own in self.members.items() for key, t in own.initial_values().items()}
+        return found or self.model.layout.values()
+
     def go_to(self, completed: int, running: bool = False) -> None:
-        for rounds in (self.server.rounds, self.model.rounds):
+        for rounds in (self.server.rounds, *(own.model.rounds for own in self.each)):
             rounds.completed, rounds.running = completed, running
 
     def plan(self, rounds: int) -> list[str]:
         """Get the channels ready for a run of ``rounds`` in all. Returns what they have to tell the user."""
-        self.model.trainer.max_rounds = rounds
+        for own in self.each:
+            own.model.trainer.max_rounds = rounds
         return [note for channel in self.channels if (note := channel.plan(rounds))]
 
     def channel_figures(self) -> dict[str, float]:
@@ -81,25 +108,28 @@ class Simulation:
         visits, server = self.site.visits, pack(self.server.state, "server")
         for channel in self.channels:
             server |= pack(channel.state, channel.name) if channel.state else {}
-        others = {"pool": visits.pool, "stopped": sorted(self.server.stopped), "plain": self.runtime.selector.given_up}
-        server |= pack(others, "modules") if any(others.values()) else {}
+        for name, own in (self.members or {"": self}).items():
+            stopped, plain = sorted(self.server.stopped), own.runtime.selector.given_up
+            others = {"pool": own.site.visits.pool, "stopped": stopped, "plain": plain}
+            server |= pack(others, f"modules {name}".strip()) if any(others.values()) else {}
         return {"round": self.round, "server": server, "owners": dict(visits.store.owners), "clients": visits.store}
 
     def load_state_dict(self, state: SimulationState, history: Sequence[Mapping[str, Any]]) -> None:
         """Take up ``state``. The learning rate's schedule is replayed from ``history``, which has a row a round."""
-        visits, selector = self.site.visits, self.runtime.selector
         self.go_to(state["round"])
         self.server.state = unpack(state["server"], "server", self.model.layout.whole, self.ranks.device)
         for channel in self.channels:
             if channel.name in state["server"]:
                 channel.state = unpack(state["server"], channel.name)
-        if "modules" in state["server"]:
-            others = unpack(state["server"], "modules")
-            visits.pool, self.server.stopped = others["pool"], set(others["stopped"])
-            for path in others["plain"].keys() - selector.given_up.keys():
-                selector.give_up(Fallback(others["plain"][path], path))
-        if isinstance(clients := state["clients"], ClientStore):
-            visits.store = clients
-        else:
-            visits.store.load(state["owners"], clients)
-        self.site.advance(history[:-1])
+        if not isinstance(store := state["clients"], ClientStore):
+            self.site.visits.store.load(state["owners"], store)
+            store = self.site.visits.store
+        for name, own in (self.members or {"": self}).items():
+            visits, selector = own.site.visits, own.runtime.selector
+            if (key := f"modules {name}".strip()) in state["server"]:
+                others = unpack(state["server"], key)
+                visits.pool, self.server.stopped = others["pool"], set(others["stopped"])
+                for path in others["plain"].keys() - selector.given_up.keys():
+                    selector.give_up(Fallback(others["plain"][path], path))
+            visits.store = store
+            own.site.advance(history[:-1])

@@ -152,11 +152,15 @@ class Algorithm(Configured):
 
     Attributes:
         moves_frozen: Patterns of the names of frozen parameters that the server changes. They count as buffers.
+        alike: What must agree between clients whose models differ: ``"classes"``, ``"features"`` (their number),
+            ``"head"``, ``"body"``, ``"shared"`` (a group's small model) or ``"base"`` (all but the adapters' ranks).
+            The default, ``None``, refuses such clients.
         reveals: What a real site sends beyond shared weights, of ``"personal"`` parts and ``"statistics"``. A class of
             your own counts as revealing both, until it declares this itself.
     """
 
     moves_frozen: Collection[str] = ()
+    alike: Collection[str] | None = None
     reveals: Collection[str] = ()
     _adapts_unvisited = _refuses_idle_settings = True
 

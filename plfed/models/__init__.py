@@ -6,7 +6,9 @@ from plfed.models.fedcp import FedCPModel
 from plfed.models.fenda import FENDAModel
 from plfed.models.gaussian import GaussianHead, GaussianModel
 from plfed.models.gpfl import GPFLModel
+from plfed.models.group import ModelGroup
 from plfed.models.lstm import LSTM
+from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel, PooledModel
 from plfed.models.pretrained import TimmModel, TransformersModel
 from plfed.models.split import SplitModel
 from plfed.models.vision import TorchvisionModel
@@ -17,10 +19,15 @@ __all__ = [
     "MLP",
     "FENDAModel",
     "FedCPModel",
+    "FedKDModel",
+    "FedMRLModel",
     "GPFLModel",
     "GaussianHead",
     "GaussianModel",
     "Linear",
+    "ModelGroup",
+    "PairedModel",
+    "PooledModel",
     "SplitModel",
     "TimmModel",
     "TorchvisionModel",

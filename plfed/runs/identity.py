@@ -19,6 +19,17 @@ def identify(simulation: Simulation) -> dict[str, Any]:
 
 
 def _settings(simulation: Simulation) -> dict[str, Any]:
+    settings, members = _of_module(simulation), {name: _of_module(own) for name, own in simulation.members.items()}
+    if members:
+        assigned = [f"{client} in member {name}" for client, name in sorted(simulation.member_names().items())]
+        models = {n: own["fixed"]["model"] | {"base": (own["base"] or {}).get("sha256")} for n, own in members.items()}
+        settings["fixed"]["model"] = {"tensors": ["those of a group"], "clients": assigned, "members": models}
+        for key in ("hyperparameters", "optimizer", "lr_scheduler"):
+            settings["advisory"][key] = {name: own["advisory"][key] for name, own in members.items()}
+    return settings
+
+
+def _of_module(simulation: Simulation) -> dict[str, Any]:
     layout, options, data = simulation.model.layout, simulation.options, simulation.data
     layers = (layer for layer in simulation.model.module.modules() if type(layer).__module__.startswith("torch.nn"))
     return {

@@ -30,6 +30,7 @@ def mean_of_last_rounds(history: Sequence[Mapping[str, Any]], rounds: int) -> di
 
 def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dict[str, Any]:
     totals = {name: sum(row[name] for row in progress.history) for name in ("seconds", "bytes_up", "bytes_down")}
+    choices = [own.runtime.selector.choice for own in simulation.each]
     tested = any(name.startswith("test/") for name in scores.overall)
     return {
         "format_version": FORMAT_VERSION,
@@ -46,8 +47,8 @@ def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dic
         "device": simulation.ranks.device.type,
         "precision": simulation.model.precision.name,
         "deterministic": determinism(),
-        "executor": simulation.runtime.selector.choice.executor.name,
-        "executor_reason": simulation.runtime.selector.choice.reason,
+        "executor": ", ".join(dict.fromkeys(choice.executor.name for choice in choices)),
+        "executor_reason": "; ".join(dict.fromkeys(choice.reason for choice in choices)),
         "plfed_version": __version__,
         "torch_version": str(torch.__version__),
         "lightning_version": lightning.__version__,
@@ -57,6 +58,8 @@ def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dic
 
 def client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> "ClientRows":
     columns: dict[str, Sequence[Any]] = {"client": simulation.ids, "train_samples": simulation.sizes}
+    if names := simulation.member_names():
+        columns["member"] = [names[client] for client in simulation.ids]
     columns |= simulation.algorithm.aggregator.describe_clients(simulation.server)
     for channel in simulation.channels:
         columns |= channel.describe_clients()

@@ -164,7 +164,7 @@ class Saver:
         simulation, client_files = self._simulation, sorted(set(file_of.values()))
         contents = {}
         if self._previous is None:
-            values = {name: to_host(value) for name, value in simulation.model.layout.values().items()}
+            values = {name: to_host(value) for name, value in simulation.initial_values().items()}
             data = pack(simulation.data.state_dict(), "data") | pack(list(simulation.ids), "ids")
             contents = {INITIAL: safetensors.torch.save(values), DATA: safetensors.torch.save(data)}
         else:

@@ -82,7 +82,8 @@ class RunView:
 
     def higher_is_better(self, name: str) -> bool | None:
         """The direction of the score with this full name, or ``None`` if it is neither declared nor a standard one."""
-        metrics = accumulation.named_metrics(self._simulation.model.module.configure_metrics())
+        configured = (accumulation.named_metrics(own.module.configure_metrics()) for own in self._simulation.each)
+        metrics = {name: metric for own in configured for name, metric in own.items()}
         plain = directions.OVER_CLIENTS.sub("", name.split("/", 2)[-1])
         declared = metrics[plain].higher_is_better if plain in metrics else directions_seen(self._simulation).get(plain)
         return not name.endswith("_std") and (directions.higher_is_better(name) if declared is None else declared)

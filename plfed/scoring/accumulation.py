@@ -72,6 +72,8 @@ class Column:
     higher: bool | None
     pooled: float | None
     undefined: int
+    reduction: str = COMPUTED
+    weight: float = 1
 
     def summary(self, name: str) -> dict[str, float]:
         figures = {} if self.pooled is None else {name: self.pooled}
@@ -117,12 +119,14 @@ class ScoreTable:
 
     Attributes:
         pooled: The computed scores over all clients' samples.
+        pools: For a group's member, each metric with all its clients' samples, or with their measured values.
         skipped: The names whose values were not numbers.
         averaged: The names of metrics that were logged a batch at a time, which makes them inexact.
         warnings: What the hooks have warned of, which is passed on for the first client only.
     """
 
     pooled: dict[str, float] = field(default_factory=dict)
+    pools: dict[str, tuple[Metric, list[Tensor] | None]] | None = None
     skipped: set[str] = field(default_factory=set)
     averaged: set[str] = field(default_factory=set)
     warnings: set[str] = field(default_factory=set)
@@ -193,11 +197,11 @@ class ScoreTable:
         with np.errstate(invalid="ignore", divide="ignore"):
             if reduction not in ("mean", COMPUTED):
                 own = REDUCTIONS[reduction].reduceat(values, starts)
-                return Column(clients, own, higher, float(REDUCTIONS[reduction].reduce(own)), 0)
+                return Column(clients, own, higher, float(REDUCTIONS[reduction].reduce(own)), 0, reduction)
             sums, counts = np.add.reduceat(values * weights, starts), np.add.reduceat(weights, starts)
             own, pooled = sums / counts, float(sums.sum() / counts.sum())
         if reduction == "mean":  # NaN stays in sight: it comes from a model that has diverged.
-            return Column(clients, own, higher, pooled, 0)
+            return Column(clients, own, higher, pooled, 0, reduction, counts.sum())
         defined, pooled = ~np.isnan(own), self.pooled.get(name, math.nan)
         return Column(
             clients[defined], own[defined], higher, None if math.isnan(pooled) else pooled, int((~defined).sum())

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch.utils.data import Subset
 
+from plfed.backends.group import GroupSimulation
 from plfed.backends.simulation import Simulation
 from plfed.client import ClientModule, overrides
 from plfed.core.algorithm import Aggregator, Algorithm, ClientCallback
@@ -15,6 +16,7 @@ from plfed.data import Clients, FederatedDataModule
 from plfed.scoring.client_models import ClientModels
 from plfed.server.server import Server
 from plfed.site.cohort import Cohort
+from plfed.site.members import is_group
 from plfed.site.preparation import adopt_state, build_model, prepare_data
 from plfed.training.module.layout import Layout
 from plfed.utils.checks import check_count
@@ -61,6 +63,7 @@ def prepare_new_clients(
     work: Work | None,
     samples: int | None,
     new_labels: bool | None,
+    member: str | int | None = None,
 ) -> ClientModels:
     """Set up the held-out clients of ``data``, or all its clients if it holds none out and is not the run's own."""
     seed, old = trained.options.seed, trained.model.layout
@@ -75,6 +78,8 @@ def prepare_new_clients(
         )
     if samples is not None:
         clients = _limited(clients, check_count("samples", samples), seed)
+    if trained.members or member is not None or is_group(module, data):
+        return _new_members(trained, module, data, clients, work, new_labels, member)
     module = copy_module(module)
     fewer = not new_labels and bool(overrides(module, "build")) and _lacks_classes(data, trained.data)
     build_model(module, trained.data if fewer else data, seed)
@@ -105,6 +110,31 @@ def prepare_new_clients(
     for channel in simulation.channels:
         channel.plan_adaptation(rule, next((own for own in trained.channels if own.name == channel.name), None))
     return ClientModels(simulation, rule)
+
+
+def _new_members(
+    trained: Simulation,
+    module: ClientModule,
+    data: FederatedDataModule,
+    clients: Clients,
+    work: Work | None,
+    new_labels: bool | None,
+    member: str | int | None,
+) -> ClientModels:
+    """New clients of a group. Each starts as its member did, and may have other columns."""
+    known = {key: own.member for name, own in trained.members.items() for key in (name, str(own.member.position))}
+    if not known:
+        raise ValueError("This run has one model for all, which new clients get too. Give that, and no `member`.")
+    if member is not None and str(member) not in known:
+        raise ValueError(f"The run has no member {member!r}. Choose among: {', '.join(trained.members)}.")
+    if new_labels or (data.class_names or None) != (trained.data.class_names or None):
+        raise ValueError("New clients of a run with unlike models need its labels. Use the same classes.")
+    message = trained.algorithm.aggregator.newcomer_message(trained.server)
+    algorithm = Algorithm(trained.algorithm.callback, _Replay(message, frozenset(trained.model.layout.slots)))
+    options, initial = trained.options.for_new_clients(trained.model.precision), trained.initial_values()
+    arguments = module, data, clients, algorithm, options, trained.ranks, None, initial
+    (simulation := GroupSimulation(*arguments, trained, known.get(str(member)))).go_to(trained.round)
+    return ClientModels(simulation, lambda cohort, message: algorithm.callback.adapt(cohort, message, work))
 
 
 def _lacks_classes(new: FederatedDataModule, old: FederatedDataModule) -> bool:

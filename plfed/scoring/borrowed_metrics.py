@@ -1,6 +1,6 @@
 """Makes torchmetrics objects exact for each client and for the pool, whoever updates and computes them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any
@@ -82,6 +82,20 @@ class BorrowedMetrics:
         for metric, twin in zip(self.metrics, self._twins, strict=True):
             if twin.update_called:
                 load_state(metric, twin)
+
+    def keep(self, named: Mapping[str, Metric], pools: dict[str, Any] | None) -> None:
+        """Put copies of the ``named`` metrics, as they are now, in ``pools``, if there are any."""
+        if pools is not None:
+            pools |= {name: (_fresh(own, self._device, reset=False), None) for name, own in named.items()}
+
+
+def compute_together(metrics: Sequence[Metric]) -> Any:
+    """The score of all the samples that these copies of one metric hold. The first is changed."""
+    for layers in zip(*(metric.modules() for metric in metrics), strict=True):
+        if states := [own.metric_state for own in layers if isinstance(own, Metric) and own.update_called]:
+            merge_states(layers[0], states)  # type: ignore[arg-type]
+    exact = exact_value(metrics[0])
+    return type(metrics[0]).compute(metrics[0]) if exact is None else exact
 
 
 def was_updated(metric: Metric) -> bool:

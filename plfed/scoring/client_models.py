@@ -4,7 +4,8 @@ import difflib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -43,6 +44,15 @@ class ClientModels:
         self.outside = [] if rule else outside_sites(simulation.clients)
         self.ids = [*simulation.ids, *self.outside] if self.outside else simulation.ids
         self._changes: Record = {}  # Of the last cohort's module.
+
+    @property
+    def members(self) -> dict[str, "ClientModels"]:
+        """The models of each member of a group, by its name; or else these, without one."""
+        return {name: ClientModels(own, self._rule) for name, own in self.simulation.members.items()} or {"": self}
+
+    def of(self, client: str) -> "ClientModels":
+        """The models of the client's member."""
+        return next(own for name, own in self.members.items() if not name or client in own.simulation.member.ids)
 
     def indices(self, clients: Sequence[str]) -> list[int]:
         index = {client: position for position, client in enumerate(self.ids)}
@@ -84,15 +94,17 @@ class ClientModels:
         simulation, server, visits = self.simulation, self.simulation.server, self.simulation.site.visits
         callback, aggregator = simulation.algorithm.callback, simulation.algorithm.aggregator
         mine = visits.share_scoring([client for client in clients if client < len(simulation.ids)])
-        message = aggregator.message(server)
+        convert = simulation.site.in_own_terms
+        message = convert(aggregator.message(server))
         adapts = simulation.site.adapts_unvisited and simulation.round and self._rule is None
         unvisited = {client for client in mine if adapts and not visits.was_visited(client)}
 
         def work(visit: Visit) -> T:
             simulation.site.interruption.check()
             if visit.members[0] in unvisited:
-                return read(visit.cohort, callback.adapt(visit.cohort, aggregator.newcomer_message(server), None))
-            own = aggregator.scoring_message(server, visit.members)
+                sent = convert(aggregator.newcomer_message(server))
+                return read(visit.cohort, callback.adapt(visit.cohort, sent, None))
+            own = convert(aggregator.scoring_message(server, visit.members))
             return read(visit.cohort, (self._rule or callback.personalize)(visit.cohort, message | own))
 
         yield from visits.each([client for client in mine if client not in unvisited], None, work)
@@ -100,6 +112,10 @@ class ClientModels:
 
     def end_training(self) -> None:
         """Call the hooks that end a fit on each client's model. What they change holds until the run is extended."""
+        for own in self.members.values():
+            own._end_training()
+
+    def _end_training(self) -> None:
         simulation, model = self.simulation, self.simulation.model
 
         def end() -> None:
@@ -121,6 +137,10 @@ class ClientModels:
 
         Both are measured on the client's training data. Simulated attacks and privacy's noise are no divergence.
         """
+        for own in self.members.values():
+            own._check_for_divergence(figures)
+
+    def _check_for_divergence(self, figures: Mapping[str, float]) -> None:
         simulation, sound = self.simulation, _SOUND_LOSSES.get(self.simulation, DIVERGED_GROWTH)
         suspect = [x for name, x in figures.items() if name.endswith("/loss") and not x <= sound]
         if not suspect or simulation.options.corruption or simulation.options.privacy:
@@ -129,7 +149,7 @@ class ClientModels:
         largest = simulation.model.layout.initial.params.abs().max()
 
         def diverged(cohort: Cohort, weights: Weights) -> list[tuple[str, tuple[float, float]]]:
-            shared = simulation.server.global_model
+            shared = simulation.global_model
             models = [weights] if shared is None or ~shared.part else [weights, shared]
             if has_own_step and all(model.params.abs().max() <= 10 * largest for model in models):
                 return []  # The user's step may count its calls, so it is run only on this further evidence.
@@ -166,8 +186,10 @@ class ClientModels:
 
     def state_dicts(self, clients: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """This rank's share of the models, under the module's own keys, with the tensors of a client's rule."""
-        model = self.simulation.model
-        return self.each(clients, lambda _, rule: model.state_dict() | (rule.state_dict() if rule else {}))
+        return chain(*(own.each(clients, own._state_dict) for own in self.members.values()))
+
+    def _state_dict(self, client: str, rule: PredictionRule | None) -> dict[str, Tensor]:
+        return self.simulation.model.state_dict() | (rule.state_dict() if rule else {})
 
     def state_dict(self, client: str) -> dict[str, Tensor]:
         """One client's model, on every rank."""
@@ -176,14 +198,14 @@ class ClientModels:
     def shared_state_dict(self) -> dict[str, Tensor]:
         """What no client needs a copy of: the server's tensors and the frozen ones, under the model's own keys."""
         layout = self.simulation.model.layout
-        held = self.simulation.server.global_model or layout.initial.select(layout.whole.of(()))
+        held = self.simulation.global_model or layout.initial.select(layout.whole.of(()))
         part = layout.whole.of(held.part.names | layout.constants.keys())
         return layout.state_dict(Weights(part, held.params, held.buffers))
 
     def predict(self, datasets: Mapping[str, Any]) -> dict[str, Any]:
         """Each client's outputs of ``predict_step`` on its own dataset, joined on the CPU, on every rank."""
-        found = self.each(list(datasets), lambda client, rule: self._predict(client, rule, datasets[client]))
-        outputs = self._gather(found)
+        found = (own.each(list(datasets), partial(own._predict, datasets)) for own in self.members.values())
+        outputs = self._gather(chain(*found))
         return {client: outputs[client] for client in datasets}
 
     def begin_client(self, client: str, step: str) -> None:
@@ -192,8 +214,8 @@ class ClientModels:
         model.seed(derive_seed(self.simulation.options.seed, model.rounds.current, client, step))
         model.context.client = client
 
-    def _predict(self, client: str, rule: PredictionRule | None, dataset: Any) -> Any:
-        runtime = self.simulation.runtime
+    def _predict(self, datasets: Mapping[str, Any], client: str, rule: PredictionRule | None) -> Any:
+        runtime, dataset = self.simulation.runtime, datasets[client]
         if not len(dataset):
             raise ValueError("There is nothing to predict. Give at least one input.")
         with predicting_by(rule, runtime.model.module):

@@ -120,17 +120,23 @@ class ConfiguredMetrics:
         """Score all samples of all ranks. Every rank must be :meth:`reading`."""
         shares = ranks.gather(dict(self._pooled))
         for name, (metric, _) in self._cohort.items():
-            if not (pieces := [piece for share in shares for piece in share.get(name, ())]):
-                continue
-            if isinstance(metric, CollectedMetric):
-                self._table.add_result(name, None, metric.score_together(torch.cat(pieces)))
-            elif isinstance(metric, SummedMetric):
-                self._table.add_result(name, None, metric.score(torch.stack(pieces).sum(0, keepdim=True))[0])
+            if pieces := [piece for share in shares for piece in share.get(name, ())]:
+                self._table.add_result(name, None, score_pieces(metric, pieces))
+                if self._table.pools is not None:
+                    self._table.pools[name] = metric, pieces
         self._borrowed.gather(ranks)
         self._borrowed.load_pooled()
         self._compute_others(None)
+        self._borrowed.keep(self.others, self._table.pools)
 
     def _compute_others(self, client: int | None) -> None:
         for name, metric in self.others.items():
             if was_updated(metric):
                 self._table.add_result(name, client, metric.compute(), metric.higher_is_better)
+
+
+def score_pieces(metric: Any, pieces: list[Tensor]) -> Any:
+    """The score of all that a cohort metric has measured."""
+    if isinstance(metric, CollectedMetric):
+        return metric.score_together(torch.cat(pieces))
+    return metric.score(torch.stack(pieces).sum(0, keepdim=True))[0]

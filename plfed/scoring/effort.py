@@ -12,10 +12,13 @@ def personalization_cost(simulation: Simulation) -> tuple[float, int]:
     callback, aggregator = simulation.algorithm.callback, simulation.algorithm.aggregator
     if type(callback).personalize is ClientCallback.personalize:
         return 0.0, 0
+    if simulation.members:
+        costs = list(map(personalization_cost, simulation.each))
+        return sum(cost[0] for cost in costs), sum(cost[1] for cost in costs)
 
     def own_share() -> tuple[float, int]:
         start, samples, visits = time.perf_counter(), 0, simulation.site.visits
-        message = aggregator.message(simulation.server)
+        message = simulation.site.in_own_terms(aggregator.message(simulation.server))
 
         def personalize(visit: Visit) -> None:
             callback.personalize(visit.cohort, message | aggregator.scoring_message(simulation.server, visit.members))

@@ -118,6 +118,7 @@ class Epochs:
                     self._begin(log)
             self.borrowed.load_pooled()
             by_steps.metrics = {name: self.borrowed.metrics[position] for name, position in self._logged.items()}
+            self.borrowed.keep(by_steps.metrics, self._table.pools)
             by_steps.compute_metrics()
             if state is not None:
                 state.load(model.snapshot())

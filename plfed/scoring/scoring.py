@@ -22,6 +22,7 @@ from plfed.scoring.accumulation import Column, Scores, ScoreTable, named_metrics
 from plfed.scoring.client_models import ClientModels
 from plfed.scoring.configured_metrics import ConfiguredMetrics
 from plfed.scoring.epochs import Epochs, Step
+from plfed.scoring.members import join_members
 from plfed.scoring.output_formats import Probe, probe_step
 from plfed.scoring.stacked_steps import FEWEST_WORTH_STACKING, clients_at_once, joined, stacked_steps
 from plfed.site.forward import extract_features
@@ -60,35 +61,46 @@ def score(models: ClientModels, split: str, label: str | None = None, keep: bool
     datasets, ids = getattr(simulation.clients, split), models.ids
     corrupt = simulation.site.attackers.clients if simulation.site.attackers else ()
     sizes = np.array([0 if c in corrupt else len(datasets.get(name, ())) for c, name in enumerate(ids)])
-    count = int(np.count_nonzero(sizes))
-    shared = simulation.server.global_model
-    if shared is not None and ~shared.part:
-        shared = None
+    count, prefix = int(np.count_nonzero(sizes)), label or split
+    members, passes = models.members, {}
+    for member, own in members.items():
+        if (held := sizes * np.sign(own.simulation.sizes) if member else sizes).any() or not member:
+            passes[member] = _passes(own, split, held, count, keep)
+    kinds = [kind for kind in ("personal", "global") if passes and all(kind in own for own in passes.values())]
+    columns = {kind: join_members([own[kind].result for own in passes.values()]) for kind in kinds}
+    named = {f"{prefix}/{kind}/{name}": own for kind, found in columns.items() for name, own in found.items()}
+    scores = Scores.of(named, ids, np.flatnonzero(sizes))
+    models.check_for_divergence(scores.overall)
+    for member, done in passes.items():
+        for name, column in done["personal"].result[0].items() if member else ():
+            scores.overall |= column.summary(f"{prefix}/member_{member}/{name}")
+        if keep:
+            visits = members[member].simulation.site.visits
+            scored = [client for cohort in done["personal"].cohorts for client in cohort]
+            visits.keep_scores(lambda client: scores.clients[ids[client]], scored if split == "val" else ())
+            visits.commit_scoring()
+    return scores
 
+
+def _passes(models: ClientModels, split: str, sizes: np.ndarray, count: int, keep: bool) -> dict[str, "_Pass"]:
+    """The finished passes of one module's personal models, and of its global one if that is whole."""
+    simulation, shared = models.simulation, models.simulation.global_model
+    shared = None if shared is None or ~shared.part else shared
     with simulation.model.attached():
         if sizes[len(simulation.ids) :].any():
             _ = models.outside_model  # The ranks make it together.
-        personal = _Pass(models, split, "personal", count, shared, keep)
-        columns = {"personal": personal.run(chain.from_iterable(map(models.cohorts, _blocks(simulation, sizes))))}
-        if shared is not None and personal.is_shared:
-            columns["global"] = columns["personal"]
-        elif shared is not None:
-            cohorts = ((members, shared) for members in personal.cohorts)
-            columns["global"] = _Pass(models, split, "global", count, shared, keep).run(cohorts)
-
-    named = {f"{label or split}/{kind}/{name}": own for kind, found in columns.items() for name, own in found.items()}
-    scores = Scores.of(named, ids, np.flatnonzero(sizes))
-    models.check_for_divergence(scores.overall)
-    if keep:
-        scored = [client for members in personal.cohorts for client in members]
-        simulation.site.visits.keep_scores(lambda client: scores.clients[ids[client]], scored if split == "val" else ())
-        simulation.site.visits.commit_scoring()
-    return scores
+        personal = overall = _Pass(models, split, "personal", count, shared, keep)
+        personal.run(chain.from_iterable(map(models.cohorts, _blocks(simulation, sizes))))
+        if shared is not None and not personal.is_shared:
+            overall = _Pass(models, split, "global", count, shared, keep)
+            overall.run((members, shared) for members in personal.cohorts)
+    return {"personal": personal} | ({} if shared is None else {"global": overall})
 
 
 def directions_seen(simulation: Simulation) -> dict[str, bool | None]:
     """Whether higher is better, for each score so far. A metric that a step logs declares that only then."""
-    return _HISTORIES.get(simulation.runtime, _History()).directions
+    found = (_HISTORIES.get(own.runtime, _History()).directions for own in simulation.each)
+    return {name: higher for own in found for name, higher in own.items()}
 
 
 def _blocks(simulation: Simulation, sizes: np.ndarray) -> list[list[int]]:
@@ -108,6 +120,7 @@ class _Pass:
 
     Attributes:
         cohorts: The clients that this rank has scored.
+        result: Every rank's scores, and what it takes to pool them with another member's.
         is_shared: Whether every client's model was the ``shared`` one.
     """
 
@@ -119,7 +132,7 @@ class _Pass:
         self._split, self._count, self._shared = split, count, shared
         self._step = "validation_step" if split == "val" else "test_step"
         self._history, model = _HISTORIES.setdefault(self._runtime, _History()), self._runtime.model
-        self._table, self._exits = ScoreTable(), ExitStack()
+        self._table, self._exits = ScoreTable(pools={} if self._simulation.member else None), ExitStack()
         self._epochs = Epochs(model, self._step, self._table, alone=count == 1)
         self._metrics = ConfiguredMetrics(named_metrics(model.module.configure_metrics()), self._table, model.device)
         self._probe: Probe | None = None
@@ -127,8 +140,8 @@ class _Pass:
         self.cohorts: list[list[int]] = []
         self.is_shared = shared is not None
 
-    def run(self, cohorts: Iterable[tuple[list[int], Weights]]) -> dict[str, Column]:
-        """Score this rank's ``cohorts``, whose weights are a row a client or one model. Returns everyone's scores."""
+    def run(self, cohorts: Iterable[tuple[list[int], Weights]]) -> None:
+        """Score this rank's ``cohorts``, whose weights are a row a client or one model, into ``result``."""
         ranks, model = self._simulation.ranks, self._runtime.model
 
         def work() -> None:
@@ -155,7 +168,7 @@ class _Pass:
         self._history.directions |= {name: column.higher for name, column in columns.items()}
         if ranks.rank == 0:
             self._report(columns)
-        return columns
+        self.result = columns, self._table.pools or {}
 
     def _start_reading(self, example: tuple[Any, Any] | None) -> None:
         """Find out what the outputs mean. A step of the user's own is tried only once it has returned one."""

@@ -184,6 +184,11 @@ class Server:
         return self._backend.spec.initial
 
     @property
+    def members(self) -> list[Weights]:
+        """The initial weights of each member of a group, of which :attr:`initial` is the first; or those alone."""
+        return [spec.initial for spec in getattr(self._backend, "specs", [self._backend.spec])]
+
+    @property
     def lr(self) -> Tensor:
         """The clients' step size η in this round."""
         return self._backend.ask("lr")

@@ -38,7 +38,7 @@ class Services:
 
     def batches(self) -> int:
         """The batches in an epoch of all the site's clients."""
-        return sum(-(-size // (self._runtime.loader.data.batch_size or size)) for size in self._visits.sizes)
+        return sum(-(-size // (self._runtime.loader.data.batch_size or size)) for size in self._visits.sizes if size)
 
     def task(self) -> Task:
         return task_of(self._runtime)

@@ -83,10 +83,17 @@ class Site:
             with self.model.attached():
                 self.visits.set_up_clients()
 
-    def begin(self, round: int, history: Sequence[Mapping[str, Any]]) -> None:
+    def begin(self, round: int, history: Sequence[Mapping[str, Any]], attach: bool = True) -> None:
         self.advance(history)
         self.model.rounds.completed, self.model.rounds.running = round - 1, True
-        self._round.enter_context(self.model.attached())
+        if attach:
+            self._round.enter_context(self.model.attached())
+
+    def in_own_terms(self, message: State) -> State:
+        """``message`` with its weights as parts of this site's model, which need not be the server's."""
+        of = self.model.layout.whole.of
+        found = {key: w for key, w in message.items() if isinstance(w, Weights)}
+        return message | {key: Weights(of(w.part.names), w.params, w.buffers) for key, w in found.items()}
 
     def advance(self, history: Sequence[Mapping[str, Any]]) -> None:
         """Step the schedulers past the rounds of ``history``."""

@@ -106,7 +106,8 @@ class Visits:
         """Where ``setup`` asks for a client's data, start each client from what it makes of its own."""
         model = self.runtime.model
         for client, name in enumerate(self.ids if model.context.set_up_for else ()):
-            assert model.context.set_up_for is not None
+            if model.context.set_up_for is None or not self.sizes[client]:
+                continue
             theirs = Snapshot({"self": model.context.set_up_for(name)})
             with model.carrying(), model.evaluating(model.layout.initial):
                 with model.keeping_changes(refuse="`setup`"):
@@ -142,7 +143,7 @@ class Visits:
 
     def share_scoring(self, clients: Sequence[int]) -> list[int]:
         """This rank's share of ``clients``: those whose state is here, and a balanced share of those without any."""
-        owners = self.store.owners
+        owners, clients = self.store.owners, list(filter(self.sizes.__getitem__, clients))
         assigned = self.ranks.balance([client for client in clients if client not in owners], self.sizes.__getitem__)
         return [client for client in clients if owners.get(client, assigned.get(client)) == self.ranks.rank]
 

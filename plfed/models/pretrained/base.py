@@ -1,6 +1,7 @@
 """What the pretrained models share: adapters, the choice of what is personal, the frozen base and AdamW."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -24,7 +25,7 @@ class PretrainedModel(WrappedModel):
     Args:
         name: The model's name on the Hugging Face Hub, or its folder.
         lora_rank: The rank r of LoRA adapters, beside which the network is frozen. Without it, the whole network
-            trains, or with ``freeze_body`` the task head alone.
+            trains, or with ``freeze_body`` the task head alone. A dict gives each client's rank, by its id.
         personal: What algorithms see as the head: the task ``head``; that and every B (``lora_b``); or that and a
             second ``adapter``. The default is ``head``, or ``lora_b`` for a language model, which has no task head.
         lora_alpha: An adapter's output is scaled by this over r. The default is 2r.
@@ -49,7 +50,7 @@ class PretrainedModel(WrappedModel):
     def __init__(
         self,
         name: str | Path,
-        lora_rank: int | None = None,
+        lora_rank: int | dict[str | int, int] | None = None,
         personal: Personal | None = None,
         lora_alpha: float | None = None,
         lora_dropout: float = 0.0,
@@ -76,6 +77,9 @@ class PretrainedModel(WrappedModel):
         self.activation_checkpointing, self.preprocess = activation_checkpointing, preprocess
         self._base_dtype = check_choice("dtype", dtype, get_args(Dtype)) if self._frozen else "float32"
         self._lora: Lora | None = None
+        if isinstance(lora_rank, dict):
+            self._ranks_by_client = {str(client): check_count("lora_rank", rank) for client, rank in lora_rank.items()}
+            lora_rank, self._lora_alpha = max(lora_rank.values(), default=0), lora_alpha
         if lora_rank is not None:
             self._lora = Lora(
                 check_count("lora_rank", lora_rank),
@@ -107,8 +111,15 @@ class PretrainedModel(WrappedModel):
         """Make the finished network this module's own."""
         raise NotImplementedError
 
+    def _set_rank(self, rank: int) -> None:
+        """Make this the model of the clients of one rank."""
+        assert self._lora is not None
+        self._lora = replace(self._lora, rank=rank, alpha=self._lora_alpha or 2 * rank)
+        del self._ranks_by_client
+
     def _build_without_data(self) -> None:
-        if (outputs := self._least_classes or self._given_targets) is not None:
+        outputs = self._least_classes or self._given_targets
+        if outputs is not None and not hasattr(self, "_ranks_by_client"):
             self.regression = bool(self._given_targets)
             self._resize(outputs)
 
@@ -120,6 +131,8 @@ class PretrainedModel(WrappedModel):
         self.configure_metrics()  # A name that does not fit the task is refused before any training.
 
     def _resize(self, outputs: int) -> None:
+        if hasattr(self, "_ranks_by_client"):
+            raise ValueError("Ranks by client are for the whole model of a simulated run. Give one `lora_rank` here.")
         if outputs == self._outputs:
             return
         network, head = self._load(outputs)

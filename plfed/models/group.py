@@ -1,0 +1,46 @@
+"""Different models for different clients."""
+
+from collections.abc import Sequence
+
+from plfed.client import ClientModule
+from plfed.utils.checks import check_count, check_range
+
+
+class ModelGroup(ClientModule):
+    """Gives each client one of several modules. A run trains copies of them, and leaves them as they are.
+
+    Args:
+        members: The client modules. Client i gets member i modulo their number.
+        assign: Each client's member instead, as its position in ``members``, by the client's id.
+        features: The width D to which every body's features are pooled, under a new linear head.
+        shared: The small model that FML, FedKD and FedMRL average. The default is ``MLP([32])``.
+        lr: A learning rate for all members, in place of their own.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[ClientModule],
+        assign: dict[str | int, int] | None = None,
+        features: int | None = None,
+        shared: ClientModule | None = None,
+        lr: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.members, self._shared = list(members), [shared]  # In lists, so that they are no layers of this module.
+        if not self.members or not all(isinstance(m, ClientModule) and type(m) is not ModelGroup for m in self.members):
+            raise TypeError("`members` is a list of client modules, such as `[MLP([64]), SplitModel(network)]`.")
+        if len({member.reads_text for member in self.members}) > 1:
+            raise ValueError("Some members have their own tokenizer, and others read token ids. Choose one kind.")
+        self.assign = None if assign is None else {str(client): member for client, member in assign.items()}
+        if wrong := [client for client, own in (self.assign or {}).items() if own not in range(len(self.members))]:
+            raise ValueError(f"`assign` gives {wrong[0]!r} no member. Give a position from 0 to {len(members) - 1}.")
+        self.features = None if features is None else check_count("features", features)
+        self.lr, self.reads_text = None if lr is None else check_range("lr", lr), self.members[0].reads_text
+        if lr is not None and (fixed := [type(m).__name__ for m in self.members if not hasattr(m, "metric_names")]):
+            raise ValueError(f"The member {fixed[0]} makes its own optimizer, which would ignore `lr`. Leave it out.")
+
+    def extra_repr(self) -> str:
+        return "\n".join(map(repr, [*self.members, *filter(None, self._shared)]))
+
+    def parts(self) -> dict[str, list]:
+        raise TypeError("A ModelGroup is the whole model of a simulated run, and has no layers. Give one member here.")
