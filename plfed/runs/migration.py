@@ -228,7 +228,7 @@ def migrate_study(manifest: dict[str, Any]) -> dict[str, Any]:
     version = manifest["format_version"]
     if version == 1:
         manifest = manifest | {"metrics": [manifest["metric"]] if manifest["metric"] else [], "select": "last"}
-    later = {"mode": None, "baseline": None, "target": None, "vary": {}}
+    later: dict[str, Any] = {"mode": None, "baseline": None, "target": None, "vary": {}}
     return later | {"pooled": version == 1, "per_seed": version > 2} | manifest
 
 

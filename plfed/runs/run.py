@@ -55,7 +55,7 @@ class Run:
     ) -> "Run":
         """Set a run up, at its start or at ``checkpoint``. Only a run that trains spills into its folder."""
         if checkpoint is None:
-            migration = Migration.of_new_run(folder and folder.path, options.seed)
+            migration = Migration.of_new_run(folder.path if folder else None, options.seed)
             stored = describe(options) | {"algorithm": describe(algorithm)}
         else:
             migration = Migration.of_run(checkpoint.identity)
