@@ -233,6 +233,8 @@ def install():
         kernels.impl(operation, lambda *args, operation=operation: _run(operation, *args), "PrivateUse1")
     kernels.impl("copy_", _copy, "PrivateUse1")
     kernels.impl("_to_copy", _to_copy, "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # As with CUDA, a host tensor's `data` may be set to one here.
+        kernels.impl("_has_compatible_shallow_copy_type", lambda first, second: first.layout == second.layout, key)
     kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for names, dtype in ((_IN_16_BITS, None), (_IN_32_BITS, torch.float32)):
