@@ -10,9 +10,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from plfed.client import loss_is_cross_entropy
+from plfed.core.weights import Weights
 from plfed.training.batching.gradients import Gradient, Outer, as_tensor
+from plfed.training.batching.stack import Grouped
 from plfed.training.dense import DenseExecutor
-from plfed.training.executors import Request, Result, backward, leaves_of, logged_means, stacked
+from plfed.training.executors import Executor, Request, Result, backward, leaves_of, logged_means, stacked
 
 
 class PerSampleDense(DenseExecutor):
@@ -55,6 +57,27 @@ class PerSampleDense(DenseExecutor):
         if found.keys() != {""}:
             raise NotImplementedError("The loss depends on the weights other than through the output.")
         return logged, found[""].reshape(output.shape), {}
+
+
+def per_sample(
+    executor: Executor, request: Request, owners: Tensor, slots: Tensor, width: int
+) -> tuple[Grouped, Result]:
+    """Differentiate a batch whose rows are single samples, each with the weights of its client among ``owners``."""
+    weights, tensors = request.weights, request.tensors()
+    linear = {
+        n: own for n, own in tensors.items() if own.dim() == 3 and weights.part.slots[n].traits["class"] == "Linear"
+    }
+    buffers = {name: buffer.index_select(0, owners) for name, buffer in weights.buffers.items()}
+    apart = replace(request, weights=Weights(weights.part, weights.params, {n: b.clone() for n, b in buffers.items()}))
+    apart.memo["grouped"] = grouped = Grouped(linear, slots, width)
+    apart.memo["tensors"] = {
+        name: own[:1].expand(len(owners), -1, -1) if name in linear else own.index_select(0, owners)
+        for name, own in tensors.items()
+    }
+    result = executor.differentiate(apart)
+    if not all(torch.equal(buffer, apart.weights.buffers[name]) for name, buffer in buffers.items()):
+        raise NotImplementedError("A buffer follows the data.")
+    return grouped, result
 
 
 class WeightedMeans(TorchFunctionMode):

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,15 +15,16 @@ from plfed.core.batches import Batch, Work
 from plfed.core.weights import Weights
 from plfed.data import FederatedDataModule
 from plfed.data.transforms import Normalize
-from plfed.privacy.clipping import PerSampleDense, WeightedMeans, add_clipped
+from plfed.privacy.clipping import PerSampleDense, WeightedMeans, add_clipped, per_sample
 from plfed.privacy.randomness import Key, PublicStreams, Streams
 from plfed.site.cohort import Cohort
 from plfed.training.dense import DenseExecutor, find_stages
 from plfed.training.differentiation import Differentiator
-from plfed.training.executors import Request, Result
+from plfed.training.executors import Request, Result, VmapExecutor
 from plfed.training.loader import LazySamples, Samples, TensorSamples
 from plfed.training.objective import Features, Objective
 from plfed.training.runtime import Runtime
+from plfed.utils.internals import tree_map
 from plfed.utils.seeding import derive_seed
 
 GRADIENT_BYTES = 64 * 2**20  # For the gradients of the samples that are differentiated at once.
@@ -78,6 +79,7 @@ class PrivateDifferentiator(Differentiator):
         self._logged: dict[str, Tensor] = {}
         self._seen, self._weighted = [0] * len(ids), WeightedMeans()
         self._may_be_dense = runtime.model.precision.name.endswith("true") and runtime.selector.requested != "loop"
+        self._may_group = self._may_be_dense
 
     def groups(self, batch: Batch) -> Iterator[Batch]:
         yield batch
@@ -119,7 +121,10 @@ class PrivateDifferentiator(Differentiator):
         if self._may_be_dense and self._add_dense(request, samples, drawn, totals):
             return
         most = max(1, GRADIENT_BYTES // self._runtime.layout.initial.nbytes)
-        for position, own in enumerate(drawn):
+        start = 0
+        while self._may_group and (count := int(np.cumsum(list(map(len, drawn[start:]))).searchsorted(most, "right"))):
+            start += count * self._add_together(request, samples, start, drawn[start : start + count], totals)
+        for position, own in list(enumerate(drawn))[start:]:
             total = {name: tensor[position : position + 1] for name, tensor in totals.items()}
             for start in range(0, len(own), most):
                 self._add_apart(request, samples, position, own[start : start + most], total)
@@ -173,6 +178,40 @@ class PrivateDifferentiator(Differentiator):
             self._sums(name)[rows] += torch.where(weights > 0, values.view_as(weights), 0).sum(1)
         return True
 
+    def _add_together(
+        self, request: Request, samples: Samples, start: int, drawn: list[np.ndarray], totals: dict[str, Tensor]
+    ) -> bool:
+        """As :meth:`_add_apart`, in one pass for the samples of several clients, from the position ``start`` on."""
+        runtime, turn, counts = self._runtime, request.batch, np.array(list(map(len, drawn)))
+        executor = runtime.selector.executor_of_many(samples.holds_features)
+        self._may_group = type(executor) is VmapExecutor and self.reads_apart(samples) and request.loss is None
+        if not (self._may_group and counts.any()):
+            return self._may_group
+        own, rows = slice(start, start + len(drawn)), np.arange(len(drawn)) + turn.rows.start + start
+        owners, width = np.repeat(np.arange(len(drawn)), counts), int(counts.max())
+        pairs = list(zip(rows[owners].tolist(), np.concatenate(drawn).tolist(), strict=True))
+        seeds = [derive_seed(self._seeds[row], self.steps[row], index) for row, index in pairs]
+        batch = Batch(slice(0, len(pairs)), 1, turn.epoch, turn.index, seeds)
+        self._fill_apart(batch, samples, rows[owners], torch.from_numpy(np.concatenate(drawn)))
+        slots = owners * width + np.concatenate(list(map(np.arange, counts)))
+        index, places = runtime.loader.upload(torch.from_numpy(np.stack([owners, slots])))
+        try:
+            grouped, result = per_sample(
+                executor, replace(request, weights=request.weights[own], batch=batch), index, places, width
+            )
+        except Exception:  # One client at a time, it works or shows its fault.
+            self._may_group = False
+            return False
+        shares = torch.tensor([[1 / self.expected[row]] * width for row in rows], dtype=request.weights.params.dtype)
+        gradients = tree_map(lambda leaf: grouped.spread(leaf, len(drawn)), result.gradients)
+        bound = self._mechanism.clip_norm
+        add_clipped(
+            {name: total[own] for name, total in totals.items()}, gradients, runtime.loader.upload(shares), bound
+        )
+        for name, values in result.logged.items():
+            self._sums(name)[int(rows[0]) :].index_add_(0, index, values.to(shares.dtype))
+        return True
+
     def _add_apart(
         self, request: Request, samples: Samples, position: int, drawn: np.ndarray, totals: dict[str, Tensor]
     ) -> None:
@@ -199,10 +238,10 @@ class PrivateDifferentiator(Differentiator):
         for name, (total, _) in differentiate.totals([True] * count).items():
             self._sums(name)[row] += total
 
-    def _fill_apart(self, batch: Batch, samples: Samples, row: int, positions: Tensor) -> None:
+    def _fill_apart(self, batch: Batch, samples: Samples, row: Any, positions: Tensor) -> None:
         batch.holds_features = samples.holds_features
         if isinstance(samples, TensorSamples) and self.reads_apart(samples):
-            index = positions + [0, *accumulate(samples.sizes)][row]
+            index = positions + torch.as_tensor(np.cumsum([0, *samples.sizes])[row])
             index = index if samples.index is None else samples.index[index]
             apart = TensorSamples(samples.columns, index, [1] * len(index), samples.arrange, samples.loader)
             apart.fill(batch, torch.zeros_like(index).unsqueeze(1))

@@ -213,6 +213,11 @@ class Cohort:
         """
         part = weights.part.resolve(part)
         self._check(weights, len(batch), "those of the batch, as in `w[batch.rows]`")
+        if (optimizers := self._runtime.optimizers).hooks and optimizers.strict:
+            raise ValueError(
+                f"The module uses {', '.join(optimizers.hooks)}, but this algorithm steps by a rule of its own, "
+                "which would leave that out. Remove it, or choose another algorithm, such as FedAvg or Ditto."
+            )
         flat = weights.params.new_empty(len(batch), part.size)
         differentiate, losses = self._differentiate if log else self._unlogged, flat.new_zeros(len(batch))
         for group in differentiate.groups(batch):

@@ -21,7 +21,7 @@ from plfed.site.corruption import Attackers
 from plfed.site.records import MEMORY, MODULE, OPTIMIZERS, STEPS, UNVISITED, fields, layer, with_fields
 from plfed.site.store import ClientStore, Record
 from plfed.training.learners import LocalTraining
-from plfed.training.module.snapshot import Snapshot
+from plfed.training.module.snapshot import Snapshot, label
 from plfed.training.module.storable import encode
 from plfed.training.runtime import Runtime
 from plfed.utils.devices import HOST, download, has_own_memory, is_host, total_memory, upload
@@ -112,7 +112,7 @@ class Visits:
             with model.carrying(), model.evaluating(model.layout.initial):
                 with model.keeping_changes(refuse="`setup`"):
                     (ours := Snapshot({"self": model.module})).apply(ours.changes_to(theirs))
-                self._starts[client] = with_fields(self._template, layer("trained"), self._changes(model.given))
+                self._starts[client] = with_fields(self._template, layer("trained"), self._changes())
 
     def was_visited(self, client: int) -> bool:
         """Whether a client of this rank has taken part in a round. Known only if clients have state."""
@@ -123,12 +123,10 @@ class Visits:
     def _record(self, client: int) -> Record:
         return self.store.get(client) or self._starts.get(client, self._template)
 
-    def _changes(self, snapshot: Snapshot) -> Record:
-        model = self.runtime.model
-        model.unbind()
-        if changes := snapshot.changes():
-            self.check_changes(model.what_changed())
-        return encode(changes, snapshot)
+    def _changes(self) -> Record:
+        if changes := self.runtime.model.last_changes():
+            self.check_changes(f"it changes `{label(*next(iter(changes)))}`")
+        return encode(changes, self.runtime.model.given)
 
     def reserve(self, nbytes: int) -> None:
         """Let a channel keep about ``nbytes`` on each client, in a visit's ``memory``."""
@@ -184,7 +182,7 @@ class Visits:
             model.context.scores = self._last_scores(visit.records[0])
             result = work(visit)
             if is_alone:
-                visit.changes, visit.stopped = self._changes(model.given), model.trainer.should_stop
+                visit.changes, visit.stopped = self._changes(), model.trainer.should_stop
         return visit, result
 
     def _identify(self, members: list[int], visits: Mapping[int, int] | None) -> tuple[list[str], list[Any], list[Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -38,6 +39,7 @@ class BatchedLearner:
 
     Attributes:
         taken: The steps that each has taken.
+        schedule: The ``StepSchedule``, if the clients have settings of their own at each step.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class BatchedLearner:
     ) -> None:
         self.differentiate, self.stepper, self.weights, self.part = differentiate, stepper, fit.weights, fit.part
         self.correction, self.loss, self.taken = fit.correction, fit.loss, np.zeros(len(fit.weights.params), np.int64)
+        self.schedule: Any = None
         self._requests: dict[tuple[int, int], Request] = {}
 
     def take(self, batch: Batch) -> None:
@@ -59,7 +62,7 @@ class BatchedLearner:
                 self.step(slice(row, row + 1), gradients, None if term is None else term[own])
 
     def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
-        self.stepper.step(rows, gradients, correction)
+        self.stepper.step(rows, gradients, correction, self.schedule and self.schedule.at(rows, self.taken))
         self.taken[rows] += 1
 
     def term(self, batch: Batch) -> Tensor | None:

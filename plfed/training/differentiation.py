@@ -21,11 +21,7 @@ class Differentiator:
 
     def __init__(self, runtime: Runtime, ids: Sequence[str]) -> None:
         self._model, self._selector = runtime.model, runtime.selector
-        self.ids, self._clip_norm, self._hooks = (
-            ids,
-            runtime.clip_norm,
-            runtime.optimizers.hooks if runtime.optimizers.strict else [],
-        )
+        self.ids, self._clip_norm = ids, runtime.clip_norm
         zeros = runtime.layout.initial.params.new_zeros(len(ids))
         self._scale = LossScale(runtime.model, zeros)
         self._scales = self._scale.values
@@ -42,16 +38,14 @@ class Differentiator:
 
     def __call__(self, request: Request, clip: bool = True) -> Result:
         batch = request.batch
-        if uncalled := self._hooks:
-            raise ValueError(
-                f"The module uses {', '.join(uncalled)}, but this algorithm takes its steps by a rule of its own, "
-                "which would leave that out. Remove it, or choose another algorithm, such as FedAvg or Ditto."
-            )
         result = self._run(request) if self._scales is None else self._run_scaled(request, self._scales[batch.rows])
         if clip:
             self.clip(result)
         for name, values in result.logged.items():
             self.record(name, values, batch)
+        if self._model.deferred:
+            owners = [(row, batch.epoch) for row in range(batch.rows.start, batch.rows.stop)]
+            self._model.deferred.add(result.outputs, owners, batch.size)
         batch.outputs = result.outputs
         return result
 

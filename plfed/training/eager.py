@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from plfed.client import LocalProgress
 from plfed.core.batches import Batch
@@ -19,6 +19,7 @@ from plfed.training.module.stand_in import clip_gradients
 from plfed.training.optimization.client_optimizers import ClientOptimizers
 from plfed.training.optimization.loss_scale import LossScale
 from plfed.training.runtime import Runtime
+from plfed.utils.devices import is_host
 from plfed.utils.internals import as_lightning_optimizer
 from plfed.utils.seeding import derive_seed
 
@@ -58,7 +59,7 @@ class EagerLearner:
         self._gradients: dict[Tensor, Tensor] = {}
         self._batch = Batch(self._rows, 1, -1, 0, ())
         self._in_epoch = self._skipping = self._unstepped = False
-        self._samples = 0
+        self._samples, self._seeds_hooks = 0, bool(self._hooks.among(BATCH_HOOKS))
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -103,7 +104,7 @@ class EagerLearner:
             return
         self._batch, self.progress.is_last_batch = batch, self._last.get(batch.epoch) == batch.index
         batch.pieces = [batch.piece(0)]  # One object for all the hooks, which may change it.
-        if self._hooks.among(BATCH_HOOKS):
+        if self._seeds_hooks:
             self._model.seed(batch.seed(0, "batch"))
         if self._call(batch.size, "on_train_batch_start", batch.piece(0), batch.index) == -1:
             self._skipping = True
@@ -120,10 +121,10 @@ class EagerLearner:
         self._samples += batch.size
 
     def finish(self) -> None:
-        with self.active():
-            self.turn_to(None)
-            assert self._optimizers is not None
-            self._optimizers.finish()
+        """End the last epoch, and keep what lasts. The learner must be :meth:`active`."""
+        self.turn_to(None)
+        assert self._optimizers is not None
+        self._optimizers.finish()
 
     def backward(self, loss: Tensor, _optimizer: Any = None, *arguments: Any, **options: Any) -> None:
         """Add the gradients of ``loss`` to the parameters'."""
@@ -145,6 +146,16 @@ class EagerLearner:
     @cached_property
     def lightning_optimizers(self) -> list[Any]:
         return [as_lightning_optimizer(optimizer, self, self._hooks.target) for optimizer in self.progress.optimizers]
+
+    @cached_property
+    def _fusable(self) -> list[dict[str, Any]]:
+        """The groups that may take Adam's step in one call, which on a CPU torch does not choose by itself."""
+        optimizer, is_plain = self.progress.optimizers[0], not self._runtime.selector.loop.channels_last
+        if type(optimizer) not in (Adam, AdamW) or not (is_plain and is_host(self._model.device)):
+            return []
+        chosen = ("fused", "foreach", "capturable", "differentiable")
+        groups = [group for group in optimizer.param_groups if not any(map(group.get, chosen))]
+        return [group for group in groups if all(own.is_floating_point() for own in group["params"])]
 
     def _start(self) -> None:
         model = self._model
@@ -169,21 +180,28 @@ class EagerLearner:
         """Let the optimizer step on the gradients that ``compute`` leaves, as often as it asks for them."""
         batch, progress, trainer = self._batch, self.progress, self._model.trainer
 
+        fused: list[dict[str, Any]] = []
+
         def closure() -> Tensor | None:
             with torch.enable_grad():
                 loss = compute()
                 self._complete_gradients(progress.optimizers[0])
+            for group in fused:
+                tensors = (own for p in group["params"] if p.grad is not None for own in (p, p.grad))
+                group["fused"] = all(own.is_contiguous() for own in tensors) or None
             return loss
 
         if "optimizer_step" in self._hooks:
             epoch = trainer.current_epoch
             self._call(batch.size, "optimizer_step", epoch, batch.index, self.lightning_optimizers[0], closure)
         else:
+            fused += self._fusable
             progress.optimizers[0].step(closure=closure)
-        progress.step, self._unstepped = progress.step + 1, False
-        for config in progress.schedules:
-            if config.interval == "step" and trainer.is_within_schedule(progress.step):
-                config.step(self._model.module, batch.index, progress.latest)
+            for group in fused:
+                group["fused"] = None
+        assert self._optimizers is not None
+        self._optimizers.count_step(batch.index)
+        self._unstepped = False
 
     def _before_own_step(self, optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         given = options.get("closure") or next(iter(arguments[1:]), None)

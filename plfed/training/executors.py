@@ -4,7 +4,7 @@ import sysconfig
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -96,9 +96,10 @@ class Executor(ABC):
 
     def _step(self, request: Request, data: Any, extras: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
         """One client's step: what it logged, with its loss, and what else a custom loss returned."""
-        outputs = self.call(request, data, extras)
+        with self.model.deferred.noting() if self.model.deferred else nullcontext({}) as noted:
+            outputs = self.call(request, data, extras)
         logged = logged_means(self.model, request.batch.size, outputs.pop("loss", None))
-        return logged, {name: value.detach() for name, value in outputs.items()} if request.loss else {}
+        return logged, noted | {name: value.detach() for name, value in outputs.items() if request.loss}
 
 
 def logged_means(model: BoundModule, size: int, loss: Tensor | None = None) -> dict[str, Tensor]:
@@ -204,7 +205,8 @@ class VmapExecutor(Executor):
 
         def step(params: dict[str, Tensor], buffers: dict[str, Tensor], data: Any, extras: dict[str, Tensor]) -> Any:
             model.bind(params | buffers)
-            stack.watched = {id(params[name]): name for name in large}
+            stack.grouped = request.memo.get("grouped")
+            stack.watched = {id(params[n]): n for n in (*large, *(stack.grouped.matrices if stack.grouped else ()))}
             returned = self._step(request, data, extras)
             for name, buffer in buffers.items():
                 if model.bound(name) is not buffer:

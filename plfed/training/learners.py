@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
+from plfed.client import Fallback
 from plfed.core.batches import Batch, Work
 from plfed.training.batched import BatchedLearner, Fit
+from plfed.training.deferred_metrics import deferring
 from plfed.training.differentiation import Differentiator
 from plfed.training.eager import EagerLearner
+from plfed.training.optimization.step_schedule import StepSchedule
 from plfed.training.runtime import Runtime
 from plfed.training.short_batches import ShortBatches
 from plfed.training.streams import BatchStream, count_steps
@@ -46,7 +49,7 @@ class LocalTraining:
         if fit.loss is None:
             self._skip_frozen_body(batches)
         if self._is_batched(batches.samples.holds_features):
-            with self._batched(fit) as learner:
+            with self._batched(fit, batches.remaining) as learner:
                 ShortBatches(self._runtime, learner).run(batches)
             return
         plan = batches.remaining()
@@ -63,7 +66,7 @@ class LocalTraining:
 
         def step(batch: Batch) -> None:
             if not (batched or eager) and self._is_batched(batch.holds_features):
-                batched.append(learners.enter_context(self._batched(fit)))
+                batched.append(learners.enter_context(self._batched(fit, lambda: plan)))
             if batched:
                 return batched[0].take(batch)
             for single in (singles := list(batch.singles())):
@@ -75,6 +78,9 @@ class LocalTraining:
 
         with ExitStack() as learners:
             yield step
+            for learner in eager.values():
+                with learner.active():
+                    learner.finish()
 
     def _is_batched(self, features: bool) -> bool:
         """Gradients that are made in a way of their own, as private ones are, need the stacked optimizers too."""
@@ -90,6 +96,7 @@ class LocalTraining:
                 for batch in own:
                     learner.turn_to(batch)  # An epoch begins before its first batch is loaded, as in Lightning.
                     learner.take(next(batches))
+                learner.finish()
 
     @contextmanager
     def _eager(self, fit: Fit, row: int, plan: list[Batch] | None) -> Iterator[EagerLearner]:
@@ -100,17 +107,25 @@ class LocalTraining:
         kept = self.optimizer_states[row] if self.optimizer_states else None
         learner = EagerLearner(runtime, fit, row, client, self.differentiate.log, kept, steps.get(fit.slot, 0), batches)
         yield learner
-        learner.finish()
         steps[fit.slot] = learner.progress.step
 
     @contextmanager
-    def _batched(self, fit: Fit) -> Iterator[BatchedLearner]:
+    def _batched(self, fit: Fit, plan: Callable[[], list[Batch] | None]) -> Iterator[BatchedLearner]:
         optimizers, slot = self._runtime.optimizers, fit.slot
         stepper, kept = optimizers.stepper(fit.weights, fit.part), optimizers.keep_state and self.optimizer_states
         for row, states in enumerate(kept or ()):
             if slot in states:
                 stepper.load_state_dict(row, states[slot])
-        yield (learner := BatchedLearner(fit, self.differentiate, stepper))
+        learner = BatchedLearner(fit, self.differentiate, stepper)
+        if optimizers.stacks_schedule:
+            if (batches := plan()) is None:
+                raise Fallback("it uses a scheduler of steps")
+            before = [steps.get(slot, 0) for steps in self.steps]
+            learner.schedule = StepSchedule(optimizers, slot, batches, self.optimizer_states, before)
+        with deferring(self._runtime.model, type(self.differentiate) is Differentiator) as metrics:
+            yield learner
+        if metrics is not None:
+            metrics.settle(self.differentiate.log, self.optimizer_states)
         for row, states in enumerate(kept or ()):
             states[slot] = stepper.state_dict(row)
         for steps, taken in zip(self.steps, learner.taken.tolist(), strict=True):

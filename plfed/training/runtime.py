@@ -65,7 +65,8 @@ class Runtime:
 def _obstacle(model: BoundModule, optimizers: OptimizerFactory, executor: str) -> str | None:
     """Why the clients must be trained one at a time, as far as that can be told without running the module."""
     layers = list(model.module.modules())
-    if hooks := optimizers.hooks + model.hooks.among(TRANSFER_HOOKS):
+    hooks = optimizers.hooks + model.hooks.among(TRANSFER_HOOKS)
+    if len(hooks) > optimizers.stacks_schedule:
         return f"it uses {hooks[0]}"
     found = {
         "its optimizer evaluates the loss by itself": optimizers.needs_closure,

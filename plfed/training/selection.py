@@ -13,6 +13,7 @@ from plfed.client import Fallback, overrides
 from plfed.core.batches import Batch
 from plfed.core.precision import Precision
 from plfed.training.batching.gradients import as_tensor
+from plfed.training.deferred_metrics import deferring
 from plfed.training.dense import DenseExecutor, Stage, find_stages
 from plfed.training.executors import Executor, LoopExecutor, Request, VmapExecutor, as_fallback
 from plfed.training.loader import BatchLoader
@@ -122,7 +123,7 @@ class ExecutorSelector:
         request = self._trial(features=False)
         single = replace(request, weights=request.weights[:1], batch=next(request.batch.singles()))
         try:
-            with self._model.carrying(shared=True):
+            with self._model.carrying(shared=True), deferring(self._model):
                 self.loop.differentiate(single)
         except Fallback as fallback:
             return str(fallback)
@@ -244,7 +245,7 @@ class ExecutorSelector:
         weights = request.weights[batch.rows].clone()
         precision, self._model.precision = self._model.precision, Precision()
         try:
-            with self._model.rehearsal():
+            with self._model.rehearsal(), deferring(self._model):
                 result = executor.differentiate(replace(request, weights=weights, batch=batch))
         finally:
             self._model.precision = precision
@@ -253,7 +254,7 @@ class ExecutorSelector:
 
     def _objection(self, executor: Executor, request: Request, expected: list[dict[str, Tensor]]) -> str | None:
         try:
-            with warnings.catch_warnings(), self._model.rehearsal():
+            with warnings.catch_warnings(), self._model.rehearsal(), deferring(self._model):
                 warnings.simplefilter("ignore")
                 found = self._outcome(executor, request, request.batch)
                 executor.differentiate(replace(request, weights=request.weights.clone()))

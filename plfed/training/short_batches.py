@@ -119,6 +119,8 @@ class ShortBatches:
             steps.weights.buffers[name][index] = buffer
         if self._runtime.model.has_own_code:  # Its step may have changed a weight in place.
             steps.weights.params[index] = weights.params
+        if deferred := self._runtime.model.deferred:
+            deferred.add(result.outputs, [(own.rows.start + row, own.epoch) for own, row in merged.owners], first.size)
         steps.differentiate.clip(result)
         for name, values in result.logged.items():
             steps.differentiate.log.record_scattered(name, values, [b.rows for b in batches], index, first.size)

@@ -18,7 +18,6 @@ import torch
 from plfed import FederatedDataModule, FederatedTrainer
 from plfed.callbacks import Callback
 from plfed.data import CIFAR10, FashionMNIST
-from tests.benchmarks.plain_loop import PlainLoop
 from tests.benchmarks.workloads import WORKLOADS
 
 
@@ -50,7 +49,7 @@ def measure(workload, device, repeats, roots, alone=False):
     torch.manual_seed(0)
     model, clients, peers = workload.model(), workload.clients(roots), {}
     if not alone:
-        peers["plain"] = getattr(PlainLoop(model, clients, workload.batch_size, device), workload.plain)
+        peers["plain"] = getattr(workload.loop(model, clients, workload.batch_size, device), workload.plain)
         if workload.with_pfl and importlib.util.find_spec("pfl"):
             from tests.benchmarks.pfl_peer import pfl_round
 
@@ -65,6 +64,7 @@ def measure(workload, device, repeats, roots, alone=False):
             callbacks=turns,
             enable_checkpointing=False,
             enable_progress_bar=False,
+            **workload.options,
         )
         trainer.fit(
             model, FederatedDataModule.from_clients(clients, batch_size=workload.batch_size), workload.algorithm()

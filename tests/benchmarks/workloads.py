@@ -12,6 +12,10 @@ from torch.utils.data import TensorDataset
 from plfed import ClientModule
 from plfed.algorithms import FedAvg, FedRep, PFedMe
 from plfed.data import CIFAR10, FashionMNIST
+from plfed.models import SplitModel
+from plfed.privacy import SamplePrivacy
+from tests.benchmarks import modules
+from tests.benchmarks.plain_loop import PlainLoop
 
 
 class Network(ClientModule):
@@ -119,6 +123,8 @@ class Workload:
     source: type | None = None
     with_pfl: bool = False
     tokens: bool = field(default=False, kw_only=True)
+    loop: type = field(default=PlainLoop, kw_only=True)
+    options: dict = field(default_factory=dict, kw_only=True)
 
     def clients(self, roots=None):
         """Each client's own tensors: real images where `roots` has their folder, and random ones otherwise."""
@@ -151,6 +157,17 @@ def as_users_write(title, body, features, shape, adaptive=False, tokens=False):
     return Workload(title, model, FedAvg, "fedavg", shape, sizes, with_pfl=True, tokens=tokens)
 
 
+def in_lightning(title, kind, width=64, *optimizer, **options):
+    """The clients and the network of E, in an ordinary LightningModule."""
+
+    def model():
+        return SplitModel(kind(Tabular(width), width, *optimizer), "net.1")
+
+    sizes = np.random.RandomState(0).randint(30, 91, 80).tolist()
+    return Workload(title, model, FedAvg, "fedavg", (20,), sizes, loop=modules.ModuleLoop, options=options)
+
+
+PRIVATE = SamplePrivacy(noise_multiplier=1.0)
 IMAGES, CLOTHES = (3, 32, 32), (1, 28, 28)
 WORKLOADS = {
     "A": Workload("FedRep, CNN", cnn, FedRep, "fedrep", IMAGES, [500] * 10, source=CIFAR10),
@@ -166,6 +183,17 @@ WORKLOADS = {
     "F": as_users_write("Conv1d, BatchNorm", Signals, 32, (6, 64)),
     "G": as_users_write("LSTM", Sentences, 48, (20,), tokens=True),
     "H": as_users_write("attention, AdamW", Attends, 32, (16,), adaptive=True, tokens=True),
+    "J": in_lightning("logs its loss", modules.Logs),
+    "K": in_lightning("logs metric objects", modules.Measures),
+    "L": in_lightning("warms up by steps", modules.WarmsUp),
+    "M": in_lightning("averages in a hook", modules.Averages),
+    "N": in_lightning("J under DP-SGD", modules.Logs, privacy=PRIVATE),
+    "K-collection": in_lightning("F1, recall and AUROC", modules.MeasuresMore),
+    "K-values": in_lightning("logs a metric's batch values", modules.LogsBatchValues),
+    "L-cycle": in_lightning("one cycle, SGD, 128 wide", modules.Cycles, 128, torch.optim.SGD, 0.05),
+    "L-adagrad": in_lightning("L under Adagrad", modules.WarmsUp, 64, torch.optim.Adagrad, 0.01),
+    "M-sgd": in_lightning("M under SGD, 128 wide", modules.Averages, 128, torch.optim.SGD, 0.05),
+    "N-sgd": in_lightning("N under SGD, 128 wide", modules.Logs, 128, torch.optim.SGD, 0.05, privacy=PRIVATE),
     "E-wide": as_users_write("E, 128 wide, 3 deep, GELU", lambda: Tabular(128, 3, F.gelu), 128, (20,), adaptive=True),
     "F-wide": as_users_write("F, twice as wide, SiLU", lambda: Signals(32, F.silu), 64, (6, 64)),
     "G-deep": as_users_write("G, two GRUs of 64", lambda: Sentences(64, 2, nn.GRU), 64, (20,), tokens=True),

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from plfed.training.batching.randomness import dropout
-from plfed.training.batching.stack import Stack
+from plfed.training.batching.stack import Grouped, Stack
 from plfed.utils.internals import is_stacked, outside_vmap
 
 
@@ -19,12 +19,24 @@ def linear(stack: Stack, input: Tensor, weight: Tensor, bias: Tensor | None = No
     with outside_vmap():
         rows = inputs.reshape(stack.size, -1, inputs.shape[-1])
         hidden = name is not None and (rows.requires_grad or (shift is not None and shift.requires_grad))
-        output = affine(rows, matrix.detach() if hidden else matrix, shift)
+        if name is not None and stack.grouped is not None and name in stack.grouped.matrices:
+            hidden, output = matrix.requires_grad, _by_group(stack.grouped, name, rows, shift)
+            output = output if output.requires_grad or not hidden else output.requires_grad_().clone()
+        else:
+            output = affine(rows, matrix.detach() if hidden else matrix, shift)
         if name is not None and hidden and output.requires_grad:
             stack.note(name, rows, output)
         if shift is not None:  # Under autocast, `vmap` cannot mix 16-bit values with the next layer's weights.
             output = output.to(shift.dtype)
         return stack.each(output.view(*inputs.shape[:-1], -1))
+
+
+def _by_group(grouped: Grouped, name: str, rows: Tensor, bias: Tensor | None) -> Tensor:
+    matrices = grouped.matrices[name]
+    table = grouped.spread(rows, len(matrices))
+    output = torch.bmm(table.view(len(matrices), -1, rows.shape[2]), matrices.mT).view(*table.shape[:2], -1)
+    output = output.index_select(0, grouped.slots)
+    return output if bias is None else output + bias.unsqueeze(1)
 
 
 def affine(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -21,6 +21,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **{function: partial(recurrent, cell) for function, cell in CELLS.items()},
     **{function: client_by_client(function) for function in RANDOM_FUNCTIONS},
 }
+_ASK_FOR_FORM = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad")
 _MULTI_HEAD_ATTENTION = seen_through(F.multi_head_attention_forward)
 
 
@@ -45,6 +46,8 @@ class BatchingRules(TorchFunctionMode):
             raise
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._stack.grouped is not None and func is not F.linear:
+            self._refuse_stand_ins(func, args, kwargs)
         if (rule := RULES.get(func)) is not None:
             if vmap_level() != self._stack.level:
                 raise RuntimeError("it uses `torch.func` itself")
@@ -54,3 +57,10 @@ class BatchingRules(TorchFunctionMode):
             with self:
                 return _MULTI_HEAD_ATTENTION(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+    def _refuse_stand_ins(self, func: Any, args: Any, kwargs: Any) -> None:
+        watched, given = self._stack.watched, (*args, *(kwargs or {}).values())
+        leaves = (leaf for own in given for leaf in (own if isinstance(own, list | tuple) else (own,)))
+        name = getattr(getattr(func, "__self__", func), "__name__", "")
+        if name not in _ASK_FOR_FORM and any(watched.get(id(leaf)) in self._stack.grouped.matrices for leaf in leaves):  # type: ignore[union-attr]
+            raise RuntimeError("it uses a linear layer's weight elsewhere too")

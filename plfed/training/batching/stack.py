@@ -1,7 +1,7 @@
 """What every batching rule is given."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,23 @@ from torch.autograd.graph import get_gradient_edge
 from plfed.training.batching.generators import ClientGenerators
 from plfed.training.batching.gradients import Gradient, Outer, as_tensor
 from plfed.utils.internals import add_client_dimension, remove_client_dimension
+
+
+class Grouped(NamedTuple):
+    """Where the rows of a pass are samples of a few clients, those clients' linear weights, which are not copied.
+
+    Attributes:
+        matrices: The weights by name, a row a client. The module gets stand-ins that only a linear layer may use.
+        slots: Each sample's place in a table with ``width`` places for each client.
+    """
+
+    matrices: Mapping[str, Tensor]
+    slots: Tensor
+    width: int
+
+    def spread(self, rows: Tensor, clients: int) -> Tensor:
+        """``rows`` in that table, which is filled with zeros."""
+        return rows.new_zeros(clients * self.width, *rows.shape[1:]).index_copy(0, self.slots, rows)
 
 
 class Stack:
@@ -23,6 +40,7 @@ class Stack:
         self.size = self.level = 0
         self.generators = ClientGenerators(device, seeds)
         self.watched: dict[int, str] = {}
+        self.grouped: Grouped | None = None
         self.outputs: dict[str, Any] = {}
         self._calls: dict[str, tuple[str, Tensor]] = {}
 

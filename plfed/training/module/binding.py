@@ -23,7 +23,7 @@ from plfed.training.module.storable import decode
 from plfed.training.module.tensors import ModuleTensors
 from plfed.training.module.threads import one_thread
 from plfed.utils.devices import recurrent_kernels
-from plfed.utils.internals import BatchNorm, keep_on_rank, report_placement
+from plfed.utils.internals import BatchNorm, keep_on_rank, load_metric, report_placement, saved_metric
 from plfed.utils.seeding import preserved_rng, seed_globals
 
 
@@ -35,6 +35,7 @@ class BoundModule(ModuleTensors):
         given: The module as every client starts from it, while it is attached.
         attachments: How often it has been attached. Between two, a callback may have changed the module.
         may_change: Whether running it can change anything but the tensors that algorithms exchange.
+        deferred: What notes the calls of metric objects in their place, while clients are batched.
         keeps_state: Whether any client is known to have changed it.
         keeps_scores: Whether a client's schedulers and hooks see its own scores, rather than the federation's.
     """
@@ -58,6 +59,8 @@ class BoundModule(ModuleTensors):
         self._layers: list[Any] = list(self.module.modules())
         self._norms = [layer for layer in self._layers if isinstance(layer, BatchNorm)]
         self._trainable = self._trainable_names()
+        self._found: Changes | None = None
+        self.deferred: Any = None
         self._prepared: list[Changes] = []
         self._shared_since: tuple[list[int], list[Any]] | None = None
 
@@ -164,13 +167,20 @@ class BoundModule(ModuleTensors):
 
     def _forget(self) -> None:
         self.unbind()
-        self.given.restore()
+        self.given.restore(self._found)
+        self._found = None
         self.reset_metrics()
         if self.has_own_code:
             self.modes.forget()
         self.take_gradients()
         self.set_flags(self.layout.whole, again=self.has_own_code)
         self._shared_since = self.context.progress = self.context.steps = self.context.scores = None
+
+    def last_changes(self) -> Changes:
+        """All that a client has changed, as the last thing within :meth:`carrying`."""
+        self.unbind()
+        self._found = self.given.changes()
+        return self._found
 
     def turn_to(self, client: str) -> None:
         """Tell the module whose step follows."""
@@ -211,6 +221,17 @@ class BoundModule(ModuleTensors):
         for metric in self.metrics:
             if every or metric.update_called:
                 metric.reset()
+
+    def load_metrics(self, kept: Mapping[str, Any]) -> None:
+        for position, state in kept.get("metrics", {}).items():
+            load_metric(self.metrics[position], state)
+
+    def save_metrics(self, kept: dict[str, Any]) -> None:
+        """Move the state of the metrics that a client has not reset into what it has ``kept``."""
+        kept.pop("metrics", None)
+        if states := {position: saved_metric(own) for position, own in enumerate(self.metrics) if own.update_called}:
+            kept["metrics"] = states
+        self.reset_metrics()
 
     def train(self, part: Part) -> None:
         """Get ready to train ``part``."""

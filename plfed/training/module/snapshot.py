@@ -102,7 +102,9 @@ class Snapshot:
                     if key not in skipped and not _equal(value := entries.get(key, GONE), before.get(key, GONE)):
                         found[path, key] = value
         found |= {(path, WHOLE): list(own) for path, (own, was) in self._containers.items() if not _same(own, was)}
-        found |= {(path, WHOLE): _copy(own) for path, (own, was) in self._values.items() if not _holds(own, was)}
+        for path, (own, was) in self._values.items():
+            if (path, WHOLE) not in self._applied and not _holds(own, was):
+                found[path, WHOLE] = _copy(own)
         for path, key in sorted(self._applied - found.keys(), key=str):
             found[path, key] = _copy(self.objects[path]) if key is WHOLE else self._dicts[path][0].get(key, GONE)
         return found
@@ -147,13 +149,13 @@ class Snapshot:
         whole = self._containers | self._values
         return {(p, key): whole[p][1] if key is WHOLE else self._dicts[p][1].get(key, GONE) for p, key in changes}
 
-    def restore(self) -> None:
-        """Undo every change."""
-        self._applied.clear()
+    def restore(self, known: Changes | None = None) -> None:
+        """Undo every change. They need not be looked for again if they are ``known``."""
         for path, memory in self._memory.items():
             if (tensor := self.objects[path]).data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
                 tensor.data = memory
-        for path, key in self.changes():
+        known, self._applied = self.changes() if known is None else known, set()
+        for path, key in known:
             if key is WHOLE:
                 _fill(*(self._containers.get(path) or self._values[path]))
             else:

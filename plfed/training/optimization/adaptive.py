@@ -11,7 +11,7 @@ from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
 from plfed.core.weights import Part, Weights
 from plfed.training.batching.gradients import Gradient, as_tensor
-from plfed.utils.devices import upload
+from plfed.training.optimization.steppers import by_row
 
 _UNUSUAL = ("amsgrad", "centered", "maximize", "differentiable")
 
@@ -34,7 +34,7 @@ class _Span:
 class AdaptiveStepper:
     """Steps any consecutive rows at once. A client's state has the form of the torch optimizer's own.
 
-    ``groups`` and ``positions`` give each parameter's group in ``template``, and its position there.
+    ``groups``, ``numbers`` and ``positions`` give each parameter's group, that group's index and its own.
     """
 
     def __init__(
@@ -44,8 +44,9 @@ class AdaptiveStepper:
         template: Optimizer,
         groups: Mapping[str, dict[str, Any]],
         positions: Mapping[str, int],
+        numbers: Mapping[str, int],
     ) -> None:
-        self._weights, self._part, self._positions = weights, part, positions
+        self._weights, self._part, self._positions, self._numbers = weights, part, positions, numbers
         self._groups = {name: groups[name] for name in part.params if name in groups}
         self._is_rmsprop, self._is_adamw = isinstance(template, RMSprop), isinstance(template, AdamW)
         keys = ("momentum_buffer", "square_avg") if self._is_rmsprop else ("exp_avg", "exp_avg_sq")
@@ -59,7 +60,7 @@ class AdaptiveStepper:
         self._spans: dict[tuple[str, ...], list[_Span]] = {}
         self._in_step = True
 
-    def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
+    def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None, own: Any = None) -> None:
         totals = {name: as_tensor(gradient) for name, gradient in gradients.items()}
         for name, term in ({} if correction is None else self._part.split(correction)).items():
             totals[name] = totals[name] + term if name in totals else term
@@ -68,10 +69,11 @@ class AdaptiveStepper:
                 self._counts[name][rows] += 1
             gradient = torch.cat([totals[name].reshape(rows.stop - rows.start, -1) for name in span.names], 1)
             tensors = (tensor[rows, span.columns] for tensor in (self._weights.params, *self._moments.values()))
+            settings = None if own is None else own[self._numbers[span.names[0]]]
             if self._is_rmsprop:
-                _rmsprop(span.group, gradient, *tensors)
+                _rmsprop(span.group, settings, gradient, *tensors)
             else:
-                self._adam(span.group, self._counts[span.names[0]][rows], gradient, *tensors)
+                self._adam(span.group, settings, self._counts[span.names[0]][rows], gradient, *tensors)
 
     def _find_spans(self, names: tuple[str, ...]) -> list[_Span]:
         """Parameters are stepped together for as long as every step has been for the same ones."""
@@ -89,20 +91,21 @@ class AdaptiveStepper:
                     spans.append(_Span([name], own, group))
         return self._spans[names]
 
-    def _adam(self, group: dict[str, Any], counts: Any, gradient: Tensor, *tensors: Tensor) -> None:
+    def _adam(self, group: dict[str, Any], own: Any, counts: Any, gradient: Tensor, *tensors: Tensor) -> None:
         (params, mean, square), (beta1, beta2) = tensors, map(float, group["betas"])
-        lr, decay = float(group["lr"]), group["weight_decay"]
+        (lr, beta1), decay = (float(group["lr"]), beta1) if own is None else own, group["weight_decay"]
+        # η m̂ / (√v̂ + ε) is m / (a √v + b), where a and b depend on a client's rate and count of steps alone.
+        first = (1 - beta1**counts) / np.where(lr == 0, 1e-30, lr)
+        factors = [first / np.sqrt(1 - beta2**counts), first * group["eps"]]
+        a, b, *others = by_row(np.stack(factors if own is None else [*factors, 1 - lr * decay, 1 - beta1]), params)
+        shrink, rate = others or (1 - lr * decay, 1 - beta1)
         if decay and (self._is_adamw or group.get("decoupled_weight_decay")):
-            params.mul_(1 - lr * decay)
+            params.mul_(shrink)
         elif decay:
             gradient.add_(params, alpha=decay)
-        mean.lerp_(gradient, 1 - beta1)
+        mean.lerp_(gradient, rate)
         square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        # m̂ / (√v̂ + ε) is m / (a √v + b), where a and b depend on a client's count of steps alone.
-        first, second = 1 - beta1**counts, np.sqrt(1 - beta2**counts)
-        factors = torch.from_numpy(np.stack([first / second, first * group["eps"]])[..., None]).to(params.dtype)
-        a, b = upload(factors, params.device)
-        params.addcdiv_(mean, torch.addcmul(b, torch.sqrt(square, out=gradient), a, out=gradient), value=-lr)
+        params.addcdiv_(mean, torch.addcmul(b, torch.sqrt(square, out=gradient), a, out=gradient), value=-1)
 
     def state_dict(self, row: int) -> dict[int, Any]:
         return {
@@ -124,12 +127,11 @@ class AdaptiveStepper:
         return key != "momentum_buffer" or self._groups[name]["momentum"] > 0
 
 
-def _rmsprop(group: dict[str, Any], gradient: Tensor, *tensors: Tensor) -> None:
+def _rmsprop(group: dict[str, Any], own: Any, gradient: Tensor, *tensors: Tensor) -> None:
     params, velocity, square = tensors
     if group["weight_decay"]:
         gradient.add_(params, alpha=group["weight_decay"])
     scale = square.mul_(group["alpha"]).addcmul_(gradient, gradient, value=1 - group["alpha"]).sqrt().add_(group["eps"])
-    if group["momentum"]:
-        params.add_(velocity.mul_(group["momentum"]).addcdiv_(gradient, scale), alpha=-float(group["lr"]))
-    else:
-        params.addcdiv_(gradient, scale, value=-float(group["lr"]))
+    lr, momentum = (float(group["lr"]), group["momentum"]) if own is None else by_row(own, params)
+    change = velocity.mul_(momentum).addcdiv_(gradient, scale) if group["momentum"] else gradient.div_(scale)
+    params.sub_(change * lr)

@@ -11,7 +11,7 @@ from plfed.client import LocalProgress
 from plfed.training.module.snapshot import Changes, Snapshot, label
 from plfed.training.module.storable import decode, encode, is_storable
 from plfed.training.optimization.optimizers import OptimizerFactory
-from plfed.utils.internals import load_metric, saved_metric, tree_leaves
+from plfed.utils.internals import tree_leaves
 
 
 class ClientOptimizers:
@@ -59,8 +59,7 @@ class ClientOptimizers:
                 optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
         for name, gradient in saved.get("gradients", {}).items():
             model.originals[name].grad = gradient
-        for position, state in kept.get("metrics", {}).items():
-            load_metric(model.metrics[position], state)
+        model.load_metrics(kept)
         if self._fresh is None:  # Nothing of the user's can have changed the settings that the round gives everyone.
             factory.share_settings(optimizers)
             return
@@ -81,13 +80,21 @@ class ClientOptimizers:
                 if config.interval == "epoch" and (scores or not isinstance(config.scheduler, ReduceLROnPlateau)):
                     config.step(model.module, index, scores or {}, model.trainer.validates)
 
+    def count_step(self, index: int) -> None:
+        """Move on, after the optimizer's step for the batch ``index``."""
+        progress = self._progress
+        progress.step += 1
+        for config in progress.schedules:
+            if config.interval == "step" and self._model.trainer.is_within_schedule(progress.step):
+                config.step(self._model.module, index, progress.latest)
+
     def finish(self) -> None:
         if self._kept is not None:
             self._save(self._kept)
         if self._lent is not None:
             self._lent[0].apply(self._lent[1])
         self._model.check_alone()
-        self._model.reset_metrics()
+        self._model.save_metrics({} if self._kept is None else self._kept)
 
     def _save(self, kept: dict[str, Any]) -> None:
         factory, model, slot = self._factory, self._model, self._slot
@@ -114,9 +121,9 @@ class ClientOptimizers:
         if factory.keep_state and not (model.module.automatic_optimization or model.trainer.validates):
             # Lightning drops the gradients before it validates.
             saved["gradients"] = {name: p.grad.to_dense() for p, name in names.items() if p.grad is not None}
-        metrics = {position: saved_metric(own) for position, own in enumerate(model.metrics) if own.update_called}
-        for key, value in (("metrics", metrics), (f"{slot}:progress", {k: v for k, v in saved.items() if v})):
-            kept.update({key: value}) if value else kept.pop(key, None)
+        kept.pop(f"{slot}:progress", None)
+        if saved := {key: value for key, value in saved.items() if value}:
+            kept[f"{slot}:progress"] = saved
 
     def _groups(self) -> list[dict[str, Any]]:
         """The parameter groups that ``configure_optimizers`` made."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer, SparseAdam
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from plfed.client import Fallback
 from plfed.core.weights import Part, Weights
@@ -21,6 +22,8 @@ from plfed.training.optimization.schedulers import SchedulerConfig, parse_optimi
 from plfed.training.optimization.steppers import SgdStepper, TorchStepper
 from plfed.utils.internals import has_step_hooks
 
+_STEP_SCHEDULE = "a scheduler of steps"
+
 
 class OptimizerFactory:
     """Makes clients' optimizers with the current round's settings. A scheduler of epochs steps once a round, for all.
@@ -28,6 +31,7 @@ class OptimizerFactory:
     Attributes:
         hooks: What the module uses that needs Lightning's own loop for each client. Mostly there is nothing.
         sets_attributes: Whether ``configure_optimizers`` changes the module.
+        stacks_schedule: Whether a scheduler of steps is among them, which the batched learner can follow too.
         strict: Whether what an algorithm would leave out is refused. A stored run may have done without it.
         history: The figures of each round that the schedulers have been stepped past.
     """
@@ -41,6 +45,7 @@ class OptimizerFactory:
         names = {id(own): name for name, own in model.originals.items() if name in model.layout.whole.params}
         groups = [group for optimizer in self._templates for group in optimizer.param_groups]
         self._groups = {names[id(p)]: group for group in groups for p in group["params"] if id(p) in names}
+        self._numbers = {names[id(p)]: n for n, group in enumerate(groups) for p in group["params"] if id(p) in names}
         held = (p for group in self.template.param_groups for p in group["params"])
         self._positions = {names[id(p)]: position for position, p in enumerate(held) if id(p) in names}
         if not self._groups:
@@ -55,6 +60,8 @@ class OptimizerFactory:
             )
         self._first_flags = dict(model.own.get("trainable", {}))
         self.hooks = self._find_hooks(made)
+        watches = any(isinstance(own.scheduler, ReduceLROnPlateau) for own in self._schedules if own.interval == "step")
+        self.stacks_schedule = _STEP_SCHEDULE in self.hooks and not (watches or "lr_scheduler_step" in model.hooks)
         self._refresh()
 
     def _configure_template(self) -> None:
@@ -73,8 +80,8 @@ class OptimizerFactory:
             "accumulate_grad_batches": model.trainer.accumulate_grad_batches > 1,
         }
         of_optimizer = {
-            "estimated_stepping_batches": model.trainer.counts_steps,
-            "a scheduler of steps": self._steps_schedule,
+            "estimated_stepping_batches": model.trainer.counts_steps and not self._steps_schedule,
+            _STEP_SCHEDULE: self._steps_schedule,
             "a hook on the optimizer": has_step_hooks(self.template),
             "an attribute that holds its optimizer": not is_storable(list(made.values()), Snapshot({})),
             "SparseAdam": isinstance(self.template, SparseAdam),
@@ -129,7 +136,7 @@ class OptimizerFactory:
     def stepper(self, weights: Weights, part: Part) -> SgdStepper | AdaptiveStepper | TorchStepper:
         """A fresh optimizer of ``part`` for each row of ``weights``."""
         if not self.keeps_velocities and is_adaptive(self.template):
-            return AdaptiveStepper(weights, part, self.template, self._groups, self._positions)
+            return AdaptiveStepper(weights, part, self.template, self._groups, self._positions, self._numbers)
         if not self.keeps_velocities:
             return TorchStepper([self._optimizer(weights[row]) for row in range(len(weights.params))], part)
         plain = self.plain_steps
@@ -138,7 +145,7 @@ class OptimizerFactory:
             for name, group in self._groups.items()
             if name in part.names
         }
-        return SgdStepper(weights, part, settings)
+        return SgdStepper(weights, part, settings, self._numbers)
 
     def configure_client(self) -> tuple[list[Optimizer], list[SchedulerConfig]]:
         """Fresh optimizers and schedulers, made with the layers frozen that were so when the run began."""
