@@ -34,7 +34,7 @@ def with_setting(config: Config, setting: Mapping[str, Any]) -> Config:
     config = deepcopy(config)
     for option, value in setting.items():
         *path, last = option.split(".")
-        node = config
+        node: Any = config
         for name in path:
             node = (inner := node.get(name) or {}).get("init_args", inner)
         node[last] = value
@@ -65,7 +65,7 @@ def label_of(value: Any) -> Any:
         name, arguments = getattr(value, "__name__", type(value).__name__), own_arguments(value)
     else:
         name = value.get("class_path", "").rpartition(".")[2]
-        arguments = value.get("init_args") or {key: own for key, own in value.items() if key != "class_path"}
+        arguments = dict(value.get("init_args") or {key: own for key, own in value.items() if key != "class_path"})
     inner = ", ".join(f"{key}={label_of(own)}" for key, own in arguments.items())
     return f"{name}({inner})" if name and inner else name or inner
 

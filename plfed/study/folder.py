@@ -238,6 +238,7 @@ def lay_out(
                 write_run(folder, trial, config, design)
             elif old and not changes and trial.code and "code" not in (choices := read_json(home / CHOICES)):
                 replace_file(home / CHOICES, json.dumps(choices | {"code": trial.code}, indent=2) + "\n")
+        manifest: dict[str, Any]
         manifest = {"format_version": FORMAT_VERSION, "revision": revision_of_study(read_json(folder / MANIFEST))}
         manifest |= asdict(design) | {"runs": [asdict(trial) for trial, _ in planned]}
         replace_file(folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False) + "\n")

@@ -46,7 +46,7 @@ def _column(colours: Mapping[str, str], title: str, markers: Sequence[str]) -> t
     axes.set_title(title, size=_POINTS, pad=5, wrap=True)
     axes.tick_params(labelsize=_POINTS, pad=2)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.label.set_size(_POINTS)
+        axis.label.set_fontsize(_POINTS)
     lines = [Line2D([], [], color=own, marker=mark, ms=4) for own, mark in zip(colours.values(), cycle(markers))]
     place = {"handlelength": 1.4, "handletextpad": 0.5, "columnspacing": 1.0, "labelspacing": 0.25}
     figure.legend(lines, names, loc="outside lower center", ncols=columns, fontsize=_POINTS, **place)

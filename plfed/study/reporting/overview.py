@@ -30,8 +30,8 @@ class Overview:
         frames = []
         for table in self.tables:
             if len(frame := _FRAMES[name](table)):
-                for key, value in reversed(table.results.cell.items()):
-                    frame.insert(1, key, value)
+                for place, (key, value) in enumerate(table.results.cell.items(), 1):
+                    frame.insert(place, key, value)
                 frames.append(frame)
         return pd.concat(frames, ignore_index=True) if frames else _FRAMES[name](self.tables[0])
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from plfed.study.analysis.intervals import Estimate
 from plfed.study.analysis.results import Results
 from plfed.study.analysis.selection import Entry
@@ -94,12 +96,12 @@ class Table:
         costs = [self._costs(entry) for entry in self.entries]
         reached = [Estimate(sum(math.isfinite(r) for r, _ in own), None) if own else None for own in costs]
         yield Column("reached_target", "Seeds at target", reached, lambda value: f"{value.mean:.0f}")
-        for place, (name, show) in enumerate((("rounds", "{:,.1f}".format), ("bytes", byte_size))):
-            values = ([pair[place] for pair in own] for own in costs)
-            means = [Estimate.of(own) if own and math.isfinite(sum(own)) else None for own in values]
-            yield Column(
-                f"{name}_to_target", f"{capitalised(name)} to target", means, lambda v, show=show: show(v.mean), -1
-            )  # type: ignore[misc]
+        rounds, sent = (
+            [Estimate.of([pair[place] for pair in own]) if own and np.isfinite(own).all() else None for own in costs]
+            for place in (0, 1)
+        )
+        yield Column("rounds_to_target", "Rounds to target", rounds, lambda value: f"{value.mean:,.1f}", -1)
+        yield Column("bytes_to_target", "Bytes to target", sent, lambda value: byte_size(value.mean), -1)
 
     def _costs(self, entry: Entry) -> list[tuple[float, float]]:
         costs = [cost for run in entry.runs if (cost := self.results.to_target(run))]

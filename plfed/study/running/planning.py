@@ -41,8 +41,8 @@ class Entries(Protocol):
         fixed: The options that each sets itself, which neither tuning nor ``vary`` changes.
     """
 
-    entries: Mapping[str, Config]
-    fixed: Mapping[str, set[str]]
+    entries: dict[str, Config]
+    fixed: dict[str, set[str]]
 
     def configure(self, entry: str, setting: Mapping[str, Any]) -> tuple[Config, str]:
         """An entry's config at a setting, and the digest of its own code. Raises if the setting is not valid."""
