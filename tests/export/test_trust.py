@@ -78,6 +78,7 @@ def test_wherever_a_config_names_code(capsys):
         assert_refused("test --config a", capsys)
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_study_asks_and_a_config_of_the_users_own_does_not(capsys):
     command = f"compare {TABLE} --trainer.max_rounds 1 --algorithms [Local] --seeds [0] --output s"
     run(command)

@@ -49,6 +49,7 @@ def test_a_stored_run_keeps_its_settings_through_every_continuation(monkeypatch)
         fit("new", 2)
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_stored_study_keeps_its_settings_for_more_seeds(monkeypatch):
     study = ["compare", *RUN, "--trainer.max_rounds", 1, "--output", "study"]
     main([*study, *FORMER, "--algorithms", "[FedProx: {mu: 0.5}]", "--seeds", 0])
@@ -60,6 +61,7 @@ def test_a_stored_study_keeps_its_settings_for_more_seeds(monkeypatch):
     assert json.loads(Path("study/study.json").read_text())["revision"] == 2
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_run_that_joins_a_stored_study_takes_its_former_behaviour(monkeypatch):
     """One client of two has a visit, so the other's score depends on whether it is adapted."""
     study = [
