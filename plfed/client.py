@@ -273,7 +273,7 @@ class AnyLightningModule(ABC):  # noqa: B024
 
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
-        return any(kind.__name__ == "LightningModule" and _is_lightnings(kind) for kind in other.__mro__)
+        return any(kind.__name__ == "LightningModule" and is_lightnings(kind) for kind in other.__mro__)
 
     @staticmethod
     def __subclasses__() -> list[type]:
@@ -292,9 +292,9 @@ def users_module(module: ClientModule) -> Any:
 def defines(layer: Any, method: str) -> bool:
     """Whether ``layer`` has a ``method`` that is not the default of Lightning or torch."""
     owner = next((kind for kind in type(layer).__mro__ if method in vars(kind)), None)
-    return method in vars(layer) or (owner is not None and not _is_lightnings(owner))
+    return method in vars(layer) or (owner is not None and not is_lightnings(owner))
 
 
-def _is_lightnings(kind: type) -> bool:
+def is_lightnings(kind: type) -> bool:
     package, _, rest = kind.__module__.partition(".")
     return package in _LIGHTNING and "demos" not in rest

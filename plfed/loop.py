@@ -12,6 +12,7 @@ from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 from plfed.callbacks import Callback, ModelCheckpoint, ProgressBar
+from plfed.callbacks.monitoring import LightningEarlyStopping
 from plfed.cluster.interruption import Interrupted
 from plfed.cluster.signals import StopRequest
 from plfed.core.messages import DivergenceError
@@ -33,7 +34,8 @@ class FitLoop:
     def __init__(self, trainer: FederatedTrainer, run: Run, loggers: Callback, config: str | None) -> None:
         self.trainer, self.run, self.folder, self.config = trainer, run, run.folder, config
         self.simulation, self.progress, self.ranks = run.simulation, run.progress, run.simulation.ranks
-        self.callbacks = _by_key([*_with_defaults(trainer), *([] if trainer.barebones else [loggers])])
+        callbacks = _with_defaults(trainer, self.simulation.model.hooks.watching)
+        self.callbacks = _by_key([*callbacks, *([] if trainer.barebones else [loggers])])
         self.saver: Saver | None = None
         self.stop = StopRequest(self.ranks)
         self._validation: Scores | None = None
@@ -154,6 +156,9 @@ class FitLoop:
             self.ranks.on_first(lambda: folder.update_results(*self.run.results(scores)))
         self.trainer.finished = True
         self._call("on_fit_end")
+        if "teardown" in (model := self.simulation.model).hooks:
+            with model.attached():
+                model.hooks("teardown", "fit")
         if any(self.ranks.gather(self.stop())):
             raise Interrupted
         return scores.overall
@@ -198,10 +203,15 @@ class FitLoop:
             log.log(level, "%s", message)
 
 
-def _with_defaults(trainer: FederatedTrainer) -> list[Callback]:
-    given = trainer.callbacks
+def _with_defaults(trainer: FederatedTrainer, of_lightning: Sequence[tuple[Any, Any]]) -> list[Callback]:
+    given = list(trainer.callbacks)
     if sum(isinstance(callback, ModelCheckpoint) for callback in given) > trainer.enable_checkpointing:
         raise ValueError("A run keeps one best checkpoint. Give one ModelCheckpoint, with `enable_checkpointing` on.")
+    for kind, own in of_lightning:
+        if kind == "EarlyStopping":
+            given.append(LightningEarlyStopping(own))
+        elif own.monitor and trainer.enable_checkpointing and not any(isinstance(c, ModelCheckpoint) for c in given):
+            given.append(ModelCheckpoint(own.monitor, own.mode))
     wanted = {
         ModelCheckpoint: trainer.enable_checkpointing and trainer.validates,
         ProgressBar: trainer.enable_progress_bar,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning.fabric.loggers import Logger
+from lightning.pytorch import Callback as LightningCallback
 from torch import nn
 
 from plfed.callbacks import Callback
@@ -61,7 +62,7 @@ class FederatedTrainer(RunView):
         check_val_every_n_rounds: How often to validate, if there is validation data; ``None`` never does.
         test_last_n_rounds: Also score the test data in this many final rounds, and report their mean as ``test_last``.
         run_dir: The run's folder. The default is a new one under ``runs/``.
-        callbacks: What else to do between rounds, such as early stopping.
+        callbacks: plfed's, which act between rounds, and Lightning's.
         logger: Lightning loggers, or ``True`` for TensorBoard. ``metrics.csv`` is written in any case.
         enable_checkpointing: Whether to save checkpoints.
         checkpoint_every_n_rounds: How often to save. The default is as often as 2% of the time allows.
@@ -81,6 +82,10 @@ class FederatedTrainer(RunView):
         privacy: Differential privacy, as ``ClientPrivacy`` or ``SamplePrivacy``.
         compression: How uploads are compressed: ``TopK``, ``RandK``, ``QSGD`` or ``Sign``.
         accumulate_grad_batches: The batches whose gradients a client adds up for each step, as in Lightning.
+        limit_train_batches: The most batches in a client's epoch, as a number or a share.
+        limit_val_batches: The same for validation, which 0 switches off.
+        limit_test_batches: The same for testing.
+        fast_dev_run: Run one ``barebones`` round of this many batches, to find errors.
 
     Attributes:
         fabric: The ``Fabric`` that launches the ranks.
@@ -105,7 +110,7 @@ class FederatedTrainer(RunView):
         check_val_every_n_rounds: int | None = 1,
         test_last_n_rounds: int | None = 0,
         run_dir: str | Path | None = None,
-        callbacks: list[Callback] | Callback | None = None,
+        callbacks: list[Callback | LightningCallback] | Callback | LightningCallback | None = None,
         logger: Logger | list[Logger] | bool | None = None,
         enable_checkpointing: bool = True,
         checkpoint_every_n_rounds: int | None = None,
@@ -123,7 +128,15 @@ class FederatedTrainer(RunView):
         privacy: Privacy | None = None,
         compression: Compression | None = None,
         accumulate_grad_batches: int = 1,
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        fast_dev_run: bool | int = False,
     ) -> None:
+        limits = {"train": limit_train_batches, "val": limit_val_batches or None, "test": limit_test_batches}
+        if fast_dev_run:
+            limits, max_rounds, check_val_every_n_rounds = dict.fromkeys(limits, int(fast_dev_run)), 1, 1
+            run_dir, logger, enable_checkpointing, barebones = None, None, False, True
         given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
         self.callbacks = [callback for callback in given if isinstance(callback, Callback)]
         self._options = Options(
@@ -142,11 +155,13 @@ class FederatedTrainer(RunView):
             max_rounds=max_rounds,
             accumulate_grad_batches=accumulate_grad_batches,
             callbacks=tuple(callback for callback in given if not isinstance(callback, Callback)),
+            limits={split: limit for split, limit in limits.items() if limit is not None},
             privacy=_instance("privacy", privacy, Privacy, "ClientPrivacy(epsilon=4)"),
             compression=_instance("compression", compression, Compression, "TopK(0.1)"),
         )
         self.max_rounds = check_count("max_rounds", max_rounds, 0)
-        self.check_val_every_n_rounds = _optional_count("check_val_every_n_rounds", check_val_every_n_rounds)
+        every = _optional_count("check_val_every_n_rounds", check_val_every_n_rounds)
+        self.check_val_every_n_rounds = None if limit_val_batches == 0 else every
         self.checkpoint_every_n_rounds = _optional_count("checkpoint_every_n_rounds", checkpoint_every_n_rounds)
         self.test_last_n_rounds = check_count("test_last_n_rounds", test_last_n_rounds or 0, 0)
         if barebones and (run_dir is not None or logger):

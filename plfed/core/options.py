@@ -1,7 +1,8 @@
 """The trainer's settings that the engine acts on."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from plfed.core.channels import ChannelSetting, SiteSetting
@@ -41,10 +42,14 @@ class Options:
     max_rounds: int | None = None
     accumulate_grad_batches: int = 1
     callbacks: tuple[Any, ...] = ()
+    limits: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, 0)
         check_count("accumulate_grad_batches", self.accumulate_grad_batches)
+        for split, limit in self.limits.items():
+            name = f"limit_{split}_batches"
+            check_count(name, limit) if isinstance(limit, int) else check_range(name, limit, 0, 1, "(]")
         check_range("participation", self.participation, 0, 1, "(]")
         check_choice("executor", self.executor, EXECUTORS)
         check_range("gradient_clip_val", self.clip_norm or 0)

@@ -53,7 +53,7 @@ def export_adapters(
     names = {c: names[c] + "~" * (c in (ADAPTERS, "config.json")) for c in writer.clients}
 
     def each(stage: Path) -> None:
-        for client, state in writer.states(include_samples=True):  # A rule, which alone holds any, is refused below.
+        for client, state, _ in writer.states(include_samples=True):  # A rule, which holds any, is refused below.
             adapters.write(state, stage / names[client])
 
     def finish(stage: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 from plfed.backends.simulation import Simulation
 from plfed.client import overrides, users_module
 from plfed.data import FederatedDataModule
+from plfed.export.attributes import with_attributes
 from plfed.export.modules import arguments_in, fill_in_sizes
 from plfed.training.module.rules import holds_rule, load_client_state
 from plfed.training.module.stand_in import TrainerStandIn
@@ -56,13 +57,13 @@ class LightningCheckpoint:
             return False
         return True
 
-    def save(self, state: Mapping[str, Any], path: Path) -> None:
+    def save(self, state: Mapping[str, Any], attributes: str, path: Path) -> None:
         if holds_rule(state):
             raise ValueError(f"This algorithm predicts by a rule, which a checkpoint cannot hold. {_OTHERWISE}")
-        module = load_client_state(self._module, state)
-        tensors = state if self._owner is module else with_base(module, state)
+        module = load_client_state(with_attributes(self._module, attributes), state)
+        tensors = state if self._owner is self._module else with_base(module, state)
         checkpoint = self._entries | {"state_dict": dict(tensors)}
         with TrainerStandIn(module, FederatedDataModule()).lent():
-            self._owner.on_save_checkpoint(checkpoint)
+            users_module(module).on_save_checkpoint(checkpoint)
         torch.save(checkpoint, contents := io.BytesIO())
         write_synced(path, contents.getvalue())

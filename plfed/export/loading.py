@@ -7,7 +7,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
@@ -18,6 +18,7 @@ from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input, transform_of
 from plfed.data.samples.batches import take
 from plfed.data.words import Tokenizer
+from plfed.export.attributes import with_attributes
 from plfed.export.manifest import SHARED, read_export
 from plfed.export.modules import info_of, layers_digest, make_module
 from plfed.export.rows import Row, check_clients, check_output, describer, predicted_rows, write_rows
@@ -25,6 +26,7 @@ from plfed.export.trust import ASK
 from plfed.metrics.outputs import OutputFormat
 from plfed.models.split import as_client_module
 from plfed.training.loader import map_inputs
+from plfed.training.module.hooks import Hooks
 from plfed.training.module.rules import PREFIX, load_client_state
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.utils.atomic import is_inside
@@ -160,6 +162,8 @@ class Export:
 
     def _load(self, module: ClientModule, client: str) -> ClientModule:
         state = self.state_dict(client)
+        with safe_open(self.folder / self._files[client], "pt") as file:
+            module = with_attributes(module, (file.metadata() or {}).get("attributes", ""))
         if _in_float64(state):
             module.double()
         if not self.manifest["clients"] and module.state_dict().keys() - with_base(module, state).keys():
@@ -182,13 +186,14 @@ class Export:
         module, outputs = self._load(self._module, client), []
         dtype = torch.float64 if any(own.dtype == torch.float64 for own in module.parameters()) else torch.float32
         cast = partial(tree_map_only, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-        with torch.no_grad(), preserved_rng(), TrainerStandIn(module, FederatedDataModule()).lent():
-            context_of(module).stage = "predict"
+        trainer, context_of(module).stage = TrainerStandIn(module, FederatedDataModule()), "predict"
+        epoch = Hooks(module, trainer).predicting(module.predict_step)
+        with torch.no_grad(), preserved_rng(), trainer.lent(), epoch as step:
             for index, start in enumerate(range(0, len(dataset), _BATCH_SIZE)):
                 batch = module.on_before_batch_transfer(take(dataset, range(len(dataset))[start:][:_BATCH_SIZE]), 0)
                 batch = module.transfer_batch_to_device(batch, torch.device("cpu"), 0)
                 batch = module.on_after_batch_transfer(cast(map_inputs(batch, transform) if transform else batch), 0)
-                outputs.append(module.predict_step(cast(batch), index))
+                outputs.append(step(cast(batch), index))
         return cast(tree_map(lambda *pieces: torch.cat(pieces), *outputs))
 
 

@@ -74,17 +74,17 @@ def export_models(
     checkpoint = LightningCheckpoint(simulation, manifest) if format == "ckpt" else None
 
     def each(stage: Path) -> None:
-        for client, state in writer.states(include_samples):
+        for client, state, attributes in writer.states(include_samples):
             path = stage / manifest["clients"][client]
             if program and programs:
-                program.save(state, stage / manifest["programs"][client])
+                program.save(state, attributes, stage / manifest["programs"][client])
             if program and format == "onnx":
-                program.save_onnx(state, path)
+                program.save_onnx(state, attributes, path)
             elif checkpoint:
-                checkpoint.save(state, path)
+                checkpoint.save(state, attributes, path)
             else:
                 same = {k for k, v in _checked(state).items() if compact and k in shared and torch.equal(v, shared[k])}
-                _save({key: value for key, value in state.items() if key not in same}, path, client=client)
+                _save({k: v for k, v in state.items() if k not in same}, path, client=client, attributes=attributes)
 
     def finish(stage: Path) -> dict[str, Any]:
         if shared:
@@ -111,4 +111,4 @@ def _checked(state: dict[str, Any]) -> dict[str, Tensor]:
 def _save(state: Mapping[str, Tensor], path: Path, **metadata: str) -> None:
     path.parent.mkdir(exist_ok=True)
     tensors = {key: value.contiguous() for key, value in state.items()}
-    write_synced(path, safetensors.torch.save(tensors, {"format": "pt", **metadata}))
+    write_synced(path, safetensors.torch.save(tensors, {"format": "pt"} | {k: v for k, v in metadata.items() if v}))

@@ -14,6 +14,7 @@ from torch.export import Dim, ShapesCollection
 
 from plfed.backends.simulation import Simulation
 from plfed.client import users_module
+from plfed.export.attributes import with_attributes
 from plfed.training.module.rules import holds_rule, load_client_state
 from plfed.utils.atomic import write_synced
 from plfed.utils.frozen_base import copy_module
@@ -25,22 +26,19 @@ _SAMPLES_SEEN = 32
 class Program:
     """The module's ``forward`` in eval mode on the CPU, for any batch size and any length that it can take.
 
-    It is traced once for all clients, unless each has a prediction rule, whose tensors become constants of the trace.
+    It is traced once for all clients, unless each has attributes or a prediction rule, which become constants.
     The example is stored in every file, so it has neither the values nor the length of a client's sample.
     """
 
     def __init__(self, simulation: Simulation) -> None:
         self._dtype, self._shapes = simulation.model.layout.dtype, ShapesCollection()
         self._module = module = copy_module(simulation.model.module).to("cpu", self._dtype).eval()
-        self._root: Any = module if module.example_input_array is not None else users_module(module)
-        if self._root.example_input_array is None:
-            self._root = module
-        if (example := self._root.example_input_array) is None:
+        if (example := _root(module).example_input_array) is None:
             self._call: tuple[Any, Any] = (self._from_samples(simulation),), {}
         else:  # As in Lightning, a tuple holds the arguments and a dict the keywords.
             blank = tree_map(lambda leaf: self._blank([leaf], Dim.AUTO), example)
             self._call = ((), blank) if isinstance(blank, dict) else (blank if type(blank) is tuple else (blank,), {})
-        self._program = self._trace()
+        self._program = self._trace(module)
         self._onnx: Any = None
 
     def _from_samples(self, simulation: Simulation) -> Any:
@@ -66,32 +64,37 @@ class Program:
         self._shapes[blank] = axes
         return blank
 
-    def _trace(self) -> Any:
+    def _trace(self, module: Any) -> Any:
         try:
             with redirect_stderr(io.StringIO()):  # A failed trace prints its whole graph.
-                return torch.export.export(self._root, *self._call, dynamic_shapes=self._shapes, strict=False)
+                return torch.export.export(_root(module), *self._call, dynamic_shapes=self._shapes, strict=False)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0][:200]
             raise ValueError(
-                f"torch.export cannot trace {type(self._root).__name__}: {reason}. Give it an `example_input_array` "
+                f"torch.export cannot trace {type(_root(module)).__name__}: {reason}. Give it an `example_input_array` "
                 "if `forward` takes other inputs, or export without `programs` and `onnx`."
             ) from error
 
-    def _of(self, state: Mapping[str, Tensor]) -> Any:
-        load_client_state(self._module, state)  # The program holds the module's own tensors.
-        return self._trace() if holds_rule(state) else self._program
+    def _of(self, state: Mapping[str, Tensor], attributes: str) -> Any:
+        module = load_client_state(with_attributes(self._module, attributes), state)  # The program holds its tensors.
+        return self._trace(module) if attributes or holds_rule(state) else self._program
 
-    def save(self, state: Mapping[str, Tensor], path: Path) -> None:
-        torch.export.save(self._of(state), contents := io.BytesIO())
+    def save(self, state: Mapping[str, Tensor], attributes: str, path: Path) -> None:
+        torch.export.save(self._of(state, attributes), contents := io.BytesIO())
         write_synced(path, contents.getvalue())
 
-    def save_onnx(self, state: Mapping[str, Tensor], path: Path) -> None:
+    def save_onnx(self, state: Mapping[str, Tensor], attributes: str, path: Path) -> None:
         if find_spec("onnxscript") is None:
             raise ImportError('The onnx format needs onnxscript. Install the extra: pip install ".[onnx]".')
-        program = self._of(state)
+        program = self._of(state, attributes)
         if self._onnx is None or program is not self._program:
             # Without folding, the graph's initializers stay the module's own tensors. ONNX Runtime folds as it loads.
             self._onnx = torch.onnx.export(program, optimize=False, verbose=False)
             for node in self._onnx.model.graph.all_nodes():
                 node.metadata_props.clear()  # Stack traces, with this machine's paths.
         self._onnx.save(path)
+
+
+def _root(module: Any) -> Any:
+    """The module whose ``example_input_array`` gives the program's arguments, if any does."""
+    return next((own for own in (module, users_module(module)) if own.example_input_array is not None), module)

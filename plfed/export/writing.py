@@ -10,10 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from plfed import __version__
+from plfed.export.attributes import read_attributes
 from plfed.export.manifest import ADAPTERS, MANIFEST
 from plfed.privacy.base import statement
 from plfed.trainer import FederatedTrainer
-from plfed.training.module.rules import holds_samples
+from plfed.training.module.rules import PredictionRule, holds_samples
 from plfed.utils.atomic import Staging, is_inside, write_synced
 
 
@@ -48,16 +49,22 @@ class Writer:
                 "noise, and is exported only by name."
             )
 
-    def states(self, include_samples: bool = False) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """This rank's share of the models."""
-        for client, state in self.models.state_dicts(self.clients):
+    def states(self, include_samples: bool = False) -> Iterator[tuple[str, dict[str, Tensor], str]]:
+        """This rank's share of the models, each with its attributes."""
+        simulation, is_private = self.models.simulation, (self.about["privacy"] or {}).get("level") == "sample"
+
+        def read(_: str, rule: PredictionRule | None) -> tuple[dict[str, Tensor], str]:
+            state = simulation.model.state_dict() | (rule.state_dict() if rule else {})
+            return state, read_attributes(simulation, include_samples, is_private)
+
+        for client, (state, attributes) in self.models.each(self.clients, read):
             self.has_samples |= holds_samples(state)
             if self.has_samples and not include_samples:
                 raise ValueError(
                     f"A model of {self.about['algorithm']} holds its client's training samples. To hand them out with "
                     "it, set `--include_samples true`."
                 )
-            yield client, state
+            yield client, state, attributes
 
     def write(
         self, folder: Path, index: str, each: Callable[[Path], None], finish: Callable[[Path], Any], overwrite: bool

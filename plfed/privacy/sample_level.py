@@ -104,6 +104,8 @@ class PrivateTraining(PrivateChannel):
                 "Remove that; a scheduler may step once a round",
                 type(getattr(model.module, "network", model.module)).__name__,
             )
+        if "train" in model.trainer.limits:
+            raise self.refusal("ε holds for Poisson batches alone", "Count work in `steps`", "`limit_train_batches`")
         if optimizers.needs_closure:
             name = type(optimizers.template).__name__
             raise self.refusal("it reads the loss, which has no noise", "Use SGD or Adam", name)

@@ -66,6 +66,8 @@ class Epochs:
     def run(self, client: int, weights: Weights, batches: Batches, step: Step) -> Iterator[tuple[Any, Any]]:
         """One client's epoch. Yields each output that the step returns, with its target."""
         model, log = self._model, EpochLog(self._table, client, self.borrowed)
+        if self._state:
+            self._state.begin_client()
         with model.evaluating(weights) as run, model.keeping_changes() if model.has_own_code else nullcontext():
             self._begin(log)
             started = self._state and model.snapshot()
@@ -113,8 +115,8 @@ class Epochs:
 
         with model.evaluating(weights):
             personal = [model.originals[name] for name in model.originals if shared is None and is_personal(name)]
-            with _Withholding(log, personal):
-                if state is not None:
+            if state is not None:
+                with state.watching(log), _Withholding(log, personal):
                     self._begin(log)
             self.borrowed.load_pooled()
             by_steps.metrics = {name: self.borrowed.metrics[position] for name, position in self._logged.items()}
@@ -122,12 +124,12 @@ class Epochs:
             by_steps.compute_metrics()
             if state is not None:
                 state.load(model.snapshot())
-                with _Withholding(log, personal):
+                with state.watching(log), _Withholding(log, personal):
                     self._end(log)
         if log.left_out:
             warnings.warn(
-                f"{', '.join(log.left_out)} has no pooled score, since a hook reads the model's tensors before it logs "
-                "that, and each client has its own. The clients' scores and their mean are reported.",
+                f"{', '.join(log.left_out)} has no pooled score, since a hook reads tensors or attributes before it "
+                "logs that, and each client has its own. The clients' scores and their mean are reported.",
                 stacklevel=1,
             )
 

@@ -87,8 +87,8 @@ class Cohort:
     def count_steps(self, work: Work) -> Tensor:
         """The number of updates that ``work`` comes to for each client, ``[C, 1]``."""
         clients = zip(self.ids, self._datasets, self.resolve(work), strict=True)
-        data, every = self._runtime.loader.data, self._runtime.model.trainer.accumulate_grad_batches
-        return self._column([count_updates(data, *own, self.round, every) for own in clients])
+        loader, every = self._runtime.loader, self._runtime.model.trainer.accumulate_grad_batches
+        return self._column([count_updates(loader, *own, self.round, every) for own in clients])
 
     def split(self, fraction: float, purpose: str, redraw: bool = False) -> tuple[Cohort, Cohort]:
         """The same clients twice: without a random ``fraction`` of their training data, and with only that.
@@ -309,11 +309,11 @@ class Cohort:
         return twin
 
     def _batches(self, samples: Samples, work: Work, purpose: str, whole: bool = False) -> Iterator[Batch]:
-        data, seeds, works = self._runtime.loader.data, self._seeds(purpose), self.resolve(work)
+        loader, seeds, works = self._runtime.loader, self._seeds(purpose), self.resolve(work)
         if (every := self._runtime.model.trainer.accumulate_grad_batches) > 1 and not whole:
             works = [own if own.steps is None else Work(steps=own.steps * every) for own in works]
         together = samples.holds_features or not self._runtime.selector.loops
-        plan = plan_batches(data, self.ids, self._datasets, seeds, works, together, whole, self.round)
+        plan = plan_batches(loader, self.ids, self._datasets, seeds, works, together, whole, self.round)
         self._streams += 1
         later, self._later = self._later, None
         return BatchStream(samples, plan, self._check_interrupt, self._foreseen(later or (), work, purpose, whole))

@@ -49,7 +49,8 @@ def predict(runtime: Runtime, dataset: Any) -> Any:
         return module.predict_step(with_blank_target(batch, labelled, size), index)
 
     runtime.model.context.stage = "predict"
-    sizes, outputs = zip(*forward_pass(runtime, None, loader.samples([dataset]), slice(0, 1), step), strict=True)
+    with runtime.model.evaluating(None), runtime.model.hooks.predicting(step) as hooked:
+        sizes, outputs = zip(*forward_pass(runtime, None, loader.samples([dataset]), slice(0, 1), hooked), strict=True)
     return tree_map_only(Tensor, lambda tensor: loader.cast(tensor).cpu(), _joined(outputs, sizes))
 
 

@@ -90,7 +90,7 @@ def bind_model(
     if clip_norm is None and not (privacy and privacy.covers_new_clients):  # DP-SGD has its own.
         clip_norm = getattr(module, "_default_clip", None)
     trainer = TrainerStandIn(
-        module, data, options.max_rounds, participation, clip_norm, options.accumulate_grad_batches
+        module, data, options.max_rounds, participation, clip_norm, options.accumulate_grad_batches, options.limits
     )
     if privacy and privacy.hides_clients:
         trainer.steps_an_epoch = 1  # A public number, in place of the average client's.

@@ -102,8 +102,8 @@ class LocalTraining:
     def _eager(self, fit: Fit, row: int, plan: list[Batch] | None) -> Iterator[EagerLearner]:
         runtime, client, steps = self._runtime, self._ids[row], self.steps[row]
         batches: list[Batch] | int = [batch for batch in plan or () if batch.rows.start <= row < batch.rows.stop]
-        data, round = runtime.loader.data, runtime.model.rounds.current
-        batches = batches or count_steps(data, client, self._datasets[row], Work(epochs=1), round)
+        loader, round = runtime.loader, runtime.model.rounds.current
+        batches = batches or count_steps(loader, client, self._datasets[row], Work(epochs=1), round)
         kept = self.optimizer_states[row] if self.optimizer_states else None
         learner = EagerLearner(runtime, fit, row, client, self.differentiate.log, kept, steps.get(fit.slot, 0), batches)
         yield learner

@@ -17,6 +17,7 @@ from plfed.data import FederatedDataModule
 from plfed.data.samples.batches import INPUT_KEYS, TARGET_KEYS
 from plfed.data.samples.contents import generators_of, reseed
 from plfed.data.samples.loaders import TRANSFER_HOOKS, is_own
+from plfed.data.samples.samplers import Batching
 from plfed.data.samples.tensors import TensorRows, tensor_rows
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.training.module.binding import BoundModule
@@ -58,6 +59,7 @@ class BatchLoader:
 
     def __init__(self, data: FederatedDataModule, model: BoundModule) -> None:
         self.data, self.device, self.dtype, self._model = data, model.device, model.layout.dtype, model
+        self.trainer = model.trainer
         self._resident = WeakTensorKeyDictionary()
         self._room = RESIDENT_SHARE * free_memory(self.device)
         self.workers = Workers(data, self.device) if data.workers[0] else None
@@ -69,11 +71,13 @@ class BatchLoader:
     def to_score(self, split: str, ids: Sequence[str], datasets: Sequence[Any]) -> "Samples":
         """As :meth:`samples`, but a client that was given a loader for ``split`` gets that loader's batches."""
         found = [self.data.scoring_batchings.get((split, client)) for client in ids]
+        if split in self.trainer.limits:
+            found = [b or Batching(d, self.data.eval_batch_size, False) for b, d in zip(found, datasets, strict=True)]
         if not any(found):
             return self.samples(datasets)
         epoch = max(self._model.rounds.current - 1, 0)
         own = [b and next(b.passes(d, self.data.seed, epoch)) for b, d in zip(found, datasets, strict=True)]
-        return LazySamples(datasets, self, own)
+        return LazySamples(datasets, self, [b and b[: self.trainer.limited(split, len(b))] for b in own])
 
     def close(self) -> None:
         """End the workers, until they are next needed."""
@@ -119,7 +123,7 @@ class BatchLoader:
             return _map_tensors(self.prepare(self._move(samples), batch), self.cast)
         context, owner = self._model.context, self.data if datamodule is None else datamodule
         before, move, after = (self._hook(owner, name) for name in TRANSFER_HOOKS)
-        trainer, owner.trainer = owner.trainer, self._model.trainer
+        trainer, owner.trainer = owner.trainer, self.trainer
         stage, context.stage = context.stage, context.stage if batch is None else "train"
         samples = before(samples, 0) if before else samples
         samples = move(samples, self.device, 0) if move else self._move(samples)

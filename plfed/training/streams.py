@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from plfed.core.batches import Batch, Work, one_by_one, schedule
-from plfed.data import FederatedDataModule
 from plfed.data.samples.samplers import Batching
-from plfed.training.loader import LazySamples, Samples
+from plfed.training.loader import BatchLoader, LazySamples, Samples
 from plfed.training.reading import Order
 
 
@@ -55,7 +54,7 @@ class BatchStream(Iterator[Batch]):
 
 
 def plan_batches(
-    data: FederatedDataModule,
+    loader: BatchLoader,
     ids: Sequence[str],
     datasets: Sequence[Any],
     seeds: Sequence[int],
@@ -68,11 +67,12 @@ def plan_batches(
 
     With ``whole``, a batch is all of a client's data.
     """
-    if whole or not any(client in data.batchings for client in ids):
+    data = loader.data
+    if whole or not ("train" in loader.trainer.limits or any(client in data.batchings for client in ids)):
         order = schedule if together else one_by_one
         yield from order(list(map(len, datasets)), seeds, None if whole else data.batch_size, works)
         return
-    plans = [_own_plan(data, *own, round) for own in zip(ids, datasets, seeds, works, strict=True)]
+    plans = [_own_plan(loader, *own, round) for own in zip(ids, datasets, seeds, works, strict=True)]
     steps = [(key, row, positions) for row, plan in enumerate(plans) for key, positions in plan.items()]
     if together:
         steps.sort(key=lambda step: step[:2])
@@ -82,18 +82,18 @@ def plan_batches(
         yield Batch(slice(rows[0], rows[-1] + 1), size, *key, seeds), torch.tensor(positions)
 
 
-def count_steps(data: FederatedDataModule, client: str, dataset: Any, work: Work, round: int) -> int:
+def count_steps(loader: BatchLoader, client: str, dataset: Any, work: Work, round: int) -> int:
     """The batches that ``work`` comes to for one client."""
-    if client in data.batchings:
-        return len(_own_plan(data, client, dataset, 0, work, round))
-    return work.count(len(dataset), data.batch_size)
+    if client in loader.data.batchings or "train" in loader.trainer.limits:
+        return len(_own_plan(loader, client, dataset, 0, work, round))
+    return work.count(len(dataset), loader.data.batch_size)
 
 
-def count_updates(data: FederatedDataModule, client: str, dataset: Any, work: Work, round: int, every: int) -> int:
+def count_updates(loader: BatchLoader, client: str, dataset: Any, work: Work, round: int, every: int) -> int:
     """The optimizer's steps, if it takes one for ``every`` so many batches and at the end of an epoch."""
     if every == 1 or work.epochs is None:
-        return count_steps(data, client, dataset, work, round)
-    return work.epochs * -(-count_steps(data, client, dataset, Work(epochs=1), round) // every)
+        return count_steps(loader, client, dataset, work, round)
+    return work.epochs * -(-count_steps(loader, client, dataset, Work(epochs=1), round) // every)
 
 
 def _run_of(position: int, step: tuple[tuple[int, int], int, list[int]]) -> tuple[tuple[int, int], int, int]:
@@ -102,12 +102,13 @@ def _run_of(position: int, step: tuple[tuple[int, int], int, list[int]]) -> tupl
 
 
 def _own_plan(
-    data: FederatedDataModule, client: str, dataset: Any, seed: int, work: Work, round: int
+    loader: BatchLoader, client: str, dataset: Any, seed: int, work: Work, round: int
 ) -> dict[tuple[int, int], list[int]]:
-    """The batches of a client that was given as a ``DataLoader``, by epoch and index."""
-    batching = data.batchings.get(client) or Batching(dataset, data.batch_size or len(dataset))
+    """The batches of a client that was given as a ``DataLoader``, or whose epochs are limited, by epoch and index."""
+    batching = loader.data.batchings.get(client) or Batching(dataset, loader.data.batch_size or len(dataset))
     passes = batching.passes(dataset, seed, max(round - 1, 0))
     if work.steps is None:
+        passes = (own[: loader.trainer.limited("train", len(own))] for own in passes)
         return {(e, i): batch for e, own in enumerate(islice(passes, work.epochs)) for i, batch in enumerate(own)}
     full = (
         own if batching.sampler is not None else [b for b in own if len(b) == len(own[0])]

@@ -86,5 +86,7 @@ def assert_as_in_lightning(trainer, kind, callbacks=list, **options):
             found = [float(rows[client][f"val/personal/{name}"]) for client in runs]
         else:
             found = trainer.history[-1][f"train/{name}"]
-            expected = np.average(expected, weights=[int(rows[client]["train_samples"]) for client in runs])
+            limit, sizes = options.get("limit_train_batches", 1.0), [int(rows[c]["train_samples"]) for c in runs]
+            seen = [min(n, 5 * (limit if isinstance(limit, int) else int(limit * -(-n // 5)))) for n in sizes]
+            expected = np.average(expected, weights=seen)
         assert found == pytest.approx(expected, rel=0, abs=1e-9), name

@@ -17,7 +17,7 @@ from plfed.core.weights import Part, Weights
 from plfed.training.module.hooks import Hooks
 from plfed.training.module.layout import Layout
 from plfed.training.module.modes import Modes
-from plfed.training.module.snapshot import Changes, Snapshot, has_own_code, label
+from plfed.training.module.snapshot import Changes, Snapshot, has_own_code, label, names_of
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.training.module.storable import decode
 from plfed.training.module.tensors import ModuleTensors
@@ -33,6 +33,7 @@ class BoundModule(ModuleTensors):
     Attributes:
         trainer: What the module finds as ``self.trainer``.
         given: The module as every client starts from it, while it is attached.
+        holders: Its layers and callbacks, by their dotted names.
         attachments: How often it has been attached. Between two, a callback may have changed the module.
         may_change: Whether running it can change anything but the tensors that algorithms exchange.
         deferred: What notes the calls of metric objects in their place, while clients are batched.
@@ -57,6 +58,8 @@ class BoundModule(ModuleTensors):
         self.modes, self.attachments = Modes(self.module, self.layout, self.own), 0
         self.single_threaded = self.keeps_state = self.keeps_scores = self._is_attached = False
         self._layers: list[Any] = list(self.module.modules())
+        self.holders: dict[str, Any] = dict(self.module.named_modules(prefix="self"))
+        self.holders |= {f"callbacks.{position}": own for position, own in enumerate(self.hooks.callbacks)}
         self._norms = [layer for layer in self._layers if isinstance(layer, BatchNorm)]
         self._trainable = self._trainable_names()
         self._found: Changes | None = None
@@ -201,6 +204,17 @@ class BoundModule(ModuleTensors):
     def what_changed(self) -> str:
         changes = self.given.changes()
         return f"it changes `{label(*next(iter(changes)))}`" if changes else "it changes its own attributes"
+
+    def changed_attributes(self) -> dict[str, tuple[Any, str]]:
+        """The layer or callback, and its attribute, that each change since ``given`` lies in, by the dotted name."""
+        self.unbind()
+        found = {}
+        for place in self.given.changes():
+            names = names_of(*place)
+            for end in [n for n in range(1, len(names)) if ".".join(names[:n]) in self.holders][-1:]:
+                if hasattr(owner := self.holders[".".join(names[:end])], names[end]):
+                    found[".".join(names[: end + 1])] = owner, names[end]
+        return found
 
     @contextmanager
     def rehearsal(self) -> Iterator[Snapshot]:

@@ -196,10 +196,14 @@ class Snapshot:
         )
 
 
-def label(path: str, key: Any = WHOLE) -> str:
-    """A change's place, as the module's code would name it."""
+def names_of(path: str, key: Any = WHOLE) -> list[str]:
+    """The way to a change, as the module's code would take it."""
     names = [name for name in path.split(".") if name not in ("_modules", "_parameters", "_buffers")]
-    return ".".join(names + ([] if key is WHOLE else [str(key)])).replace("self.network.", "self.", 1)
+    return names + ([] if key is WHOLE else [str(key)])
+
+
+def label(path: str, key: Any = WHOLE) -> str:
+    return ".".join(names_of(path, key)).replace("self.network.", "self.", 1)
 
 
 def _entries(value: Any) -> dict[Any, Any] | None:

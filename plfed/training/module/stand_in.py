@@ -39,11 +39,12 @@ class TrainerStandIn:
         participation: float = 1.0,
         clip_norm: float | None = None,
         accumulate_grad_batches: int = 1,
+        limits: Mapping[str, float] | None = None,
     ) -> None:
         self.module, self._context, self._data = module, context_of(module), data
         self.max_rounds, self.participation, self.gradient_clip_val = max_rounds, participation, clip_norm
         self.refuse_scores: Callable[[str, str, str], Exception] | None = None
-        self.accumulate_grad_batches, self.logger = accumulate_grad_batches, DummyLogger()
+        self._every, self.limits, self.logger = accumulate_grad_batches, limits or {}, DummyLogger()
         self.loggers, self.strategy = [self.logger], _Strategy(self)
         self.counts_steps = self.read_data = False
         self.validates = True
@@ -72,6 +73,13 @@ class TrainerStandIn:
         return self.module if self.hooks is None else self.hooks.target
 
     model = lightning_module
+    accumulate_grad_batches = property(lambda self: self._every)
+    limit_train_batches = property(lambda self: self.limits.get("train", 1.0))
+
+    def limited(self, split: str, batches: int) -> int:
+        """How many of an epoch's ``batches`` are used."""
+        limit = self.limits.get(split, 1.0)
+        return min(batches, limit if isinstance(limit, int) else max(int(batches * limit), 1))
 
     @property
     def callbacks(self) -> list[Any]:
@@ -134,7 +142,8 @@ class TrainerStandIn:
     @cached_property
     def steps_an_epoch(self) -> int:
         sizes = [len(dataset) for dataset in self._data.clients.train.values()]
-        return round(sum(math.ceil(size / (self._data.batch_size or size)) for size in sizes) / len(sizes))
+        counts = (math.ceil(size / (self._data.batch_size or size)) for size in sizes)
+        return round(sum(self.limited("train", count) for count in counts) / len(sizes))
 
     @property
     def estimated_stepping_batches(self) -> int:

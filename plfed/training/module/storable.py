@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from enum import Enum
 from functools import cached_property, reduce
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -64,8 +64,9 @@ def encode(changes: Changes, snapshot: Snapshot) -> dict[str, Tensor]:
     return pack(entries, "") if entries else {}
 
 
-def decode(stored: dict[str, Tensor], snapshot: Snapshot, device: torch.device) -> Changes:
-    codec, changes = _Codec(snapshot, device), Changes()
+def decode(stored: dict[str, Tensor], snapshot: Snapshot, device: torch.device, plain: bool = False) -> Changes:
+    """With ``plain``, the changes may name no class or function."""
+    codec, changes = _Codec(snapshot, device, plain), Changes()
     for path, key, value in unpack(stored, "") if stored else ():
         key = codec.read(key)
         changes[path, key] = codec.read(value)
@@ -85,8 +86,8 @@ def is_storable(value: Any, snapshot: Snapshot) -> bool:
 class _Codec:
     """Values as ``(tag, *contents)``. An object that is met twice is stored once, so it stays one object."""
 
-    def __init__(self, snapshot: Snapshot, device: torch.device | None = None) -> None:
-        self._snapshot, self._device = snapshot, device
+    def __init__(self, snapshot: Snapshot, device: torch.device | None = None, plain: bool = False) -> None:
+        self._snapshot, self._device, self._plain = snapshot, device, plain
         self._numbers: dict[int, int] = {}
         self._seen: list[Any] = []
 
@@ -137,7 +138,8 @@ class _Codec:
         number = len(self._seen)
         self._seen.append(None)
         if tag == "object":
-            self._seen[number] = made = object.__new__(self._find(first))
+            base: Any = SimpleNamespace if issubclass(kind := self._find(first), SimpleNamespace) else object
+            self._seen[number] = made = base.__new__(kind)
             state = self.read(rest[0])
             made.__setstate__(state) if hasattr(made, "__setstate__") else vars(made).update(state)
         else:
@@ -188,6 +190,8 @@ class _Codec:
     def _find(self, name: str) -> Any:
         if name in _BUILT_IN:
             return _BUILT_IN[name]
+        if self._plain:
+            raise Unstorable(f"An export's attributes are plain data, and these name {name}. Keep tensors and numbers.")
         if name in self._held:
             return self._held[name]
         where, _, inner = name.partition(":")

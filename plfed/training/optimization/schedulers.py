@@ -33,12 +33,9 @@ class SchedulerConfig:
         module.lr_scheduler_step(self.scheduler, value)
 
     def _monitored(self, scores: Mapping[str, Any], validates: bool) -> float | None:
-        """The score under plfed's full name, or under the name that the module logged it by."""
         monitor = self.monitor or "train/loss"
         allowed = [name for name in scores if not name.startswith("test/")]
-        trained = "train/" + monitor.removeprefix("train/")
-        names = (monitor, "val/personal/" + monitor.removeprefix("val/"), trained, trained.removesuffix("_epoch"))
-        if name := next((name for name in names if name in allowed), None):
+        if name := next((name for name in full_names(monitor) if name in allowed), None):
             return float(scores[name])
         was_not_scored = validates and self.interval == "epoch" and not any(name.startswith("val/") for name in scores)
         if self.strict and not was_not_scored:
@@ -47,6 +44,12 @@ class SchedulerConfig:
         if not was_not_scored:
             warnings.warn(f"The scheduler is not stepped, as there is no score named {monitor!r}.", stacklevel=1)
         return None
+
+
+def full_names(monitor: str) -> list[str]:
+    """The columns that ``monitor`` may stand for: it is a full name, or the one that the module logged."""
+    names = ["val/personal/" + monitor.removeprefix("val/"), "train/" + monitor.removeprefix("train/")]
+    return [monitor, *names, *(name.removesuffix("_epoch") for name in names)]
 
 
 def parse_optimizers(configured: Any) -> tuple[list[Optimizer], list[SchedulerConfig]]:
