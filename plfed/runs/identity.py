@@ -58,6 +58,8 @@ def _of_module(simulation: Simulation) -> dict[str, Any]:
             "clients_per_round": options.clients_per_round,
             "dropout_rate": options.dropout_rate,
             "gradient_clip_val": options.clip_norm,
+            "accumulate_grad_batches": options.accumulate_grad_batches,
+            **{f"limit_{split}_batches": options.limits.get(split) for split in ("train", "val", "test")},
             "keep_optimizer_state": options.keep_optimizer_state,
             "precision": simulation.model.precision.name,
             "deterministic": determinism(),
