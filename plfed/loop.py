@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
-from plfed.callbacks import Callback, ModelCheckpoint, ProgressBar
-from plfed.callbacks.monitoring import LightningEarlyStopping
+from plfed.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
 from plfed.cluster.interruption import Interrupted
 from plfed.cluster.signals import StopRequest
 from plfed.core.messages import DivergenceError
@@ -209,7 +208,9 @@ def _with_defaults(trainer: FederatedTrainer, of_lightning: Sequence[tuple[Any, 
         raise ValueError("A run keeps one best checkpoint. Give one ModelCheckpoint, with `enable_checkpointing` on.")
     for kind, own in of_lightning:
         if kind == "EarlyStopping":
-            given.append(LightningEarlyStopping(own))
+            if (own.stopping_threshold, own.divergence_threshold) != (None, None):
+                raise ValueError("EarlyStopping's thresholds cannot be used. Set `should_stop` in a plfed callback.")
+            given.append(EarlyStopping(own.monitor, own.patience, abs(own.min_delta), own.mode))
         elif own.monitor and trainer.enable_checkpointing and not any(isinstance(c, ModelCheckpoint) for c in given):
             given.append(ModelCheckpoint(own.monitor, own.mode))
     wanted = {

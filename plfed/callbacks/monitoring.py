@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,7 +21,6 @@ class _Monitor(Callback):
         self.monitor, self.mode = monitor, check_choice("mode", mode, (None, "min", "max"))
         self.min_delta = check_range("min_delta", min_delta)
         self.best: float | None = None
-        self.latest: float | None = None
         self.waited = 0
 
     def on_fit_start(self, trainer: FederatedTrainer) -> None:
@@ -50,7 +48,7 @@ class _Monitor(Callback):
         name = names[0]
         if (higher := trainer.higher_is_better(name) if self.mode is None else self.mode == "max") is None:
             raise ValueError(unknown_direction(name))
-        value = self.latest = metrics[name]
+        value = metrics[name]
         if value == value and (self.best is None or (value - self.best) * (1 if higher else -1) > self.min_delta):
             self.best, self.waited = value, 0
             return True
@@ -104,20 +102,3 @@ class ModelCheckpoint(_Monitor):
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
         if self._improved(trainer, metrics):
             trainer.keep_as_best()
-
-
-class LightningEarlyStopping(EarlyStopping):
-    """Lightning's own, which here watches the score of the whole federation."""
-
-    def __init__(self, given: Any) -> None:
-        super().__init__(given.monitor, given.patience, abs(given.min_delta), given.mode)
-        self._given = given
-
-    def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
-        self.latest = None
-        super().on_round_end(trainer, metrics)
-        if self.latest is not None:
-            given, sign = self._given, 1 if self.mode == "max" else -1
-            limits = ((given.stopping_threshold, sign), (given.divergence_threshold, -sign))
-            trainer.should_stop |= any(limit is not None and (self.latest - limit) * up > 0 for limit, up in limits)
-            trainer.should_stop |= given.check_finite and not math.isfinite(self.latest)

@@ -11,8 +11,7 @@ import torch
 from plfed.backends.simulation import Simulation
 from plfed.client import overrides, users_module
 from plfed.data import FederatedDataModule
-from plfed.export.attributes import with_attributes
-from plfed.export.modules import arguments_in, fill_in_sizes
+from plfed.export.modules import arguments_in, fill_in_sizes, with_attributes
 from plfed.training.module.rules import holds_rule, load_client_state
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.utils.atomic import write_synced

@@ -18,9 +18,8 @@ from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input, transform_of
 from plfed.data.samples.batches import take
 from plfed.data.words import Tokenizer
-from plfed.export.attributes import with_attributes
 from plfed.export.manifest import SHARED, read_export
-from plfed.export.modules import info_of, layers_digest, make_module
+from plfed.export.modules import info_of, layers_digest, make_module, with_attributes
 from plfed.export.rows import Row, check_clients, check_output, describer, predicted_rows, write_rows
 from plfed.export.trust import ASK
 from plfed.metrics.outputs import OutputFormat

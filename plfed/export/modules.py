@@ -4,10 +4,12 @@ import hashlib
 import inspect
 import pkgutil
 import re
+from base64 import b64decode
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, fields, replace
 from typing import Any
 
+import safetensors.torch
 import torch
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
@@ -23,7 +25,10 @@ from plfed.models.split import SplitModel, as_client_module
 from plfed.runs.migration import Migration
 from plfed.scoring.output_formats import prediction_format
 from plfed.trainer import FederatedTrainer
+from plfed.training.module.snapshot import Snapshot
 from plfed.training.module.stand_in import TrainerStandIn
+from plfed.training.module.storable import decode
+from plfed.utils.frozen_base import copy_module
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 # With these of torchvision's pretrained weights comes another network than without.
@@ -167,6 +172,16 @@ def make_module(manifest: dict[str, Any], given: nn.Module | None, trust_code: b
             module.configure_model()
     if isinstance(module, SplitModel) and manifest.get("head"):
         module.head_names = tuple(manifest["head"])
+    return module
+
+
+def with_attributes(module: ClientModule, text: str) -> ClientModule:
+    """A copy of ``module`` with a client's exported attributes, or itself if there are none."""
+    if text:
+        found = decode(safetensors.torch.load(b64decode(text)), Snapshot({}), torch.device("cpu"), plain=True)
+        layers = dict((module := copy_module(module)).named_modules(prefix="self"))
+        for (path, key), value in found.items():
+            setattr(layers[path], key, value)
     return module
 
 

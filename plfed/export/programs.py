@@ -14,7 +14,7 @@ from torch.export import Dim, ShapesCollection
 
 from plfed.backends.simulation import Simulation
 from plfed.client import users_module
-from plfed.export.attributes import with_attributes
+from plfed.export.modules import with_attributes
 from plfed.training.module.rules import holds_rule, load_client_state
 from plfed.utils.atomic import write_synced
 from plfed.utils.frozen_base import copy_module

@@ -2,20 +2,28 @@
 
 import hashlib
 import json
+from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from plfed import __version__
-from plfed.export.attributes import read_attributes
 from plfed.export.manifest import ADAPTERS, MANIFEST
 from plfed.privacy.base import statement
+from plfed.scoring.epochs import is_tensor_change
+from plfed.site.forward import predict
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.rules import PredictionRule, holds_samples
+from plfed.training.module.snapshot import Snapshot, label
+from plfed.training.module.storable import encode
 from plfed.utils.atomic import Staging, is_inside, write_synced
+
+_ASK = "To hand them out with it, set `--include_samples true`."
 
 
 class Writer:
@@ -51,20 +59,41 @@ class Writer:
 
     def states(self, include_samples: bool = False) -> Iterator[tuple[str, dict[str, Tensor], str]]:
         """This rank's share of the models, each with its attributes."""
-        simulation, is_private = self.models.simulation, (self.about["privacy"] or {}).get("level") == "sample"
+        model = self.models.simulation.model
 
         def read(_: str, rule: PredictionRule | None) -> tuple[dict[str, Tensor], str]:
-            state = simulation.model.state_dict() | (rule.state_dict() if rule else {})
-            return state, read_attributes(simulation, include_samples, is_private)
+            return model.state_dict() | (rule.state_dict() if rule else {}), self._attributes(include_samples)
 
         for client, (state, attributes) in self.models.each(self.clients, read):
             self.has_samples |= holds_samples(state)
             if self.has_samples and not include_samples:
-                raise ValueError(
-                    f"A model of {self.about['algorithm']} holds its client's training samples. To hand them out with "
-                    "it, set `--include_samples true`."
-                )
+                raise ValueError(f"A model of {self.about['algorithm']} holds its client's training samples. {_ASK}")
             yield client, state, attributes
+
+    def _attributes(self, include_samples: bool) -> str:
+        """As text, the single numbers that the loaded client has set on its module, and what else it predicts with."""
+        model, is_private = self.models.simulation.model, (self.about["privacy"] or {}).get("level") == "sample"
+        if is_private and any(map(is_tensor_change, model.given.changes().items())):
+            raise ValueError("A hook changes the model's tensors outside training, where ε does not hold. Remove it.")
+        stored, kept = {id(own) for own in model.module.state_dict(keep_vars=True).values()}, {}
+        for name, value in model.changed_attributes().items():
+            is_single = isinstance(value, int | float | None) or getattr(value, "ndim", None) == 0
+            if name.startswith("self.") and (is_single or (self._predicts() and not self._predicts(name))):
+                if is_private:
+                    raise ValueError(f"`{label(name)}` is set outside training, where ε does not hold. Remove it.")
+                if not (is_single or include_samples or id(value) in stored):
+                    raise ValueError(f"The model predicts with `{label(name)}`, which may hold samples. {_ASK}")
+                kept |= {} if id(value) in stored else {name.rpartition(".")[::2]: value}
+        return b64encode(safetensors.torch.save(encode(kept, Snapshot({})))).decode() if kept else ""
+
+    def _predicts(self, without: str = "self.") -> bool:
+        """Whether prediction works with something useless in the place of an attribute."""
+        simulation, (path, _, key) = self.models.simulation, without.rpartition(".")
+        with simulation.model.rehearsal(), suppress(Exception):
+            vars(simulation.model.holders[path])[key] = object()
+            predict(simulation.runtime, Subset(next(iter(simulation.clients.train.values())), [0, 0]))
+            return True
+        return False
 
     def write(
         self, folder: Path, index: str, each: Callable[[Path], None], finish: Callable[[Path], Any], overwrite: bool

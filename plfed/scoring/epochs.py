@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -52,7 +53,7 @@ class Epochs:
         self.borrowed = BorrowedMetrics([model.module, *loose], model.device)
         self._state = PooledState(model) if self.hooks.keys() & {"epoch_end", "end"} and not alone else None
         self._logged: dict[str, int] = {}
-        self._is_changed = False
+        self._is_changed, self._brought = False, set[str]()
         self._adds_forward = bool(getattr(model.module, "metric_names", None))
 
     @contextmanager
@@ -66,8 +67,7 @@ class Epochs:
     def run(self, client: int, weights: Weights, batches: Batches, step: Step) -> Iterator[tuple[Any, Any]]:
         """One client's epoch. Yields each output that the step returns, with its target."""
         model, log = self._model, EpochLog(self._table, client, self.borrowed)
-        if self._state:
-            self._state.begin_client()
+        self._brought |= model.changed_attributes().keys() if self._state else set()
         with model.evaluating(weights) as run, model.keeping_changes() if model.has_own_code else nullcontext():
             self._begin(log)
             started = self._state and model.snapshot()
@@ -93,7 +93,8 @@ class Epochs:
         if self._alone or not (self.borrowed.metrics or self._state):
             return
         self.borrowed.gather(ranks)
-        for logged, is_changed in ranks.gather((self._logged, self._is_changed)):
+        for logged, is_changed, brought in ranks.gather((self._logged, self._is_changed, self._brought)):
+            self._brought = self._brought | brought
             self._logged, self._is_changed = self._logged | logged, self._is_changed or is_changed
         apart = [] if self._state is None else self._state.gather(ranks)
         if apart:
@@ -116,7 +117,7 @@ class Epochs:
         with model.evaluating(weights):
             personal = [model.originals[name] for name in model.originals if shared is None and is_personal(name)]
             if state is not None:
-                with state.watching(log), _Withholding(log, personal):
+                with self._without_clients(log), _Withholding(log, personal):
                     self._begin(log)
             self.borrowed.load_pooled()
             by_steps.metrics = {name: self.borrowed.metrics[position] for name, position in self._logged.items()}
@@ -124,7 +125,7 @@ class Epochs:
             by_steps.compute_metrics()
             if state is not None:
                 state.load(model.snapshot())
-                with state.watching(log), _Withholding(log, personal):
+                with self._without_clients(log), _Withholding(log, personal):
                     self._end(log)
         if log.left_out:
             warnings.warn(
@@ -132,6 +133,27 @@ class Epochs:
                 "logs that, and each client has its own. The clients' scores and their mean are reported.",
                 stacklevel=1,
             )
+
+    @contextmanager
+    def _without_clients(self, log: EpochLog) -> Iterator[None]:
+        """Withhold what is logged once an attribute is read that clients have changed, and the pool has not."""
+        model = self._model
+        places = (name.rpartition(".") for name in self._brought - model.changed_attributes().keys())
+        watched = {(id(model.holders[path]), key): type(model.holders[path]) for path, _, key in places}
+
+        def read(owner: Any, key: str) -> Any:
+            log.withheld |= (id(owner), key) in watched
+            return object.__getattribute__(owner, key)
+
+        with ExitStack() as stack:
+            for kind in set(watched.values()):
+                stack.enter_context(patch.object(kind, "__getattribute__", read))
+            try:
+                yield
+            except Exception:  # As when it stacks a list that training fills.
+                if not log.withheld:
+                    raise
+                model.given.restore()
 
     def _begin(self, log: EpochLog) -> None:
         self._model.context.on_log = log

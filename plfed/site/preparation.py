@@ -1,6 +1,7 @@
 """Checks the user's objects, and gets the data and the model ready under the run's seed."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,15 @@ from plfed.client import ClientModule, context_of, overrides
 from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
 from plfed.core.options import Options
+from plfed.core.precision import Precision
 from plfed.data import FederatedDataModule
 from plfed.data.samples.batches import split_batch
-from plfed.site.default_head import prediction_weights
+from plfed.metrics.outputs import tensors_in
+from plfed.training.loader import BatchLoader
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.utils.frozen_base import check_same_base, copy_module
+from plfed.utils.internals import weights_by_last_use
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 
@@ -60,7 +64,7 @@ def build_model(model: ClientModule, data: FederatedDataModule, seed: int) -> No
         set_up = partial(_set_up, data=data, state=torch.get_rng_state())
         is_personal = set_up(model, None)
         if callable(settle_head := getattr(model, "settle_head", None)):
-            settle_head(partial(prediction_weights, model, data))
+            settle_head(partial(_prediction_weights, model, data))
     context_of(model).set_up_for = None
     if blank is not None and is_personal is not None:
         context_of(model).set_up_for = lambda client: set_up(copy_module(blank), client)
@@ -74,6 +78,22 @@ def _set_up(model: ClientModule, client: str | None, data: FederatedDataModule, 
         model.setup("fit")
         model.configure_model()
     return model if trainer.read_data else None
+
+
+def _prediction_weights(module: ClientModule, data: FederatedDataModule) -> list[Tensor]:
+    """The weights behind what ``forward`` returns, from the last, after those that a training step passes that to."""
+    model = BoundModule(TrainerStandIn(module, data, 1), next(module.parameters(), Tensor()).device, Precision())
+
+    def watch(step: Callable[[Any], Any]) -> dict[Tensor, Any]:
+        with model.rehearsal(), model.evaluating(None), torch.enable_grad(), suppress(Exception):
+            _, batch = next(loader.samples([next(iter(data.clients.train.values()))]).in_order(slice(0, 1), 2))
+            return weights_by_last_use(own.grad_fn for own in tensors_in(step(batch)))
+        return {}  # A GAN's `forward` takes no samples, and its step needs its optimizers.
+
+    with model.attached(), closing(loader := BatchLoader(data, model)):
+        found = list(watch(lambda batch: module(module.split_batch(batch)[0])))
+        trained = watch(lambda batch: module.training_step(batch, 0)) if overrides(module, "training_step") else {}
+    return [own for own, use in trained.items() if set(found[:1]) <= weights_by_last_use([use]).keys()] + found
 
 
 def bind_model(

@@ -112,29 +112,34 @@ def test_what_only_a_pickle_could_store_is_refused_by_name(make, kind):
 class ReportsWhatItTrainedOn(corpus.Plain):
     def __init__(self):
         super().__init__()
-        self.seen, self.rounds, self.counts, self.best = [], 0, [], 0
+        self.steps, self.seen, self.counts, self.total = 0, [], [], 0
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.steps += 1
         self.seen.append(batch[0])
-
-    def on_train_epoch_end(self):
-        self.rounds += 1
 
     def validation_step(self, batch, batch_idx):
         self.counts.append(len(batch[0]))
 
     def on_validation_epoch_end(self):
-        self.best, self.counts = self.best + sum(self.counts), []
-        self.log_dict({"rounds": float(self.rounds), "validated": float(self.best)})
-        self.log("trained", float(len(torch.cat(self.seen))))
+        self.total, self.counts = self.total + sum(self.counts), []
+        self.log("validated", float(self.total))
+        self.log("trained", float(self.figure()))
         self.seen = []
 
 
-def test_the_pool_has_what_all_clients_agree_on_and_no_score_from_what_they_do_not():
+@pytest.mark.parametrize(("figure", "mean"), [(lambda own: own.steps, 6), (lambda own: len(own.seen), 2)])
+def test_the_pool_has_no_score_from_what_clients_changed_in_training(figure, mean):
     with pytest.warns(UserWarning, match="trained has no pooled score"):
-        scores = fit(ReportsWhatItTrainedOn(), data(), FedAvg(), 3).history[-1]
-    assert (scores["val/personal/rounds"], scores["val/personal/validated"]) == (3, 3 * (2 + 3))
-    assert math.isnan(scores.get("val/personal/trained", math.nan)) and scores["val/personal/trained_mean"] == 7.5
+        scores = fit(type("Reports", (ReportsWhatItTrainedOn,), {"figure": figure})(), data(), FedAvg(), 3).history[-1]
+    assert (scores["val/personal/validated"], scores["val/personal/trained_mean"]) == (3 * (2 + 3), mean)
+    assert math.isnan(scores.get("val/personal/trained", math.nan))
+
+
+def test_a_hook_that_fails_without_that_leaves_the_clients_scores():
+    kind = type("Reports", (ReportsWhatItTrainedOn,), {"figure": lambda own: len(torch.cat(own.seen))})
+    scores = fit(kind(), data(), FedAvg()).history[-1]
+    assert scores["val/personal/trained_mean"] == 7.5 and math.isnan(scores.get("val/personal/trained", math.nan))
 
 
 class Hoards(stateful.FitsAThreshold):
@@ -156,15 +161,23 @@ class Hoards(stateful.FitsAThreshold):
         self.limit = checkpoint["limit"]
 
 
-def test_an_export_predicts_with_the_clients_attributes_and_holds_no_samples():
+def test_an_export_predicts_with_the_clients_attributes_and_holds_no_others():
     trainer = fit(Hoards(), data(), FedAvg())
-    files, export = export_models(trainer, "export", programs=True), load_export("export", Hoards())
+    files, export = (
+        export_models(trainer, "export", programs=True, include_samples=True),
+        load_export("export", Hoards()),
+    )
     for client, path in files.items():
         assert_close(export.outputs(client, INPUTS), expected := trainer.predict(client, INPUTS), 1e-6)
         assert_close(torch.export.load(path.with_suffix(".pt2")).module()(INPUTS), expected, 1e-6)
         assert not {"batch", "sample"} & vars(export.model(client).network).keys()
-    checkpoint = export_models(trainer, "lightning", format="ckpt")["c1"]
+    checkpoint = export_models(trainer, "lightning", format="ckpt", include_samples=True)["c1"]
     assert Hoards.load_from_checkpoint(checkpoint).limit == export.model("c1").network.limit != 0
+
+
+def test_a_single_number_is_exported_unasked():
+    export_models(trainer := fit(FitsANumber(), data(), FedAvg()), "export")
+    assert_close(load_export("export", FitsANumber()).outputs("c1", INPUTS), trainer.predict("c1", INPUTS), 1e-6)
 
 
 def test_samples_that_a_model_predicts_with_are_exported_only_on_request():

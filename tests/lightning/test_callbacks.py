@@ -111,8 +111,6 @@ def scripted(module=None, **options):
         ({"patience": 2}, 7),
         ({"patience": 2, "min_delta": 0.5}, 4),
         ({"patience": 2, "mode": "max"}, 3),
-        ({"stopping_threshold": 3.5}, 2),
-        ({"divergence_threshold": 5.5}, 5),
     ],
 )
 def test_early_stopping_watches_the_logged_name_over_the_federation(package, options, rounds):
@@ -130,9 +128,11 @@ def test_a_modules_own_checkpoint_keeps_the_federations_best_round():
 
 
 def test_the_command_line_takes_lightnings_callbacks_beside_plfeds():
-    stop = "{class_path: lightning.pytorch.callbacks.EarlyStopping, init_args: {monitor: loss, stopping_threshold: 9}}"
+    stop = (
+        "{class_path: lightning.pytorch.callbacks.EarlyStopping, init_args: {monitor: loss, min_delta: 9, patience: 1}}"
+    )
     options = [f"--trainer.callbacks+={stop}", "--trainer.callbacks+=EarlyStopping", "--data.val_fraction=0.2"]
-    assert FederatedCLI(["fit", *options, "--algorithm=FedAvg"]).trainer.current_round == 1
+    assert FederatedCLI(["fit", *options, "--algorithm=FedAvg"]).trainer.current_round == 2
 
 
 def test_those_that_only_show_or_time_change_nothing():
@@ -155,10 +155,11 @@ class StopsOtherwise(callbacks.EarlyStopping):
         callbacks.BatchSizeFinder(),
         callbacks.SpikeDetection(),
         callbacks.Timer("00:00:01:00"),
+        callbacks.EarlyStopping("my/error", stopping_threshold=1),
         StopsOtherwise("my/error"),
     ],
     ids=lambda callback: type(callback).__name__,
 )
 def test_what_cannot_work_is_refused_by_name(callback):
-    with pytest.raises(TypeError, match=type(callback).__name__):
+    with pytest.raises((TypeError, ValueError), match=type(callback).__name__):
         scripted(callbacks=callback)

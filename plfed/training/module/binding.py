@@ -4,6 +4,7 @@ import operator
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -205,16 +206,13 @@ class BoundModule(ModuleTensors):
         changes = self.given.changes()
         return f"it changes `{label(*next(iter(changes)))}`" if changes else "it changes its own attributes"
 
-    def changed_attributes(self) -> dict[str, tuple[Any, str]]:
-        """The layer or callback, and its attribute, that each change since ``given`` lies in, by the dotted name."""
+    def changed_attributes(self) -> dict[str, Any]:
+        """The attributes of the layers and callbacks that have changed and are not empty, by their dotted names."""
         self.unbind()
-        found = {}
-        for place in self.given.changes():
-            names = names_of(*place)
-            for end in [n for n in range(1, len(names)) if ".".join(names[:n]) in self.holders][-1:]:
-                if hasattr(owner := self.holders[".".join(names[:end])], names[end]):
-                    found[".".join(names[: end + 1])] = owner, names[end]
-        return found
+        ways = (list(accumulate(names_of(*place), "{}.{}".format)) for place in self.given.changes())
+        places = (next(name for name in [*way[1:], ""] if name not in self.holders).rpartition(".") for way in ways)
+        found = {f"{path}.{key}": getattr(self.holders.get(path), key, []) for path, _, key in places}
+        return {name: value for name, value in found.items() if not isinstance(value, list | dict) or value}
 
     @contextmanager
     def rehearsal(self) -> Iterator[Snapshot]:

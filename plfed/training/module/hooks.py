@@ -18,15 +18,7 @@ TRAINING_HOOKS = (
     *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
 )
 _SHOWING = "ProgressBar ModelSummary LearningRateMonitor DeviceStatsMonitor ThroughputMonitor OnExceptionCheckpoint"
-_REFUSED = {
-    "StochasticWeightAveraging": "Use Lightning's `WeightAveraging`",
-    "GradientAccumulationScheduler": "Set `accumulate_grad_batches`",
-    "LearningRateFinder": "Tune the rate with `plfed compare --grid`",
-    "BatchSizeFinder": "Tune the size with `plfed compare --grid`",
-    "SpikeDetection": "Set `on_divergence`",
-    "BasePredictionWriter": "Use `plfed.export.write_predictions`",
-    "Timer": "Leave out its `duration`, and set `max_rounds`",
-}
+_REFUSED = "StochasticWeightAveraging GradientAccumulationScheduler LearningRateFinder BatchSizeFinder SpikeDetection"
 
 
 class Hooks:
@@ -88,15 +80,13 @@ class Hooks:
 def _role(callback: Any) -> str | None:
     """The name of Lightning's class, for a callback that does not act on one client's training."""
     names, kind = {own.__name__ for own in type(callback).__mro__ if is_lightnings(own)}, type(callback).__name__
+    is_timed = "Timer" in names and callback.time_remaining() is not None
+    if is_timed or names & {*_REFUSED.split(), "BasePredictionWriter"}:
+        raise TypeError(f"{kind} drives Lightning's own loop, which a client does not have. Leave it out.")
     for name in names & {"EarlyStopping", "ModelCheckpoint"}:
         if changed := [hook for hook in dir(callback) if hook.startswith("on_") and defines(callback, hook)]:
             raise TypeError(f"{kind} overrides `{changed[0]}`, which cannot run. Subclass `plfed.callbacks.{name}`.")
-        return name
-    if "Timer" in names and callback.time_remaining() is None:
-        return "Timer"
-    for name in names & _REFUSED.keys():
-        raise TypeError(f"{kind} drives Lightning's own loop, which a client does not have. {_REFUSED[name]}.")
-    return min(names & set(_SHOWING.split()), default=None)
+    return min(names & {"EarlyStopping", "ModelCheckpoint", "Timer", *_SHOWING.split()}, default=None)
 
 
 def _overrides(callback: Any, name: str) -> bool:
