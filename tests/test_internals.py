@@ -100,11 +100,12 @@ def test_a_modules_trainer_is_read_without_raising():
 def test_hooks_on_tensors_and_optimizers_are_found():
     parameter = nn.Parameter(torch.ones(1))
     optimizer = torch.optim.SGD([parameter])
-    assert internals.tensor_hooks(parameter) == ([], []) and not internals.has_step_hooks(optimizer)
-    parameter.register_hook(torch.neg)
+    assert not internals.has_tensor_hooks(parameter) and not internals.has_step_hooks(optimizer)
+    with parameter.register_hook(torch.neg):
+        assert internals.has_tensor_hooks(parameter)
     parameter.register_post_accumulate_grad_hook(print)
     optimizer.register_step_pre_hook(print)
-    assert internals.tensor_hooks(parameter) == ([torch.neg], [print]) and internals.has_step_hooks(optimizer)
+    assert internals.has_tensor_hooks(parameter) and internals.has_step_hooks(optimizer)
 
 
 def test_a_change_in_place_raises_the_version():

@@ -14,7 +14,7 @@ from typing import Any
 from plfed.runs.csv_files import columns_of, csv_text, parse_csv
 from plfed.utils.atomic import naming, replace_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILES = ("config.yaml", "metrics.csv", "clients.csv", "summary.json", "checkpoints")
 RUNS = Path("runs")
 _RESULTS = ("clients.csv", "summary.json")
@@ -138,8 +138,8 @@ class RunFolder:
             columns, clients = list(dict.fromkeys([*earlier_columns, *columns])), _on_top_of(earlier, clients)
         self.write_results(summary, clients, columns)
 
-    def add_results(self, summary: Mapping[str, Any], clients: Rows) -> None:
-        """Add scores to the final results. Those of another round go to ``scores/round-N/``.
+    def add_results(self, summary: Mapping[str, Any], clients: Rows) -> "RunFolder":
+        """Add scores to the final results, and return where. Those of another round go to ``scores/round-N/``.
 
         No score is replaced. Those on other test data, or that differ, go to ``scores/round-N-other-1/`` and so on.
         """
@@ -150,6 +150,7 @@ class RunFolder:
             own = next(other for other in others if _agree(other._summary(), summary))
             logging.getLogger("plfed").info("These scores are not the run's own, so they go to %s.", own.path)
         own.update_results(summary, clients)
+        return own
 
     def _of_round(self, round: int, ending: str = "") -> "RunFolder":
         return RunFolder(self.path / "scores" / f"round-{round:06d}{ending}")

@@ -40,6 +40,7 @@ class Run:
     callback_states: dict[str, Any] = field(default_factory=dict)
     newcomers: ClientModels | None = None
     migration: Migration = field(default_factory=Migration)
+    scored_in: dict[str, RunFolder] = field(default_factory=dict)
 
     @classmethod
     def open(
@@ -147,8 +148,10 @@ class Run:
 
         def record() -> None:
             try:
-                if self.folder is not None:
-                    self.folder.add_results(*self.results(scores))
+                if split in self.scored_in:
+                    self.scored_in[split].update_results(*self.results(scores))
+                elif self.folder is not None:
+                    self.scored_in[split] = self.folder.add_results(*self.results(scores))
             except OSError as error:
                 warnings.warn(f"The scores are not saved in the run's folder: {error}.", stacklevel=1)
 

@@ -84,7 +84,7 @@ class ClientModels:
     def module_of(
         self, client: int, kind: str = "personal", occasion: str = "val", keep: bool = False
     ) -> AbstractContextManager[None]:
-        """Make the module the client's own. See ``Population.scoring``."""
+        """Make the module the client's own. See ``Visits.scoring``."""
         changes = None if kind == "global" else self._changes
         return self.simulation.site.visits.scoring(
             client, kind, occasion, changes, keep and client < len(self.simulation.ids)

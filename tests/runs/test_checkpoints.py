@@ -68,8 +68,8 @@ def test_a_damaged_best_is_an_error_and_training_goes_on():
 def test_a_later_format_is_refused_by_its_version():
     saved()
     path = FOLDER / "round-000003" / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         load()
 
 

@@ -172,7 +172,7 @@ class BoundModule(ModuleTensors):
     def _forget(self) -> None:
         self.unbind()
         self.given.restore(self._found)
-        self._found = None
+        self._found = self.deferred = None
         self.reset_metrics()
         if self.has_own_code:
             self.modes.forget()
