@@ -280,16 +280,19 @@ class Visits:
             totals = visit.training.differentiate.totals([True]).items()
             figures = {f"train/{name}": total / count for name, (total, count) in totals if count}
             visit.training.optimizer_states[0]["scores"] = {self.runtime.model.rounds.current: figures}
-        flat, optimizers, memory = _download_all((flat, visit.training.optimizer_states, visit.memory))
+        optimizers, memory, runtime = visit.training.optimizer_states, visit.memory, self.runtime
+        if not is_host(runtime.model.device):
+            flat, optimizers, memory = _download_all((flat, optimizers, memory))
+        is_alone = runtime.selector.one_at_a_time
         for row, client in enumerate(members):
             if kept[row]:
                 record = {name: to_host(tensor[row]) for name, tensor in flat.items()}
                 record |= {MEMORY + name: to_host(tensor) for name, tensor in memory[row].items()}
-                if self.runtime.model.has_own_code or self.runtime.selector.one_at_a_time:
-                    record |= {STEPS + slot: torch.tensor(n) for slot, n in visit.training.steps[row].items()}
+                if runtime.model.has_own_code or is_alone:
+                    record |= {STEPS + slot: torch.full((), n) for slot, n in visit.training.steps[row].items()}
                 if optimizers and optimizers[row]:
                     record |= pack(optimizers[row], OPTIMIZERS)
-                if self.runtime.selector.one_at_a_time:
+                if is_alone:
                     record |= with_fields({}, layer("global"), fields(visit.records[0], layer("global")))
                     record |= with_fields({}, layer("trained"), visit.changes)
                 self.store.put(client, record)
@@ -301,7 +304,9 @@ class Visits:
 
     def _optimizer_state(self, record: Record) -> dict[str, Any]:
         """On the device, but for scalars such as Adam's count of steps, which torch keeps on the host."""
-        state = unpack(record, OPTIMIZERS, self.runtime.layout.whole) if OPTIMIZERS in record else {}
+        if OPTIMIZERS not in record:
+            return {}
+        state = unpack(record, OPTIMIZERS, self.runtime.layout.whole)
         return tree_map_only(Tensor, lambda t: upload(t, self.runtime.model.device) if t.dim() else t, state)
 
     def training_data(self, client: int) -> Any:
