@@ -3,29 +3,16 @@
 import torch
 
 from plfed.algorithms.averaging import shared_part
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    ClientCallback,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Work,
-    lora_layers,
-)
+from plfed.algorithms.fedavg import FedAvgClient
+from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work, lora_layers
 from plfed.utils.checks import check_choice
 
 ADAPTED_WEIGHTS = "*.base_layer.weight"
 
 
-class FedExLoRAClient(ClientCallback):
-    def __init__(self, work: Work) -> None:
-        self.work = work
-
+class FedExLoRAClient(FedAvgClient):
     def local_update(self, cohort: Cohort, message: State) -> State:
-        w = cohort.fit(cohort.model(message["model"]), cohort.batches(self.work))
+        w = super().local_update(cohort, message)["model"]
         return {"model": w.select(~w.part.resolve(ADAPTED_WEIGHTS))}
 
 

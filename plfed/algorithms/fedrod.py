@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.fedavg import FedAvgClient
 from plfed.algorithms.protocol import (
     Algorithm,
     Amount,
-    ClientCallback,
     Cohort,
     ModelPass,
     Objective,
@@ -31,11 +31,8 @@ class AddedHead(PredictionRule):
         return seen.logits + seen.rerun(self.head)
 
 
-class FedRoDClient(ClientCallback):
+class FedRoDClient(FedAvgClient):
     needs = ("classes", "features", "one head")
-
-    def __init__(self, work: Work) -> None:
-        self.work = work
 
     def initial_state(self, model: Weights) -> State:
         return {"head": model.select("head")}

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from plfed.algorithms.averaging import stack_models
+from plfed.algorithms.fedavg import FedAvgClient
 from plfed.algorithms.protocol import (
     Aggregator,
     Algorithm,
     Amount,
-    ClientCallback,
     Cohort,
     Server,
     State,
@@ -40,10 +40,7 @@ def best_model(cohort: Cohort, models: Weights) -> tuple[Weights, Tensor]:
     return cohort.model(models[best]), best
 
 
-class IFCAClient(ClientCallback):
-    def __init__(self, work: Work) -> None:
-        self.work = work
-
+class IFCAClient(FedAvgClient):
     def local_update(self, cohort: Cohort, message: State) -> State:
         w, cluster = best_model(cohort, message["models"])
         return {"model": cohort.fit(w, cohort.batches(self.work)), "cluster": cluster}

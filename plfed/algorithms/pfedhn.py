@@ -9,18 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from plfed.algorithms.averaging import ServerOptimizer, apply_optimizer, without_buffers
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    ClientCallback,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
+from plfed.algorithms.fedavg import FedAvgClient
+from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
 from plfed.utils.checks import check_count, check_positive
 
 LARGEST_NORM = 50.0
@@ -34,10 +24,7 @@ def generate(network: Sequence[Tensor], embeddings: Tensor) -> Tensor:
     return embeddings
 
 
-class PFedHNClient(ClientCallback):
-    def __init__(self, work: Work) -> None:
-        self.work = work
-
+class PFedHNClient(FedAvgClient):
     def initial_state(self, model: Weights) -> State:
         return {"model": model.select(model.part.of(model.buffers))} if model.buffers else {}
 

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
+from plfed.data.classes import match_classes
 from plfed.data.clients import Clients, Datasets, check_clients, ids_at, only, outside_sites
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
@@ -18,7 +19,6 @@ from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
 from plfed.data.partitions.splits import HoldOut
 from plfed.data.raw_text import is_text_to_write
 from plfed.data.samples.batches import Collate, Split, first_tensor, split_batch, take
-from plfed.data.samples.classes import match_classes
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.data.samples.folds import GroupsOf, check_fold, split_fold, split_validation
 from plfed.data.samples.labels import TargetReader, TrainingTargets
@@ -234,11 +234,15 @@ class FederatedDataModule(LightningDataModule, Configured):
         self.clients = only(loaded, [client for client in ids if client not in held])
         if held:
             self.newcomers = only(loaded, [client for client in ids if client in held])
+        own, read, groups = self.clients, self.target_reader(), self._groups_of
         if self.folds:
-            self._choose_fold(self.folds)
-        if self.val_fraction and not self.clients.val:
-            self._carve_validation()
-        self.clients.test = {**self.clients.test, **{client: loaded.test[client] for client in outside_sites(loaded)}}
+            if self.window_gap is not None:
+                raise ValueError("`folds` would train on what comes after the test data in time or text. Leave it out.")
+            own.train, own.test = split_fold(own.train, own.test, self.folds, self.fold, self.seed, read, groups)
+        if self.val_fraction and not own.val:
+            hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap, self.stratify)
+            own.train, own.val = split_validation(own.train, hold_out, read, groups)
+        own.test = {**own.test, **{client: loaded.test[client] for client in outside_sites(loaded)}}
         self._seed_in_use = self.seed  # The hook may read `info`, which must not start the setup again.
         try:
             self.fit_preprocessing()
@@ -255,18 +259,6 @@ class FederatedDataModule(LightningDataModule, Configured):
         """Run :meth:`setup`; a subclass's own, which may not be safe to repeat, only if it has never run."""
         if type(self).setup is FederatedDataModule.setup or not hasattr(self, "clients"):
             self.setup("fit")
-
-    def _choose_fold(self, folds: int) -> None:
-        if self.window_gap is not None:
-            raise ValueError("`folds` would train on what comes after the test data in time or text. Leave it out.")
-        old, read = self.clients, self.target_reader()
-        train, test = split_fold(old.train, old.test, folds, self.fold, self.seed, read, self._groups_of)
-        self.clients = Clients(train, old.val, test)
-
-    def _carve_validation(self) -> None:
-        hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap, self.stratify)
-        train, val = split_validation(self.clients.train, hold_out, self.target_reader(), self._groups_of)
-        self.clients = Clients(train, val, self.clients.test)
 
     @cached_property
     def info(self) -> DataInfo:

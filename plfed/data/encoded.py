@@ -126,9 +126,8 @@ class EncodedDataModule(PartitionedDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Encode as another run's data was, rather than learn again: what new clients need in order to share a body."""
         if state_dict and (self._seed_in_use is None or state_dict != self.state_dict()):
-            self._pinned, self._seed_in_use = state_dict, None
-            vars(self).pop("info", None)
-            vars(self).pop("fingerprint", None)
+            self._pinned = state_dict
+            self._forget_setup()
 
 
 def standardisation(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

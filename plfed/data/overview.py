@@ -1,14 +1,14 @@
 """Shows who holds what, without training."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from plfed.data.datamodule import FederatedDataModule
@@ -53,8 +53,8 @@ def show_partition(datamodule: FederatedDataModule, output: Path | None = None) 
     console = Console(markup=False, highlight=False, emoji=False)
     if isinstance(datamodule, TableSource):
         files, columns = datamodule.describe_columns()
-        console.print(_listing("file", "read as", files, _PRINTED_FILES), "")
-        console.print(_listing("column", "became", columns, _PRINTED_COLUMNS), "")
+        console.print(_listing(["file", "read as"], files.items(), _PRINTED_FILES), "")
+        console.print(_listing(["column", "became"], columns.items(), _PRINTED_COLUMNS), "")
     console.print(_table(holdings, names))
     for line in (*_summary(holdings), f"Fingerprint: {datamodule.fingerprint}", *describe_overlap(groups)):
         console.print(line, soft_wrap=True)
@@ -75,18 +75,15 @@ def _label(text: str) -> str:
 
 
 def _table(holdings: list[_Holding], names: dict[int, str]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    table.add_column("client", overflow="fold")
-    for split in ("train", "val", "test"):
-        table.add_column(split, justify="right", no_wrap=True)
-    table.add_column("training classes" if holdings[0].classes else "")
-    for held in holdings[:_PRINTED_CLIENTS]:
+    def cells(held: _Holding) -> list[str]:
         common = [f"{names.get(label, label)}: {count}" for label, count in held.classes.most_common(_PRINTED_CLASSES)]
         more = [f"{len(held.classes) - len(common)} more"] if len(held.classes) > len(common) else []
-        cells = [held.client, *(f"{size:,}" for size in held.sizes), ", ".join(common + more)]
-        table.add_row(*(Text(_label(cell)) for cell in cells))
-    if len(holdings) > _PRINTED_CLIENTS:
-        table.add_row(f"{len(holdings) - _PRINTED_CLIENTS:,} more")
+        return [held.client, *(f"{size:,}" for size in held.sizes), ", ".join(common + more)]
+
+    headings = ["client", "train", "val", "test", "training classes" if holdings[0].classes else ""]
+    table = _listing(headings, list(map(cells, holdings)), _PRINTED_CLIENTS)
+    for column in table.columns[1:4]:
+        column.justify, column.no_wrap = "right", True
     return table
 
 
@@ -104,14 +101,12 @@ def _summary(holdings: list[_Holding]) -> list[str]:
     return lines
 
 
-def _listing(heading: str, about: str, described: Mapping[str, str], limit: int) -> Table:
-    table = Table(box=None, pad_edge=False)
-    table.add_column(heading, overflow="fold")
-    table.add_column(about, overflow="fold")
-    for pair in islice(described.items(), limit):
-        table.add_row(*(Text(_label(cell)) for cell in pair))
-    if len(described) > limit:
-        table.add_row(f"{len(described) - limit:,} more")
+def _listing(headings: list[str], rows: Collection[Sequence[str]], limit: int) -> Table:
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in islice(rows, limit):
+        table.add_row(*(Text(_label(cell)) for cell in row))
+    if len(rows) > limit:
+        table.add_row(f"{len(rows) - limit:,} more")
     return table
 
 

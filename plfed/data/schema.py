@@ -13,7 +13,7 @@ from plfed.data.io.tables.categories import positions
 from plfed.data.io.tables.sheet import Column, column_key
 from plfed.data.io.tables.targets import Targets, report_unlabelled
 from plfed.data.io.tables.values import Values, category_key
-from plfed.data.io.text import read_text
+from plfed.data.io.text import read_json
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +39,10 @@ class Schema:
     """
 
     def __init__(self, source: SchemaLike, label: str) -> None:
-        where = "`schema`" if isinstance(source, Mapping) else str(source)
-        try:
-            self.declared = json.loads(
-                json.dumps(source, default=str) if isinstance(source, Mapping) else read_text(source)
-            )
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"{where} is not JSON ({error}). Correct it.") from None
+        if isinstance(source, Mapping):
+            where, self.declared = "`schema`", json.loads(json.dumps(source, default=str))
+        else:
+            where, self.declared = str(source), read_json(source)
         if not isinstance(self.declared, dict) or column_key(label) not in map(column_key, self.declared):
             raise ValueError(f"{where} does not list the label; {schema_hint({'age': 'number', label: 'category'})}.")
         self._items = {column_key(name): _item(name, entry, where) for name, entry in self.declared.items()}

@@ -16,7 +16,7 @@ from plfed.data.samples.batches import as_class_target
 from plfed.metrics import FOR_CLASSES, FOR_NUMBERS, metrics_by_name
 from plfed.metrics.outputs import OUTPUT_KINDS
 from plfed.models.classes import check_class_weights, find_positive, read_labels, weigh_classes
-from plfed.models.regression import Rescale, regression_metrics
+from plfed.models.regression import Rescale
 from plfed.models.surgery import load_weights
 from plfed.utils.checks import check_choice, check_count, check_range
 
@@ -148,7 +148,7 @@ class SupervisedModel(ClientModule):
 
     def configure_metrics(self) -> Metrics:
         if self.metric_names is None:
-            return regression_metrics() if self.regression else super().configure_metrics()
+            return metrics_by_name(["rmse", "mae"]) if self.regression else super().configure_metrics()
         targets, fitting = ("numbers", FOR_NUMBERS) if self.regression else ("classes", FOR_CLASSES)
         if wrong := [name for name in self.metric_names if name not in fitting]:
             raise ValueError(

@@ -82,7 +82,7 @@ class FedKDModel(PairedModel):
 
     def private(self, encoder: nn.Module, width: int, shared_width: int, outputs: int) -> nn.Sequential:
         head = super().private(encoder, width, shared_width, outputs)
-        head.register_parameter("bridge", nn.Linear(shared_width, width, bias=False).weight)
+        head.register_parameter("bridge", nn.Parameter(nn.Linear(shared_width, width, bias=False).weight.data))
         return head
 
 

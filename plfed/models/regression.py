@@ -1,12 +1,9 @@
-"""What a model needs in order to predict numbers: an output scale and scores."""
+"""What a model needs in order to predict numbers: an output scale."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
-
-from plfed.metrics import MAE, RMSE
 
 
 class Rescale(nn.Module):
@@ -22,8 +19,3 @@ class Rescale(nn.Module):
 
     def forward(self, standardised: Tensor) -> Tensor:
         return self.mean + self.std * standardised
-
-
-def regression_metrics() -> dict[str, Metric]:
-    """Root mean squared and mean absolute error. Targets may be ``[N]`` where outputs are ``[N, 1]``."""
-    return {"rmse": RMSE(), "mae": MAE()}

@@ -1,7 +1,8 @@
-"""Argument checks whose errors name the argument, its value and what would do."""
+"""Checks of arguments and of extras, whose errors name what is wrong and what would do."""
 
 import math
 from collections.abc import Collection
+from importlib import import_module
 from numbers import Integral, Real
 from typing import Any
 
@@ -36,3 +37,11 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in choices:
         raise ValueError(f"`{name}` is {value!r}. Choose one of: {', '.join(map(str, choices))}.")
     return value
+
+
+def import_extra(library: str, extra: str, user: str = "This model") -> Any:
+    """The module ``library``, which the ``extra`` installs and ``user`` needs."""
+    try:
+        return import_module(library)
+    except ImportError as error:
+        raise ImportError(f'{user} needs the {library} library. Install the extra: pip install ".[{extra}]"') from error

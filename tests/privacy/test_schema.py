@@ -105,7 +105,7 @@ def test_a_faulty_entry_is_named(change, complaint):
 def test_a_faulty_schema_is_refused():
     Path("broken.json").write_text("{'age': 1}")
     for options, complaint in [
-        ({"schema": "broken.json"}, "broken.json is not JSON"),
+        ({"schema": "broken.json"}, "broken.json is not valid JSON"),
         ({"schema": {"age": SCHEMA["age"]}}, "does not list the label"),
         ({"schema": {"label": SCHEMA["label"]}}, "no column to learn from"),
         ({"feature_columns": ["name"]}, "does not list the feature column 'name'"),

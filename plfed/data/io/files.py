@@ -12,7 +12,7 @@ import numpy as np
 
 MAX_DECODED_BYTES = 16 * 2**30
 # The rules by which files are read decide the samples, so a stored run names the version that its own files need.
-FIRST_RULES, SECOND_RULES, CURRENT_RULES = 1, 2, 3
+FIRST_RULES, CURRENT_RULES = 1, 3
 
 
 def natural_key(name: str) -> tuple[list[Any], str]:

@@ -1,11 +1,13 @@
 """Reads text files however an editor or a spreadsheet saved them."""
 
+import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
 from os import PathLike
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import chardet
 
@@ -23,6 +25,22 @@ def read_text(path: str | PathLike[str]) -> str:
         ValueError: If the file is not text, is cut short or is larger than 4 GiB.
     """
     return text_and_encoding(existing_file(path))[0]
+
+
+def read_json(path: str | PathLike[str]) -> Any:
+    """The contents of a JSON file, in which no object has a key twice."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise ValueError(f"the key {key!r} occurs twice in one object")
+        return found
+
+    text = read_text(path)
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}. Correct it, or fetch or write it again.") from None
 
 
 def text_and_encoding(file: Path, encoding: str | None = None) -> tuple[str, str]:

@@ -1,13 +1,12 @@
 """Reads word vectors in GloVe's text format."""
 
-import json
 from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from plfed.data.io.text import decoded, existing_file, read_text
+from plfed.data.io.text import decoded, existing_file, read_json
 
 
 def read_vectors(path: str | Path, words: Collection[str]) -> dict[str, np.ndarray]:
@@ -48,9 +47,8 @@ def _read_glove(file: Path, words: Collection[str]) -> dict[str, np.ndarray]:
 
 
 def _read_leaf(file: Path, words: Collection[str]) -> dict[str, np.ndarray]:
-    text = read_text(file)
+    content = read_json(file)
     try:
-        content = json.loads(text)
         pairs = [(word, row) for word, row in zip(content["vocab"], content["emba"], strict=False) if word in words]
         return dict(zip((word for word, _ in pairs), np.array([row for _, row in pairs], np.float32), strict=True))
     except (ValueError, KeyError, TypeError) as error:

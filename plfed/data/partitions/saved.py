@@ -2,18 +2,18 @@
 
 import hashlib
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.random import RandomState
 
-from plfed.data.io.text import read_text
+from plfed.data.io.text import read_json
 from plfed.data.partitions.allocation import Rows
 from plfed.data.partitions.listed import listed_rows
 from plfed.data.partitions.rules import Natural, Partition, Samples
 from plfed.data.partitions.splits import HoldOut
+from plfed.utils.atomic import replace_file
 from plfed.utils.seeding import numpy_generator
 
 FORMAT_VERSION = 1
@@ -31,11 +31,7 @@ class Saved(Partition):
         self.path = Path(path)
 
     def split(self, train: Samples, test: Samples | None, hold_out: HoldOut, seed: int) -> tuple[Rows, Rows]:
-        text = read_text(self.path)
-        try:
-            stored = json.loads(text, object_pairs_hook=_without_repeats)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"Cannot use {self.path}: {error}. Correct it, or write it again.") from None
+        stored = read_json(self.path)
         if isinstance(stored, dict) and stored.keys() & {"format_version", "fingerprint"}:
             return self._own_rows(stored, train, test)
         held, aside = listed_rows(self.path, stored, train, test)
@@ -68,12 +64,6 @@ class Saved(Partition):
         return (Natural() if natural else Partition()).assign_test(train, held, test, rng)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError(f"it has {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice")
-    return found
-
-
 def write_partition(path: Path, samples: tuple[Samples, Samples | None], rows: tuple[Rows, Rows]) -> None:
     """Write a file for :class:`Saved`. Another file of that name is never replaced."""
     train, test = ({client: held.tolist() for client, held in split.items()} for split in rows)
@@ -83,9 +73,7 @@ def write_partition(path: Path, samples: tuple[Samples, Samples | None], rows: t
     if path.exists() and path.read_bytes() != content:
         raise FileExistsError(f"{path} holds another partition. Choose another place, or delete it.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    replace_file(path, content)
 
 
 def _samples_digest(*parts: Samples | None) -> str:

@@ -38,8 +38,8 @@ class Batching:
     def passes(self, dataset: Any, seed: int, epoch: int) -> Iterator[list[list[int]]]:
         """Passes in the round ``epoch``, from 0, as positions in ``dataset``: the loader's, or a ``Subset`` of that."""
         seeds, size = (derive_seed(seed, number) for number in count()), len(dataset)
-        for own in seeds if self.sampler is None else ():
-            generator = torch.Generator().manual_seed(own)
+        while self.sampler is None:
+            generator = torch.Generator().manual_seed(next(seeds))
             order = torch.randperm(size, generator=generator).tolist() if self.shuffles else range(size)
             batches = [list(order[start : start + self.size]) for start in range(0, size, self.size)]
             yield batches[:-1] if self.drop_last and size % self.size and size > self.size else batches

@@ -21,7 +21,7 @@ from plfed.data.partitions.splits import HoldOut
 from plfed.data.sources.images import ImageSet
 from plfed.data.sources.leaf import leaf_blocks, leaf_files
 from plfed.data.transforms import CropAndFlip, Normalize
-from plfed.utils.checks import check_count
+from plfed.utils.checks import check_count, import_extra
 from plfed.utils.seeding import derive_seed, numpy_generator
 
 _SHAPE = (1, 28, 28)
@@ -175,11 +175,7 @@ def _decode(files: list[Path]) -> Arrays:
 
 
 def _hdf5_blocks(files: list[Path]) -> Iterator[Block]:
-    try:
-        import h5py
-    except ImportError as error:
-        raise ImportError('HDF5 files need the extra `hdf5`. Install it with `pip install ".[hdf5]"`.') from error
-
+    h5py = import_extra("h5py", "hdf5", "An HDF5 file")
     for file in files:
         try:
             with h5py.File(file, "r") as content:

@@ -6,6 +6,7 @@ from typing import Any
 
 from plfed.data.io.files import FIRST_RULES, visible_files
 from plfed.data.io.tables.formats import TableFile
+from plfed.utils.checks import import_extra
 
 _READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json", ".arrow": "from_file"}
 _TABLES = (".csv", ".tsv")
@@ -49,11 +50,7 @@ def load_rows(
     path: str | Path, name: str | None, revision: str | None, split: str, test_split: str | None
 ) -> tuple[Any, int]:
     """The training rows followed by any test rows, and the number of the former."""
-    local = Path(path).expanduser()
-    try:
-        import datasets
-    except ImportError:
-        raise ImportError('HuggingFace needs the datasets library. Install the extra: pip install ".[hub]"') from None
+    local, datasets = Path(path).expanduser(), import_extra("datasets", "hub", "HuggingFace")
     if not local.exists() and (
         local.suffix.lower() in _READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(path))
     ):

@@ -1,6 +1,5 @@
 """LEAF's JSON files: ``{"users": [...], "user_data": {id: {"x": [...], "y": [...]}}}``."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from plfed.data.arrays import ArrayDataModule, Block, as_numbers
 from plfed.data.io.files import existing, subfolder, tidy_name, visible_files
-from plfed.data.io.text import read_text
+from plfed.data.io.text import read_json
 from plfed.data.partitions import Samples
 
 
@@ -41,7 +40,7 @@ def leaf_files(path: str | Path) -> tuple[list[Path], list[Path]]:
 def leaf_blocks(files: Iterable[Path]) -> Iterator[Block]:
     """Each user's ``x`` and ``y`` as lists of one length, a file at a time. ``num_samples`` is not trusted."""
     for file in files:
-        content = _fields(_parse(file))
+        content = _fields(read_json(file))
         if not isinstance(users := content.get("user_data"), dict):
             raise ValueError(f"{file} is not LEAF data: it has no object `user_data`. Move it, or give another path.")
         listed = content.get("users")
@@ -78,19 +77,3 @@ def _names_split(file: Path, split: str) -> bool:
 
 def _fields(value: Any) -> dict[str, Any]:
     return {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
-
-
-def _parse(file: Path) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise ValueError(f"the key {key!r} occurs twice in one object")
-            found[key] = value
-        return found
-
-    text = read_text(file)
-    try:
-        return json.loads(text, object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid JSON: {error}. Correct it, or fetch it again.") from None

@@ -10,10 +10,10 @@ from torch import nn
 
 from plfed.data.info import DataInfo
 from plfed.models.interop.lora import PERSONAL, PREFIX, Lora, factors, find_base, train_in_float32
-from plfed.models.pretrained.loading import require, resolve_name
+from plfed.models.pretrained.loading import resolve_name
 from plfed.models.split import WrappedModel
 from plfed.models.surgery import load_weights
-from plfed.utils.checks import check_choice, check_count, check_positive, check_range
+from plfed.utils.checks import check_choice, check_count, check_positive, check_range, import_extra
 
 Personal = Literal["head", "lora_b", "adapter"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -89,7 +89,7 @@ class PretrainedModel(WrappedModel):
                 freeze_lora_a,
                 personal == "adapter",
             )
-            require("peft", self.extra)
+            import_extra("peft", self.extra)
         elif personal not in (None, "head") or lora_alpha or lora_dropout or lora_targets or freeze_lora_a:
             raise ValueError(
                 "`personal` and the `lora_` options describe adapters, and there are none. Set `lora_rank`."
@@ -139,7 +139,7 @@ class PretrainedModel(WrappedModel):
         if self._float == torch.float64:
             network.double()
         if self._lora is not None:
-            network = self._lora.apply(require("peft", self.extra), network, head, self.revision)
+            network = self._lora.apply(import_extra("peft", self.extra), network, head, self.revision)
             head = [PREFIX + name for name in head]
         elif self.freeze_body:
             network.requires_grad_(False)

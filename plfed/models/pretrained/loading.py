@@ -1,24 +1,12 @@
 """Imports the optional libraries, and says what to do when a model cannot be loaded."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
 _FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
-
-
-def require(library: str, extra: str) -> Any:
-    """The module ``library``, which the ``extra`` installs."""
-    try:
-        return importlib.import_module(library)
-    except ImportError as error:
-        raise ImportError(
-            f'This model needs the {library} library. Install the extra: pip install ".[{extra}]"'
-        ) from error
 
 
 def resolve_name(name: str | Path) -> str:

@@ -9,10 +9,10 @@ from torch import nn
 
 from plfed.data.info import DataInfo
 from plfed.models.pretrained.base import PretrainedModel
-from plfed.models.pretrained.loading import check_available, explained, require
+from plfed.models.pretrained.loading import check_available, explained
 from plfed.models.pretrained.pixels import Cast, Pixels, Preprocess
 from plfed.models.surgery import without
-from plfed.utils.checks import check_count
+from plfed.utils.checks import check_count, import_extra
 
 
 class TimmModel(PretrainedModel):
@@ -28,7 +28,7 @@ class TimmModel(PretrainedModel):
     def __init__(self, name: str | Path, image_size: int | None = None, **kwargs: Any) -> None:
         super().__init__(name, **kwargs)
         self.image_size = None if image_size is None else check_count("image_size", image_size)
-        self._source = _source(require("timm", self.extra), self.name)
+        self._source = _source(import_extra("timm", self.extra), self.name)
         self._build_without_data()
 
     def build(self, info: DataInfo) -> None:
@@ -42,7 +42,7 @@ class TimmModel(PretrainedModel):
         return self.body.get_submodule("0")  # type: ignore[return-value]
 
     def _load(self, outputs: int) -> tuple[nn.Module, list[str]]:
-        timm = require("timm", self.extra)
+        timm = import_extra("timm", self.extra)
         check_count("num_targets", outputs)
         with explained(self.name):
             network = timm.create_model(self._source, pretrained=True, num_classes=outputs)
@@ -55,7 +55,7 @@ class TimmModel(PretrainedModel):
         return network, [name for name, layer in network.named_modules() if any(layer is own for own in layers)]
 
     def _register(self, network: nn.Module) -> None:
-        timm, inner = require("timm", self.extra), getattr(network, "get_base_model", lambda: network)()
+        timm, inner = import_extra("timm", self.extra), getattr(network, "get_base_model", lambda: network)()
         settings = timm.data.resolve_data_config({"img_size": self.image_size}, model=inner)
         resize = _as_with_pillow(timm.data.create_transform(**settings, normalize=False))
         pixels = Pixels(Preprocess(resize, settings["mean"], settings["std"]) if self.preprocess else None)

@@ -16,10 +16,10 @@ from plfed.models.interop.language import next_token_loss, score_tokens, token_m
 from plfed.models.interop.lora import is_within
 from plfed.models.interop.own import logits_of
 from plfed.models.pretrained.base import PretrainedModel
-from plfed.models.pretrained.loading import check_available, explained, require
+from plfed.models.pretrained.loading import check_available, explained
 from plfed.models.pretrained.pixels import Pixels
 from plfed.models.pretrained.tokens import Tokens, is_texts
-from plfed.utils.checks import check_choice, check_count
+from plfed.utils.checks import check_choice, check_count, import_extra
 from plfed.utils.devices import upload
 
 Task = Literal["auto", "classification", "regression", "causal_lm"]
@@ -60,7 +60,7 @@ class TransformersModel(PretrainedModel):
         self.max_new_tokens = check_count("max_new_tokens", max_new_tokens)
         self.revision = revision
         self._origin = {"revision": revision, "trust_remote_code": trust_remote_code}
-        require("transformers", self.extra)
+        import_extra("transformers", self.extra)
         check_available(self.name, revision)
         self._config = self._fetch("AutoConfig")
         self.reads_text = type(self._config) not in self._library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
@@ -73,7 +73,7 @@ class TransformersModel(PretrainedModel):
 
     @property
     def _library(self) -> Any:
-        return require("transformers", self.extra)
+        return import_extra("transformers", self.extra)
 
     def _fetch(self, kind: str, **options: Any) -> Any:
         with explained(self.name), _quietly(self._library.logging):

@@ -49,11 +49,7 @@ def line(passed: bool | None, name: str, detail: str) -> str:
 
 
 def check_all(settings: Settings) -> None:
-    job: dict[str, Any] = {
-        "accelerator": settings.accelerator,
-        "devices": settings.devices,
-        "timeout": settings.timeout,
-    }
+    job = {name: value for name, value in vars(settings).items() if name != "scratch"}
     set_deterministic(True)  # cuBLAS reads its part of this as it starts.
     ranks = FederatedTrainer(**job).ranks
     set_deterministic(False)
@@ -105,9 +101,12 @@ class Checks:
     def against_cpu(self, precision: str) -> Result:
         errors = {}
         for name, workload in COMPARED.items():
-            with _named(name):
+            try:
                 found = workload.fit(ROUNDS, precision=precision, **self._alone())
                 errors[name] = self._error(workload, found, self._reference(workload))
+            except Exception as error:
+                error.add_note(f"({name})")
+                raise
         worst = max(errors, key=errors.__getitem__)
         allowed = self._allowed(precision)
         return errors[worst] <= allowed, f"off by {errors[worst]:.1e} at most, in {worst} ({allowed:.0e} is allowed)"
@@ -176,15 +175,6 @@ def _attempt(check: Callable[[], Result]) -> Result:
         cause = str(error).strip().partition("\n")[0]
         text = cause if isinstance(error, AssertionError) else f"{type(error).__name__}: {cause}"
         return False, " ".join([text, *getattr(error, "__notes__", ())])
-
-
-@contextmanager
-def _named(workload: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"({workload})")
-        raise
 
 
 @contextmanager
