@@ -19,6 +19,7 @@ nav:
       - comparing.md
       - using-models.md
       - pretrained.md
+      - unlike-models.md
       - privacy.md
       - cluster.md
       - your-own-model.md

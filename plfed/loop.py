@@ -33,7 +33,7 @@ class FitLoop:
     def __init__(self, trainer: FederatedTrainer, run: Run, loggers: Callback, config: str | None) -> None:
         self.trainer, self.run, self.folder, self.config = trainer, run, run.folder, config
         self.simulation, self.progress, self.ranks = run.simulation, run.progress, run.simulation.ranks
-        callbacks = _with_defaults(trainer, self.simulation.model.hooks.watching)
+        callbacks = _with_defaults(trainer, [w for own in self.simulation.each for w in own.model.hooks.watching])
         self.callbacks = _by_key([*callbacks, *([] if trainer.barebones else [loggers])])
         self.saver: Saver | None = None
         self.stop = StopRequest(self.ranks)
@@ -59,7 +59,7 @@ class FitLoop:
                 self._save()
                 raise
         finally:
-            self.simulation.runtime.loader.close()
+            self.simulation.close()
             self._call("teardown")
 
     def _train(self) -> dict[str, float]:
@@ -73,19 +73,20 @@ class FitLoop:
         return self._finish()
 
     def _start(self) -> None:
-        done, choice = self.simulation.round, self.simulation.runtime.selector.choice
+        done = self.simulation.round
         if done > self.trainer.max_rounds:
             warnings.warn(f"The run is past `max_rounds` already, so its results are of round {done}.", stacklevel=1)
         if self.folder is not None:
             self._say(f"Run folder: {self.folder.path}{f', from round {done}' if done else ''}")
-        self._say(f"Executor: {choice.executor.name}, as {choice.reason}.")
-        if shared := self.simulation.model.shared:
+        for name, own in (self.simulation.members or {"": self.simulation}).items():
+            choice, own.model.trainer.validates = own.runtime.selector.choice, self.trainer.validates
+            self._say(f"Executor{name and f' of member {name}'}: {choice.executor.name}, as {choice.reason}.")
+        if not self.simulation.members and (shared := self.simulation.model.shared):
             layout = self.simulation.model.layout
             sides = (", ".join(layout.layers_of(own)) or "none" for own in (shared, layout.slots.keys() - shared))
             self._say("Shared layers: {}. Never shared: {}.".format(*(shorten(own, 200) for own in sides)))
         if self.progress.stopped:
             self._say("A callback ended this run early, so it trains no further.")
-        self.simulation.model.trainer.validates = self.trainer.validates
         for note in self.simulation.plan(self.trainer.max_rounds):
             self._say(note)
         if (models := self.run.models()).outside:
@@ -155,7 +156,7 @@ class FitLoop:
             self.ranks.on_first(lambda: folder.update_results(*self.run.results(scores)))
         self.trainer.finished = True
         self._call("on_fit_end")
-        if "teardown" in (model := self.simulation.model).hooks:
+        for model in (own.model for own in self.simulation.each if "teardown" in own.model.hooks):
             with model.attached():
                 model.hooks("teardown", "fit")
         if any(self.ranks.gather(self.stop())):

@@ -267,6 +267,7 @@ class FederatedTrainer(RunView):
         samples: int | None = None,
         new_labels: bool | None = None,
         verbose: bool = True,
+        member: str | int | None = None,
     ) -> dict[str, float]:
         """Personalise new clients by the algorithm's own rule, and score them on their test data.
 
@@ -280,12 +281,14 @@ class FederatedTrainer(RunView):
             new_labels: Whether the labels mean something else, so that every algorithm fits a fresh head on what is
                 shared. By default, they do if the head's shape or the class names differ.
             verbose: Whether to print a table.
+            member: In a group, the member that the new clients get. By default they are assigned as in training.
         """
         check_arguments(datamodule, self.algorithm)
         model = as_client_module(model)
         work = None if epochs is None else Work.of(epochs, None)
         with self.ranks.without_timeout():
-            self._run.newcomers = prepare_new_clients(self._simulation, model, datamodule, work, samples, new_labels)
+            how = work, samples, new_labels, member
+            self._run.newcomers = prepare_new_clients(self._simulation, model, datamodule, *how)
         self.adapted_scores = score(self._run.newcomers, "test", "new")
         self._show(self.adapted_scores.overall, verbose)
         self.adapted_scores.overall |= self._run.newcomers.simulation.channel_figures()

@@ -45,6 +45,8 @@ algorithms:
   - {algorithm: {class_path: FedCP, init_args: {lam: 0.1}}, model: {class_path: FedCPModel}}
   # Statistics of each class
   - FedProto: {lam: 1.0}
+  - FD: {lam: 1.0}
+  - FedTGP: {lam: 2.0}
   - FedPAC: {lam: 1.0}
   - FedGH: {server_lr: 0.01}
   - algorithm: {class_path: FedCR, init_args: {kl_weight: 1.0e-4, samples: 5}}
@@ -58,6 +60,8 @@ algorithms:
   - PFedMac: {lam: 0.01, inner_steps: 1, outer_rate: 0.1, ridge: 0, steps: 10}
   - {algorithm: {class_path: L2SGD, init_args: {lam: 0.5, p: 0.2}}, trainer: *everyone}
   - FML: {alpha: 0.5, beta: 0.5}
+  - {algorithm: FedKD, model: {class_path: FedKDModel}}
+  - {algorithm: FedMRL, model: {class_path: FedMRLModel}}
   - PFedHN: {hidden: [100, 100, 20, 20], steps: 10}
   # Clusters and mixtures
   - IFCA: {clusters: 4}

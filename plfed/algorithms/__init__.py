@@ -12,6 +12,7 @@ from plfed.algorithms.averaging import (
 )
 from plfed.algorithms.cfl import CFL
 from plfed.algorithms.ditto import Ditto
+from plfed.algorithms.fd import FD
 from plfed.algorithms.fedala import FedALA
 from plfed.algorithms.fedamp import FedAMP
 from plfed.algorithms.fedavg import FedAvg, FedAvgClient
@@ -26,16 +27,27 @@ from plfed.algorithms.fedem import FedEM
 from plfed.algorithms.fedex_lora import FedExLoRA
 from plfed.algorithms.fedfomo import FedFomo
 from plfed.algorithms.fedgh import FedGH
+from plfed.algorithms.fedkd import FedKD
 from plfed.algorithms.fedlc import FedLC
+from plfed.algorithms.fedmrl import FedMRL, PairedClient
 from plfed.algorithms.fedmtl import FedMTL
 from plfed.algorithms.fednova import FedNova
 from plfed.algorithms.fedpac import FedPAC
 from plfed.algorithms.fedper import FedPer, SplitClient
-from plfed.algorithms.fedproto import FedProto, alignment, no_prototypes, update_prototypes
+from plfed.algorithms.fedproto import (
+    FedProto,
+    FedProtoClient,
+    FedProtoServer,
+    alignment,
+    no_prototypes,
+    update_prototypes,
+)
 from plfed.algorithms.fedprox import FedProx
 from plfed.algorithms.fedrep import FedRep
 from plfed.algorithms.fedrod import FedRoD
+from plfed.algorithms.fedtgp import FedTGP
 from plfed.algorithms.fenda import FENDA
+from plfed.algorithms.flexlora import FlexLoRA
 from plfed.algorithms.fml import FML
 from plfed.algorithms.fpfc import FPFC
 from plfed.algorithms.gpfl import GPFL
@@ -87,6 +99,7 @@ from plfed.utils.checks import check_choice, check_count, check_positive, check_
 __all__ = [
     "APFL",
     "CFL",
+    "FD",
     "FENDA",
     "FML",
     "FPFC",
@@ -122,16 +135,22 @@ __all__ = [
     "FedExLoRA",
     "FedFomo",
     "FedGH",
+    "FedKD",
     "FedLC",
+    "FedMRL",
     "FedMTL",
     "FedNova",
     "FedPAC",
     "FedPer",
     "FedProto",
+    "FedProtoClient",
+    "FedProtoServer",
     "FedProx",
     "FedRep",
     "FedRoD",
+    "FedTGP",
     "FineTuningClient",
+    "FlexLoRA",
     "KNNPer",
     "KNorm",
     "Krum",
@@ -149,6 +168,7 @@ __all__ = [
     "PFedMac",
     "PFedMe",
     "PFedMeClient",
+    "PairedClient",
     "Part",
     "PartLike",
     "PerFedAvg",

@@ -114,9 +114,7 @@ class FedProto(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
-    alike = ("classes", "features")
-
-    reveals = ("statistics",)
+    alike, reveals = ("classes", "features"), ("statistics",)
 
     def __init__(
         self,

@@ -1,8 +1,11 @@
 """FML: a private model and the shared one teach each other."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.averaging import Averaging, ServerOptimizer, shared_part
 from plfed.algorithms.protocol import (
     Algorithm,
     Amount,
@@ -10,6 +13,7 @@ from plfed.algorithms.protocol import (
     Cohort,
     Evaluation,
     Objective,
+    Server,
     State,
     Weights,
     Work,
@@ -27,6 +31,16 @@ def distillation(weight: float) -> Objective:
     return Objective(penalty)
 
 
+def is_paired(w: Weights) -> bool:
+    """Whether the model is a ``PairedModel``, whose head is v and whose body is w."""
+    return any(slot.traits["class"] == "SharedHead" for slot in w.part.slots.values())
+
+
+def both_logits(module: Any, data: Any) -> Tensor:
+    inputs = module.split_batch(data)[0]
+    return torch.stack([module.head(inputs), module.body(inputs)])
+
+
 class FMLClient(ClientCallback):
     needs = ("classes",)
 
@@ -35,7 +49,7 @@ class FMLClient(ClientCallback):
         self.alpha, self.beta = check_range("alpha", alpha, 0, 1, "[]"), check_range("beta", beta, 0, 1, "[]")
 
     def initial_state(self, model: Weights) -> State:
-        return {"model": model}
+        return {"model": model.select("head" if is_paired(model) else "all")}
 
     def train(self, cohort: Cohort, v: Weights, w: Weights, work: Work) -> None:
         with (
@@ -48,13 +62,37 @@ class FMLClient(ClientCallback):
                 step_v(batch.with_extras(teacher=p_w, sample_weights=self.alpha * ones))
                 step_w(batch.with_extras(teacher=p_v, sample_weights=self.beta * ones))
 
+    def train_pair(self, cohort: Cohort, message: State, work: Work) -> Weights:
+        def loss(module: Any, data: Any, teachers: Tensor) -> Tensor:
+            (v, w), y = (logits := both_logits(module, data)), module.split_batch(data)[1]
+            kl_v, kl_w = (teachers.exp() * (teachers - logits.log_softmax(2))).sum(2).mean(1)
+            labels = self.alpha * module.loss(v, y) + self.beta * module.loss(w, y)
+            return labels + (1 - self.alpha) * kl_v + (1 - self.beta) * kl_w
+
+        with cohort.stepping(pair := self.personalize(cohort, message), loss=loss) as step:
+            for batch in cohort.batches(work):
+                p = cohort.evaluate(pair[batch.rows], batch, both_logits).log_softmax(3)
+                step(batch.with_extras(teachers=p.flip(1)))
+        cohort.state["model"] = pair.select("head")
+        return pair
+
     def local_update(self, cohort: Cohort, message: State) -> State:
+        if is_paired(message["model"]):
+            return {"model": self.train_pair(cohort, message, self.work).select("body")}
         self.train(cohort, cohort.state["model"], w := cohort.model(message["model"]), self.work)
         return {"model": w}
 
     def adapt(self, cohort: Cohort, message: State, work: Work | None) -> Weights:
+        if is_paired(message["model"]):
+            return self.train_pair(cohort, message, work or Work(epochs=10))
         self.train(cohort, cohort.state["model"], cohort.model(message["model"]), work or Work(epochs=10))
         return cohort.state["model"]
+
+
+class FMLServer(Averaging):
+    def initial_state(self, server: Server) -> State:
+        shared = shared_part(server, "body" if is_paired(server.initial) else "all")
+        return super().initial_state(server) | {"model": shared}
 
 
 class FML(Algorithm):
@@ -64,7 +102,8 @@ class FML(Algorithm):
         w_k:  β CE + (1 − β) KL(p_v ‖ p_w)
 
     Each teacher is constant in the other's loss, and runs in eval mode. The server averages the w_k, and a client
-    predicts with v_k. Shen et al., "Federated Mutual Learning", 2020.
+    predicts with v_k. In a group or a ``PairedModel``, w is the ``shared`` model. Shen et al., "Federated Mutual
+    Learning", 2020.
 
     Args:
         alpha: The weight α of the labels for the private model; 1 makes it Local.
@@ -75,6 +114,8 @@ class FML(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
+    alike = ("shared",)
+
     def __init__(
         self,
         alpha: float = 0.5,
@@ -84,5 +125,5 @@ class FML(Algorithm):
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:
-        server = Averaging("all", reducer or Mean("uniform"), server_optimizer)
+        server = FMLServer("all", reducer or Mean("uniform"), server_optimizer)
         super().__init__(FMLClient(Work.of(epochs, steps), alpha, beta), server)

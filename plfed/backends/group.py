@@ -16,10 +16,10 @@ from plfed.core.options import Options
 from plfed.core.weights import take_rows
 from plfed.data import Clients, FederatedDataModule
 from plfed.data.clients import only, outside_sites
-from plfed.models.group import ModelGroup
+from plfed.models.paired import PairedModel
 from plfed.server.sampling import make_sampler
 from plfed.server.server import Server
-from plfed.site.members import Member, check_alike, module_of, seen_by, sort_clients
+from plfed.site.members import Member, as_group, check_alike, module_of, seen_by, sort_clients
 from plfed.site.preparation import build_model
 from plfed.site.records import fields
 from plfed.site.site import Site
@@ -76,7 +76,7 @@ class MemberSimulation(Simulation):
     _clients: Clients
 
     def __init__(self, group: Simulation, member: Member, site: Site) -> None:
-        vars(self).update(vars(group), members={}, member=member, _clients=group.clients)
+        vars(self).update(vars(group), members={}, member=member, group=group.module, _clients=group.clients)
         self.site, self.model, self.runtime, self.sizes = site, site.model, site.runtime, site.sizes
         self.module, self.data = site.model.module, site.runtime.loader.data
 
@@ -102,14 +102,15 @@ class GroupSimulation(Simulation):
         chosen: Member | None = None,
     ) -> None:
         self.data, self.clients, self.algorithm, self.options, self.ranks = data, clients, algorithm, options, ranks
-        self.module, group = module, module if isinstance(module, ModelGroup) else ModelGroup([module])
-        vars(group).update({key: own for key, own in vars(module).items() if key == "configure_optimizers"})
+        self.module = module
         self._refuse(named := (trained or self).algorithm)
+        kinds = [need for need in named.callback.needs if isinstance(need, type)] or [PairedModel]
+        paired = kinds[0] if "shared" in (named.alike or ()) else None
         rate, sites = make_sampler(options, len(clients.train)).rate, list[tuple[str, Member, Site]]()
         before = [] if trained is None else [(f"{n} of the run", m.member, m.site) for n, m in trained.members.items()]
         info = vars(before[0][2].runtime.loader.data).get("info") if before else None
-        for name, member in sort_clients(group, data, list(clients.train), chosen).items():
-            own = module_of(group, member.position, member.rank, named)
+        for name, member in sort_clients(as_group(module), data, list(clients.train), chosen).items():
+            own = module_of(module, member.position, member.rank, paired)
             view = seen_by(member, data, clients, info and info.num_classes)
             with ranks.without_timeout():
                 ranks.on_first(own.prepare_data)

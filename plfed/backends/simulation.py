@@ -99,6 +99,11 @@ class Simulation:
             own.model.trainer.max_rounds = rounds
         return [note for channel in self.channels if (note := channel.plan(rounds))]
 
+    def close(self) -> None:
+        """End the workers that read data."""
+        for own in self.each:
+            own.runtime.loader.close()
+
     def channel_figures(self) -> dict[str, float]:
         """What the channels add to the last round's figures, such as ε. Like a score, it may take a while."""
         return {name: value for channel in self.channels for name, value in channel.figures().items()}

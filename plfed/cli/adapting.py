@@ -70,6 +70,7 @@ def adapt(
     inputs: Path | None,
     include_samples: bool,
     options: Mapping[str, Any],
+    member: str | int | None,
 ) -> dict[str, float]:
     """Adapt with each amount of samples and epochs. Returns the last one's scores, and exports with ``options``."""
     amounts = list(product(_listed("samples", samples, 1), _listed("epochs", epochs, 0)))
@@ -78,7 +79,7 @@ def adapt(
         raise FileExistsError(f"{output} holds other files. Choose a new folder as `--output`.")
     rows, client_rows, scores = [], [], {}
     for limit, work in amounts:
-        scores = trainer.adapt(model, data, work, limit, new_labels, verbose=False)
+        scores = trainer.adapt(model, data, work, limit, new_labels, verbose=False, member=member)
         new, found = trainer.client_models(new=True), trainer.adapted_scores
         assert found is not None
         rows.append({"samples": limit, "epochs": work, **scores})

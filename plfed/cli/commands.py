@@ -187,6 +187,7 @@ class FederatedCLI(LightningCLI):
         clients: list[str | int] | None = None,
         overwrite: bool = False,
         include_samples: bool = False,
+        member: int | str | None = None,
     ) -> None:
         """Personalise new clients: those that the run held out, or those of other files given as --data.path.
 
@@ -201,6 +202,7 @@ class FederatedCLI(LightningCLI):
             clients: The new clients whose models are written, as for export.
             overwrite: Replace other clients' or another run's models in the output folder.
             include_samples: Write models that hold training samples, as KNNPer's do.
+            member: In a group, the member that the new clients get.
         """
         from plfed.cli.adapting import adapt, reopen
 
@@ -208,7 +210,8 @@ class FederatedCLI(LightningCLI):
             found = reopen(self.settings, self._parts, ckpt_path, trained_data or {}, self._trust.is_given)
         self.model, self.datamodule = found
         options = {"clients": clients and list(map(str, clients)), "overwrite": overwrite}
-        self.scores = adapt(self.trainer, *found, samples, epochs, new_labels, output, input, include_samples, options)
+        how = samples, epochs, new_labels, output, input, include_samples, options, member
+        self.scores = adapt(self.trainer, *found, *how)
 
     def export(
         self,

@@ -47,17 +47,21 @@ def export_adapters(
         overwrite: Replace another export in the folder.
     """
     writer, folder = Writer(trainer, clients, new), Path(folder)
-    simulation, adapters = writer.models.simulation, AdapterWriter(writer.models.simulation)
+    owners, members = writer.models.simulation.member_names(), writer.models.members
     writer.require_clients()
+    used = {name: members[name].simulation for name in (owners.get(client, "") for client in writer.clients)}
+    simulation, adapters = next(iter(used.values())), {name: AdapterWriter(own) for name, own in used.items()}
+    if any(own.model.layout.base_description != simulation.model.layout.base_description for own in used.values()):
+        raise ValueError("A folder of adapters has one base, and these have several. Name the `clients` of one.")
     names = file_names([ADAPTERS, "config.json", *writer.clients])
     names = {c: names[c] + "~" * (c in (ADAPTERS, "config.json")) for c in writer.clients}
 
     def each(stage: Path) -> None:
         for client, state, _ in writer.states(include_samples=True):  # A rule, which holds any, is refused below.
-            adapters.write(state, stage / names[client])
+            adapters[owners.get(client, "")].write(state, stage / names[client])
 
     def finish(stage: Path) -> dict[str, Any]:
-        adapters.write_base_config(stage, classes := simulation.data.class_names)
+        adapters[next(iter(used))].write_base_config(stage, classes := simulation.data.class_names)
         base = simulation.model.layout.base_description
         return {"format_version": 1, **writer.about, "base": base, "class_names": classes, "clients": names}
 

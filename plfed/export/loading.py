@@ -1,6 +1,7 @@
 """Opens an export for prediction, with no run folder and no training data."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,12 @@ from plfed.data.samples.batches import take
 from plfed.data.words import Tokenizer
 from plfed.export.manifest import SHARED, read_export
 from plfed.export.modules import info_of, layers_digest, make_module, with_attributes
-from plfed.export.rows import Row, check_clients, check_output, describer, predicted_rows, write_rows
+from plfed.export.rows import Describer, Row, check_clients, check_output, describer, predicted_rows, write_rows
 from plfed.export.trust import ASK
 from plfed.metrics.outputs import OutputFormat
+from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel
 from plfed.models.split import as_client_module
+from plfed.site.members import module_of
 from plfed.training.loader import map_inputs
 from plfed.training.module.hooks import Hooks
 from plfed.training.module.rules import PREFIX, load_client_state
@@ -34,6 +37,7 @@ from plfed.utils.internals import tree_map, tree_map_only
 from plfed.utils.seeding import preserved_rng
 
 _BATCH_SIZE, _GLOBAL = 128, "global"
+_PAIRED = {kind.__name__: kind for kind in (PairedModel, FedKDModel, FedMRLModel)}
 
 
 def load_export(
@@ -66,7 +70,19 @@ class Export:
         self.manifest, self.preprocessing = read_export(folder)
         self._files: dict[str, str] = self.manifest["clients"] or {_GLOBAL: SHARED}
         self.clients: list[str] = list(self._files)
-        self.info = info_of(self.manifest)
+        self.info, self._members = info_of(self.manifest), dict[str, Export]()
+        for entry in self.manifest.get("members", {}).values():
+            own = copy(self)
+            own.manifest, own.info, own._members = self.manifest | entry, info_of(entry), {}
+            if model is not None:
+                kind = _PAIRED.get(entry["model"]["class_path"].rpartition(".")[2])
+                own._given = module_of(model, entry["position"], entry["rank"], kind)
+            self._members |= dict.fromkeys(entry["ids"], own)
+
+    def _of(self, client: str) -> "Export":
+        """The export of the client's member, where models differ."""
+        check_clients([client], self.clients)
+        return self._members.get(client, self)
 
     def predict(
         self,
@@ -101,32 +117,33 @@ class Export:
         named = self.preprocessing["reader"].get("tokenizer", "basic_english")
         if not (self._tokenizer or self._trust_code or named == "basic_english" or named.startswith("str.")):
             raise ValueError(f"The export's tokenizer is the function {named}. {ASK} Or pass it as `tokenizer`.")
-        transform, form = transform_of(self.preprocessing), self.manifest["output"]
+        transform = transform_of(self.preprocessing)
         request = Request(inputs, client, self.clients, listed(keep), input_format or {})
         found = read_new_input(self.preprocessing, request, self._tokenizer)
 
         def predict(datasets: Mapping[str, Any]) -> dict[str, Any]:
-            return {owner: self._run(owner, dataset, transform) for owner, dataset in datasets.items()}
+            return {owner: self._of(owner)._run(owner, dataset, transform) for owner, dataset in datasets.items()}
 
-        rows = predicted_rows(
-            found, request, predict, describer(self._module, self.info, form and OutputFormat(**form))
-        )
+        rows = predicted_rows(found, request, predict, lambda owner: self._of(owner)._describer)
         if output is not None:
             write_rows(rows, output)
         return rows
 
     def outputs(self, client: str, inputs: Any) -> Any:
         """A client's outputs for a tensor or a map-style dataset of inputs that are ready for the model."""
-        return self._run(client, TensorDataset(inputs) if isinstance(inputs, Tensor) else inputs)
+        return self._of(client)._run(client, TensorDataset(inputs) if isinstance(inputs, Tensor) else inputs)
 
     def model(self, client: str) -> ClientModule:
         """A module of its own with the client's weights, in eval mode."""
-        return self._load(copy_module(self._built), client)
+        return (own := self._of(client))._load(copy_module(own._built), client)
 
     def state_dict(self, client: str) -> dict[str, Tensor]:
         """The client's tensors, with the shared ones if the export is compact."""
-        check_clients([client], self.clients)
-        return self._shared | self._tensors(self._files[client])
+        return self._of(client)._shared | self._tensors(self._files[client])
+
+    @property
+    def _describer(self) -> Describer:
+        return describer(self._module, self.info, (form := self.manifest["output"]) and OutputFormat(**form))
 
     @cached_property
     def _shared(self) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ MANIFEST, PREPROCESSING, SHARED = "manifest.json", "preprocessing.json", "shared
 ADAPTERS = "adapters.json"
 _FACTS = {
     "columns": "the columns' names, scales and categories",
+    "own_columns": "each exported client's own columns, scales and categories",
     "clients": "each exported client's own scales",
     "normalize": "the inputs' scale",
     "vocabulary": "the vocabulary",
@@ -61,14 +62,16 @@ def for_prediction(preprocessing: dict[str, Any], clients: Sequence[str]) -> dic
         return {key: value for key, value in item.items() if key not in ("min", "max") or item.get("clip")}
 
     kept = dict(preprocessing)
-    if (reader := kept["reader"]) is None:
+    if (reader := kept["reader"]) is None or "own_columns" in kept:
         kept.pop("input_shape", None)  # It may be the first sample's own.
-    elif reader["kind"] == "table":
+    if reader is not None and reader["kind"] == "table":
         kept["reader"] = only(reader, "own_formats") | {"shown": only(reader["shown"], "files")}
     if "columns" in kept:
         kept = only(kept, "clients") | {"columns": list(map(scale, kept["columns"]))}
         for client, own in kept.get("clients", {}).items():
             kept["clients"][client] = {name: scale(item) for name, item in own.items()}
+    if "own_columns" in kept:
+        kept["own_columns"] = {c: list(map(scale, kept["own_columns"][c])) for c in clients}
     return kept
 
 

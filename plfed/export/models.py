@@ -57,25 +57,31 @@ def export_models(
         raise ValueError("`compact` is for the safetensors format. Leave it out.")
     writer, folder = Writer(trainer, clients, new), Path(folder)
     simulation, names = writer.models.simulation, file_names(writer.clients)
-    shared = _checked(writer.models.shared_state_dict()) if plain else {}
-    if programs or not shared:
-        writer.require_clients()
-    manifest: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "format": format,
-        **writer.about,
-        **describe_module(trainer, simulation),
+    owners, manifest, shared, savers = simulation.member_names(), dict[str, Any](), {}, {}
+    members = {owners.get(client, "") for client in writer.clients or simulation.ids[:1]}
+    for member, name in file_names(sorted(members)).items() if owners else [("", "global")]:
+        own = writer.models.members[member]
+        shared[member] = _checked(own.shared_state_dict()) if plain else {}
+        if programs or not shared[member]:
+            writer.require_clients()
+        entry = describe_module(trainer, own.simulation)
+        entry["shared"] = SHARED.replace("global", name) if shared[member] else None
+        program = Program(own.simulation) if programs or format == "onnx" else None
+        savers[member] = program, LightningCheckpoint(own.simulation, entry) if format == "ckpt" else None, entry
+        manifest = manifest or {"format_version": FORMAT_VERSION, "format": format, **writer.about, **entry}
+        if owners:
+            ids = [client for client in names if owners[client] == member]
+            manifest.setdefault("members", {})[member] = entry | vars(own.simulation.member) | {"ids": ids}
+    manifest |= {
         "compact": compact,
-        "shared": SHARED if shared else None,
         "clients": {client: f"{name}.{format}" for client, name in names.items()},
         "programs": {client: f"{name}.pt2" for client, name in names.items() if programs},
     }
-    program = Program(simulation) if programs or format == "onnx" else None
-    checkpoint = LightningCheckpoint(simulation, manifest) if format == "ckpt" else None
 
     def each(stage: Path) -> None:
         for client, state, attributes in writer.states(include_samples):
-            path = stage / manifest["clients"][client]
+            path, common = stage / manifest["clients"][client], shared[member := owners.get(client, "")]
+            program, checkpoint, _ = savers[member]
             if program and programs:
                 program.save(state, attributes, stage / manifest["programs"][client])
             if program and format == "onnx":
@@ -83,12 +89,12 @@ def export_models(
             elif checkpoint:
                 checkpoint.save(state, attributes, path)
             else:
-                same = {k for k, v in _checked(state).items() if compact and k in shared and torch.equal(v, shared[k])}
+                same = {k for k, v in _checked(state).items() if compact and k in common and torch.equal(v, common[k])}
                 _save({k: v for k, v in state.items() if k not in same}, path, client=client, attributes=attributes)
 
     def finish(stage: Path) -> dict[str, Any]:
-        if shared:
-            _save(shared, stage / SHARED)
+        for member in filter(shared.get, shared):
+            _save(shared[member], stage / savers[member][2]["shared"])
         data = simulation.data
         own_code = data.collate_fn is not None or any(defines(data, hook) for hook in TRANSFER_HOOKS)
         described = data.preprocessing() | {"reader": None if own_code else data.describe_reader()}

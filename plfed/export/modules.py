@@ -21,9 +21,11 @@ from plfed.data import DataInfo, FederatedDataModule
 from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.export.trust import ASK, importing_only, own_classes, refuse_remote_code
 from plfed.metrics.outputs import OutputFormat
+from plfed.models.paired import PairedModel
 from plfed.models.split import SplitModel, as_client_module
 from plfed.runs.migration import Migration
 from plfed.scoring.output_formats import prediction_format
+from plfed.site.members import as_group
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.snapshot import Snapshot
 from plfed.training.module.stand_in import TrainerStandIn
@@ -42,14 +44,18 @@ def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
     trained = trainer.client_models().simulation
     if info.num_classes and _shapes(trained) == _shapes(simulation):  # New clients may lack the last classes.
         info = replace(info, num_classes=max(info.num_classes, known_info(trained).num_classes or 0))
-    spec = _given_arguments(module) if trainer.config_text is None else yaml.safe_load(trainer.config_text)["model"]
+    spec = None if trainer.config_text is None else yaml.safe_load(trainer.config_text)["model"]
+    if simulation.member is not None:
+        spec = _member_spec(simulation, spec)
+    spec = spec or _given_arguments(module)
+    is_nested = simulation.member is not None and "body" in spec.get("init_args", ())
     fill_in_sizes(spec.get("init_args") or {}, getattr(module, "task_info", None) or info)
     if simulation.data.collate_fn is not None and not overrides(module, "build"):
         info = replace(info, input_shape=())  # It may be the first sample's own.
     plain = {field.name: _plain(getattr(info, field.name)) for field in fields(info)}
     return {
         "model": spec,
-        "from_config": trainer.config_text is not None,
+        "from_config": trainer.config_text is not None or is_nested,
         "seed": simulation.options.seed,
         "revision": trainer._run.migration.revision,
         "info": plain | {"targets": _StoredTargets.describe(info, module)},
@@ -58,6 +64,24 @@ def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
         "layers": layers_digest(module),
         "head": module.head_names if isinstance(module, SplitModel) else None,
     }
+
+
+def _member_spec(simulation: Any, config: dict[str, Any] | None) -> dict[str, Any]:
+    """How to make one member's module, from the run's ``config`` of the model if there is one."""
+    group, member, kind = as_group(simulation.group), simulation.member, type(simulation.module)
+    *members, shared = (own and _given_arguments(own) for own in (*group.members, *group._shared))
+    given: dict[str, Any] = {"members": members, "shared": shared}
+    if config is not None:
+        given = config["init_args"] if group is simulation.group else {"members": [config]}
+    spec = given["members"][member.position]
+    if member.rank is not None and "init_args" in spec:
+        spec["init_args"]["lora_rank"] = member.rank
+    if kind is type(group.members[member.position]):
+        return spec
+    arguments = {"body": spec, "features": group.features}
+    arguments |= {"shared": given.get("shared")} if issubclass(kind, PairedModel) else {}
+    is_known = config is not None or all("init_args" in own for own in arguments.values() if isinstance(own, dict))
+    return {"class_path": f"{kind.__module__}.{kind.__qualname__}"} | ({"init_args": arguments} if is_known else {})
 
 
 def known_info(simulation: Simulation) -> DataInfo:

@@ -9,7 +9,17 @@ from plfed.data.inputs import NewInput, Request
 from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input
 from plfed.export.modules import known_info, output_format
-from plfed.export.rows import Row, check_output, describer, holds_arrays, label, labels_on, predicted_rows, write_rows
+from plfed.export.rows import (
+    Describer,
+    Row,
+    check_output,
+    describer,
+    holds_arrays,
+    label,
+    labels_on,
+    predicted_rows,
+    write_rows,
+)
 from plfed.scoring.client_models import ClientModels
 from plfed.trainer import FederatedTrainer
 
@@ -56,8 +66,9 @@ def _on_test_data(models: ClientModels, client: str | None) -> list[Row]:
     if not datasets:
         raise ValueError("There is no test data to predict on. Give a file of input.")
     rows, read, info = [], simulation.data.target_reader(), known_info(simulation)
-    describe = describer(simulation.model.module, info, form := output_format(simulation))
+    forms, owners = _forms(models), simulation.member_names()
     for name, outputs in models.predict(datasets).items():
+        form, describe = forms[owners.get(name, "")]
         described = list(describe(outputs))
         if holds_arrays(described[0]) or info == DataInfo(()):  # Such targets are no cells, or cannot be told.
             rows += [{"client": name, "input": position, **row} for position, row in enumerate(described)]
@@ -79,5 +90,11 @@ def _on_inputs(models: ClientModels, request: Request) -> list[Row]:
         found = NewInput(*data.read_inputs(request.path))
     else:
         found = read_new_input(data.preprocessing() | {"reader": reader}, request, getattr(data, "tokenizer", None))
-    describe = describer(simulation.model.module, known_info(simulation), output_format(simulation))
-    return predicted_rows(found, request, models.predict, describe)
+    forms, owners = _forms(models), simulation.member_names()
+    return predicted_rows(found, request, models.predict, lambda client: forms[owners.get(client, "")][1])
+
+
+def _forms(models: ClientModels) -> dict[str, tuple[Any, Describer]]:
+    """What each member's outputs hold, and how they become columns."""
+    found = {name: (own.simulation, output_format(own.simulation)) for name, own in models.members.items()}
+    return {name: (form, describer(own.module, known_info(own), form)) for name, (own, form) in found.items()}

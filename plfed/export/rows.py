@@ -42,7 +42,7 @@ def predicted_rows(
     found: NewInput,
     request: Request,
     predict: Callable[[Mapping[str, Any]], Mapping[str, Any]],
-    describe: Describer,
+    describer_of: Callable[[str], Describer],
 ) -> list[Row]:
     """A row for each input, in order. ``predict`` takes each client's dataset to its outputs."""
     client = request.known[0] if request.client is None and len(request.known) == 1 else request.client
@@ -55,7 +55,7 @@ def predicted_rows(
     check_clients(list(positions), request.known)
     rows: list[Any] = [None] * len(found.names)
     for owner, outputs in predict({owner: Subset(found.dataset, own) for owner, own in positions.items()}).items():
-        for position, row in zip(positions[owner], describe(outputs), strict=True):
+        for position, row in zip(positions[owner], describer_of(owner)(outputs), strict=True):
             taken = {"client", "input", *row}
             kept = {f"input_{name}" if name in taken else name: cells[position] for name, cells in found.kept.items()}
             rows[position] = {"client": owner, "input": found.names[position], **kept, **row}

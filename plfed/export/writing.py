@@ -5,6 +5,8 @@ import json
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from plfed import __version__
+from plfed.backends.simulation import Simulation
 from plfed.export.manifest import ADAPTERS, MANIFEST
 from plfed.privacy.base import statement
 from plfed.scoring.epochs import is_tensor_change
@@ -59,26 +62,26 @@ class Writer:
 
     def states(self, include_samples: bool = False) -> Iterator[tuple[str, dict[str, Tensor], str]]:
         """This rank's share of the models, each with its attributes."""
-        model = self.models.simulation.model
 
-        def read(_: str, rule: PredictionRule | None) -> tuple[dict[str, Tensor], str]:
-            return model.state_dict() | (rule.state_dict() if rule else {}), self._attributes(include_samples)
+        def read(own: Simulation, _: str, rule: PredictionRule | None) -> tuple[dict[str, Tensor], str]:
+            return own.model.state_dict() | (rule.state_dict() if rule else {}), self._attributes(own, include_samples)
 
-        for client, (state, attributes) in self.models.each(self.clients, read):
+        found = (own.each(self.clients, partial(read, own.simulation)) for own in self.models.members.values())
+        for client, (state, attributes) in chain(*found):
             self.has_samples |= holds_samples(state)
             if self.has_samples and not include_samples:
                 raise ValueError(f"A model of {self.about['algorithm']} holds its client's training samples. {_ASK}")
             yield client, state, attributes
 
-    def _attributes(self, include_samples: bool) -> str:
+    def _attributes(self, own: Simulation, include_samples: bool) -> str:
         """As text, the single numbers that the loaded client has set on its module, and what else it predicts with."""
-        model, is_private = self.models.simulation.model, (self.about["privacy"] or {}).get("level") == "sample"
+        model, is_private = own.model, (self.about["privacy"] or {}).get("level") == "sample"
         if is_private and any(map(is_tensor_change, model.given.changes().items())):
             raise ValueError("A hook changes the model's tensors outside training, where ε does not hold. Remove it.")
-        stored, kept = {id(own) for own in model.module.state_dict(keep_vars=True).values()}, {}
+        stored, kept = {id(t) for t in model.module.state_dict(keep_vars=True).values()}, {}
         for name, value in model.changed_attributes().items():
             is_single = isinstance(value, int | float | None) or getattr(value, "ndim", None) == 0
-            if name.startswith("self.") and (is_single or (self._predicts() and not self._predicts(name))):
+            if name.startswith("self.") and (is_single or (self._predicts(own) and not self._predicts(own, name))):
                 if is_private:
                     raise ValueError(f"`{label(name)}` is set outside training, where ε does not hold. Remove it.")
                 if not (is_single or include_samples or id(value) in stored):
@@ -86,9 +89,9 @@ class Writer:
                 kept |= {} if id(value) in stored else {name.rpartition(".")[::2]: value}
         return b64encode(safetensors.torch.save(encode(kept, Snapshot({})))).decode() if kept else ""
 
-    def _predicts(self, without: str = "self.") -> bool:
+    def _predicts(self, simulation: Simulation, without: str = "self.") -> bool:
         """Whether prediction works with something useless in the place of an attribute."""
-        simulation, (path, _, key) = self.models.simulation, without.rpartition(".")
+        path, _, key = without.rpartition(".")
         with simulation.model.rehearsal(), suppress(Exception):
             vars(simulation.model.holders[path])[key] = object()
             predict(simulation.runtime, Subset(next(iter(simulation.clients.train.values())), [0, 0]))
@@ -135,6 +138,7 @@ def _earlier_export(folder: Path) -> tuple[list[str | None], set[str]]:
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             manifest = json.loads((folder / index).read_bytes())
             models = [*manifest["clients"].values(), *manifest.get("programs", {}).values()]
+            models += [member["shared"] or "" for member in manifest.get("members", {}).values()]
             runs.append(manifest["run"])
             names = [index, *beside, manifest.get("shared") or "", *models, *(f"{name}.data" for name in models)]
             for path in (folder / name for name in names if is_inside(name)):

@@ -1,8 +1,12 @@
 """Different models for different clients."""
 
 from collections.abc import Sequence
+from typing import NoReturn
+
+from lightning.pytorch import LightningModule
 
 from plfed.client import ClientModule
+from plfed.models.split import as_client_module
 from plfed.utils.checks import check_count, check_range
 
 
@@ -10,7 +14,7 @@ class ModelGroup(ClientModule):
     """Gives each client one of several modules. A run trains copies of them, and leaves them as they are.
 
     Args:
-        members: The client modules. Client i gets member i modulo their number.
+        members: Ready models or LightningModules. Client i gets member i modulo their number.
         assign: Each client's member instead, as its position in ``members``, by the client's id.
         features: The width D to which every body's features are pooled, under a new linear head.
         shared: The small model that FML, FedKD and FedMRL average. The default is ``MLP([32])``.
@@ -19,16 +23,17 @@ class ModelGroup(ClientModule):
 
     def __init__(
         self,
-        members: Sequence[ClientModule],
+        members: Sequence[LightningModule],
         assign: dict[str | int, int] | None = None,
         features: int | None = None,
         shared: ClientModule | None = None,
         lr: float | None = None,
     ) -> None:
         super().__init__()
-        self.members, self._shared = list(members), [shared]  # In lists, so that they are no layers of this module.
-        if not self.members or not all(isinstance(m, ClientModule) and type(m) is not ModelGroup for m in self.members):
-            raise TypeError("`members` is a list of client modules, such as `[MLP([64]), SplitModel(network)]`.")
+        self.members = list(map(as_client_module, members))
+        self._shared = [shared]  # In a list, so that it is no layer of this module.
+        if not self.members:
+            raise ValueError("`members` is empty. Give a list of modules, such as `[MLP([64]), CNN()]`.")
         if len({member.reads_text for member in self.members}) > 1:
             raise ValueError("Some members have their own tokenizer, and others read token ids. Choose one kind.")
         self.assign = None if assign is None else {str(client): member for client, member in assign.items()}
@@ -42,5 +47,5 @@ class ModelGroup(ClientModule):
     def extra_repr(self) -> str:
         return "\n".join(map(repr, [*self.members, *filter(None, self._shared)]))
 
-    def parts(self) -> dict[str, list]:
+    def parts(self) -> NoReturn:
         raise TypeError("A ModelGroup is the whole model of a simulated run, and has no layers. Give one member here.")

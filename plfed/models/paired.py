@@ -48,7 +48,7 @@ class PairedModel(PooledModel):
     It predicts with the private one, which is made from the argument ``body``.
 
     Args:
-        shared: The source of the shared encoder. The default is ``MLP([32])``.
+        shared: The source of the shared encoder. The default is ``MLP([32])``, or for token ids ``body`` again.
     """
 
     body: nn.Sequential
@@ -59,16 +59,18 @@ class PairedModel(PooledModel):
         shared: ClientModule | nn.Module | None = None,
         **kwargs: Any,
     ) -> None:
-        self._shared = [MLP([32]) if shared is None else shared]
+        self._shared = [shared]
         super().__init__(body, **kwargs)
 
     def input_signature(self, info: DataInfo) -> Any:
         return super().input_signature(info), self.require_classes(info)
 
     def layers(self, info: DataInfo, outputs: int) -> tuple[nn.Module, nn.Sequential]:
-        shared, width = self.encoder(info, self._shared[0])
+        own, own_width = self.pooled(info)
+        default = None if any(isinstance(layer, nn.Embedding) for layer in own.modules()) else MLP([32])
+        shared, width = self.encoder(info, default if self._shared[0] is None else self._shared[0])
         body = nn.Sequential(shared, SharedHead(width, outputs))
-        return body, self.private(*self.pooled(info), width, outputs)
+        return body, self.private(own, own_width, width, outputs)
 
     def private(self, encoder: nn.Module, width: int, shared_width: int, outputs: int) -> nn.Sequential:
         return nn.Sequential(encoder, nn.Linear(width, outputs))

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from plfed.backends.group import GroupSimulation
 from plfed.backends.simulation import Simulation
 from plfed.client import ClientModule
 from plfed.cluster.ranks import Ranks
@@ -23,6 +24,7 @@ from plfed.runs.saving import Saver
 from plfed.scoring.client_models import ClientModels
 from plfed.scoring.output_formats import check_default_loss
 from plfed.scoring.scoring import Scores, score
+from plfed.site.members import is_group
 from plfed.site.preparation import adopt_state, build_model, prepare_data
 from plfed.utils.configured import describe
 
@@ -77,9 +79,10 @@ class Run:
         scratch = folder.path if folder is not None and training else None
 
         initial = None if checkpoint is None else checkpoint.initial()
-        simulation = Simulation(model, data, data.clients, algorithm, options, ranks, scratch, initial)
+        simulation = _kind(model, data)(model, data, data.clients, algorithm, options, ranks, scratch, initial)
         if checkpoint is None:
-            check_default_loss(simulation)
+            for own in simulation.each:
+                check_default_loss(own)
             return cls(simulation, folder, migration=migration)
         changes = check_same_run(checkpoint.identity, simulation, training)
         progress = checkpoint.progress
@@ -93,15 +96,16 @@ class Run:
     def with_objects(self, model: ClientModule, data: FederatedDataModule) -> "Run":
         """This run, on another instance of its model or its data."""
         old = self.simulation
-        if model is old.model.module and data is old.data:
+        model = old.module if model is old.model.module else model
+        if model is old.module and data is old.data:
             return self
         self.keep_settings(model, data)
         if data is not old.data and type(data) is type(old.data):
             data.read_as_stored(old.data.state_dict())
         data.keep_text(model.reads_text)
-        _prepare(None if model is old.model.module else model, data, old.options.seed, old.ranks)
-        new = Simulation(
-            model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.model.layout.values()
+        _prepare(None if model is old.module else model, data, old.options.seed, old.ranks)
+        new = _kind(model, data)(
+            model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.initial_values()
         )
         check_same_run(identify(old), new, training=False)
         new.load_state_dict(old.state_dict(), self.progress.history)
@@ -142,7 +146,7 @@ class Run:
         """Score a split, and add the scores to the folder if it can be written."""
         require_split(self.simulation, split)
         scores = score(self.models(), split, keep=True)
-        self.simulation.runtime.loader.close()
+        self.simulation.close()
         if split == "test":
             scores.overall |= mean_of_last_rounds(self.progress.history, last_rounds)
 
@@ -169,9 +173,13 @@ def require_split(simulation: Simulation, split: str) -> None:
         raise ValueError(f"The data has no {split} split. {hint} datasets.")
 
 
+def _kind(model: ClientModule, data: FederatedDataModule) -> type[Simulation]:
+    return GroupSimulation if is_group(model, data) else Simulation
+
+
 def _prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
     with ranks.without_timeout():  # One rank may download or build a cache for a long time.
         prepare_data(data, seed, ranks)
-        if model is not None:
+        if model is not None and not is_group(model, data):
             ranks.on_first(model.prepare_data)
             ranks.on_each(lambda: build_model(model, data, seed))

@@ -50,10 +50,6 @@ class ClientModels:
         """The models of each member of a group, by its name; or else these, without one."""
         return {name: ClientModels(own, self._rule) for name, own in self.simulation.members.items()} or {"": self}
 
-    def of(self, client: str) -> "ClientModels":
-        """The models of the client's member."""
-        return next(own for name, own in self.members.items() if not name or client in own.simulation.member.ids)
-
     def indices(self, clients: Sequence[str]) -> list[int]:
         index = {client: position for position, client in enumerate(self.ids)}
         if unknown := [client for client in clients if client not in index]:

@@ -10,6 +10,7 @@ from plfed.client import ClientModule
 from plfed.core.algorithm import Algorithm
 from plfed.data import Clients, FederatedDataModule
 from plfed.data.clients import only
+from plfed.data.sources.table_own import inputs_of
 from plfed.models.group import ModelGroup
 from plfed.models.paired import PairedModel, PooledModel
 from plfed.site.site import Site
@@ -47,30 +48,33 @@ def sort_clients(group: ModelGroup, data: Any, ids: list[str], chosen: Member | 
             position = index % len(group.members) if group.assign is None else look_up(group.assign, "assign", client)
             ranks = getattr(group.members[position], "_ranks_by_client", None)
             rank = None if ranks is None else look_up(ranks, "lora_rank", client)
-        found[position, rank, data._inputs_of(client) if has_own else None].append(client)
+        found[position, rank, inputs_of(data._rule, client) if has_own else None].append(client)
     members = {}
     for (position, rank, inputs), own in sorted(found.items(), key=lambda item: (item[0][0], item[0][1] or 0)):
         words = [str(position)] * (len(group.members) > 1) + [f"rank{rank}"] * bool(rank) + own[:has_own]
-        members["-".join(words) or "0"] = Member(position, rank, inputs, own)
+        members["-".join(words).replace("/", "%2F") or "0"] = Member(position, rank, inputs, own)
     return members
 
 
-def module_of(group: ModelGroup, position: int, rank: int | None, algorithm: Algorithm) -> ClientModule:
-    """A new module for a member, which is still to be built."""
+def module_of(model: ClientModule, position: int, rank: int | None, paired: type | None) -> ClientModule:
+    """A new module for a member, which is still to be built. It is ``paired`` with the shared model by that class."""
+    group = as_group(model)
     module: Any = copy_module(group.members[position])
     if rank is not None:
         module._set_rank(rank)
     if group.lr is not None:
         module.lr = group.lr
-    if "shared" in (algorithm.alike or ()):
-        kinds = [need for need in algorithm.callback.needs if isinstance(need, type)] or [PairedModel]
-        if not isinstance(module, PairedModel):
-            module = kinds[0](module, group._shared[0], features=group.features)
-    elif group.features is not None:
+    if paired and not isinstance(module, PairedModel):
+        module = paired(module, group._shared[0], features=group.features)
+    elif group.features is not None and not paired:
         module = PooledModel(module, group.features)
-    if "configure_optimizers" in vars(group):  # The command line's.
-        module.configure_optimizers = MethodType(vars(group)["configure_optimizers"].__func__, module)
+    if "configure_optimizers" in vars(model):  # The command line's.
+        module.configure_optimizers = MethodType(vars(model)["configure_optimizers"].__func__, module)
     return module
+
+
+def as_group(model: ClientModule) -> ModelGroup:
+    return model if isinstance(model, ModelGroup) else ModelGroup([model])
 
 
 def seen_by(member: Member, data: FederatedDataModule, clients: Clients, classes: int | None) -> FederatedDataModule:

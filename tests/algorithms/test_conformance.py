@@ -10,6 +10,7 @@ from plfed.algorithms import Algorithm, Averaging, ClientCallback, Work
 from plfed.models.fedcp import FedCPModel
 from plfed.models.fenda import FENDAModel
 from plfed.models.gpfl import GPFLModel
+from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel
 from plfed.testing import Conformance, check_algorithm, check_ranks
 from plfed.testing.conformance import SIZES
 from plfed.testing.problems import Classifier, federation
@@ -28,6 +29,8 @@ PROTOTYPES = 5 * (5 * 20 * 4 + 5)
 # GPFL adds a table and two networks to the body, and FedCP a gate and a head.
 CONDITIONED = (5 * 4 * (1000 + 100 + 2 * (420 + 40)),) * 2
 GATED = (5 * 4 * (1000 + 840 + 80 + 105),) * 2
+# The default shared model has 32 features.
+SMALL = (5 * 4 * (50 * 32 + 33 * 5),) * 2
 
 
 def around(kind):
@@ -84,6 +87,11 @@ CASES = {
     "FedCP": (a.FedCP, GATED, around(FedCPModel)),
     "FENDA": (a.FENDA, BODY, around(FENDAModel)),
     "FML": (a.FML, WHOLE),
+    "FML paired": (a.FML, SMALL, around(PairedModel)),
+    "FD": (a.FD, (HELD * 4 * 6, 5 * (5 * 5 * 4 + 5))),
+    "FedTGP": (partial(a.FedTGP, server_epochs=2), (HELD * 4 * 21, PROTOTYPES)),
+    "FedKD": (partial(a.FedKD, 0.999, 0.999), None, around(FedKDModel)),  # Its traffic depends on its updates.
+    "FedMRL": (a.FedMRL, SMALL, around(FedMRLModel)),
 }
 SUITES = {name: Conformance(factory, *model) for name, (factory, _, *model) in CASES.items()}
 CHECKS = ["executors", "batch_norm", "unequal_clients", "resume", "scoring", "precision"]
@@ -99,7 +107,7 @@ def test_conformance(name, check):
     getattr(SUITES[name], f"check_{check}")()
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if CASES[name][1]])
 def test_traffic(name):
     SUITES[name].check_traffic(*CASES[name][1])
 

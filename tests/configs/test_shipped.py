@@ -59,6 +59,7 @@ NATURAL_CLIENTS = {
     "leaderboard/hospitals.yaml": "",
 }
 NEWCOMERS = "fedrep/paper/mnist.yaml"
+UNLIKE = "fedtgp/table1.yaml"
 HOSPITALS = "hospitals/heart.yaml"  # Planned in tests/study/test_hospitals.py.
 
 
@@ -101,7 +102,7 @@ def test_no_config_is_left_out():
     shipped = {path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.yaml")}
     shipped -= {f"lora/{path.name}" for path in CONFIGS.glob("lora/*.yaml")}  # tests/pretrained runs each of them.
     stacked = " ".join([*FITS, *STUDIES, *NATURAL_CLIENTS]).split()
-    assert shipped == {*stacked, *entries_of(LEADERBOARD), *FURTHER, NEWCOMERS, DIRICHLET, HOSPITALS}
+    assert shipped == {*stacked, *entries_of(LEADERBOARD), *FURTHER, NEWCOMERS, DIRICHLET, HOSPITALS, UNLIKE}
 
 
 def test_the_leaderboard_has_every_algorithm_that_classifies():
@@ -134,6 +135,12 @@ def test_a_run(configs):
 def test_a_study(configs):
     run("compare", configs, f"{STUDIES[configs]} {ONE_ROUND} --trainer.enable_checkpointing false --seeds 0 --output s")
     assert [row["status"] for row in rows("s/table.csv")] == ["finished"] * len(entries_of(configs.split()[-1]))
+
+
+def test_the_table_of_unlike_models_on_its_first_two_members():
+    options = f"{SKEWED} {ONE_ROUND} --data.classes [0,1] --algorithms [FedMRL] --trainer.enable_checkpointing false"
+    run("compare", UNLIKE, f"{options} --seeds 0 --output s")
+    assert [row["member"] for row in rows("s/FedMRL/seed-0/clients.csv")] == ["0", "1"]
 
 
 def test_the_leaderboards_second_partition_replaces_that_of_its_entries():

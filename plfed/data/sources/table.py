@@ -24,6 +24,7 @@ from plfed.data.schema import SchemaLike, schema_hint
 from plfed.data.sources.table_encoder import TableEncoder
 from plfed.data.sources.table_groups import Groups, cell_ids, copies, ignored_groups, named_groups, refuse_ids
 from plfed.data.sources.table_inputs import read_table_input
+from plfed.data.sources.table_own import OwnColumnsEncoder, with_all_columns
 from plfed.utils.checks import check_choice, check_count
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class Table(EncodedDataModule):
         schema: A JSON file or dict with each column's public ``low`` and ``high``, or ``categories``. Numbers are
             clipped and scaled by it, other categories are unknown, and other columns are not read. Privacy needs it.
         group_column: An id, such as a patient's, whose rows stay in one split and one fold.
+        columns: Whether all clients have ``common`` columns, or each its ``own``, with its own scales and categories.
     """
 
     encoder: TableEncoder
@@ -101,6 +103,7 @@ class Table(EncodedDataModule):
         formats: dict[str, dict[str, Any]] | None = None,
         schema: SchemaLike | None = None,
         group_column: str | None = None,
+        columns: Literal["common", "own"] = "common",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -119,7 +122,7 @@ class Table(EncodedDataModule):
         self.scaling = check_choice("scaling", scaling, ("pooled", "client"))
         self.window_gap = None if time_column is None else 0
         self._roles = [label_column, *filter(None, (client_column, split_column, time_column, group_column))]
-        self.schema = schema
+        self.schema, self._own_columns = schema, check_choice("columns", columns, ("common", "own")) == "own"
         self._val: Samples | None = None
         self._check_options()
 
@@ -139,6 +142,8 @@ class Table(EncodedDataModule):
             raise ValueError("`split_column` and `test_path` both say which rows are for testing. Give one of them.")
         if self.schema is not None and self.scaling == "client":
             raise ValueError("A `schema` scales all clients' numbers by its ranges. Leave `scaling` out.")
+        if self._own_columns and (self.schema is not None or self.scaling == "client"):
+            raise ValueError("With `columns: own` each client has its own scales. Leave `schema` and `scaling` out.")
         for options in self.formats.values():
             self.format.updated(options)
 
@@ -164,7 +169,8 @@ class Table(EncodedDataModule):
         features = others if (chosen := self._features()) is None else list(map(column_key, chosen))
         kinds = dict.fromkeys(map(column_key, self.categorical_columns + self.exact_columns), "category")
         kinds |= dict.fromkeys(map(column_key, self.numeric_columns), "number")
-        self.encoder = TableEncoder(values, features, kinds, self.max_categories, self.scaling, schema)
+        encoder = OwnColumnsEncoder if self._own_columns else TableEncoder
+        self.encoder = encoder(values, features, kinds, self.max_categories, self.scaling, schema)
         ignored = [replace(column, codes=column.codes[rows]) for column in ignored]
         self._groups = groups = self._find_groups(values, ignored, labels)
         self._groups_of = groups and groups.of
@@ -234,10 +240,13 @@ class Table(EncodedDataModule):
         """All files as one sheet, and its unused columns. A test file without the client column gets an empty one."""
         named = [*self._roles, *((features := self._features()) or ())]
         named += [*self.categorical_columns, *self.numeric_columns, *self.exact_columns]
-        wanted = Wanted(named, None if features is None else named, self.ignore_columns, self._rules)
+        required = self._roles if self._own_columns else named
+        wanted = Wanted(required, None if features is None else named, self.ignore_columns, self._rules)
         wanted.optional_in_tests = self.client_column
         parts = read_sheets(self._files(), wanted, Path(self.path).expanduser().is_dir())
         wanted.check_ignored()
+        if unknown := [name for name in named if column_key(name) not in wanted.met and name not in required]:
+            raise ValueError(f"No file has the column {unknown[0]!r}. The columns are {sorted(wanted.met)[:40]}.")
         ignored = [[part.columns.pop(key, None) for part in parts] for key in filter(wanted.ignores, wanted.met)]
         read = {key for part in parts for key in part.columns}
         self._unread = [name for key, name in wanted.met.items() if key and key not in read]
@@ -246,6 +255,7 @@ class Table(EncodedDataModule):
             if (key := column_key(self.client_column)) not in part.columns:
                 part.columns[key] = Column.of_values(str(self.client_column), [""] * len(part))
                 self._ownerless.add(position)
+        parts = with_all_columns(parts) if self._own_columns else parts
         return Sheet.join(parts), [Column.join(list(filter(None, own))) for own in ignored if all(own)]
 
     def _splits(self, values: Values) -> np.ndarray:
@@ -297,6 +307,8 @@ class Table(EncodedDataModule):
             scored = ((split, *own) for split in ("val", "test") for own in getattr(self.clients, split).items())
             self._scored_groups = {(split, client): self._groups.of(own) for split, client, own in scored if len(own)}
         super().fit_preprocessing()
+        if isinstance(self.encoder, OwnColumnsEncoder):
+            self._rule = self.encoder.encode_each(self._rule, filter(None, (self.clients, self.newcomers)))
 
     def preprocessing(self) -> dict[str, Any]:
         described = super().preprocessing()

@@ -38,6 +38,11 @@ class NewRows(NamedTuple):
 
 def read_table_input(rule: Rule, reader: Mapping[str, Any], request: Request) -> NewInput:
     """Read and encode the rows of ``request`` by the training data's ``rule``."""
+    if "own_columns" in rule:
+        client = request.client or (request.known[0] if len(request.known) == 1 else None)
+        if client not in rule["own_columns"]:
+            raise ValueError(f"Each client has its own columns. Give `--client`, such as {list(request.known[:5])}.")
+        rule = rule | {"columns": rule["own_columns"][client]}
     items = rule["columns"]
     missing = request.options.get("missing_values", reader.get("missing_values", ()))
     exact = [item["name"] for item in items if item.get("exact")]

@@ -106,6 +106,7 @@ def _render(template: str, page: Path, paper: Paper, **values: Any) -> None:
 def _write_cell(table: Table, images: dict[str, str], page: Path) -> None:
     results = table.results
     runs = [run for entry in results.entries for run in entry.runs]
+    members = dict.fromkeys(row["member"] for run in runs for row in run.clients.values() if "member" in row)
     _render(
         "report",
         page,
@@ -117,6 +118,7 @@ def _write_cell(table: Table, images: dict[str, str], page: Path) -> None:
         facts=list(_facts(results, runs)),
         findings=list(findings(results, table.unit)),
         clients=_client_table(results, table.unit),
+        members={name: results.score.replace("/personal/", f"/member_{name}/") for name in members},
         settings=list(_settings(results)),
         clusters=[
             {"name": name, "seed": run.seed, "figure": _cluster_figure(number), "members": clusters_of(run)}

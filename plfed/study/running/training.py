@@ -54,11 +54,12 @@ class BestRound(ModelCheckpoint):
 class _MetricCheck(Callback):
     """Refuses a metric that the model does not give, or that cannot choose, as soon as anything has been scored."""
 
-    def __init__(self, design: Design, model: ClientModule, strict: bool, tuned: bool) -> None:
-        self.design, self.model, self.strict, self.chooses = design, model, strict, tuned or design.select == "best"
+    def __init__(self, design: Design, strict: bool, tuned: bool) -> None:
+        self.design, self.strict, self.chooses = design, strict, tuned or design.select == "best"
 
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
-        asked, configured = self.design.metrics, list(named_metrics(self.model.configure_metrics()))
+        module = trainer.client_models().simulation.model.module
+        asked, configured = self.design.metrics, list(named_metrics(module.configure_metrics()))
         split = "val" if scored_metrics([metrics], "val") else "test"
         known, name = scored_metrics([metrics], split), first_metric(asked, [metrics], split)
         if known and self.strict and (self.chooses or split == "test"):
@@ -96,7 +97,7 @@ class RunTrainer:
     def __call__(self, trial: Trial, home: Path) -> None:
         model, data, algorithm, trainer = self._parts(trial, home)
         trainer.enable_progress_bar &= sys.stderr.isatty() and multiprocessing.parent_process() is None
-        check, best = _MetricCheck(self.design, model, self.checks_metrics, bool(trial.setting)), BestRound(self.design)
+        check, best = _MetricCheck(self.design, self.checks_metrics, bool(trial.setting)), BestRound(self.design)
         if self.design.select == "best":
             trainer.callbacks = [*(own for own in trainer.callbacks if not isinstance(own, ModelCheckpoint)), best]
         trainer.callbacks = [check, *[_TestCurve(trainer, data)] * (self.design.target is not None), *trainer.callbacks]

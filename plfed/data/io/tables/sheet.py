@@ -157,7 +157,7 @@ class Sheet:
                 if names := [column.name for key, column in has.columns.items() if key not in lacks.columns]:
                     raise ValueError(
                         f"{lacks.name} lacks the columns {names}, which {has.name} has. Add them, or list them in "
-                        "`ignore_columns`."
+                        "`ignore_columns`. A Table with `columns: own` lets each client keep its own."
                     )
         return Sheet(
             {key: Column.join([part.columns[key] for part in parts]) for key in first.columns},
