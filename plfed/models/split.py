@@ -68,7 +68,7 @@ class SplitModel(WrappedModel):
         regression: Whether targets are numbers, scored by squared error, rather than classes.
     """
 
-    _watches_head = True
+    _watches_head = _follows_modes = True
 
     def __init__(
         self,
@@ -109,6 +109,11 @@ class SplitModel(WrappedModel):
         if isinstance(inputs, Mapping | tuple) and not _takes_one_argument(self.network.forward):
             return self._read_output(self.network(**inputs) if isinstance(inputs, Mapping) else self.network(*inputs))
         return self._read_output(self.network(inputs))
+
+    @property
+    def keeps_lightnings_modes(self) -> bool:
+        """Whether frozen layers run in training mode, as a momentum encoder does in Lightning."""
+        return self._follows_modes and is_lightning_module(self.network) and not self.freeze_body
 
     def _read_output(self, output: Any) -> Any:
         return logits_of(output) if self._wraps_transformers else output

@@ -57,6 +57,7 @@ CHANGED = (
     Changed("SupervisedModel", "_reads_label_rows", was=False, now=True, revision=1),
     Changed("Table HuggingFace Sent140", "_rules", was=2, now=3, revision=2),
     Changed("SplitModel", "_watches_head", was=False, now=True, revision=2),
+    Changed("SplitModel", "_follows_modes", was=False, now=True, revision=2),
     Changed("FedBN", "refresh_statistics", was=None, now=True, revision=2),
     Changed("Local", "everyone", was=None, now=True, revision=2),
     Changed("FedAMP", "lam", was=0.1, now=0.01, revision=2),

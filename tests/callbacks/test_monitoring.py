@@ -1,5 +1,4 @@
 import pytest
-from lightning.pytorch import callbacks as lightning_callbacks
 from torchmetrics import MeanMetric
 
 from plfed.algorithms import FedAvg
@@ -112,7 +111,7 @@ def test_what_cannot_be_monitored_is_refused():
         fit(FedAvg(), callbacks=ModelCheckpoint(), enable_checkpointing=False)
     with pytest.raises(ValueError, match=r"no score 'val/acuracy'.*val/personal/accuracy"):
         fit(FedAvg(), callbacks=EarlyStopping("val/acuracy"))
-    with pytest.raises(TypeError, match="not a plfed callback"):
-        fit(FedAvg(), callbacks=lightning_callbacks.EarlyStopping("loss"))
+    with pytest.raises(TypeError, match="not a callback"):
+        fit(FedAvg(), callbacks=print)
     with pytest.raises(TypeError, match="on_round_ends"):
         type("Misspelt", (Callback,), {"on_round_ends": lambda *_: None})

@@ -1,7 +1,9 @@
 """LightningModules that keep state outside their weights, or that optimize by themselves."""
 
 import math
+from collections import namedtuple
 from copy import deepcopy
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -28,6 +30,7 @@ class ScoresWithAnAverage(Plain):
 class MomentumEncoder(Plain):
     def __init__(self):
         super().__init__()
+        self.encoder.extend([nn.BatchNorm1d(8), nn.Dropout(0.2)])
         self.teacher = deepcopy(self.encoder).requires_grad_(False)
 
     def training_step(self, batch, batch_idx):
@@ -72,6 +75,21 @@ class RunningNumber(Plain):
     def training_step(self, batch, batch_idx):
         self.level = 0.9 * self.level + 0.1 * batch[0].mean().item()
         return super().training_step((batch[0] - self.level, batch[1]), batch_idx)
+
+
+@dataclass(slots=True)
+class Tally:
+    total: float = 0.0
+
+
+class KeepsSlots(Plain):
+    def __init__(self):
+        super().__init__()
+        self.tally = Tally()
+
+    def training_step(self, batch, batch_idx):
+        self.tally.total += batch[0].mean().item() / 10
+        return super().training_step((batch[0] - self.tally.total, batch[1]), batch_idx)
 
 
 class StateFromALaterRound(Plain):
@@ -155,6 +173,13 @@ class StartsFromItsData(Plain):
 
     def forward(self, x):
         return super().forward(x - self.centre)
+
+
+class CachesAClass(Plain):
+    def compute_loss(self, batch):
+        if not hasattr(self, "output"):
+            self.output = namedtuple("Output", "logits")
+        return F.cross_entropy(self.output(self(batch[0])).logits, batch[1])
 
 
 class PrunesAtTheEnd(Plain):

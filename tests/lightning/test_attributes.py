@@ -1,6 +1,7 @@
 """A client's plain attributes: how they are stored, what the pool sees of them, and what an export holds."""
 
 import base64
+import itertools
 import math
 import random
 import threading
@@ -107,6 +108,12 @@ def test_what_only_a_pickle_could_store_is_refused_by_name(make, kind):
 
     with pytest.raises(TypeError, match=f"`self.extra`, which holds a {kind}"):
         fit(Keeps(), data(), Local())
+
+
+def test_an_iterator_is_refused_by_name():
+    (module := corpus.Plain()).steps = itertools.count()
+    with pytest.raises(TypeError, match=r"`self.steps` is an iterator"):
+        fit(module, data(), Local())
 
 
 class ReportsWhatItTrainedOn(corpus.Plain):

@@ -37,7 +37,8 @@ def untrained(model, sites, algorithm=FedAvg, eval_batch_size=4, collate_fn=None
 def scored(trainer, kind="personal"):
     """The summary and each client's row of ``clients.csv``, by the scores' short names."""
     prefix, overall = f"test/{kind}/", trainer.test(verbose=False)
-    with (trainer.run_dir / "clients.csv").open() as file:
+    others = sorted(trainer.run_dir.glob("scores/*-other-*"))  # Where scores go that differ from the stored ones.
+    with ([trainer.run_dir, *others][-1] / "clients.csv").open() as file:
         rows = {row["client"]: short(row, prefix) for row in csv.DictReader(file)}
     return short(overall, prefix), rows
 

@@ -70,7 +70,6 @@ def test_each_client_and_the_pool_are_scored_as_lightning_scores_their_samples(n
     sites = {client: reference.samples(size, size) for client, size in (("a", 12), ("b", 8), ("c", 4))}
     trainer = untrained(model, sites, Local, collate_fn=reference.collate_fn)
     trainer.test(verbose=False)
-    (trainer.run_dir / "summary.json").unlink()  # Scores that differ from the stored ones would go to another folder.
     overall, rows = scored(trainer)
     for client, dataset in (sites | {"pool": ConcatDataset(sites.values())}).items():
         module = make(name, wrapped=True)[0]

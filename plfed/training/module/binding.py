@@ -4,6 +4,7 @@ import operator
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from io import IOBase
 from itertools import accumulate
 from typing import Any
 
@@ -94,6 +95,9 @@ class BoundModule(ModuleTensors):
                 restore.callback((before := self.snapshot()).restore)
                 before.apply(changes)
             self.given = self.snapshot()
+            for path, own in self.given.objects.items() if self.rounds.running else ():
+                if isinstance(own, Iterator) and not isinstance(own, IOBase):
+                    raise TypeError(f"`{label(path)}` is an iterator, which clients cannot each have. Keep an index.")
             self.may_change = self.has_own_code or len(self.given.objects) > 1
             held = [*self._layers, *(own for own in self.given.objects.values() if isinstance(own, nn.Module))]
             found = (own for layer in held for own in _metrics_in(layer))

@@ -44,7 +44,8 @@ class Modes:
         if self._current is part:
             return
         self._module.train()
-        frozen = {inner for layer in self._layout.frozen_layers for inner in layer.modules()} | self._outside(part)
+        idle = () if getattr(self._module, "keeps_lightnings_modes", False) else self._layout.frozen_layers
+        frozen = {inner for layer in idle for inner in layer.modules()} | self._outside(part)
         statistics = {
             slot.layer for slot in self._layout.slots.values() if slot.kind == "buffer" and slot.name not in part.names
         }

@@ -2,7 +2,7 @@
 
 import operator
 import random
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, partial
 from itertools import chain
@@ -206,13 +206,32 @@ def label(path: str, key: Any = WHOLE) -> str:
     return ".".join(names_of(path, key)).replace("self.network.", "self.", 1)
 
 
-def _entries(value: Any) -> dict[Any, Any] | None:
+def _entries(value: Any) -> Any:
     if isinstance(value, dict):
         return value
     is_library = package_of(value) in _LIBRARIES and not (isinstance(value, nn.Module) and package_of(value) == "plfed")
     is_data = hasattr(type(value), "train_dataloader") and not isinstance(value, nn.Module)
-    entries = None if isinstance(value, _OPAQUE) or is_library or is_data else getattr(value, "__dict__", None)
-    return entries if isinstance(entries, dict) else None
+    if isinstance(value, (*_OPAQUE, PurePath)) or is_library or is_data:
+        return None
+    return _Slots(value) if getattr(value, "__slots__", ()) else getattr(value, "__dict__", None)
+
+
+class _Slots(UserDict[str, Any]):
+    """The attributes of an object with ``__slots__``, as its ``__dict__`` would give them."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        state: Any = object.__getstate__(self._owner)
+        return (state[0] or {}) | state[1] if isinstance(state, tuple) else state or {}
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        object.__setattr__(self._owner, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        object.__delattr__(self._owner, key)
 
 
 def _is_writable(array: np.ndarray) -> bool:

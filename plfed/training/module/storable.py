@@ -53,6 +53,8 @@ def encode(changes: Changes, snapshot: Snapshot) -> dict[str, Tensor]:
     """The ``changes`` since ``snapshot``. Whatever was there already is stored as its path."""
     codec, entries = _Codec(snapshot), []
     for (path, key), value in changes.items():
+        if isinstance(value, type) and not is_storable(value, snapshot):
+            continue  # A class that is made on first use, and so will be made again.
         try:
             entries.append((path, codec.write(key), codec.write(value)))
         except Unstorable as error:
