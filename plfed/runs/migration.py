@@ -8,6 +8,7 @@ import inspect
 import json
 import pkgutil
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,12 +94,13 @@ class Migration:
     @classmethod
     def of_new_run(cls, folder: Path | None, seed: int) -> "Migration":
         """A run that joins a stored study is trained as the others were, but is refused whatever any new run is."""
-        for study in folder.absolute().parents[:5] if folder else ():
-            manifest = json.loads(file.read_bytes()) if (file := study / "study.json").is_file() else {}
-            if folder and any(study / run["folder"] == folder.absolute() for run in manifest.get("runs", ())):
-                migration = cls(revision_of_study(manifest), seed)
-                migration._rows = [row for row in migration._rows if row.setting != "_refuses_idle_settings"]
-                return migration
+        for study in folder.absolute().parents if folder else ():
+            with suppress(OSError, ValueError, KeyError, TypeError):  # There is none, or it is another program's.
+                manifest = json.loads((study / "study.json").read_bytes())
+                if folder and any(study / run["folder"] == folder.absolute() for run in manifest["runs"]):
+                    migration = cls(revision_of_study(manifest), seed)
+                    migration._rows = [row for row in migration._rows if row.setting != "_refuses_idle_settings"]
+                    return migration
         return cls()
 
     def arguments(self, value: Any, stored: Any, kind: str | None = None) -> Any:

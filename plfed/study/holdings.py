@@ -15,9 +15,10 @@ CLASSES = "classes.csv"
 
 def write_class_counts(data: FederatedDataModule, folder: Path) -> None:
     """Write the file, if the targets are classes that can be counted without loading every input."""
-    datasets, read = data.clients.train, TargetReader(data.collate_fn)
+    datasets, read = data.clients.train, data.target_reader()
     if isinstance(data, PartitionedDataModule):
         cheap = hasattr(data, "samples") and data.samples[0].labels is not None
+        read = TargetReader(data.collate_fn)  # The source's own labels, for which no image is decoded.
     else:
         rows = [tensor_rows(dataset) for dataset in datasets.values()]
         cheap = data.collate_fn is None and all(own and own.keys is None and len(own.columns) > 1 for own in rows)

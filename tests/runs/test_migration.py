@@ -84,3 +84,12 @@ def test_a_run_that_joins_a_stored_study_takes_its_former_behaviour(monkeypatch)
         Path(name, "FedPer/seed-1/clients.csv").read_text() for name in ("whole", "extended", "new")
     )
     assert extended == whole != new
+
+
+@pytest.mark.parametrize("foreign", ["[1]", "{", '{"runs": [3]}'])
+def test_a_run_finds_its_study_at_any_depth_and_passes_over_other_programs_files(foreign):
+    run = "FedAvg/a=1/b=2/seed-0/fold-1/trial-1"
+    Path("s/FedAvg/a=1").mkdir(parents=True)
+    Path("s/FedAvg/a=1/study.json").write_text(foreign)
+    Path("s/study.json").write_text(json.dumps({"format_version": 2, "runs": [{"folder": run}]}))
+    assert migration.Migration.of_new_run(Path("s", run), 0).revision == 1

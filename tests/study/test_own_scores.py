@@ -100,7 +100,8 @@ def test_folds_of_one_sample_give_a_verdict_and_a_single_sample_says_why_not(no_
     assert residuals.sum() ** 2 / (residuals**2).sum() == pytest.approx(1.959964**2, rel=1e-3)
 
 
-def test_the_copies_of_a_sample_in_one_group_do_not_narrow_its_interval():
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+def test_the_copies_of_a_sample_in_one_group_do_not_narrow_its_interval(metric):
     def interval(copies):
         lines = [
             f"{site},{site}{split}{n},{split},{n},{'yes' if (n > 5) == (site == 'a') else 'no'}\n"
@@ -109,10 +110,31 @@ def test_the_copies_of_a_sample_in_one_group_do_not_narrow_its_interval():
         ]
         Path("visits.csv").write_text("site,patient,split,age,outcome\n" + "".join(lines))
         data = Table("visits.csv", "outcome", "site", split_column="split", group_column="patient")
-        study = compare(Linear, data, [Local(), FedAvg()], 0, str(copies), metric="loss", **QUIET)
+        study = compare(Linear, data, [Local(), FedAvg()], 0, str(copies), metric=metric, **QUIET)
         return study.clients.query("algorithm == 'FedAvg'")[["gain_low", "gain_high"]].to_numpy()
 
     assert interval(5) == pytest.approx(interval(1), rel=1e-4)
+
+
+class Middle(Linear):
+    def split_batch(self, batch):
+        return batch[0], batch[1]
+
+
+def test_the_commonest_class_and_the_protocol_follow_the_data_that_was_used():
+    """The label is a sample's second part, one site only tests, and the validation data is the user's own."""
+
+    def site(ones, size=8):
+        return TensorDataset(torch.rand(size, 2), (torch.arange(size) < ones).long(), torch.arange(size) % 2)
+
+    train, val = {"a": site(7), "b": site(3)}, {"a": site(1, 3), "b": site(1, 2)}
+    data = FederatedDataModule.from_clients(train, val, {"a": site(6), "b": site(1), "outside": site(3)})
+    clients = compare(Middle, data, [FedAvg()], 0, "s", select="best", **QUIET).clients
+    assert dict(zip(clients["client"], clients["trivial"], strict=True)) == {"a": 6 / 8, "b": 7 / 8, "outside": 3 / 8}
+    assert Path("s/FedAvg/seed-0/classes.csv").read_text().split()[1:] == ["a,0,1", "a,1,7", "b,0,5", "b,1,3"]
+    protocol = Path("s/paper.md").read_text()
+    assert "on 2 clients" in protocol
+    assert "trained on 16 samples, kept 5 more for validation, and were scored on 24 test samples" in protocol
 
 
 DRAFT = """

@@ -84,6 +84,7 @@ class Gains:
         ours, theirs = (pd.Series(own.by_client(self._score), dtype=float) for own in (run, other))
         clients = (self._sign * (ours - theirs.reindex(ours.index))).dropna().to_frame("gain")
         clients["samples"] = pd.Series(run.samples, dtype=float).reindex(clients.index)
+        clients["units"] = pd.Series(run.assessment.get("units", run.samples), dtype=float).reindex(clients.index)
         first, second = run.terms(self._metric), other.terms(self._metric)
         if first is None or second is None:
             return clients.assign(**dict.fromkeys(_SUMS, np.nan))
@@ -94,8 +95,8 @@ class Gains:
         return clients.join(pd.DataFrame(sums, ids, _SUMS))
 
     def _with_ends(self, clients: pd.DataFrame) -> pd.DataFrame:
-        gain, samples = clients["gain"].to_numpy(), clients["samples"].to_numpy()
-        ends = paired_interval(gain, clients[_SUMS].to_numpy(), samples, self._metric in COUNTED)
+        gain, units = clients["gain"].to_numpy(), clients["units"].to_numpy()
+        ends = paired_interval(gain, clients[_SUMS].to_numpy(), units, self._metric in COUNTED)
         low, high = (ends.clip(-1, 1) if self._metric in SHARES else ends).T
         return clients.assign(gain_low=low, gain_high=high, verdict=verdicts(low, high))
 
@@ -107,7 +108,7 @@ def _data(run: Record) -> tuple[object, ...]:
 def _weighted(rows: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
     """The weighted mean gain of the rows that share an index, with the sums for its interval."""
     share = (weights / weights.groupby(level=0, sort=False).transform("sum")).to_numpy()
-    scaled = rows[_SUMS].mul(share**2, axis=0).assign(gain=rows["gain"] * share, samples=rows["samples"])
+    scaled = rows[_SUMS].mul(share**2, axis=0).assign(gain=rows["gain"] * share, **rows[["samples", "units"]])
     groups = scaled.groupby(level=0, sort=False)
     return groups.sum().where(groups.count().eq(groups.size(), axis=0))
 

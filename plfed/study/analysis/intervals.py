@@ -42,7 +42,7 @@ def paired_interval(gain: np.ndarray, sums: np.ndarray, samples: np.ndarray, cou
     Args:
         gain: Each client's gain.
         sums: Its :func:`paired_sums`.
-        samples: Its number of test samples.
+        samples: Its number of test samples, or of their groups.
         counted: Whether a sample is right or wrong. One win and one loss are then added to the variance, as a few
             samples on which two models agree do not show that they always do.
     """

@@ -15,7 +15,7 @@ from plfed.study.analysis.gains import Gains
 from plfed.study.analysis.intervals import Estimate
 from plfed.study.analysis.records import Record, RunRecord
 from plfed.study.analysis.selection import Entry, choose, read_candidates
-from plfed.study.configs import class_of, value_of
+from plfed.study.configs import Config, class_of, value_of
 from plfed.study.criteria import (
     UnknownMetric,
     check_metrics,
@@ -58,7 +58,7 @@ def read_cells(
     shown = listed_metrics(metric)
     design = replace(design, mode=design.mode if shown else mode or design.mode)
     design = replace(design, target=design.target if target is None and not shown else target)
-    for run in (part for _, entries in found for entry in entries for own in entry.runs for part in own.parts):
+    for run in (part for _, entries in found for entry in entries for part in entry.parts):
         run.orient(design.metrics, design.mode)
         run.orient(shown, mode if shown else None)
     return [Results(folder, design, cell, entries, shown or design.metrics) for cell, entries in found]
@@ -71,6 +71,7 @@ class Results:
         cell: The value of each varied key.
         candidates: Every setting of every algorithm.
         entries: Each algorithm at its chosen setting.
+        runs: Their runs.
         metrics: The metrics of the table. The first is ``metric``, which gains and figures are in.
         score: The full name of that metric's pooled score, such as ``test/personal/accuracy``.
         headline: The score that leads: ``score``, or its client mean where pooling misleads.
@@ -87,6 +88,7 @@ class Results:
         self.folds = max((entry.place[1] or 0 for entry in candidates if entry.place), default=0)
         self._summaries = summaries = [run.summary for entry in self.candidates for run in entry.runs]
         self.split = "test" if scored_metrics(summaries, "test") or not scored_metrics(summaries, "val") else "val"
+        self.split_name = "test" if self.split == "test" else "validation"
         check_metrics(shown, known := scored_metrics(summaries, self.split))
         others = [name for name in known if name != "loss"][:_MOST_METRICS] if len(shown) < 2 else []
         shown = [first_metric(shown, summaries, self.split), *(named_in(known, name) or name for name in shown[1:])]
@@ -101,6 +103,7 @@ class Results:
             if not self.direction(name):
                 raise UnknownMetric(unknown_direction(name))
         self.entries = choose(self.candidates, self.criterion, self.direction(self.criterion))
+        self.runs = [run for entry in self.entries for run in entry.runs]
         local = (entry for entry in self.entries if entry.runs and entry.runs[0].algorithm == "Local")
         least_noisy = max(local, key=lambda entry: entry.runs[0].summary.get("epsilon") or math.inf, default=None)
         self.baseline = next((entry for entry in self.entries if entry.name == design.baseline), least_noisy)
@@ -137,6 +140,12 @@ class Results:
         compared = [gains for entry in self.entries if (gains := self.gains(entry))]
         return bool(compared) and all(gains.has_intervals for gains in compared)
 
+    @property
+    def has_same_data(self) -> bool:
+        """Whether the runs of each seed saw the same training data."""
+        partitions = {(run.seed, run.summary.get("fingerprint")) for run in self.runs}
+        return len(partitions) == len({seed for seed, _ in partitions})
+
     def lead(self, best: Entry, other: Entry, name: str) -> tuple[Estimate | None, tuple[float, float] | None]:
         """How far ``best`` is ahead in the score ``name``: over their shared seeds, and over the test samples."""
         theirs = {run.seed: run.summary[name] for run in other.runs}
@@ -155,11 +164,10 @@ class Results:
     @cached_property
     def curve(self) -> str | None:
         """The column of ``metrics.csv`` to draw: a score if the runs were scored as they went, or else their loss."""
-        runs = [run for entry in self.entries for run in entry.runs]
         validated = leading(first_metric([self.metric], self._summaries, "val"))
         for name in (f"val/personal/{validated}", f"test/personal/{leading(self.metric)}", "train/loss"):
             whole = name.startswith("test/")  # The last rounds alone are no learning curve.
-            known = [np.isfinite(run.by_round(name)) for run in runs]
+            known = [np.isfinite(run.by_round(name)) for run in self.runs]
             if any(own.any() and (own.all() or not whole) for own in known):
                 return name
         return None
@@ -194,23 +202,24 @@ class Results:
         return rivals[0].space or {key: list(own.values()) for key, own in values.items()}
 
     @cached_property
+    def configs(self) -> list[Config]:
+        """The config of each entry's first run."""
+        configs = (saved_config(entry.runs[0].folder) for entry in self.entries if entry.runs)
+        return [config if isinstance(config, dict) else {} for config in configs]
+
+    @cached_property
     def data_name(self) -> str | None:
         """The file or the class that the data came from."""
-        config = next((saved_config(entry.runs[0].folder) for entry in self.entries if entry.runs), None)
-        if (
-            not isinstance(config, dict)
-            or not isinstance(config.get("data"), dict)
-            or "class_path" not in config["data"]
-        ):
+        config = next(iter(self.configs), {})
+        if not isinstance(config.get("data"), dict) or "class_path" not in config["data"]:
             return None
         name = Path(path).name if (path := value_of(config, "data.path")) else class_of(config, "data")
         return None if name == "FederatedDataModule" else name
 
-    @cached_property
+    @property
     def compresses(self) -> bool:
         """Whether any algorithm's uploads are compressed. Downloads never are, and would hide the saving."""
-        configs = (saved_config(entry.runs[0].folder) for entry in self.entries if entry.runs)
-        return any(value_of(config or {}, "trainer.compression") for config in configs)
+        return any(value_of(config, "trainer.compression") for config in self.configs)
 
     def is_chosen(self, candidate: Entry) -> bool:
         return any(candidate is entry or candidate in entry.chosen for entry in self.entries)

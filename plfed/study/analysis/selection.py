@@ -35,6 +35,11 @@ class Entry:
     chosen: list["Entry"] = field(default_factory=list)
 
     @property
+    def parts(self) -> list[RunRecord]:
+        """Its runs fold by fold."""
+        return [part for run in self.runs for part in run.parts]
+
+    @property
     def gaps(self) -> list[str]:
         """What became of the seeds that do not count, such as ``1 diverged``."""
         words = ["diverged" if error.startswith(DIVERGED) else "failed" for error in self.failures.values()]

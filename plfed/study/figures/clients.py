@@ -7,7 +7,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from plfed.study.analysis.records import Record
-from plfed.study.figures.style import NEUTRAL, WIDTH, Figure, colours_for, jitter
+from plfed.study.figures.style import NEUTRAL, WIDTH, Figure, colours_for, evenly, jitter
 from plfed.study.holdings import read_class_counts
 from plfed.study.units import Unit, printable
 
@@ -18,7 +18,7 @@ _MAX_COLUMNS, _MAX_CLASSES, _MAX_NAMED, MAX_CLUSTERS = 250, 100, 40, 12
 
 def draw_partition(run: Record) -> Figure | None:
     """Each client's training samples and, if they are known, its classes. Of many, an even selection is drawn."""
-    if not (sizes := run.by_client("train_samples")):
+    if not (sizes := {client: size for client, size in run.by_client("train_samples").items() if size}):
         return None
     classes, counts = read_class_counts(run.folder)
     totals: Counter[str] = Counter()
@@ -33,7 +33,7 @@ def draw_partition(run: Record) -> Figure | None:
         clients.sort(key=lambda client: tops.get(client, []))
     elif classes:
         clients = list(sizes)
-    shown = [clients[i] for i in np.linspace(0, len(clients) - 1, min(len(clients), _MAX_COLUMNS)).round().astype(int)]
+    shown = [clients[i] for i in evenly(len(clients), _MAX_COLUMNS)]
 
     height = min(0.5 + 0.2 * len(classes), 3.4)
     figure = Figure(figsize=(WIDTH, 2.3 + height * bool(classes)))

@@ -12,7 +12,7 @@ from plfed.study.analysis.intervals import Estimate
 from plfed.study.analysis.records import stacked
 from plfed.study.analysis.results import Results
 from plfed.study.analysis.selection import Entry
-from plfed.study.figures.style import BAD, INK, MUTED, WIDTH, Figure, jitter
+from plfed.study.figures.style import BAD, INK, MUTED, WIDTH, Figure, evenly, jitter
 from plfed.study.units import Unit, byte_size, metric_title, printable
 
 _MAX_BUBBLES, _MAX_DOTS, _MAX_POINTS = 25, 150, 1000
@@ -23,8 +23,7 @@ class Plotter:
 
     def __init__(self, results: Results, unit: Unit, colours: Mapping[str, str]) -> None:
         self.results, self.unit, self.colours, self.entries = results, unit, colours, results.scored
-        split = "Test" if results.split == "test" else "Validation"
-        self.label = unit.label(f"{split} {metric_title(results.metric)}")
+        self.label = unit.label(f"{results.split_name.title()} {metric_title(results.metric)}")
 
     def scores(self) -> Figure | None:
         """The leading score and the worst tenth's, with their intervals and a small dot for each seed."""
@@ -74,16 +73,14 @@ class Plotter:
         """Each algorithm's score against the ``rounds``, ``seconds`` or ``bytes`` so far. A band spans the seeds."""
         name, target = self.results.curve or "", self.results.design.target
         split, metric = name.partition("/")[0], name.rpartition("/")[2].removesuffix("_mean")
-        unit, sent = (
-            Unit() if split == "train" else self.unit,
-            ["bytes_up", *["bytes_down"] * (not self.results.compresses)],
-        )
+        unit = Unit() if split == "train" else self.unit
+        sent = ["bytes_up"] if self.results.compresses else ["bytes_up", "bytes_down"]
         drawn: set[bytes] = set()
         for entry in (entry for entry in self.results.entries if entry.runs):
             values = stacked([run.by_round(name) for run in entry.runs]) * unit.scale
             if not (known := np.flatnonzero(np.isfinite(values).all(0))).size:
                 continue
-            known = known[np.unique(np.linspace(0, len(known) - 1, _MAX_POINTS).round().astype(int))]
+            known = known[evenly(len(known), _MAX_POINTS)]
             values, colour, x = values[:, known], self.colours[entry.name], known + 1
             style = (0, (2, 2.5)) if values.round(5).tobytes() in drawn else "-"  # So as not to hide an equal curve.
             drawn.add(values.round(5).tobytes())
@@ -98,10 +95,8 @@ class Plotter:
         if target is not None and split != "train":
             axes.axhline(target * unit.scale, color=INK, ls=(0, (1, 2)), lw=0.9)
         words = {"train": "Training", "val": "Validation", "test": "Test", "rounds": "Round"}
-        words |= {
-            "seconds": "Seconds of training",
-            "bytes": "Bytes sent, up and down" if sent[1:] else "Bytes uploaded",
-        }
+        words["seconds"] = "Seconds of training"
+        words["bytes"] = "Bytes sent, up and down" if sent[1:] else "Bytes uploaded"
         axes.set(xlabel=words[cost], ylabel=unit.label(f"{words[split]} {metric_title(metric)}"))
         if cost == "rounds":
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
@@ -202,8 +197,7 @@ def short_name(entry: Entry) -> str:
 
 def _in_order(values: np.ndarray, sign: int) -> tuple[np.ndarray, np.ndarray]:
     """The edges of equal shares of the clients, and their values from the worst. Many are thinned, keeping the ends."""
-    ordered = np.sort(values)[::sign]
-    ordered = ordered[np.linspace(0, len(ordered) - 1, min(len(ordered), _MAX_POINTS)).round().astype(int)]
+    ordered = np.sort(values)[::sign][evenly(len(values), _MAX_POINTS)]
     return np.linspace(0, 1, len(ordered) + 1), ordered
 
 

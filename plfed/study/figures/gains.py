@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from plfed.study.analysis.gains import Gains
 from plfed.study.analysis.results import Results
 from plfed.study.figures.comparisons import short_name
-from plfed.study.figures.style import BAD, GOOD, INK, MUTED, NEUTRAL, WIDTH, Figure
+from plfed.study.figures.style import BAD, GOOD, INK, MUTED, NEUTRAL, WIDTH, Figure, evenly
 from plfed.study.units import Unit, printable
 
 MAX_NAMED, _MAX_BARS = 20, 1000
@@ -69,7 +69,7 @@ def _by_name(axes: Any, clients: pd.DataFrame, unit: Unit) -> None:
 def _in_order(axes: Any, gains: Gains, unit: Unit) -> None:
     """A bar for each client and seed. Of many, an even selection is drawn, which keeps both ends."""
     clients = pd.concat(gains.seeds.values()).sort_values(["gain", "gain_low"])
-    shown = clients.iloc[np.linspace(0, len(clients) - 1, min(len(clients), _MAX_BARS)).round().astype(int)]
+    shown = clients.iloc[evenly(len(clients), _MAX_BARS)]
     edges, heights = np.linspace(0, 1, len(shown) + 1), shown["gain"].to_numpy() * unit.scale
     for verdict, colour in _COLOURS.items():
         own = np.where(shown["verdict"] == verdict, heights, 0)

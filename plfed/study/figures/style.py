@@ -90,6 +90,11 @@ def jitter(count: int) -> np.ndarray:
     return (np.arange(count) * 0.618 % 1 - 0.5) * 0.5
 
 
+def evenly(count: int, most: int) -> np.ndarray:
+    """At most ``most`` evenly spaced positions among ``count``, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
 def save(figure: PlainFigure, stem: Path) -> bytes:
     """Write the figure as PNG and PDF, and return the PNG."""
     figure.savefig(image := io.BytesIO(), format="png", dpi=200)

@@ -34,7 +34,7 @@ def caveats(results: Results) -> list[str]:
 
 def passes_of(entry: Entry) -> float:
     """The mean number of passes over the training data, or NaN."""
-    return statistics.fmean([part.passes for run in entry.runs for part in run.parts] or [math.nan])
+    return statistics.fmean([part.passes for part in entry.parts] or [math.nan])
 
 
 def _missing_runs(results: Results) -> Iterator[str]:
@@ -54,8 +54,7 @@ def _missing_runs(results: Results) -> Iterator[str]:
 
 
 def _other_data(results: Results) -> Iterator[str]:
-    partitions = {(run.seed, run.summary.get("fingerprint")) for entry in results.entries for run in entry.runs}
-    if len(partitions) > len({seed for seed, _ in partitions}):
+    if not results.has_same_data:
         yield "Runs with the same seed saw different data, so their scores are not comparable."
 
 
@@ -75,7 +74,7 @@ def _sampled_local(results: Results) -> Iterator[str]:
 def _no_intervals(results: Results) -> Iterator[str]:
     if results.has_verdicts or not any(results.gains(entry) for entry in results.entries):
         return
-    parts = [part for entry in results.entries for run in entry.runs for part in run.parts]
+    parts = [part for entry in results.entries for part in entry.parts]
     if not results.is_study:
         cause = "Only `plfed compare` keeps each test sample's result."
     elif not all(part.assessment for part in parts):
@@ -88,14 +87,14 @@ def _no_intervals(results: Results) -> Iterator[str]:
 
 def _exploded(results: Results) -> Iterator[str]:
     """A loss far above that of knowing nothing: an even guess among the classes, or else the first round's."""
-    parts = [part for entry in results.entries for run in entry.runs for part in run.parts]
+    parts = [part for entry in results.entries for part in entry.parts]
     first = [loss for part in parts for loss in part.by_round("train/loss")[:1] if loss > 0]
     classes = max((part.assessment.get("classes") or 0 for part in parts), default=0)
     untrained = max(math.log(classes or 1), min(first, default=0))
     untrained = math.log(classes) if classes and untrained > _EXPLODED * math.log(classes) else untrained
     for entry in results.entries if untrained else ():
         worst: dict[str, float] = {}
-        for part in (part for run in entry.runs for part in run.parts):
+        for part in entry.parts:
             for client, loss in part.by_client(f"{results.split}/personal/loss").items():
                 if loss > max(_EXPLODED * untrained, worst.get(client, 0)):
                     worst[client] = loss
@@ -112,7 +111,7 @@ def _rising(results: Results) -> Iterator[str]:
     sign = results.direction(results.criterion)
     rising, falling = [], []
     for entry in (entry for entry in results.entries if entry.runs):
-        scored = statistics.fmean(p.summary["round"] / (p.last_round or 1) for run in entry.runs for p in run.parts)
+        scored = statistics.fmean(p.summary["round"] / (p.last_round or 1) for p in entry.parts)
         score, loss = (_curve(entry, name) for name in (results.criterion, "train/loss"))
         if len(score) >= _FEWEST_POINTS:
             rising += [entry.name] * bool(scored > 2 / 3 and _late_rise(sign * score) > _RISE * abs(score[-1]))
@@ -142,9 +141,8 @@ def _late_rise(values: np.ndarray) -> float:
         white = np.r_[table[:1] * math.sqrt(1 - correlation**2), table[1:] - correlation * table[:-1]]
         inverse = np.linalg.inv(white[:, :2].T @ white[:, :2])
         residuals = white[:, 2] - white[:, :2] @ (line := inverse @ white[:, :2].T @ white[:, 2])
-        if line[1] <= stats.t.ppf(0.95, len(late) - 2) * math.sqrt(
-            inverse[1, 1] * residuals @ residuals / (len(late) - 2)
-        ):
+        error = math.sqrt(inverse[1, 1] * residuals @ residuals / (len(late) - 2))
+        if line[1] <= stats.t.ppf(0.95, len(late) - 2) * error:
             return 0.0
     return float(stats.linregress(table[:, 1], late).slope)
 
@@ -219,13 +217,12 @@ def _chosen_over_seeds(results: Results) -> Iterator[str]:
 
 
 def _no_target(results: Results) -> Iterator[str]:
-    runs = [run for entry in results.entries for run in entry.runs]
-    if results.design.target is not None and any(results.to_target(run) is None for run in runs):
+    if results.design.target is not None and any(results.to_target(run) is None for run in results.runs):
         yield "Some runs have no score by round, as they were trained with neither `--target` nor validation data."
 
 
 def _tuned_in_private(results: Results) -> Iterator[str]:
-    summaries = [run.summary for entry in results.entries for run in entry.runs if "privacy" in run.summary]
+    summaries = [run.summary for run in results.runs if "privacy" in run.summary]
     if any(summary.get("noise") != "secret" for summary in summaries):
         yield "The noise of the private runs follows a seed, so it protects nobody from those who know that seed."
     if summaries:

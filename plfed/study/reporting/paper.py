@@ -6,7 +6,6 @@ from functools import cached_property
 
 from plfed.study.analysis.selection import Entry
 from plfed.study.configs import value_of
-from plfed.study.folder import saved_config
 from plfed.study.reporting.caveats import listed
 from plfed.study.reporting.markup import Grid, latex, latex_document, markdown
 from plfed.study.reporting.tables import Table
@@ -20,6 +19,7 @@ class Paper:
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables, self.design = tables, tables[0].results.design
+        self._runs = [run for table in tables for run in table.results.runs]
 
     @cached_property
     def grids(self) -> list[Grid]:
@@ -59,23 +59,20 @@ class Paper:
         """What was done, from the runs' own files."""
         return printable(" ".join([*self._data(), *self._tuning(), *self._gaps(), *self._versions()]))
 
-    @property
-    def _entries(self) -> list[Entry]:
-        return [entry for table in self.tables for entry in table.results.entries]
-
     def _data(self) -> Iterator[str]:
-        if not (runs := [run for entry in self._entries for run in entry.runs]):
+        if not (runs := self._runs):
             return
         results, seeds = self.tables[0].results, sorted({run.seed for run in runs})
-        configs = [saved_config(own.runs[0].folder) or {} for own in self._entries if own.runs]
+        sizes = [[size for size in run.by_client("train_samples").values() if size] for run in runs]
         sources = list(dict.fromkeys(filter(None, (table.results.data_name for table in self.tables))))
         yield (
             f"Each method trained for {_range(part.last_round for run in runs for part in run.parts)} rounds on "
-            f"{_range(len(run.clients) for run in runs)} clients{f' of {listed(sources)}' if sources else ''}, with "
-            f"seed{'s' * (len(seeds) > 1)} {listed(list(map(str, seeds)))}. For each seed, all methods had the same "
-            "clients and splits."
+            f"{_range(map(len, sizes))} clients{f' of {listed(sources)}' if sources else ''}, with "
+            f"seed{'s' * (len(seeds) > 1)} {listed(list(map(str, seeds)))}."
         )
-        partitions = (value_of(config, "data.partition") for config in configs)
+        if all(table.results.has_same_data for table in self.tables):
+            yield "For each seed, all methods had the same clients and splits."
+        partitions = (value_of(config, "data.partition") for own in self.tables for config in own.results.configs)
         if rules := {own["class_path"].rpartition(".")[2] for own in partitions if isinstance(own, dict)}:
             yield f"The partition was {listed(sorted(rules), 'or')}."
         for key, values in self.design.vary.items():
@@ -83,13 +80,13 @@ class Paper:
             yield f"{key} was {listed(list(map(str, values)), 'or')}" + (
                 f", which does not apply to {listed(sorted(kept))}." if kept else "."
             )
-        sizes = f"The clients trained on {_range(sum(run.by_client('train_samples').values()) for run in runs)} samples"
-        shares = [100 * share for config in configs if (share := value_of(config, "data.val_fraction"))]
-        sizes += f", after {_range(shares)}% were set aside for validation" if shares else ""
+        text = f"The clients trained on {_range(map(sum, sizes))} samples"
+        if all(validated := [run.parts[0].assessment.get("val_samples") for run in runs]):
+            text += f", kept {_range(filter(None, validated))} more for validation"
         if all(run.samples for run in runs):
-            sizes += f", and were scored on {_range(sum(run.samples.values()) for run in runs)} "
-            sizes += "test samples" if results.split == "test" else "validation samples"
-        yield sizes + f", by {results.folds}-fold cross-validation within each client" * bool(results.folds) + "."
+            text += f", and were scored on {_range(sum(run.samples.values()) for run in runs)} "
+            text += f"{results.split_name} samples"
+        yield text + f", by {results.folds}-fold cross-validation within each client" * bool(results.folds) + "."
 
     def _tuning(self) -> Iterator[str]:
         results = self.tables[0].results
@@ -126,7 +123,7 @@ class Paper:
             yield f"{failed:,} of the runs diverged or failed; a cell that lacks a seed says so."
 
     def _versions(self) -> Iterator[str]:
-        summaries = [run.summary for entry in self._entries for run in entry.runs]
+        summaries = [run.summary for run in self._runs]
         versions = [
             f"{name} {listed(sorted(found))}"
             for name in ("plfed", "torch", "Lightning", "Python")

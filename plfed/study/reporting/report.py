@@ -69,9 +69,8 @@ def write_page(overview: Overview, page: Path) -> Path:
         _write_cell(table, _saved(_draw_cell(table), figures / f"cell-{number}"), own)
     groups: dict[str, list[str]] = {}
     for name in images:
-        groups.setdefault(kind if (kind := name.partition("-")[0]) in ("rounds", "bytes") else "varied", []).append(
-            name
-        )
+        kind = name.partition("-")[0]
+        groups.setdefault(kind if kind in ("rounds", "bytes") else "varied", []).append(name)
     found = {"pages": [own.name for own in pages], "groups": groups, "images": images, "notes": overview.notes}
     _render("overview", page, overview.paper, **found)
     return page
@@ -105,8 +104,7 @@ def _render(template: str, page: Path, paper: Paper, **values: Any) -> None:
 
 def _write_cell(table: Table, images: dict[str, str], page: Path) -> None:
     results = table.results
-    runs = [run for entry in results.entries for run in entry.runs]
-    members = dict.fromkeys(row["member"] for run in runs for row in run.clients.values() if "member" in row)
+    members = dict.fromkeys(row["member"] for run in results.runs for row in run.clients.values() if "member" in row)
     _render(
         "report",
         page,
@@ -114,8 +112,8 @@ def _write_cell(table: Table, images: dict[str, str], page: Path) -> None:
         table=table,
         metric=metric_title(results.metric),
         images=images,
-        runs=runs,
-        facts=list(_facts(results, runs)),
+        runs=results.runs,
+        facts=list(_facts(results)),
         findings=list(findings(results, table.unit)),
         clients=_client_table(results, table.unit),
         members={name: results.score.replace("/personal/", f"/member_{name}/") for name in members},
@@ -138,8 +136,7 @@ def draw_figures(overview: Overview) -> dict[str, Figure]:
 
 
 def _draw_cell(table: Table) -> dict[str, Figure]:
-    results, plotter = table.results, _plotter(table)
-    runs = [run for entry in results.entries for run in entry.runs]
+    results, runs, plotter = table.results, table.results.runs, _plotter(table)
     first = runs[0] if runs and not any("privacy" in run.summary for run in runs) else None  # Its figure counts labels.
     with styled():
         drawn = {name: getattr(plotter, name)() for name in ("scores", "privacy", "curves", "spread")}
@@ -168,15 +165,15 @@ def _config(run: Record) -> str:
     return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
 
 
-def _facts(results: Results, runs: list[Record]) -> Iterator[tuple[str, str]]:
-    if not runs:
+def _facts(results: Results) -> Iterator[tuple[str, str]]:
+    if not (runs := results.runs):
         return
     sizes = runs[0].by_client("train_samples")
     low, high = (pick(part.last_round for run in runs for part in run.parts) for pick in (min, max))
     yield f"{len(runs[0].clients):,}", "clients"
     yield f"{sum(sizes.values()):,.0f}", f"training samples{' in a fold' * bool(results.folds)}"
     if runs[0].samples:
-        yield f"{sum(runs[0].samples.values()):,}", f"{'test' if results.split == 'test' else 'validation'} samples"
+        yield f"{sum(runs[0].samples.values()):,}", f"{results.split_name} samples"
     yield (f"{low:,}" if low == high else f"{low:,}–{high:,}"), "round" if high == 1 else "rounds"
     if results.is_study:
         seeds = len({run.seed for run in runs})

@@ -1,7 +1,6 @@
 """The table of one cell of a study, as text and as rows of data."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -36,11 +35,9 @@ class Column:
     def text(self, row: int) -> str:
         if (value := self.values[row]) is None:
             return "–"
-        return (
-            f"{self.show(Estimate(value.mean, None))} ({self.intervals[row]})"
-            if row in self.intervals
-            else self.show(value)
-        )
+        if row in self.intervals:
+            return f"{self.show(Estimate(value.mean, None))} ({self.intervals[row]})"
+        return self.show(value)
 
     def is_best(self, row: int) -> bool:
         means = {self.sign * value.mean for value in self.values if value is not None}
@@ -110,20 +107,15 @@ class Table:
     def cost_of_target(self, entry: Entry) -> str:
         if not (costs := self._costs(entry)):
             return ", ".join(entry.gaps) or "–"
-        reached, (rounds, sent) = (
-            sum(math.isfinite(own) for own, _ in costs),
-            map(statistics.fmean, zip(*costs, strict=True)),
-        )
+        reached, (rounds, sent) = sum(math.isfinite(own) for own, _ in costs), np.mean(costs, 0)
         text = f"{rounds:,.1f} ({byte_size(sent)})" if reached == len(costs) else f"{reached} of {len(costs)} seeds"
         return ", ".join([text if reached else "never", *entry.gaps])
 
     @property
     def measure(self) -> str:
         """The leading score in words, such as ``test accuracy (%)``."""
-        results, split = self.results, "test" if self.results.split == "test" else "validation"
-        return self.unit.label(
-            f"{'client mean ' * (results.headline != results.score)}{split} {metric_title(results.metric)}"
-        )
+        results, mean = self.results, "client mean " * (self.results.headline != self.results.score)
+        return self.unit.label(f"{mean}{results.split_name} {metric_title(results.metric)}")
 
     @property
     def target_caption(self) -> str:
@@ -151,7 +143,7 @@ class Table:
     @property
     def caption(self) -> str:
         results, seeds = self.results, any(len(entry.runs) > 1 for entry in self.entries)
-        split = "Test" if results.split == "test" else "Validation"
+        split = capitalised(results.split_name)
         when = "after the last round" if results.design.select == "last" else "at its best validation round"
         folds = f", by {results.folds}-fold cross-validation" * bool(results.folds)
         sentences = [f"{split} {metric_title(results.metric)} of each client's own model {when}{folds}."]
@@ -196,9 +188,7 @@ class Table:
                 mean, margin = column.values[position] or (None, None)
                 row |= {column.key: mean, f"{column.key}_ci95": margin}
             if results.has_verdicts:
-                row |= dict(
-                    zip(("gain_low", "gain_high"), results.gains(entry).interval() or (None, None), strict=True)
-                )
+                row["gain_low"], row["gain_high"] = results.gains(entry).interval() or (None, None)
             if results.trivial is not None and (trivial := results.trivial.estimate(results.headline)):
                 row["trivial"] = trivial.mean
             rows.append(row)

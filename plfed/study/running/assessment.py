@@ -19,7 +19,6 @@ from torchmetrics import Metric
 
 from plfed.backends.simulation import Simulation
 from plfed.data.samples.fingerprint import fingerprint
-from plfed.data.samples.labels import TargetReader
 from plfed.metrics.base import CohortMetric
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat
 from plfed.scoring.accumulation import named_metrics
@@ -72,6 +71,8 @@ def assess(trainer: FederatedTrainer, folder: Path, asked: Sequence[str], checkp
         if assessor.terms[assessor.wanted[0]]:
             del found["no_terms"]
     found["samples"] = {client: len(dataset) for client, dataset in assessor.datasets.items()}
+    found["units"] = {client: int(units.max()) + 1 for client, units in assessor.units.items()}
+    found["val_samples"] = sum(map(len, simulation.clients.val.values()))
     scored = [(split, name) for split in ("val", "test") for name in scored_metrics([record.summary], split)]
     found["higher_is_better"] = {name: trainer.higher_is_better(f"{split}/personal/{name}") for split, name in scored}
 
@@ -92,11 +93,11 @@ class _Assessor:
         scored = {client for own in self.reported.values() for client in own}
         self.datasets = {c: own for c, own in getattr(simulation.clients, split).items() if c in scored}
         groups = {c: simulation.data._scored_groups.get((split, c), range(len(d))) for c, d in self.datasets.items()}
-        self._units = {client: np.unique(own, return_inverse=True)[1] for client, own in groups.items()}
+        self.units = {client: np.unique(own, return_inverse=True)[1] for client, own in groups.items()}
         self.terms: dict[str, dict[str, np.ndarray]] = {name: {} for name in self.names}
         wanted = [first_metric(asked, [record.summary], split), *asked[1:]]
         self.wanted = [plain_name(named_in(self.names, name) or name) for name in wanted]
-        self._training, self._read = simulation.clients.train, TargetReader(simulation.data.collate_fn)
+        self._training, self._read = simulation.clients.train, simulation.data.target_reader()
         self._module, self._dtype = simulation.model.module, simulation.model.layout.dtype
         configured = named_metrics(self._module.configure_metrics()).items()
         self._own, self._pooled = ({n: _alone(m) for n, m in configured if n in self.names} for _ in range(2))
@@ -114,10 +115,10 @@ class _Assessor:
                     continue
                 terms = exact_terms(name, *arrays, reported[client])
                 if terms is not None:
-                    terms = by_unit(terms, self._units[client])
+                    terms = by_unit(terms, self.units[client])
                 elif name in self.wanted and (name in self._own or name == "loss"):
                     terms = jackknife_terms(
-                        partial(self._score, name, output, target), self._units[client], reported[client]
+                        partial(self._score, name, output, target), self.units[client], reported[client]
                     )
                 if terms is not None:
                     self.terms[name][client] = terms
@@ -125,7 +126,7 @@ class _Assessor:
 
     def rescore(self, models: ClientModels) -> None:
         """Terms for the scores that the module logs itself, by running its own step without each group of samples."""
-        clients, rows = models.simulation.clients, {c: rows_without(units) for c, units in self._units.items()}
+        clients, rows = models.simulation.clients, {c: rows_without(units) for c, units in self.units.items()}
         whole, scores = getattr(clients, self._split), []
         parts = [
             {c: Subset(whole[c], own[group].tolist()) for c, own in rows.items() if group < len(own)}
@@ -169,8 +170,12 @@ class _Assessor:
         return output.to(self._dtype), target
 
     def _add_trivial(self, client: str, like: Tensor, target: Tensor) -> None:
-        """Score outputs that ignore the input: the client's class frequencies, or its mean target."""
-        seen, task = self._read(self._training[client]), self._form.task
+        """Score outputs that ignore the input: the client's class frequencies, or its mean target.
+
+        A site that only tests takes those of all clients.
+        """
+        datasets = [self._training[client]] if client in self._training else self._training.values()
+        seen, task = torch.cat(list(map(self._read, datasets))), self._form.task
         if task == "multiclass" and like.numel() != target.numel():
             seen = self._as_labels(seen)
             counts = seen[seen >= 0].bincount(minlength=like.shape[1]).double()

@@ -176,7 +176,7 @@ class _Planner:
                     "values that it sets itself. Keys look like model.lr, optimizer.lr, algorithm.mu or Ditto.mu."
                 )
         if scope.chooses and any(value_of(own, "data.val_fraction") == 0 for own, _ in self._configs.values()):
-            log.info("Choices are made on validation data: using --data.val_fraction %g.", _VAL_FRACTION)
+            log.info("Choices need validation data. Where there is none: --data.val_fraction %g.", _VAL_FRACTION)
         return [point for name, *rest in rows.values() for point in self._tried(name, folders[name], *rest)]
 
     def _in_cell(self, name: str, labels: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
