@@ -32,7 +32,7 @@ class FitLoop:
 
     def __init__(self, trainer: FederatedTrainer, run: Run, loggers: Callback, config: str | None) -> None:
         self.trainer, self.run, self.folder, self.config = trainer, run, run.folder, config
-        self.simulation, self.progress, self.ranks = run.simulation, run.progress, run.simulation.ranks
+        self.simulation, self.progress, self.ranks = run.simulation, run.progress, run.simulation.ranks.world
         callbacks = _with_defaults(trainer, [w for own in self.simulation.each for w in own.model.hooks.watching])
         self.callbacks = _by_key([*callbacks, *([] if trainer.barebones else [loggers])])
         self.saver: Saver | None = None

@@ -86,6 +86,8 @@ class FederatedTrainer(RunView):
         limit_val_batches: The same for validation, which 0 switches off.
         limit_test_batches: The same for testing.
         fast_dev_run: Run one ``barebones`` round of this many batches, to find errors.
+        ranks_per_client: The ranks that share each batch of a client. ``batch_size`` stays the whole batch.
+        shard: With ``base``, those ranks also divide a frozen pretrained base between them.
 
     Attributes:
         fabric: The ``Fabric`` that launches the ranks.
@@ -132,6 +134,8 @@ class FederatedTrainer(RunView):
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
         fast_dev_run: bool | int = False,
+        ranks_per_client: int = 1,
+        shard: Literal["none", "base"] = "none",
     ) -> None:
         limits = {"train": limit_train_batches, "val": limit_val_batches or None, "test": limit_test_batches}
         if fast_dev_run:
@@ -156,6 +160,8 @@ class FederatedTrainer(RunView):
             accumulate_grad_batches=accumulate_grad_batches,
             callbacks=tuple(callback for callback in given if not isinstance(callback, Callback)),
             limits={split: limit for split, limit in limits.items() if limit is not None},
+            ranks_per_client=ranks_per_client,
+            shard=shard,
             privacy=_instance("privacy", privacy, Privacy, "ClientPrivacy(epsilon=4)"),
             compression=_instance("compression", compression, Compression, "TopK(0.1)"),
         )
@@ -307,7 +313,7 @@ class FederatedTrainer(RunView):
     def ranks(self) -> Ranks:
         """The job's processes, which are launched when this is first read."""
         if self._launched is None:
-            self._launched = launch(self.fabric)
+            self._launched = launch(self.fabric, self._options.ranks_per_client)
         return self._launched
 
     def _own_folder(

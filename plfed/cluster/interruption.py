@@ -18,7 +18,8 @@ class Interruption:
         self.should_stop: Callable[[], bool] = lambda: False
 
     def check(self) -> None:
-        if self.should_stop() and not self.deferred:
+        stop, replicas = self.should_stop() and not self.deferred, self._ranks.replicas
+        if replicas.agree("its next step", stop) if replicas else stop:
             raise Interrupted
 
     def on_each(self, work: Callable[[], Any]) -> list[Any]:

@@ -18,7 +18,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from plfed.cluster.environment import Launcher, find_launcher
 from plfed.cluster.processes import GRACE_SECONDS, PARENT, Children, follow_parent
-from plfed.cluster.ranks import Groups, Ranks
+from plfed.cluster.ranks import Groups, Mesh, Ranks
 from plfed.cluster.rendezvous import exchange_names, meet
 from plfed.cluster.signals import requeue_on_signal
 from plfed.cluster.slurm import SlurmStep
@@ -32,7 +32,7 @@ Devices = int | str | list[int]
 
 _children = Children()
 _own_gpu: list[int] = []  # The index of this rank's GPU, once it has joined a job on GPUs.
-_groups: dict[float, Groups] = {}
+_groups: dict[tuple[float, int | None], Groups] = {}
 
 
 def make_fabric(accelerator: str, devices: Devices, num_nodes: int | str, timeout: float) -> Fabric:
@@ -102,9 +102,16 @@ def _gpus_of_node(launcher: Launcher) -> list[torch.device]:
     return [visible[rank % len(visible)] for rank in range(launcher.per_node)]
 
 
-def launch(fabric: Fabric) -> Ranks:
+def launch(fabric: Fabric, replicas: int = 1) -> Ranks:
+    if fabric.world_size % replicas:
+        raise ValueError(
+            f"`ranks_per_client` is {replicas}, which does not divide the job's {fabric.world_size} rank(s). Change "
+            "it, or `devices`."
+        )
     if isinstance(fabric.strategy, _Strategy):
         ranks = Ranks(fabric, _launch_several(fabric, fabric.strategy))
+        if replicas > 1:
+            ranks.mesh = Mesh(ranks, _groups_for(fabric.strategy.seconds, replicas), replicas)
     else:
         fabric.launch()
         ranks = Ranks(fabric)
@@ -171,15 +178,16 @@ def _has_joined() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _groups_for(seconds: float) -> Groups:
-    if seconds not in _groups:
+def _groups_for(seconds: float, size: int | None = None) -> Groups:
+    """The groups of all ranks, or of this one's ``size`` replicas."""
+    if (key := (seconds, size)) not in _groups:
         untimed: Any = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
         dist.barrier(untimed)  # So that a short timeout does not run out while the others connect.
-        timeout = timedelta(seconds=seconds)
-        objects = dist.new_group(backend="gloo", timeout=timeout)
-        tensors = objects if dist.get_backend() == "gloo" else dist.new_group(timeout=timeout)
-        _groups[seconds] = Groups(objects, tensors, untimed, on_host=tensors is objects)
-    return _groups[seconds]
+        timeout, size = timedelta(seconds=seconds), size or dist.get_world_size()
+        objects = dist.new_subgroups(size, timeout=timeout, backend="gloo")[0]
+        tensors = objects if dist.get_backend() == "gloo" else dist.new_subgroups(size, timeout=timeout)[0]
+        _groups[key] = Groups(objects, tensors, untimed, on_host=tensors is objects)
+    return _groups[key]
 
 
 def _leave(seconds: float) -> None:

@@ -1,9 +1,12 @@
 """The few collectives that a run needs. Every rank must make every call, with or without work of its own."""
 
 import heapq
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +15,7 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 from plfed.utils.devices import HOST
+from plfed.utils.seeding import derive_seed
 
 T = TypeVar("T")
 
@@ -36,11 +40,15 @@ class Groups:
 
 
 class Ranks:
-    """The processes of a launched ``Fabric``."""
+    """The processes of a launched ``Fabric``. The ``mesh`` is the ``world`` as clients are shared out over it."""
+
+    replicas: "Replicas | None" = None
+    replica = 0
 
     def __init__(self, fabric: Fabric, groups: Groups | None = None) -> None:
         self.fabric, self._groups, self._untimed = fabric, groups or Groups(), False
         self.rank, self.size, self.device = fabric.global_rank, fabric.world_size, fabric.device
+        self.world = self.mesh = self
 
     @property
     def _wire(self) -> torch.device:
@@ -136,6 +144,85 @@ class Ranks:
             load, assigned[client] = loads[0]
             heapq.heapreplace(loads, (load + work(client), assigned[client]))
         return assigned
+
+
+class OutOfStep(ConnectionError):
+    """The replicas came to different collectives. All of them raise it at once, so the job can go on."""
+
+
+class Replicas(Ranks):
+    """The neighbouring ranks that share each batch of a client. They run the same program, on the same values."""
+
+    def agree(self, what: str, flag: bool = False) -> bool:
+        """Whether any replica sets ``flag``. It precedes each collective, which would hang if one were missing."""
+        values = torch.tensor([key := derive_seed(what), -key, flag])
+        self._collective(dist.all_reduce, values, dist.ReduceOp.MAX, group=self._groups.objects)
+        if values[0] != -values[1]:
+            raise OutOfStep(
+                f"Rank {self.fabric.global_rank} came to {what}, and another rank of its client did not. Unless that "
+                "one has failed, the model does other work for other samples. Set `ranks_per_client` to 1."
+            )
+        return bool(values[2])
+
+    def total(self, tensor: Tensor) -> Tensor:
+        self.agree(f"a sum of shape {list(tensor.shape)}")
+        return self.sum({"": tensor})[""].clone()
+
+    def totals(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """As :meth:`sum`, where some replicas may lack some of the tensors."""
+        self.agree("a sum of gradients")
+        forms = dict(chain(*self.gather([(name, (tensor.shape, tensor.dtype)) for name, tensor in own.items()])))
+        own = {name: torch.zeros(size, dtype=kind, device=self.device) for name, (size, kind) in forms.items()} | own
+        return self.sum({name: tensor.to_dense() for name, tensor in own.items()})
+
+    def join(self, piece: Tensor, shape: torch.Size) -> Tensor:
+        """The tensor of which each replica holds one flat ``piece``."""
+        self.agree(f"a weight of shape {list(shape)}")
+        whole = piece.new_empty(shape.numel())
+        if self._groups.on_host:  # malloc would hoard these blocks, until they came to half of the base.
+            whole = torch.frombuffer(mmap.mmap(-1, whole.nbytes), dtype=piece.dtype)
+        for source, part in enumerate(whole.tensor_split(self.size)):
+            sent = (part.copy_(piece) if source == self.rank else part).view(torch.uint8)
+            self._collective(partial(dist.broadcast, group_src=source), sent, group=self._groups.tensors)
+        return whole.view(shape).to(self.device)
+
+
+class Mesh(Ranks):
+    """Groups of ``size`` replicas, each as if it were one rank. Its first speaks for it, so a client counts once."""
+
+    replicas: Replicas
+
+    def __init__(self, world: Ranks, groups: Groups, size: int) -> None:
+        super().__init__(world.fabric)
+        self.size, (self.rank, self.replica) = world.size // size, divmod(world.rank, size)
+        self.world, self.replicas = world, Replicas(world.fabric, groups)
+        self.replicas.rank, self.replicas.size = self.replica, size
+        vars(self).update(without_timeout=world.without_timeout, on_first=world.on_first, broadcast=world.broadcast)
+
+    def gather(self, value: T) -> list[T]:
+        return self.world.gather(value)[:: self.replicas.size]
+
+    def on_each(self, function: Callable[[], T]) -> list[T]:
+        def together() -> T:
+            try:
+                result = function()
+            except Exception as error:
+                with suppress(ConnectionError):
+                    if not isinstance(error, OutOfStep):
+                        self.replicas.agree("a failure")  # It frees the others from the collective that they wait in.
+                raise
+            self.replicas.agree("the end of its work")
+            return result
+
+        return self.world.on_each(together)[:: self.replicas.size]
+
+    def sum(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.world.sum({name: torch.zeros_like(own) if self.replica else own for name, own in tensors.items()})
+
+    def swap(self, parcels: Sequence[bytes]) -> list[bytes]:
+        """Each replica has its own copy of a client's record, and hands that to its like in the other group."""
+        spread = [own if replica == self.replica else b"" for own in parcels for replica in range(self.replicas.size)]
+        return self.world.swap(spread)[self.replica :: self.replicas.size]
 
 
 def _portable(error: Exception, message: str) -> Exception:

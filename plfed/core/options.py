@@ -43,8 +43,13 @@ class Options:
     accumulate_grad_batches: int = 1
     callbacks: tuple[Any, ...] = ()
     limits: Mapping[str, float] = field(default_factory=dict)
+    ranks_per_client: int = 1
+    shard: str = "none"
 
     def __post_init__(self) -> None:
+        check_choice("shard", self.shard, ("none", "base"))
+        if check_count("ranks_per_client", self.ranks_per_client) == 1 and self.shard != "none":
+            raise ValueError("`shard` divides a base between the ranks of one client. Set `ranks_per_client` too.")
         check_count("seed", self.seed, 0)
         check_count("accumulate_grad_batches", self.accumulate_grad_batches)
         for split, limit in self.limits.items():

@@ -105,8 +105,10 @@ class PrivateDifferentiator(Differentiator):
             return Result({}, {})
         drawn, totals = [self._draw(row) for row in rows], part.split(self._noise(rows, part.size))
         if any(map(len, drawn)):
-            with nullcontext() if self._logged else self._weighted:  # Looking at the first step is enough.
-                self._add_gradients(request, turn.source, drawn, totals)
+            sharing = self._runtime.model.sharing
+            apart = sharing.apart(totals, self._logged) if sharing else nullcontext(slice(None))
+            with apart as mine, nullcontext() if self._logged else self._weighted:  # The first step shows enough.
+                self._add_gradients(request, turn.source, [own[mine] for own in drawn], totals)
         if self._weighted.found:
             raise self._mechanism.refusal(
                 "each sample has a loss of its own, and the weighted mean of one sample cancels its weight",

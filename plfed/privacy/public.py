@@ -29,7 +29,7 @@ def check_public(
     if targets.counted:
         reason = "it counts the clients' labels without noise, as `class_weights='balanced'` does"
         raise refusal(reason, "Give weights that are public, as numbers", model)
-    if len(_input_shapes(data, module)) > 1:
+    if not module.reads_text and len(_input_shapes(data, module)) > 1:
         reason = "it is built for the shape of the first sample, and the samples differ in shape"
         raise refusal(reason, "Pad or crop them to one public shape", model)
     if known_head:

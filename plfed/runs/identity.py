@@ -56,6 +56,7 @@ def _of_module(simulation: Simulation) -> dict[str, Any]:
         "advisory": {
             "participation": options.participation,
             "clients_per_round": options.clients_per_round,
+            "ranks_per_client": options.ranks_per_client,
             "dropout_rate": options.dropout_rate,
             "gradient_clip_val": options.clip_norm,
             "accumulate_grad_batches": options.accumulate_grad_batches,

@@ -43,7 +43,7 @@ def summarize(simulation: Simulation, progress: Progress, scores: Scores) -> dic
         "seed": simulation.options.seed,
         "fingerprint": simulation.data.fingerprint,
         **({"test_fingerprint": fingerprint(simulation.clients.test)} if tested else {}),
-        "world_size": simulation.ranks.size,
+        "world_size": simulation.ranks.world.size,
         "device": simulation.ranks.device.type,
         "precision": simulation.model.precision.name,
         "deterministic": determinism(),

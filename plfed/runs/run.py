@@ -73,7 +73,7 @@ class Run:
         if checkpoint is not None and not training:
             adopt_state(data, checkpoint.identity["data_class"], checkpoint.data_state())
         data.keep_text(model.reads_text)
-        _prepare(model, data, options.seed, ranks)
+        _prepare(model, data, options.seed, ranks := ranks.mesh)
         if checkpoint is None:
             ranks.on_first(lambda: report_leaks(data.clients))
         scratch = folder.path if folder is not None and training else None

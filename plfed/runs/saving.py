@@ -136,7 +136,7 @@ class Saver:
             self._previous = ranks.on_first(lambda: self._finish(snapshot, target, files, file_of))
             self._file_of = file_of
         except OSError as error:
-            if ranks.rank == 0:
+            if ranks.world.rank == 0:
                 shutil.rmtree(self._partial, ignore_errors=True)
             if isinstance(error, ConnectionError):
                 raise
@@ -147,7 +147,7 @@ class Saver:
 
     def _write_clients(self, snapshot: _Snapshot) -> Iterator[tuple[str, str, list[int]]]:
         """Write this rank's changed clients, a bounded amount a file. Yields each file's name, checksum and clients."""
-        mine = snapshot.changed_on(self._simulation.ranks.rank)
+        mine = [] if self._simulation.ranks.replica else snapshot.changed_on(self._simulation.ranks.rank)
         records: dict[str, Record] = {}
         size = 0
         for client in mine:

@@ -178,7 +178,7 @@ class ClientModels:
                     with self.module_of(members[row]):
                         model.load(weights[row].named())
                         found.append((client := self.ids[members[row]], read(client, rule_of(weights, row))))
-            yield from found
+            yield from () if self.simulation.ranks.replica else found
 
     def state_dicts(self, clients: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """This rank's share of the models, under the module's own keys, with the tensors of a client's rule."""

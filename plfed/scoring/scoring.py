@@ -26,11 +26,12 @@ from plfed.scoring.members import join_members
 from plfed.scoring.output_formats import Probe, probe_step
 from plfed.scoring.stacked_steps import FEWEST_WORTH_STACKING, clients_at_once, joined, stacked_steps
 from plfed.site.forward import extract_features
-from plfed.site.visits import LARGEST_COHORT, split_into_cohorts
+from plfed.site.visits import split_into_cohorts
 from plfed.training.loader import Samples, TensorSamples
 from plfed.training.module.heads import run_head
 from plfed.training.module.rules import RuledWeights, predicting_by, rule_of
 from plfed.training.runtime import Runtime
+from plfed.training.selection import LARGEST_COHORT
 from plfed.utils.devices import HOST
 from plfed.utils.internals import tree_map, tree_map_only
 from plfed.utils.seeding import derive_seed

@@ -19,6 +19,7 @@ from plfed.metrics.outputs import tensors_in
 from plfed.training.loader import BatchLoader
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.stand_in import TrainerStandIn
+from plfed.training.sharing import Sharing
 from plfed.utils.frozen_base import check_same_base, copy_module
 from plfed.utils.internals import weights_by_last_use
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
@@ -39,7 +40,7 @@ def adopt_state(data: FederatedDataModule, source: str, state: dict[str, Any]) -
 
 def prepare_data(data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
     """Download on one rank, then on one rank of each other node, and set up on all."""
-    data.seed = seed
+    data.seed, ranks = seed, ranks.world
     with preserved_rng():
         ranks.on_first(data.prepare_data)
         if data.prepare_data_per_node:
@@ -114,8 +115,9 @@ def bind_model(
     )
     if privacy and privacy.hides_clients:
         trainer.steps_an_epoch = 1  # A public number, in place of the average client's.
-    model = BoundModule(trainer, ranks.device, options.precision, movable, options.callbacks)
-    layout = model.layout
+    model = BoundModule(trainer, ranks.device, options.precision, movable, options.callbacks, options.shard == "base")
+    layout, replicas, ranks = model.layout, ranks.replicas, ranks.world
+    model.sharing = replicas and Sharing(layout, model.context, replicas)
     for base in ranks.gather(layout.base_description) if ranks.size > 1 else ():  # Each rank loads its own.
         check_same_base(base, layout.base_description)
     if initial is not None and layout.fits(initial):  # The caller is the one to say how a misfit differs.

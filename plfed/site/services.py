@@ -80,7 +80,7 @@ class Services:
 
         ((visit, trained),) = pooled.each([0], {}, train)
         pooled.stage(visit, [True])
-        if pooled.ranks.size > 1:  # Each rank has done the same work, up to rounding.
+        if pooled.ranks.world.size > 1:  # Each rank has done the same work, up to rounding.
             buffers = pooled.ranks.broadcast({"": trained.params, **trained.buffers})
             trained = Weights(trained.part, buffers.pop(""), buffers)
         totals = visit.training.differentiate.totals([True])

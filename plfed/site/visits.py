@@ -32,7 +32,6 @@ T = TypeVar("T")
 WORKING_COPIES = 6  # Of a client's weights: the model, its gradient, momentum, state and an algorithm's temporaries.
 CACHE_BYTES = 8 * 2**20  # A CPU is fastest while a cohort's weights stay in its last cache.
 HOST_COHORT_BYTES = 256 * 2**20
-LARGEST_COHORT = 1024
 LEAST_STATE_BYTES = 64 * 2**20
 
 
@@ -158,8 +157,8 @@ class Visits:
         while waiting:
             try:
                 done = self._work(waiting[0], visits, work, list(waiting)[1:] if looks_ahead else [])
-            except Fallback as fallback:
-                runtime.selector.give_up(fallback)
+            except (Fallback, torch.OutOfMemoryError) as fallback:
+                runtime.selector.give_up(fallback, len(waiting[0]))
                 waiting = deque(split_into_cohorts([c for own in waiting for c in own], self.sizes, runtime, budget))
             else:
                 waiting.popleft()
@@ -328,14 +327,14 @@ def split_into_cohorts(
     """``clients`` by decreasing size, in runs whose weights, samples and activations fit in ``budget``."""
     device, weights, selector = runtime.model.device, runtime.layout.initial.nbytes, runtime.selector
     batched = not selector.loops
-    most = 1 if selector.one_at_a_time else LARGEST_COHORT
+    most = 1 if selector.one_at_a_time else selector.largest_cohort
     if budget is None:
         if runtime.layout.adapted and not batched:
             most = 1
         budget = total_memory(device) // 4 if has_own_memory(device) else HOST_COHORT_BYTES
         if batched and is_host(device):
             most = min(most, max(2, CACHE_BYTES // weights))
-    sample, activations = selector.sample_bytes
+    sample, activations = selector.batched_bytes
     cohort: list[int] = []
     used = 0
     for client in sorted(clients, key=lambda client: (-sizes[client], client)):

@@ -129,7 +129,7 @@ class EagerLearner:
     def backward(self, loss: Tensor, _optimizer: Any = None, *arguments: Any, **options: Any) -> None:
         """Add the gradients of ``loss`` to the parameters'."""
         size = self._batch.size
-        with self._scale.scaled(loss) as scaled:
+        with self._scale.scaled(loss) as scaled, self._model.backward_pass():
             self._call(size, "on_before_backward", scaled)
             if "backward" in self._hooks:
                 self._call(size, "backward", scaled, *arguments, **options)

@@ -20,8 +20,9 @@ from plfed.training.batching.rules import BatchingRules
 from plfed.training.batching.stack import Stack
 from plfed.training.loader import map_inputs
 from plfed.training.log import as_scalar, is_batch_mean
-from plfed.training.module.binding import BoundModule, is_same_glance
+from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import run_head
+from plfed.training.module.snapshot import is_same_glance
 from plfed.training.objective import Features, Objective
 from plfed.utils.devices import weights_left_in_place
 from plfed.utils.seeding import python_rng_state
@@ -179,7 +180,8 @@ class LoopExecutor(Executor):
         if (loss := logged.get("loss")) is not None:
             logged["loss"] = loss.detach()
             if loss.requires_grad:
-                loss.backward(None if request.scale is None else request.scale.to(loss.dtype).reshape(()))
+                with model.backward_pass():
+                    loss.backward(None if request.scale is None else request.scale.to(loss.dtype).reshape(()))
         found = model.take_gradients()
         gradients = {n: found[own].to_dense() for n in request.part.params if (own := model.originals[n]) in found}
         model.collect()

@@ -69,6 +69,7 @@ def _obstacle(model: BoundModule, optimizers: OptimizerFactory, executor: str) -
     if len(hooks) > optimizers.stacks_schedule:
         return f"it uses {hooks[0]}"
     found = {
+        "several ranks share each batch": model.sharing,
         "its optimizer evaluates the loss by itself": optimizers.needs_closure,
         "it is compiled by TorchScript": any(isinstance(layer, torch.jit.ScriptModule) for layer in layers),
         "a pretrained model gains nothing from batching": executor == "auto"

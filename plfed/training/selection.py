@@ -32,6 +32,7 @@ LARGEST_WEIGHTS_ON_CPU = 8_000_000
 LARGEST_ACTIVATIONS_ON_CPU = 3_000_000
 CONVOLUTION_BATCH_ON_CPU = 32
 LARGEST_TRIAL_BATCH = 256
+LARGEST_COHORT = 1024
 
 
 @dataclass
@@ -57,7 +58,7 @@ class ExecutorSelector:
         self.loop.channels_last = self._obstacle is None and self._takes_channels_last()
         self.given_up: dict[str, str] = {}
         self._choices = {False: self._choose(features=False)}
-        self._checked, self.merges = model.attachments, True
+        self._checked, self.merges, self.largest_cohort = model.attachments, True, LARGEST_COHORT
 
     @property
     def choice(self) -> Choice:
@@ -95,8 +96,13 @@ class ExecutorSelector:
             self._choices[True] = self._choose(features=True)
         return self._choices[features].executor
 
-    def give_up(self, fallback: Fallback) -> None:
-        """Do without the faster way that failed, for the rest of the run."""
+    def give_up(self, fallback: Fallback | torch.OutOfMemoryError, clients: int = 1) -> None:
+        """For the rest of the run, do without the faster way that failed, or halve ``clients`` that were too many."""
+        if not isinstance(fallback, Fallback):
+            if clients == 1:
+                raise fallback
+            self.largest_cohort = clients // 2
+            return
         if fallback.path in self.given_up:
             raise fallback
         self.given_up[fallback.path] = reason = str(fallback)
@@ -148,24 +154,26 @@ class ExecutorSelector:
 
     @cached_property
     def sample_bytes(self) -> tuple[int, int]:
-        """The memory that one sample takes, and that its activations take in a step."""
-        if self.one_at_a_time:
-            return 0, 0
-        request, saved = self._trial(features=False), list[Tensor]()
-        single = next(request.batch.singles())
+        """The memory that one sample takes, and that its activations take in a step of the loop."""
+        return (0, 0) if self.one_at_a_time else self._measure(self.loop)
 
-        def note(tensor: Tensor) -> Tensor:
-            saved.append(tensor)
-            return tensor
+    @cached_property
+    def batched_bytes(self) -> tuple[int, int]:
+        """The same under ``vmap``, where attention, for one, writes out what its fused kernel does not."""
+        return self._measure(own) if type(own := self.choice.executor) is VmapExecutor else self.sample_bytes
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            self._outcome(self.loop, request, single)
-        sample = sum(leaf.nbytes for leaf in tree_leaves(single.piece(0)) if isinstance(leaf, Tensor))
-        layout = self._model.layout
+    def _measure(self, executor: Executor) -> tuple[int, int]:
+        request, saved, layout = self._trial(features=False), list[Tensor](), self._model.layout
+        batch = next(request.batch.singles()) if executor is self.loop else request.batch
+        with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own) or own, lambda own: own):  # type: ignore[func-returns-value]
+            self._outcome(executor, request, batch)
+        sample = sum(leaf.nbytes for leaf in tree_leaves(batch.piece(0)) if isinstance(leaf, Tensor))
         held = {tensor.untyped_storage().data_ptr() for tensor in (layout.constants | layout.base).values()}
         sizes = {own.data_ptr(): own.nbytes() for own in (t.untyped_storage() for t in saved if not t.is_sparse)}
-        activations = sum(size for address, size in sizes.items() if address not in held) - layout.initial.nbytes
-        return sample // single.size, max(activations, 0) // single.size
+        kept = [size for address, size in sizes.items() if address not in held]
+        passing = 0 if executor is self.loop else 2 * max(kept, default=0)  # The gradients into and out of the largest.
+        activations = (sum(kept) + passing) // len(batch)
+        return sample // batch.size, max(activations - layout.initial.nbytes, 0) // batch.size
 
     @property
     def step_bytes(self) -> int:

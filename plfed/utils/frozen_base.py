@@ -31,11 +31,11 @@ class FrozenBase:
     adapted: bool = False
     revision: str | None = None
 
-    def describe(self, state: Mapping[str, Any]) -> dict[str, str]:
+    def describe(self, state: Mapping[str, Any], read: Any = lambda tensor: tensor) -> dict[str, str]:
         """The name, and a checksum of the types, shapes and values that the module's ``state`` holds under the keys."""
         digest = hashlib.sha256()
         for key in sorted(self.keys):
-            tensor = state[key].detach().cpu().contiguous()
+            tensor = read(state[key]).detach().cpu().contiguous()
             digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
             digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         return {"name": self.name, "sha256": digest.hexdigest()} | (

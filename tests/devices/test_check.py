@@ -32,9 +32,8 @@ def test_a_sound_job_passes_every_check():
     assert Job(do, "kill", 1).wait() == [-9]
     (job := Job(do, "check", "auto", size=2, environment=lambda rank: slurm(rank, 2))).results()
     passed = [text[6:23].strip() for text in job.output.splitlines() if text.startswith("ok")]
-    assert passed == ["Folder", "64-true", "32-true", "bf16-mixed", "16-mixed", "Kill and resume", "2 ranks"], (
-        job.output
-    )
+    together = ["2 ranks", "Shared batches", "Sharded base"]
+    assert passed == ["Folder", *checks.ALLOWED, "Kill and resume", *together], job.output
     assert "2 x cpu" in job.output and job.output.count("in a plain loop") == 2 and "FAIL" not in job.output
 
 
@@ -63,7 +62,7 @@ def test_a_device_that_computes_wrongly_fails(monkeypatch, fault, complaint):
 
 
 def test_a_folder_that_a_rank_cannot_see_ends_the_checks():
-    passed, name, detail = list(checks_in("absent").run())[-1]
+    name, passed, detail = list(checks_in("absent").run())[-1]
     assert (passed, name) == (False, "Folder") and "all nodes share" in detail
 
 

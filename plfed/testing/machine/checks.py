@@ -19,7 +19,7 @@ from plfed import __version__
 from plfed.callbacks import Callback
 from plfed.cluster.ranks import Ranks
 from plfed.testing.machine.timing import time_plain_loop, time_plfed
-from plfed.testing.machine.workloads import COMPARED, KILLED, SHARED, TIMED, Workload
+from plfed.testing.machine.workloads import COMPARED, KILLED, SHARDED, SHARED, TIMED, Workload
 from plfed.testing.outcome import Outcome, client_weights, outcome_of, require, require_same
 from plfed.trainer import FederatedTrainer
 from plfed.utils.devices import device_name, has_bfloat16, has_float64, rounding_slack, set_deterministic
@@ -54,7 +54,7 @@ def check_all(settings: Settings) -> None:
     ranks = FederatedTrainer(**job).ranks
     set_deterministic(False)
     checks = Checks(ranks, job, Path(ranks.on_first(lambda: settings.scratch)))
-    for passed, name, detail in checks.run():
+    for name, passed, detail in checks.run():
         if ranks.rank == 0:
             print(line(passed, name, detail), flush=True)
 
@@ -66,32 +66,30 @@ class Checks:
         self._ranks, self._job, self._scratch = ranks, job, scratch
         self._references: dict[int, Outcome] = {}
 
-    def run(self) -> Iterator[tuple[bool | None, str, str]]:
-        """Whether each check passed, its name and its figures. ``None`` marks a line that only informs."""
+    def run(self) -> Iterator[tuple[str, bool | None, str]]:
+        """Each check's name, whether it passed, and its figures. ``None`` marks a line that only informs."""
         ranks, device = self._ranks, self._ranks.device
-        yield None, "Software", f"plfed {__version__}, torch {torch.__version__}"
+        yield "Software", None, f"plfed {__version__}, torch {torch.__version__}"
         places = Counter(ranks.gather(f"{device_name(device)} on {socket.gethostname()}"))
-        yield None, "Ranks", ", ".join(f"{count} x {place}" if count > 1 else place for place, count in places.items())
-        yield None, "Memory", f"{host_memory() / 2**30:.1f} GiB on the first node"
-        passed, detail = self._on_each(self.folder)
-        yield passed, "Folder", detail
-        if not passed:
+        yield "Ranks", None, ", ".join(f"{count} x {place}" if count > 1 else place for place, count in places.items())
+        yield "Memory", None, f"{host_memory() / 2**30:.1f} GiB on the first node"
+        yield "Folder", *(found := self._on_each(self.folder))
+        if not found[0]:
             return
         supported = {"64-true": has_float64(device), "bf16-mixed": has_bfloat16(device)}
         for precision in ALLOWED:
             if all(ranks.gather(supported.get(precision, True))):
-                passed, detail = self._on_each(partial(self.against_cpu, precision))
-                yield passed, precision, detail
+                yield precision, *self._on_each(partial(self.against_cpu, precision))
             else:
-                yield None, precision, "not checked, as a device lacks it"
-        passed, detail = ranks.on_first(lambda: _attempt(self.resume))
-        yield passed, "Kill and resume", detail
+                yield precision, None, "not checked, as a device lacks it"
+        yield "Kill and resume", *ranks.on_first(lambda: _attempt(self.resume))
         if ranks.size > 1:
-            passed, detail = self._on_each(self.together)
-            yield passed, f"{ranks.size} ranks", detail
+            yield f"{ranks.size} ranks", *self._on_each(partial(self.together, SHARED))
+            yield "Shared batches", *self._on_each(partial(self.together, SHARED, ranks.size if ranks.size % 2 else 2))
+            yield "Sharded base", *self._on_each(partial(self.together, SHARDED, ranks.size, "base"))
         for name, workload in TIMED.items():
             passed, detail = ranks.on_first(partial(_attempt, partial(self.speed, workload)))
-            yield None if passed else False, f"Speed, {name}", detail
+            yield f"Speed, {name}", None if passed else False, detail
 
     def folder(self) -> Result:
         if not self._scratch.is_dir():
@@ -120,14 +118,14 @@ class Checks:
             require_same(outcome_of(KILLED.fit(ROUNDS, "last", **options)), expected, 0, "After resuming, {}.")
         return True, f"resumed from round {LAST_SAVED}, and equal to an unbroken run bit for bit"
 
-    def together(self) -> Result:
+    def together(self, workload: Workload, replicas: int = 1, shard: str = "none") -> Result:
         """A run on all ranks, which is stopped and resumed on the way."""
         precision = "64-true" if has_float64(self._ranks.device) else "32-true"
-        options: dict[str, Any] = STATEFUL | self._job
-        options.update(run_dir=self._scratch / "ranks", enable_checkpointing=True)
-        SHARED.fit(LAST_SAVED, precision=precision, **options)
-        found = SHARED.fit(ROUNDS, "last", precision=precision, **options)
-        error, allowed = self._error(SHARED, found, self._reference(SHARED, **STATEFUL)), self._allowed(precision)
+        options: dict[str, Any] = STATEFUL | self._job | {"ranks_per_client": replicas, "shard": shard}
+        options.update(run_dir=self._scratch / f"ranks-{replicas}-{shard}", enable_checkpointing=True)
+        workload.fit(LAST_SAVED, precision=precision, **options)
+        found = workload.fit(ROUNDS, "last", precision=precision, **options)
+        error, allowed = self._error(workload, found, self._reference(workload, **STATEFUL)), self._allowed(precision)
         return error <= allowed, f"over {dist.get_backend()}, off by {error:.1e} ({allowed:.0e} is allowed)"
 
     def speed(self, workload: Workload) -> Result:
@@ -157,8 +155,8 @@ class Checks:
 
     def _error(self, workload: Workload, trainer: FederatedTrainer, expected: Outcome) -> float:
         """The larger relative error of the clients' models and of their test loss."""
-        found, exact = _scored(trainer), client_weights(expected)
-        start = client_weights({f"client: {key}": value for key, value in workload.model().state_dict().items()})
+        found, exact, state = _scored(trainer), client_weights(expected), workload.model().state_dict()
+        start = client_weights({f"client: {key}": own for key, own in state.items() if f"client 0: {key}" in found})
         models = (client_weights(found) - exact).norm() / (exact.view(len(workload.sizes), -1) - start).norm()
         return float(torch.maximum(models, (found["loss"] / expected["loss"] - 1).abs()).nan_to_num(torch.inf))
 

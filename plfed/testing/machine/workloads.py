@@ -15,6 +15,7 @@ from plfed.data import FederatedDataModule
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.models.lstm import TextEncoder
 from plfed.trainer import FederatedTrainer
+from plfed.utils.frozen_base import FrozenBase
 from plfed.utils.seeding import preserved_rng, seed_globals, torch_generator
 
 CLASSES, FEATURES, TOKENS, LEARNING_RATE = 4, 16, 20, 0.05
@@ -24,13 +25,16 @@ class Network(ClientModule):
     def __init__(self, body: nn.Module, momentum: float = 0.0) -> None:
         super().__init__()
         self.body, self.head, self.momentum = body, nn.Linear(FEATURES, CLASSES), momentum
+        frozen = frozenset(name for name, own in self.named_parameters() if not own.requires_grad)
+        self.frozen_base = FrozenBase("the second layer", frozen) if frozen else None
 
     def configure_optimizers(self) -> Any:
         return torch.optim.SGD(self.parameters(), lr=LEARNING_RATE, momentum=self.momentum)
 
 
-def dense(inputs: int = 12, width: int = 24) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, FEATURES), nn.Tanh())
+def dense(inputs: int = 12, width: int = 24, frozen: bool = False) -> nn.Module:
+    first, second = nn.Linear(inputs, width), nn.Linear(width, FEATURES).requires_grad_(not frozen)
+    return nn.Sequential(first, nn.Tanh(), second, nn.Tanh())
 
 
 def convolutional(side: int = 8, width: int = 8, dropout: float = 0.0) -> nn.Module:
@@ -90,6 +94,7 @@ COMPARED = {
     "FedAvg on an LSTM": Workload(FedAvg, recurrent, [6], "tokens"),
 }
 SHARED = Workload(Ditto, convolutional, [3, 8, 8], "pixels", momentum=0.5)
+SHARDED = Workload(FedRep, partial(dense, frozen=True), [12])
 KILLED = Workload(Ditto, partial(convolutional, dropout=0.2), [3, 8, 8], "pixels", momentum=0.5)
 TIMED = {
     "MLP": Workload(FedAvg, partial(dense, 784, 100), [784], sizes=[100] * 40, batch_size=10),

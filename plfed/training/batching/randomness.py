@@ -23,9 +23,9 @@ def dropout(stack: Stack, input: Tensor, p: float = 0.5, training: bool = True, 
 
 def dropout_mask(stack: Stack, rows: Tensor, p: float) -> Tensor:
     """What dropout multiplies ``rows`` by. Each client's lies in memory as its row does, which may order the draws."""
-    one = torch.empty_like(rows[0], requires_grad=False)
+    one = torch.ones_like(rows[0], requires_grad=False)
     if not is_host(rows.device) or not 0 < p < 1:
-        return torch.stack(stack.generators.draw(lambda _: F.dropout(one.fill_(1), p)))
+        return torch.stack(stack.generators.draw(lambda _: F.dropout(one, p)))
     masks = one.new_empty_strided(rows.shape, (one.numel(), *one.stride()))
     for mask, generator in zip(masks.unbind(), stack.generators.host, strict=True):
         mask.bernoulli_(1 - p, generator=generator)

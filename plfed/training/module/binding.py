@@ -1,6 +1,5 @@
 """Makes the user's one module each client's own in turn, and hands it back unchanged."""
 
-import operator
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,7 +18,7 @@ from plfed.core.weights import Part, Weights
 from plfed.training.module.hooks import Hooks
 from plfed.training.module.layout import Layout
 from plfed.training.module.modes import Modes
-from plfed.training.module.snapshot import Changes, Snapshot, has_own_code, label, names_of
+from plfed.training.module.snapshot import Changes, Snapshot, has_own_code, is_same_glance, label, names_of
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.training.module.storable import decode
 from plfed.training.module.tensors import ModuleTensors
@@ -41,6 +40,7 @@ class BoundModule(ModuleTensors):
         deferred: What notes the calls of metric objects in their place, while clients are batched.
         keeps_state: Whether any client is known to have changed it.
         keeps_scores: Whether a client's schedulers and hooks see its own scores, rather than the federation's.
+        sharing: The :class:`~plfed.training.sharing.Sharing` of its batches between ranks, if there is any.
     """
 
     def __init__(
@@ -50,11 +50,12 @@ class BoundModule(ModuleTensors):
         precision: Precision,
         movable: Collection[str] = (),
         callbacks: Sequence[Any] = (),
+        shard: bool = False,
     ) -> None:
         self.trainer, self.device = trainer, device
         self.module: ClientModule = trainer.module
         self.context, self.rounds = context_of(self.module), RoundCounter()
-        super().__init__(Layout(self.module, device, precision.dtype, movable), {})
+        super().__init__(Layout(self.module, device, precision.dtype, movable, shard), {})
         self.precision = precision.for_weights(self.layout.dtype, self.layout.base.values())
         self.hooks = trainer.hooks = Hooks(self.module, trainer, callbacks)
         self.modes, self.attachments = Modes(self.module, self.layout, self.own), 0
@@ -66,6 +67,7 @@ class BoundModule(ModuleTensors):
         self._trainable = self._trainable_names()
         self._found: Changes | None = None
         self.deferred: Any = None
+        self.sharing: Any = None
         self._prepared: list[Changes] = []
         self._shared_since: tuple[list[int], list[Any]] | None = None
 
@@ -81,6 +83,7 @@ class BoundModule(ModuleTensors):
             restore.callback(setattr, self, "_is_attached", False)
             restore.enter_context(one_thread() if self.single_threaded else nullcontext())
             restore.enter_context(self.borrowed())
+            restore.enter_context(self.sharing.attached() if self.sharing else nullcontext())
             self.modes.begin()
             restore.callback(self.modes.end)
             restore.enter_context(self.trainer.lent())
@@ -296,6 +299,9 @@ class BoundModule(ModuleTensors):
             stack.enter_context(self._kernels(backward=True))
         return stack
 
+    def backward_pass(self) -> AbstractContextManager[Any]:
+        return self.sharing.averaging(self._parameters) if self.sharing else nullcontext()
+
     def _kernels(self, backward: bool = False) -> AbstractContextManager[Any]:
         if not self._recurrent:
             return nullcontext()
@@ -332,10 +338,6 @@ class BoundModule(ModuleTensors):
                 "update them. The sample is still trained on.",
                 stacklevel=1,
             )
-
-
-def is_same_glance(first: tuple[list[int], list[Any]], second: tuple[list[int], list[Any]]) -> bool:
-    return first[0] == second[0] and all(map(operator.is_, first[1], second[1]))
 
 
 def _metrics_in(layer: nn.Module) -> list[Metric]:

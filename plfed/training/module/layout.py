@@ -36,6 +36,7 @@ class Layout:
         initial: The trainable values and buffers that everyone starts from.
         constants: Frozen parameters and constant buffers, held once for all clients.
         base: The tensors of the module's frozen base, in their own type. They are in no state dict or checkpoint.
+        sharded: The matrices of that base that ranks divide. Blanks stand for them, and ``read`` gives one whole.
         adapted: Whether trainable layers lie within that base, which then keeps its dropout whatever is trained.
         frozen_layers: The layers that always run in eval mode: those whose parameters are all frozen or, in an adapted
             base, just those among them that keep running statistics.
@@ -47,6 +48,7 @@ class Layout:
         device: torch.device,
         dtype: torch.dtype | None = None,
         movable: Collection[str] = (),
+        shard: bool = False,
     ) -> None:
         self._base: FrozenBase | None = getattr(module, "frozen_base", None)
         self.adapted = self._base is not None and self._base.adapted
@@ -74,7 +76,12 @@ class Layout:
             )
         self.dtype, self.device = dtype or dtypes.pop(), device
         held = [n for n, s in self.slots.items() if s.kind == "constant" and self._base and n in self._base.keys]
-        self.base = {name: self._in_own_type(values.pop(name)) for name in held}
+        matrices = [name for name in held if shard and values[name].dim() > 1 and values[name].is_floating_point()]
+        blanks = {name: values[name].new_full((), torch.nan) for name in matrices}
+        if shard and not blanks:
+            raise ValueError("`shard` is 'base', and the model has no frozen base. Set `lora_rank` or `freeze_body`.")
+        self.sharded, self.read = [self._template[name] for name in blanks], lambda tensor: tensor
+        self.base = {n: self._in_own_type(blanks.get(n, values[n])).expand_as(values.pop(n)) for n in held}
         self.start_from(values)
 
     def _in_own_type(self, tensor: Tensor) -> Tensor:
@@ -84,7 +91,7 @@ class Layout:
     @cached_property
     def base_description(self) -> dict[str, str] | None:
         """The name and the checksum of the frozen base, if there is one."""
-        return self._base.describe(self._template) if self._base and self._base.keys else None
+        return self._base.describe(self._template, self.read) if self._base and self._base.keys else None
 
     def layers_of(self, names: Collection[str]) -> list[str]:
         """The outermost layers whose trainable tensors are all among ``names``."""

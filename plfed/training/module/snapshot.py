@@ -202,6 +202,10 @@ def names_of(path: str, key: Any = WHOLE) -> list[str]:
     return names + ([] if key is WHOLE else [str(key)])
 
 
+def is_same_glance(first: tuple[list[int], list[Any]], second: tuple[list[int], list[Any]]) -> bool:
+    return first[0] == second[0] and all(map(operator.is_, first[1], second[1]))
+
+
 def label(path: str, key: Any = WHOLE) -> str:
     return ".".join(names_of(path, key)).replace("self.network.", "self.", 1)
 

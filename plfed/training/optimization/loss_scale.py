@@ -48,5 +48,6 @@ class LossScale:
             parameter.grad = gradient / scale + earlier[parameter] if parameter in earlier else gradient / scale
 
     def _try(self, scaled: Tensor) -> dict[Tensor, Tensor]:
-        scaled.backward(retain_graph=True)
+        with self._model.backward_pass():
+            scaled.backward(retain_graph=True)
         return self._model.take_gradients()
