@@ -21,16 +21,26 @@ class AroundBody(BuiltModel):
             before the head are taken, and any setting that is not given here. The default is ``MLP()``.
         body_features: The number of values that the body gives for a sample. It is needed only if a sample's input is
             not one tensor.
+        lr: The learning rate. The default is the body's, or 0.05.
+        momentum: SGD's momentum. The default is the body's, or 0.
+        weight_decay: The L2 penalty on every trainable tensor. The default is the body's, or 0.
     """
 
     def __init__(
-        self, body: ClientModule | nn.Module | None = None, body_features: int | None = None, **kwargs: Any
+        self,
+        body: ClientModule | nn.Module | None = None,
+        body_features: int | None = None,
+        lr: float | None = None,
+        momentum: float | None = None,
+        weight_decay: float | None = None,
+        **kwargs: Any,
     ) -> None:
         if body is not None and not isinstance(body, nn.Module):
             raise TypeError(f"`body` is {body!r}. Give an instance of `torch.nn.Module`, such as `MLP()`.")
         self._source = [MLP() if body is None else body]  # In a list, so that it is no layer of this module.
         self.body_features = None if body_features is None else check_count("body_features", body_features)
         super().__init__(**kwargs)
+        self._set_sgd(lr=lr, momentum=momentum, weight_decay=weight_decay)
 
     def build(self, info: DataInfo) -> None:
         self._take_settings(self._source[0])

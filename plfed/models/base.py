@@ -1,6 +1,6 @@
 """What the ready models share: the task's loss and scores, SGD, and layers that are built to fit the data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +45,7 @@ class SupervisedModel(ClientModule):
     _reads_label_rows = True  # Whether float rows of 0 and 1 may be classes.
     _takes_body_settings = True
     _optimizer_source: Sequence[ClientModule] = ()
+    _stated: Collection[str] = ()  # The settings of SGD that a body must not replace.
 
     def __init__(
         self,
@@ -75,6 +76,12 @@ class SupervisedModel(ClientModule):
         if needs_data and not overrides(self, "build"):
             vars(self)["build"] = self._take_task  # Only a model with a `build` makes the trainer look at the data.
 
+    def _set_sgd(self, **given: float | None) -> None:
+        """Take the settings of SGD that are given. They win over a body's, also where they equal the default."""
+        stated = {name: value for name, value in given.items() if value is not None}
+        checked = SupervisedModel(**stated)  # type: ignore[arg-type]
+        vars(self).update({name: getattr(checked, name) for name in stated}, _stated={*self._stated, *stated})
+
     def _take_settings(self, body: nn.Module) -> None:
         """Take each setting that this model leaves at its default from the client module that it is built around."""
         if not (isinstance(body, ClientModule) and self._takes_body_settings):
@@ -86,6 +93,7 @@ class SupervisedModel(ClientModule):
             )
         plain = SupervisedModel()
         unset = {name for name in _OF_SGD | _OF_TASK if getattr(self, name) == getattr(plain, name)}
+        unset -= set(self._stated)
         if getattr(body, "_has_own_optimizer", False) or _is_users(body, "configure_optimizers"):
             self._optimizer_source, unset = [body] if unset >= _OF_SGD else [], unset - _OF_SGD
         if isinstance(body, SupervisedModel):

@@ -51,6 +51,9 @@ class GaussianModel(SupervisedModel):
         num_classes: The number of classes.
         prediction_samples: Draws whose logits a prediction averages; 0 predicts from the mean, which is their limit.
         weights: A file of this model's tensors, or an export's folder, to start from.
+        lr: The learning rate. The default is the body's, or 0.05.
+        momentum: SGD's momentum. The default is the body's, or 0.
+        weight_decay: The L2 penalty on every trainable tensor. The default is the body's, or 0.
     """
 
     head: GaussianHead
@@ -63,9 +66,13 @@ class GaussianModel(SupervisedModel):
         num_classes: int | None = None,
         prediction_samples: int = 0,
         weights: str | Path | None = None,
+        lr: float | None = None,
+        momentum: float | None = None,
+        weight_decay: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self._set_sgd(lr=lr, momentum=momentum, weight_decay=weight_decay)
         self.width, self.weights = check_count("width", width), weights
         self.prediction_samples = check_count("prediction_samples", prediction_samples, 0)
         self._source = [MLP() if body is None else body]  # In a list, so that a client module's head is left out.

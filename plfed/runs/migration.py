@@ -69,6 +69,9 @@ CHANGED = (
     Changed("Algorithm", "_refuses_idle_settings", was=False, now=True, revision=2),
     Changed("BuiltModel", "_regression_clip", was=None, now=2.0, revision=2),
     Changed("SupervisedModel", "_takes_body_settings", was=False, now=True, revision=2),
+    Changed("AroundBody GaussianModel", "lr", was=0.05, now=None, revision=2),
+    Changed("AroundBody GaussianModel", "momentum", was=0.0, now=None, revision=2),
+    Changed("AroundBody GaussianModel", "weight_decay", was=0.0, now=None, revision=2),
 )
 
 

@@ -119,6 +119,8 @@ def test_a_bodys_settings_apply_unless_the_outer_model_has_its_own(wrap, kind):
     assert_same(trained(wrap(MLP([5], **settings))), trained(wrap(MLP([5]), **settings)))
     assert_same(trained(wrap(MLP([5], lr=0.3), lr=0.2)), trained(wrap(MLP([5]), lr=0.2)))
     assert_same(trained(wrap(Network())), trained(wrap(Network().body, **SGD)))
+    assert_same(trained(wrap(MLP([5], lr=0.3, momentum=0.9), lr=0.05, momentum=0)), trained(wrap(MLP([5]))))
+    assert_same(trained(wrap(Network(), lr=0.05)), trained(wrap(Network().body)))
 
 
 def test_a_bodys_own_loss_is_refused():

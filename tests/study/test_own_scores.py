@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 from plfed import ClientModule, FederatedDataModule
 from plfed.algorithms import FedAvg, Local
 from plfed.data import Clients, Table
-from plfed.models import Linear
+from plfed.models import MLP, FENDAModel, Linear
 from plfed.study import compare, load_study
 from plfed.study.running.own_code import digest_of_own_code
 from tests.cli.helpers import TINY, run, snapshot
@@ -135,6 +135,14 @@ def test_the_commonest_class_and_the_protocol_follow_the_data_that_was_used():
     protocol = Path("s/paper.md").read_text()
     assert "on 2 clients" in protocol
     assert "trained on 16 samples, kept 5 more for validation, and were scored on 24 test samples" in protocol
+
+
+def test_a_grid_wins_over_a_bodys_rate_also_at_the_default():
+    def scores(name, body):
+        compare(FENDAModel(body), numbers(), [FedAvg()], 0, name, grid={"model.lr": [0.05]}, **QUIET)
+        return Path(name, "FedAvg/lr=0.05/seed-0/clients.csv").read_text()
+
+    assert scores("own", MLP([2], lr=0.5)) == scores("plain", MLP([2]))
 
 
 DRAFT = """

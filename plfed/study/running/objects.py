@@ -12,6 +12,8 @@ from torch import nn
 from plfed.client import is_lightning_module
 from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
+from plfed.models import GaussianModel
+from plfed.models.around_body import AroundBody
 from plfed.models.base import SupervisedModel
 from plfed.models.split import as_client_module
 from plfed.site.preparation import check_arguments
@@ -154,14 +156,15 @@ def _model_options(model: Model) -> dict[str, Any]:
     if not is_lightning_module(model):
         return _plain({name: own.default for name, own in inspect.signature(model).parameters.items()})
     ready = getattr(type(model), "configure_optimizers", None) is SupervisedModel.configure_optimizers
-    return {name: getattr(model, name) for name in _OPTIMIZER_ATTRIBUTES if ready}
+    unstated = set(_OPTIMIZER_ATTRIBUTES) - set(model._stated) if isinstance(model, AroundBody | GaussianModel) else ()
+    return {name: None if name in unstated else getattr(model, name) for name in _OPTIMIZER_ATTRIBUTES if ready}
 
 
 def _new_model(given: Model, changes: Mapping[str, Any], seed: int) -> Any:
     if is_lightning_module(given):
-        SupervisedModel(**changes)  # Checks the numbers.
-        model = deepcopy(given)
-        vars(model).update(changes)
+        model: Any = deepcopy(given)
+        if changes:
+            model._set_sgd(**changes)
         return model
     if not callable(given) or isinstance(given, nn.Module):
         return given
