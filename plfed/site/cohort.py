@@ -130,6 +130,8 @@ class Cohort:
         features = None
         if (work.epochs or work.steps) and self._runtime.selector.splits("training_step"):
             features = extract_features(self._runtime, weights, self._training_samples)
+        if features is None and isinstance(self._training_samples, LazySamples):
+            self._training_samples.read_once()
         return self._batches(features or self._training_samples, work, purpose)
 
     def head_batch(self, batch: Batch) -> Batch:

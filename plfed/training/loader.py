@@ -22,7 +22,7 @@ from plfed.data.samples.tensors import TensorRows, tensor_rows
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.training.module.binding import BoundModule
 from plfed.training.reading import Order, Reader, Workers
-from plfed.utils.devices import free_memory, has_float64, is_host, seed_device, upload
+from plfed.utils.devices import HOST, free_memory, has_float64, is_host, seed_device, total_memory, upload
 from plfed.utils.internals import tree_flatten, tree_leaves, tree_map
 from plfed.utils.seeding import derive_seed
 
@@ -209,6 +209,10 @@ class LazySamples:
         self.sizes = [len(dataset) for dataset in datasets]
         self._reader = Reader(datasets, loader.data.collate_fn)
         self._generators: dict[int | None, list[Any]] = {}
+
+    def read_once(self) -> None:
+        """From now on, keep in memory the samples whose reading draws no random number, as far as they fit."""
+        self._reader.room = total_memory(HOST) // 16
 
     def orders(self, plan: Iterable[tuple[Batch, Tensor]]) -> Iterator[Order]:
         """What :meth:`fill` reads for these batches."""

@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, Subset, default_collate
 from plfed.data import FederatedDataModule
 from plfed.data.samples.contents import generators_of, reseed, state_of
 from plfed.data.samples.loaders import OwnSample
-from plfed.utils.devices import has_own_memory
-from plfed.utils.internals import stop_workers, tree_map_only
-from plfed.utils.seeding import global_states, restore_globals, seed_globals
+from plfed.utils.devices import HOST, has_own_memory
+from plfed.utils.internals import stop_workers, tree_leaves, tree_map_only
+from plfed.utils.seeding import global_states, restore_globals, rng_state, seed_globals
 
 MOST_AHEAD = 32  # Clients of one step whose batches wait in shared memory.
 
@@ -38,6 +38,7 @@ class Reader:
         self.sources = {id(source): source for source in (_source(dataset, [])[0] for dataset in datasets)}
         self.collate_fn = collate_fn or default_collate
         self._generators: dict[int, list[Any]] = {}
+        self.room, self._kept = 0, dict[tuple[int, int], Any]()  # The bytes for samples that are read only once.
 
     def order(self, dataset: Any, rows: list[int], seed: int) -> Order:
         source, rows = _source(dataset, rows)
@@ -50,8 +51,14 @@ class Reader:
             self._generators[order.source] = generators_of(dataset, shared)
         reseed(self._generators[order.source], order.seed)
         seed_globals(order.seed)
+        if self._kept and all((order.source, row) in self._kept for row in order.rows):
+            return default_collate([self._kept[order.source, row] for row in order.rows]), None
+        before = self.room > 0 and self.collate_fn is default_collate and rng_state(HOST)
         read_many = getattr(dataset, "__getitems__", None)
         samples = read_many(order.rows) if read_many else [dataset[row] for row in order.rows]
+        if before and before == rng_state(HOST) and not self._generators[order.source]:
+            self._kept |= {(order.source, row): own for row, own in zip(order.rows, samples, strict=True)}
+            self.room -= sum(getattr(leaf, "nbytes", 64) for leaf in tree_leaves(samples))
         if isinstance(samples, list) and isinstance(samples[0], OwnSample):
             return samples[0].source.collate_fn([own.sample for own in samples]), samples[0].source.key
         return self.collate_fn(samples), None

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
+from torchmetrics import MaxMetric
 
 from tests.lightning.corpus import Plain
 
@@ -90,6 +91,16 @@ class KeepsSlots(Plain):
     def training_step(self, batch, batch_idx):
         self.tally.total += batch[0].mean().item() / 10
         return super().training_step((batch[0] - self.tally.total, batch[1]), batch_idx)
+
+
+class MetricThatIsNeverReset(Plain):
+    def __init__(self):
+        super().__init__()
+        self.peak = MaxMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.peak.update((loss := super().training_step(batch, batch_idx)).detach())
+        return loss / self.peak.compute().detach()
 
 
 class StateFromALaterRound(Plain):

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from plfed import FederatedTrainer
-from plfed.algorithms import FedAvg, FedNova, FedProx, Local
+from plfed import FederatedDataModule, FederatedTrainer
+from plfed.algorithms import FedAvg, FedNova, FedProx, FedRep, Local
+from plfed.callbacks import Callback
 from plfed.export import export_models, load_export
 from plfed.privacy import SamplePrivacy
 from tests.engine.support import assert_close, datasets, federation, fit, models
@@ -113,3 +114,31 @@ def test_the_hooks_of_prediction_and_teardown_are_called():
     called.clear()
     load_export("export", kind()).outputs("c0", torch.ones(2, 5))
     assert called == hooks[1:]
+
+
+@pytest.mark.parametrize(("augments", "reads"), [(False, 1), (True, 11)])
+def test_fitting_a_head_reads_a_lazy_dataset_once_where_that_is_exact(augments, reads):
+    class Lazy:
+        def __init__(self, dataset):
+            self.dataset = dataset
+
+        def __len__(self):
+            return len(self.dataset)
+
+        def __getitem__(self, row):
+            counted.append(row)
+            return self.dataset[row][0] + (torch.randn(5) if augments else 0), self.dataset[row][1]
+
+    class Counts(Callback):
+        def on_round_start(self, trainer):
+            counted.clear()
+
+    module, counted, found = corpus.Plain().double(), [], []
+    lazy = {client: Lazy(own) for client, own in datasets((7, 9), (5,)).items()}
+    for cache in (False, True):
+        data = FederatedDataModule.from_clients(lazy, batch_size=4)
+        trainer = fit(module, data, FedRep(head_epochs=10, cache_features=cache), callbacks=Counts())
+        count = len(counted)
+        found.append(models(trainer))
+    assert count == reads * (7 + 9)
+    assert_close(*found, 0)
