@@ -10,7 +10,7 @@ import yaml
 
 from plfed.cli.configs import find_config, options_of, read_config
 from plfed.cli.settings import Settings
-from plfed.study.configs import label_of
+from plfed.study.configs import class_of, label_of
 
 log = logging.getLogger("plfed")
 
@@ -53,10 +53,6 @@ def config_among_entries(args: Sequence[str]) -> list[str]:
     return next((["--config", file] for file in files if "data" in _keys(file)), [])
 
 
-def class_name(settings: Settings) -> str:
-    return settings.config["algorithm"]["class_path"].rpartition(".")[2]
-
-
 def _is_file(entry: Any) -> bool:
     return isinstance(entry, str) and entry.lower().endswith((".yaml", ".yml", ".json"))
 
@@ -83,8 +79,8 @@ def _from_file(base: Settings, file: str, args: Sequence[str]) -> tuple[list[str
     options = base.options.clone()
     for group in ("algorithm", *groups):
         options[group] = own.options[group]
-    path = Path(file)
-    return [class_name(own), path.stem, f"{path.parent.name} {path.stem}".strip()], Entry(Settings(options), {})
+    path, kind = Path(file), class_of(own.config, "algorithm")
+    return [kind, path.stem, f"{path.parent.name} {path.stem}".strip()], Entry(Settings(options), {})
 
 
 def _inline(base: Settings, entry: Any) -> tuple[list[str], Entry]:
@@ -100,5 +96,6 @@ def _inline(base: Settings, entry: Any) -> tuple[list[str], Entry]:
     config = spec if "algorithm" in spec else {"algorithm": spec}
     settings = base.updated(config)
     given = config["algorithm"].get("init_args") if isinstance(config["algorithm"], dict) else None
-    telling = f"{class_name(settings)} ({label_of(given)})" if given else class_name(settings)
-    return [class_name(settings), telling] if name is None else [str(name)], Entry(settings, config)
+    kind = class_of(settings.config, "algorithm")
+    telling = f"{kind} ({label_of(given)})" if given else kind
+    return [kind, telling] if name is None else [str(name)], Entry(settings, config)

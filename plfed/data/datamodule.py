@@ -235,14 +235,16 @@ class FederatedDataModule(LightningDataModule, Configured):
         if held:
             self.newcomers = only(loaded, [client for client in ids if client in held])
         own, read, groups = self.clients, self.target_reader(), self._groups_of
+        outside = {client: loaded.test[client] for client in outside_sites(loaded)}
         if self.folds:
             if self.window_gap is not None:
                 raise ValueError("`folds` would train on what comes after the test data in time or text. Leave it out.")
             own.train, own.test = split_fold(own.train, own.test, self.folds, self.fold, self.seed, read, groups)
+            outside = split_fold(outside, {}, self.folds, self.fold, self.seed, read)[1]  # No sample counts twice.
         if self.val_fraction and not own.val:
             hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap, self.stratify)
             own.train, own.val = split_validation(own.train, hold_out, read, groups)
-        own.test = {**own.test, **{client: loaded.test[client] for client in outside_sites(loaded)}}
+        own.test = {**own.test, **outside}
         self._seed_in_use = self.seed  # The hook may read `info`, which must not start the setup again.
         try:
             self.fit_preprocessing()

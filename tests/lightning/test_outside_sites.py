@@ -4,7 +4,7 @@ import lightning
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from plfed import FederatedDataModule, FederatedTrainer, algorithms
 from plfed.export import export_models
@@ -87,3 +87,13 @@ def test_a_data_module_with_a_test_loader_alone_is_such_a_site():
     (module := Net()).load_state_dict(trainer.global_state_dict())
     expected = torch.nn.functional.cross_entropy(module(OUTSIDE.tensors[0]), OUTSIDE.tensors[1])
     assert trainer.test(verbose=False)["test/personal/loss"] == pytest.approx(expected.item())
+
+
+def test_over_the_folds_each_sample_of_an_outside_site_is_tested_on_once():
+    train, outside = (TensorDataset(torch.arange(size)[:, None].float(), torch.arange(size) % 2) for size in (6, 7))
+    tested = []
+    for fold in (1, 2, 3):
+        data = FederatedDataModule.from_clients({"a": train}, test={"outside": outside}, folds=3, fold=fold)
+        data.setup()
+        tested += [int(inputs) for inputs, _ in data.clients.test["outside"]]
+    assert sorted(tested) == list(range(7))
