@@ -1,4 +1,4 @@
-# Stacked on all.yaml: four hospitals, all in every round. docs/examples/hospitals.py makes the table.
+# Stacked on all.yaml: four hospitals. docs/examples/hospitals.py makes the table, and each seed splits it anew.
 data:
   class_path: Table
   init_args:
@@ -8,9 +8,6 @@ data:
     ignore_columns: [split]
     categorical_columns: [cp, restecg]
     stratify: true
+    test_fraction: 0.34
     val_fraction: 0.25
     batch_size: 32
-trainer:
-  max_rounds: 20
-  participation: 1.0
-folds: 3
