@@ -15,7 +15,7 @@ nav:
       - Tutorial: tutorial.md
       - lightning-project.md
   - Guides:
-      - command-line.md
+      - runs.md
       - comparing.md
       - using-models.md
       - pretrained.md
@@ -30,13 +30,11 @@ nav:
       - tables.md
       - models.md
       - scores.md
-      - runs.md
       - api.md
       - upgrading.md
   - Results:
       - results.md
       - leaderboard.md
-      - hospitals.md
       - performance.md
   - Development:
       - architecture.md

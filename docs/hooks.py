@@ -1,6 +1,16 @@
 """MkDocs hooks."""
 
 import re
+from pathlib import Path
+
+from mkdocs.structure.files import File
+
+
+def on_files(files, config):
+    """Make the README the home page."""
+    readme = Path(config.config_file_path).with_name("README.md").read_text(encoding="utf-8")
+    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    return files
 
 
 def on_page_content(html, **_):

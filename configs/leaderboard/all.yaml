@@ -23,6 +23,8 @@ grid: {
   GPFL.lam: [0.01, 0.1], GPFL.optimizer.lr: *two,
   FedCP.lam: [0.1, 1.0], FedCP.optimizer.lr: *two,
   FedProto.lam: [0.1, 1.0], FedProto.optimizer.lr: *two,
+  FedTGP.lam: [0.2, 2.0], FedTGP.optimizer.lr: *two,
+  FD.lam: [0.1, 1.0], FD.optimizer.lr: *two,
   FedPAC.lam: [0.1, 1.0], FedPAC.optimizer.lr: *two,
   FedGH.server_lr: [0.01, 0.1], FedGH.optimizer.lr: *two,
   FedCR.kl_weight: [1.0e-4, 1.0e-3], FedCR.optimizer.lr: *two,
@@ -69,6 +71,8 @@ algorithms:
   - {algorithm: FedCP, model: {class_path: FedCPModel, init_args: {body: *mlp}}}
   # Statistics of each class
   - FedProto
+  - FedTGP: {server_epochs: 10}
+  - FD
   - FedPAC
   - FedGH
   - algorithm: {class_path: FedCR, init_args: {samples: 5}}
@@ -82,6 +86,8 @@ algorithms:
   - PFedMac: {inner_steps: 1, steps: 10}
   - L2SGD
   - FML
+  - {algorithm: FedKD, model: {class_path: FedKDModel, init_args: {body: *mlp}}}
+  - {algorithm: FedMRL, model: {class_path: FedMRLModel, init_args: {body: *mlp}}}
   - PFedHN: {hidden: [20, 20], steps: 10}
   # Clusters and mixtures
   - IFCA: {clusters: 3}

@@ -1,4 +1,4 @@
-"""Personalise a pretrained ResNet-18 whose backbone stays frozen.
+"""Personalize a pretrained ResNet-18 whose backbone stays frozen.
 
     python docs/examples/frozen_backbone.py photos/
 
@@ -14,7 +14,7 @@ from plfed.data import ImageFolder
 from plfed.models import TorchvisionModel
 
 
-def personalise(photos: str, weights: str = "DEFAULT", rounds: int = 10) -> FederatedTrainer:
+def personalize(photos: str, weights: str = "DEFAULT", rounds: int = 10) -> FederatedTrainer:
     data = ImageFolder(photos, batch_size=16)  # Normalised as ImageNet is, which the pretrained weights expect.
     model = TorchvisionModel("resnet18", weights=weights, freeze_body=True, lr=0.01)
     trainer = FederatedTrainer(max_rounds=rounds)
@@ -28,4 +28,4 @@ if __name__ == "__main__":
     parser.add_argument("photos")
     parser.add_argument("--weights", default="DEFAULT", help="a file of weights, in place of torchvision's download")
     parser.add_argument("--rounds", type=int, default=10)
-    personalise(**vars(parser.parse_args()))
+    personalize(**vars(parser.parse_args()))

@@ -1,23 +1,28 @@
-"""Runs the pages' blocks in order, with few rounds. Those marked ``sh`` need a cluster, time or other files."""
+"""Runs the pages' blocks in order, with few rounds. One that cannot run here says what it needs."""
 
 import json
 import os
 import shlex
 from pathlib import Path
 
-import torch
-from torch.utils.data import TensorDataset
+import pytest
 
 from plfed.cli import main
 from tests.cli.helpers import code_blocks, rows, summary
 
+PAGES = ["../README.md", *sorted(path.name for path in Path(__file__).parents[2].glob("docs/*.md"))]
+
 
 def follow(page, faster=lambda command: []):
+    names = {}
     for language, text in code_blocks(page):
+        title = text.partition("\n")[0].removeprefix("# ")
+        if title.startswith("Needs "):
+            continue
+        if title.endswith((".yaml", ".py")):
+            Path(title).write_text(text)
         if language == "python":
-            exec(text, {})
-        elif language == "yaml":
-            Path(text.partition("\n")[0].removeprefix("# ")).write_text(text)
+            exec(text, names)
         elif language == "bash":
             for line in text.replace("\\\n", "").splitlines():
                 program, *args = shlex.split(line)
@@ -29,29 +34,33 @@ def follow(page, faster=lambda command: []):
                     continue
                 assert program == "plfed"
                 assert not main([*args, *faster(args[0])]).failed
+    return names
 
 
 def one_round(command):
     return {"fit": ["--trainer.max_rounds=1"], "compare": ["--trainer.max_rounds=1", "--seeds=0"]}.get(command, [])
 
 
-def test_the_tutorial():
-    follow("tutorial.md", one_round)
-    table = {row["algorithm"]: row for row in rows("../away/study/table.csv")}
-    assert [(name, row["status"]) for name, row in table.items() if row["gain"]] == [
-        (name, "finished") for name in ("FedAvg", "FedAvgFT", "FedRep")
-    ]
-    assert Path("../away/study/report.html").exists() and Path("models/site-3.safetensors").exists()
-    assert sorted(os.listdir()) == ["models", "new.csv", "predictions.csv"]
-    assert [(row["patient_id"], row["client"]) for row in rows("predictions.csv")] == [
-        (f"00{number}", f"site-{number}") for number in (1, 2, 3)
-    ]
+def test_personalization_helps_in_the_tutorial():
+    follow("tutorial.md", lambda command: ["--seeds=0"] * (command == "compare"))
+    gains = {row["algorithm"]: float(row["gain"]) for row in rows("../away/study/table.csv") if row["gain"]}
+    assert gains["FedAvg"] < 0 < min(gains["FedAvgFT"], gains["FedRep"])
+    assert Path("../away/study/report.html").exists()
+    assert [path.name for path in Path("model").glob("*.safetensors")] == ["site-3.safetensors"]
+    assert [row["patient_id"] for row in rows("predictions.csv")] == ["001", "002", "003"]
     assert {row["prediction"] for row in rows("predictions.csv")} <= {"admitted", "home"}
 
 
-def test_the_command_line_page():
-    follow("command-line.md", one_round)
+def test_the_page_on_runs():
+    follow("runs.md", one_round)
     assert summary("runs/a")["algorithm"] == "Ditto"
+
+
+@pytest.mark.parametrize("page", ["data.md", "models.md", "your-own-algorithm.md"])
+def test_a_page_that_ends_in_one_run(page, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    follow(page, one_round)
+    assert [summary(run)["round"] for run in Path("runs").iterdir()] == [1]
 
 
 def test_the_comparing_page(monkeypatch):
@@ -68,12 +77,4 @@ def test_the_page_on_using_models():
 
 
 def test_the_readme():
-    [source] = [text for language, text in code_blocks("../README.md") if language == "python"]
-    inputs = torch.randn(4, 40, 20, generator=torch.Generator().manual_seed(0))
-    names = {
-        name: TensorDataset(x, x[:, :3].argmax(1))
-        for name, x in zip(("train_a", "train_b", "test_a", "test_b"), inputs, strict=True)
-    }
-    exec(source, names)
-    assert names["trainer"].current_round == 20
-    assert names["trainer"].client_state_dict("a").keys() == names["model"].state_dict().keys()
+    assert follow("../README.md")["trainer"].test()["test/personal/accuracy"] > 0.8

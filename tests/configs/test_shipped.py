@@ -21,6 +21,7 @@ TWO_CLIENTS = "--data.root . --data.partition.num_clients 2"
 IMAGES = f"{TWO_CLIENTS} --data.partition.classes_per_client 2 --model.hidden [4,4]"
 TWO_CLASSES = f"{IMAGES} --data.classes [0,1]"
 CLOTHES = f"{TWO_CLASSES} --data.new_clients 0"
+CLOTHES_ALONE = f"{TWO_CLIENTS} --data.partition.classes_per_client 2 --data.classes [0,1] --data.new_clients 0"
 CIFAR = f"{TWO_CLASSES} --model.channels [2,2]"
 SKEWED = f"{TWO_CLIENTS} --data.partition.min_size 4 --data.partition.alpha 9"
 SYNTHETIC = "--data.num_clients 4 --data.size_factor 1"
@@ -47,7 +48,8 @@ EVERY_ALGORITHM = "leaderboard/all.yaml"
 STUDIES = {
     "ditto/robustness.yaml": f"{TWO_CLASSES} --data.partition.num_clients 5",
     LEADERBOARD: f"{TWO_CLIENTS} --data.classes [0,1]",
-    f"leaderboard/label_skew.yaml {EVERY_ALGORITHM}": f"{SKEWED} --data.classes [0,1] --trials 1",
+    f"leaderboard/label_skew.yaml {EVERY_ALGORITHM}": f"{CLOTHES_ALONE} --grid null",
+    "leaderboard/label_skew.yaml leaderboard/unlike.yaml": f"{CLOTHES_ALONE} --grid null",
     "privacy/budgets.yaml": TWO_CLASSES,
     "privacy/compression.yaml": SKEWED,
     "pfedme/synthetic_linear.yaml": SYNTHETIC,
@@ -112,7 +114,7 @@ def test_the_leaderboard_has_every_algorithm_that_classifies():
 
 @pytest.mark.parametrize("config", NATURAL_CLIENTS)
 def test_the_leaderboard_on_natural_clients(config):
-    options = f"{NATURAL_CLIENTS[config]} {ONE_ROUND} --algorithms [PFedMac] --trials 1"
+    options = f"{NATURAL_CLIENTS[config]} {ONE_ROUND} --algorithms [PFedMac] --seeds 0 --grid null"
     run("compare", f"{EVERY_ALGORITHM} {config}", f"{options} --output s")
     assert [row["status"] for row in rows("s/table.csv")] == ["finished"]
 

@@ -149,7 +149,7 @@ def test_the_frozen_backbone_example():
     network(2 * randn(32, 3, 1, 1).expand(-1, -1, 16, 16))  # Random weights, with statistics that suit them.
     save_file(stored := network.state_dict(), "resnet18.safetensors")
     example = runpy.run_path(Path(__file__).parents[2] / "docs/examples/frozen_backbone.py")
-    trainer = example["personalise"]("photos", "resnet18.safetensors", rounds=2)
+    trainer = example["personalize"]("photos", "resnet18.safetensors", rounds=2)
     state = trainer.client_state_dict("bo")
     assert all(torch.equal(state[key], stored[key]) for key in stored if not key.startswith("fc."))
     assert trainer.history[0]["bytes_up"] == 2 * 4 * (512 * 2 + 2)

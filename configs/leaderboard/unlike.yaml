@@ -1,0 +1,29 @@
+# Stacked on label_skew.yaml: the algorithms for clients with unlike models, with three seeds and two learning rates.
+model:
+  class_path: ModelGroup
+  init_args:
+    members:
+      - {class_path: MLP, init_args: {hidden: [32]}}
+      - {class_path: MLP, init_args: {hidden: [64, 32]}}
+    features: 32
+    shared: {class_path: MLP, init_args: {hidden: [16]}}
+optimizer:
+  class_path: torch.optim.SGD
+trainer:
+  max_rounds: 25
+  participation: 1.0
+  check_val_every_n_rounds: 25
+  enable_checkpointing: false
+seeds: [0, 1, 2]
+grid:
+  optimizer.lr: [0.05, 0.1]
+algorithms:
+  - Local: {epochs: 4}
+  - LGFedAvg
+  - FedGH
+  - FedProto
+  - FedTGP: {server_epochs: 10}
+  - FD
+  - FML
+  - FedKD
+  - FedMRL
