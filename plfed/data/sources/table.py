@@ -12,12 +12,12 @@ from plfed.data.encoded import EncodedDataModule
 from plfed.data.inputs import Inputs, Request
 from plfed.data.io.files import CURRENT_RULES
 from plfed.data.io.tables.files import read_sheets
-from plfed.data.io.tables.folders import SPLITS, find_splits
+from plfed.data.io.tables.folders import find_splits
 from plfed.data.io.tables.formats import FileFormat, TableFile, expectation, summarize
 from plfed.data.io.tables.header import Wanted
 from plfed.data.io.tables.sheet import Column, Sheet, column_key, listed
-from plfed.data.io.tables.targets import Task, read_owners, read_targets
-from plfed.data.io.tables.values import Values, category_key
+from plfed.data.io.tables.targets import SPLIT_ORDER, Task, read_owners, read_splits, read_targets, read_times
+from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Natural, Samples
 from plfed.data.partitions.allocation import positions_of
 from plfed.data.schema import SchemaLike, schema_hint
@@ -28,8 +28,6 @@ from plfed.data.sources.table_own import OwnColumnsEncoder, with_all_columns
 from plfed.utils.checks import check_choice, check_count
 
 log = logging.getLogger(__name__)
-
-_ORDER = ("train", "test", "val")
 
 
 class Table(EncodedDataModule):
@@ -155,13 +153,15 @@ class Table(EncodedDataModule):
         targets = schema.targets(values, label) if schema else read_targets(values, label, *self.known_task(self.task))
         self.class_names = targets.class_names
         self._unit = None if self.class_names else values.unit(label, (self._pinned or {}).get("label_unit"))
-        by_file = np.array([_ORDER.index(file.split) for file in values.sheet.files], np.int8)[values.sheet.sources]
-        splits = by_file.copy() if self.split_column is None else self._splits(values)
+        by_file = np.array([SPLIT_ORDER.index(file.split) for file in values.sheet.files], np.int8)[
+            values.sheet.sources
+        ]
+        splits = by_file.copy() if self.split_column is None else read_splits(values, self.split_column)
         if self.merge_splits and (self.split_column or self.time_column):  # The rows keep their one order.
-            splits[splits == _ORDER.index("test")] = 0
+            splits[splits == SPLIT_ORDER.index("test")] = 0
         rows = np.flatnonzero(targets.present)
         if self.time_column is not None:
-            rows = rows[np.argsort(self._times(values.take(rows)), kind="stable")]
+            rows = rows[np.argsort(read_times(values.take(rows), self.time_column), kind="stable")]
         rows = rows[np.argsort(splits[rows], kind="stable")]
         values, labels = values.take(rows), targets.values[rows]
 
@@ -183,7 +183,7 @@ class Table(EncodedDataModule):
             found = self.numbered_part(labels, part, self._owners(values.sheet, part), positions)
             return replace(found, groups=groups and groups.numbers[part])
 
-        train, test, self._val = map(samples, range(len(_ORDER)))
+        train, test, self._val = map(samples, range(len(SPLIT_ORDER)))
         if train is None:
             raise ValueError(f"{self.path} has no training row with a label. Check `split_column` and `label_column`.")
         return train, test
@@ -257,26 +257,6 @@ class Table(EncodedDataModule):
                 self._ownerless.add(position)
         parts = with_all_columns(parts) if self._own_columns else parts
         return Sheet.join(parts), [Column.join(list(filter(None, own))) for own in ignored if all(own)]
-
-    def _splits(self, values: Values) -> np.ndarray:
-        """The split that each row names, as a position in ``_ORDER``."""
-        sheet, column = values.sheet, self._column(values, str(self.split_column))
-        names = [SPLITS.get(category_key(text)) for text in column.cells.to_pylist()]
-        if None in names:
-            raise ValueError(f"{sheet.quote(column, names.index(None))}, which is no split. Write train, val or test.")
-        return np.array(list(map(_ORDER.index, names)))[column.codes]
-
-    def _times(self, values: Values) -> np.ndarray:
-        column = self._column(values, str(self.time_column))
-        try:
-            times = values.required_numbers(column)
-        except ValueError as error:
-            error.add_note("For `time_column`, a `date_format` such as %Y-%m says how to read other dates.")
-            raise
-        if (gaps := np.isnan(times)).any():
-            quote = values.sheet.quote(column, int(column.codes[gaps.argmax()]))
-            raise ValueError(f"{quote}, so the row has no place in time. Fill it in, or delete the row.")
-        return times
 
     def _owners(self, sheet: Sheet, rows: slice) -> list[str] | None:
         """Whose the rows of one split are. Test rows without an owner are dealt, as an official test set is."""

@@ -8,13 +8,15 @@ import numpy as np
 
 from plfed.data.io.files import natural_key
 from plfed.data.io.tables.categories import Categories, positions
+from plfed.data.io.tables.folders import SPLITS
 from plfed.data.io.tables.formats import refuse
 from plfed.data.io.tables.rows import TOTALS
-from plfed.data.io.tables.sheet import Column, Sheet
-from plfed.data.io.tables.values import Values
+from plfed.data.io.tables.sheet import Column, Sheet, column_key
+from plfed.data.io.tables.values import Values, category_key
 
 log = logging.getLogger(__name__)
 
+SPLIT_ORDER = ("train", "test", "val")
 Task = Literal["auto", "classification", "regression"]
 _FEW_CLASSES = 20
 _MANY_CLASSES = 1000
@@ -105,3 +107,25 @@ def read_owners(sheet: Sheet, column: Column, values: Values | None = None) -> l
             advice = "or list the column in `exact_columns` if that is a client of its own"
             refuse(values.rules, f"{sheet.quote(column, cell)}, which seems to be {slip}, {advice}.")
     return column.texts()
+
+
+def read_splits(values: Values, name: str) -> np.ndarray:
+    """The split that each row names, as a position in ``SPLIT_ORDER``."""
+    sheet, column = values.sheet, values.sheet.columns[column_key(name)]
+    names = [SPLITS.get(category_key(text)) for text in column.cells.to_pylist()]
+    if None in names:
+        raise ValueError(f"{sheet.quote(column, names.index(None))}, which is no split. Write train, val or test.")
+    return np.array(list(map(SPLIT_ORDER.index, names)))[column.codes]
+
+
+def read_times(values: Values, name: str) -> np.ndarray:
+    column = values.sheet.columns[column_key(name)]
+    try:
+        times = values.required_numbers(column)
+    except ValueError as error:
+        error.add_note("For `time_column`, a `date_format` such as %Y-%m says how to read other dates.")
+        raise
+    if (gaps := np.isnan(times)).any():
+        quote = values.sheet.quote(column, int(column.codes[gaps.argmax()]))
+        raise ValueError(f"{quote}, so the row has no place in time. Fill it in, or delete the row.")
+    return times
