@@ -53,9 +53,9 @@ class GroupBackend:
         for request in requests:
             for site, backend in zip(self._sites, self._backends, strict=True):
                 if rows := [row for row, client in enumerate(request.clients) if site.sizes[client]]:
-                    sent = map(site.in_own_terms, (request.message, take_rows(request.personal, rows)))
-                    own = dict(zip(("message", "personal"), sent, strict=True))
-                    backend.submit(replace(request, clients=[request.clients[row] for row in rows], **own))
+                    message, personal = map(site.in_own_terms, (request.message, take_rows(request.personal, rows)))
+                    clients = [request.clients[row] for row in rows]
+                    backend.submit(replace(request, clients=clients, message=message, personal=personal))
                     site.interruption.deferred = request.exchange > 0
                     with site.model.attached():
                         replies += backend.collect()

@@ -210,8 +210,9 @@ class FederatedCLI(LightningCLI):
             found = reopen(self.settings, self._parts, ckpt_path, trained_data or {}, self._trust.is_given)
         self.model, self.datamodule = found
         options = {"clients": clients and list(map(str, clients)), "overwrite": overwrite}
-        how = samples, epochs, new_labels, output, input, include_samples, options, member
-        self.scores = adapt(self.trainer, *found, *how)
+        self.scores = adapt(
+            self.trainer, *found, samples, epochs, new_labels, output, input, include_samples, options, member
+        )
 
     def export(
         self,

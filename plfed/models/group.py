@@ -6,7 +6,8 @@ from typing import NoReturn
 from lightning.pytorch import LightningModule
 
 from plfed.client import ClientModule
-from plfed.models.split import as_client_module
+from plfed.models.base import SupervisedModel
+from plfed.models.split import SplitModel, as_client_module
 from plfed.utils.checks import check_count, check_range
 
 
@@ -41,8 +42,9 @@ class ModelGroup(ClientModule):
             raise ValueError(f"`assign` gives {wrong[0]!r} no member. Give a position from 0 to {len(members) - 1}.")
         self.features = None if features is None else check_count("features", features)
         self.lr, self.reads_text = None if lr is None else check_range("lr", lr), self.members[0].reads_text
-        if lr is not None and (fixed := [type(m).__name__ for m in self.members if not hasattr(m, "metric_names")]):
-            raise ValueError(f"The member {fixed[0]} makes its own optimizer, which would ignore `lr`. Leave it out.")
+        for position, own in enumerate(self.members if lr is not None else ()):
+            if not isinstance(own, SupervisedModel) or (isinstance(own, SplitModel) and own._has_own_optimizer):
+                raise ValueError(f"Member {position} makes its own optimizer, which would ignore `lr`. Leave it out.")
 
     def extra_repr(self) -> str:
         return "\n".join(map(repr, [*self.members, *filter(None, self._shared)]))

@@ -63,7 +63,7 @@ def module_of(model: ClientModule, position: int, rank: int | None, paired: type
     if rank is not None:
         module._set_rank(rank)
     if group.lr is not None:
-        module.lr = group.lr
+        module._set_sgd(lr=group.lr)
     if paired and not isinstance(module, PairedModel):
         module = paired(module, group._shared[0], features=group.features)
     elif group.features is not None and not paired:

@@ -138,6 +138,14 @@ def test_two_ranks_equal_one():
         require_same(found, job(name), 1e-6, name + ": {}")
 
 
+@pytest.mark.parametrize("options", [{}, {"features": 4}])
+def test_one_rate_for_all_members(options):
+    given, own = (ModelGroup([MLP([5], lr=x), MLP([6], lr=x)], lr=y, **options) for x, y in ((1, 0.2), (0.2, None)))
+    require_same(outcome_of(fit(given, a.Local())), outcome_of(fit(own, a.Local())), 0, "{}")
+    with pytest.raises(ValueError, match="Member 1 makes its own optimizer"):
+        ModelGroup([MLP(), Own()], lr=0.05)
+
+
 def test_another_assignment_is_another_run(tmp_path):
     fit(group(), a.Local(), 1, run_dir=tmp_path)
     with pytest.raises(ValueError, match="was 'c in member 0' and is now 'c in member 1'"):

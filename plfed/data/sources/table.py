@@ -153,9 +153,7 @@ class Table(EncodedDataModule):
         targets = schema.targets(values, label) if schema else read_targets(values, label, *self.known_task(self.task))
         self.class_names = targets.class_names
         self._unit = None if self.class_names else values.unit(label, (self._pinned or {}).get("label_unit"))
-        by_file = np.array([SPLIT_ORDER.index(file.split) for file in values.sheet.files], np.int8)[
-            values.sheet.sources
-        ]
+        by_file = np.array([SPLIT_ORDER.index(file.split) for file in sheet.files], np.int8)[sheet.sources]
         splits = by_file.copy() if self.split_column is None else read_splits(values, self.split_column)
         if self.merge_splits and (self.split_column or self.time_column):  # The rows keep their one order.
             splits[splits == SPLIT_ORDER.index("test")] = 0
