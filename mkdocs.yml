@@ -13,7 +13,7 @@ nav:
   - Start:
       - Home: index.md
       - Tutorial: tutorial.md
-      - lightning-project.md
+      - your-own-model.md
   - Guides:
       - runs.md
       - comparing.md
@@ -22,7 +22,6 @@ nav:
       - unlike-models.md
       - privacy.md
       - cluster.md
-      - your-own-model.md
       - your-own-algorithm.md
   - Reference:
       - algorithms.md

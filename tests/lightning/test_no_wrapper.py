@@ -14,6 +14,7 @@ from plfed.cli import FederatedCLI
 from plfed.export import export_models, load_export
 from plfed.models import SplitModel
 from plfed.study import compare
+from tests.cli.test_docs import follow
 from tests.engine.support import assert_close, federation, fit, models
 from tests.lightning import corpus, stateful
 
@@ -142,3 +143,7 @@ def test_it_is_named_on_the_command_line():
     assert list(trainer.global_state_dict()) == ["encoder.1.weight", "encoder.1.bias"]
     export_models(trainer, "export", [client := trainer.client_models().ids[0]])
     assert_close(load_export("export", trust_code=True).model(client).state_dict(), trainer.client_state_dict(client))
+
+
+def test_the_page():
+    follow("your-own-model.md")
