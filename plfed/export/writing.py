@@ -22,7 +22,7 @@ from plfed.scoring.epochs import is_tensor_change
 from plfed.site.forward import predict
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.rules import PredictionRule, holds_samples
-from plfed.training.module.snapshot import Snapshot, label
+from plfed.training.module.snapshot import Changes, Snapshot, label
 from plfed.training.module.storable import encode
 from plfed.utils.atomic import Staging, is_inside, write_synced
 
@@ -78,7 +78,7 @@ class Writer:
         model, is_private = own.model, (self.about["privacy"] or {}).get("level") == "sample"
         if is_private and any(map(is_tensor_change, model.given.changes().items())):
             raise ValueError("A hook changes the model's tensors outside training, where ε does not hold. Remove it.")
-        stored, kept = {id(t) for t in model.module.state_dict(keep_vars=True).values()}, {}
+        stored, kept = {id(t) for t in model.module.state_dict(keep_vars=True).values()}, Changes()
         for name, value in model.changed_attributes().items():
             is_single = isinstance(value, int | float | None) or getattr(value, "ndim", None) == 0
             if name.startswith("self.") and (is_single or (self._predicts(own) and not self._predicts(own, name))):

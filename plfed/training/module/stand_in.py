@@ -98,7 +98,7 @@ class TrainerStandIn:
             return self._data
         self._context.require_one_client("trainer.datamodule")
         self.read_data = True
-        return own.get(self._context.client) or next(iter(own.values()))
+        return own.get(self._context.client or "") or next(iter(own.values()))
 
     @property
     def train_dataloader(self) -> Any:

@@ -180,7 +180,7 @@ class _Codec:
 
     def _name(self, code: Any) -> str:
         """Where a class or a function is found again: among what the module holds, or by its name."""
-        if _BUILT_IN.get(code.__name__) is code:
+        if code in _BUILT_IN.values():
             return code.__name__
         try:
             if self._find(name := f"{code.__module__}:{code.__qualname__}") is code:

@@ -30,6 +30,7 @@ class ModuleTensors:
         self.shared: frozenset[str] = frozenset()
         self.loaded: dict[str, Tensor] = {}
         self._displaced: dict[str, list[Tensor]] = {}
+        self._parameters: dict[str, Tensor] = {}
         self._flagged: Part | None = None
         self._recurrent = list({slot.layer for slot in layout.slots.values() if isinstance(slot.layer, nn.RNNBase)})
 
