@@ -205,6 +205,8 @@ class FederatedTrainer(RunView):
         """
         check_arguments(datamodule, algorithm)
         model = as_client_module(model)
+        if (size := self.fabric.world_size) % (each := self._options.ranks_per_client):
+            raise ValueError(f"`ranks_per_client` is {each}, which does not divide {size} rank(s). Set `devices`.")
         ranks, self.finished = self.ranks, False
         with naming_shapes(datamodule), self._own_folder(ckpt_path, type(algorithm).__name__) as (folder, checkpoint):
             self.run_dir, self._open = None if folder is None else folder.path, None

@@ -1,6 +1,7 @@
 """Starts the ranks of a job, or joins those that torchrun or SLURM started. All trainers of a script share them."""
 
 import atexit
+import math
 import os
 import sys
 from copy import copy
@@ -103,14 +104,9 @@ def _gpus_of_node(launcher: Launcher) -> list[torch.device]:
 
 
 def launch(fabric: Fabric, replicas: int = 1) -> Ranks:
-    if fabric.world_size % replicas:
-        raise ValueError(
-            f"`ranks_per_client` is {replicas}, which does not divide the job's {fabric.world_size} rank(s). Change "
-            "it, or `devices`."
-        )
     if isinstance(fabric.strategy, _Strategy):
         ranks = Ranks(fabric, _launch_several(fabric, fabric.strategy))
-        if replicas > 1:
+        if (replicas := math.gcd(replicas, ranks.size)) > 1:  # A run can be opened on any number of ranks.
             ranks.mesh = Mesh(ranks, _groups_for(fabric.strategy.seconds, replicas), replicas)
     else:
         fabric.launch()

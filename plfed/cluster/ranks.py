@@ -43,12 +43,11 @@ class Ranks:
     """The processes of a launched ``Fabric``. The ``mesh`` is the ``world`` as clients are shared out over it."""
 
     replicas: "Replicas | None" = None
-    replica = 0
 
     def __init__(self, fabric: Fabric, groups: Groups | None = None) -> None:
         self.fabric, self._groups, self._untimed = fabric, groups or Groups(), False
         self.rank, self.size, self.device = fabric.global_rank, fabric.world_size, fabric.device
-        self.world = self.mesh = self
+        self.world, self.mesh, self.replica = self, self, 0
 
     @property
     def _wire(self) -> torch.device:
@@ -175,15 +174,15 @@ class Replicas(Ranks):
         own = {name: torch.zeros(size, dtype=kind, device=self.device) for name, (size, kind) in forms.items()} | own
         return self.sum({name: tensor.to_dense() for name, tensor in own.items()})
 
-    def join(self, piece: Tensor, shape: torch.Size) -> Tensor:
-        """The tensor of which each replica holds one flat ``piece``."""
+    def join(self, piece: Tensor, cuts: list[int], shape: torch.Size) -> Tensor:
+        """The tensor of which each replica holds the flat ``piece`` between two ``cuts``."""
         self.agree(f"a weight of shape {list(shape)}")
         whole = piece.new_empty(shape.numel())
         if self._groups.on_host:  # malloc would hoard these blocks, until they came to half of the base.
             whole = torch.frombuffer(mmap.mmap(-1, whole.nbytes), dtype=piece.dtype)
-        for source, part in enumerate(whole.tensor_split(self.size)):
-            sent = (part.copy_(piece) if source == self.rank else part).view(torch.uint8)
-            self._collective(partial(dist.broadcast, group_src=source), sent, group=self._groups.tensors)
+        for source, part in enumerate(whole.tensor_split(cuts)):
+            if len(sent := (part.copy_(piece) if source == self.rank else part).view(torch.uint8)):
+                self._collective(partial(dist.broadcast, group_src=source), sent, group=self._groups.tensors)
         return whole.view(shape).to(self.device)
 
 

@@ -178,7 +178,7 @@ def migrate_identity(saved: dict[str, Any], settings: Mapping[str, Any]) -> dict
     saved = completed(saved, settings)
     return saved | {
         "fixed": {"privacy": None, "compression": None} | saved["fixed"],
-        "advisory": {"deterministic": False, "clients_per_round": None} | saved["advisory"],
+        "advisory": {"deterministic": False, "clients_per_round": None, "ranks_per_client": 1} | saved["advisory"],
     }
 
 

@@ -115,7 +115,8 @@ def bind_model(
     )
     if privacy and privacy.hides_clients:
         trainer.steps_an_epoch = 1  # A public number, in place of the average client's.
-    model = BoundModule(trainer, ranks.device, options.precision, movable, options.callbacks, options.shard == "base")
+    shard = options.shard == "base" and ranks.replicas is not None
+    model = BoundModule(trainer, ranks.device, options.precision, movable, options.callbacks, shard)
     layout, replicas, ranks = model.layout, ranks.replicas, ranks.world
     model.sharing = replicas and Sharing(layout, model.context, replicas)
     for base in ranks.gather(layout.base_description) if ranks.size > 1 else ():  # Each rank loads its own.

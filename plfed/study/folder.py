@@ -31,7 +31,7 @@ _EDITED = "its code was edited"
 # The trainer's settings that change where and how fast a run goes, and its results by rounding at most.
 _INCIDENTAL = (
     *("accelerator", "devices", "num_nodes", "executor", "cohort_memory", "state_memory", "timeout", "logger"),
-    *("enable_progress_bar", "enable_checkpointing", "checkpoint_every_n_rounds", "max_time", "deterministic"),
+    *("enable_progress_bar", "enable_checkpointing", "checkpoint_every_n_rounds", "max_time", "deterministic", "shard"),
 )
 
 

@@ -23,7 +23,7 @@ from plfed.client import StepContext
 from plfed.cluster.ranks import Replicas
 from plfed.training.module.layout import Layout
 from plfed.training.module.snapshot import Snapshot, is_same_glance
-from plfed.utils.devices import forked_rng, seed_device
+from plfed.utils.devices import forked_rng, rounding_slack, seed_device
 from plfed.utils.internals import BatchNorm, has_hooks, has_tensor_hooks, tree_flatten, tree_leaves, tree_map_only
 from plfed.utils.seeding import preserved_rng, rng_state
 
@@ -45,13 +45,15 @@ class _Passage(torch.autograd.Function):
 
 
 class Sharing(TorchFunctionMode):
-    """A replica keeps one piece of each sharded matrix, and reads no more of a model that is mapped from disk."""
+    """Of sharded matrices laid end to end a replica keeps one stretch, and reads no more of a file that is mapped."""
 
     def __init__(self, layout: Layout, context: StepContext, replicas: Replicas) -> None:
-        self._device, self._context, self._replicas = layout.device, context, replicas
-        pieces = {id(own): own.reshape(-1).tensor_split(replicas.size)[replicas.rank] for own in layout.sharded}
-        self._pieces = {key: piece.to(layout.device) for key, piece in pieces.items()}
-        layout.read = self._joined
+        self._device, self._context, self._replicas, layout.read = layout.device, context, replicas, self._joined
+        self._pieces, total, start = dict[int, Any](), sum(own.numel() for own in layout.sharded), 0
+        for own in layout.sharded:
+            cuts = [max(total * rank // replicas.size - start, 0) for rank in range(1, replicas.size)]
+            self._pieces[id(own)] = own.reshape(-1).tensor_split(cuts)[replicas.rank].to(layout.device), cuts
+            start += own.numel()
         self._rows: int | None = None  # How many this replica has, while a shared call runs.
         self._last_rows: dict[int, int | None] = {}
         self._is_running = self._is_averaging = self._is_apart = False
@@ -102,7 +104,7 @@ class Sharing(TorchFunctionMode):
 
     def _joined(self, tensor: Tensor) -> Tensor:
         piece = self._pieces.get(id(tensor))
-        return tensor if piece is None else self._replicas.join(piece, tensor.shape).to(tensor.dtype)
+        return tensor if piece is None else self._replicas.join(*piece, tensor.shape).to(tensor.dtype)
 
     def _call(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self._is_running:  # Checkpointing calls a layer again in the backward pass, on the rows that it had.
@@ -146,13 +148,19 @@ class Sharing(TorchFunctionMode):
             with preserved_rng(self._device), torch.no_grad():
                 return [leaf.view(len(rows), *leaf.shape[1:]) for leaf in tree_leaves(run(pick)) if leaf is not None]
 
+        trained = {own: own.data for own in layer.parameters() if own.requires_grad}
+        is_half = torch.is_autocast_enabled(self._device.type) or any(own.itemsize < 4 for own in layer.parameters())
+        slack = 0.05 if is_half else 1e-4 * rounding_slack(self._device) ** 2  # Another size rounds otherwise.
         logs = patch.object(self._context, "on_log", lambda *_, **__: given.append(None))
-        with patch.object(self, "_rows", _TRIAL), logs, suppress(Exception):
+        with patch.object(self, "_rows", _TRIAL), logs, forked_rng(self._device), suppress(Exception):
+            for weight, value in trained.items():  # Weights that start at zero would hide what lies behind them.
+                weight.data = value.where(value != 0, torch.randn_like(value) / 4)
             beside = zip(outputs(rows, True), outputs([0] * len(rows), True), strict=True)
             pairs = zip(outputs(rows, False), outputs(rows[-1:], False), strict=True)
             alone = (torch.stack([among[-1], own[0]]).float() for among, own in pairs)
-            # Kernels of 16 bits round otherwise for another size.
-            passed = all(a[0].equal(b[0]) for a, b in beside) and all((a - b).norm() <= a.norm() / 20 for a, b in alone)
+            passed = all(a[0].equal(b[0]) for a, b in beside) and all(a.dist(b) <= slack * a.norm() for a, b in alone)
+        for weight, value in trained.items():
+            weight.data = value
         for own, mode in modes.items():
             own.training = mode
         passed = passed and not state.changes() and all(pair and torch.equal(*pair) for pair in given)

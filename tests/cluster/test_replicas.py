@@ -77,8 +77,14 @@ class Centred(Wrapper):
 
 
 class Positioned(Wrapper):
+    """Its rows are told apart, but only once its first step has been taken."""
+
+    def __init__(self):
+        super().__init__()
+        self.places = nn.Parameter(torch.zeros(8, 1, 6))
+
     def forward(self, x):
-        return self.inner(x) + torch.arange(len(x)).view(-1, 1, 1)
+        return self.inner(x) + self.places[: len(x)]
 
 
 class Summing(Wrapper):
@@ -195,8 +201,13 @@ def deployed(**options):
     return scores, new, fitted.predict("a", inputs), {p.name: load_file(p) for p in Path(folder).rglob("*.safetensors")}
 
 
+def unlike():
+    return models.ModelGroup([models.MLP([5], batch_norm=True), models.MLP([5], momentum=0.5, batch_norm=True)])
+
+
 def algorithm(name, **options):
-    return SUITES[name]._run(rounds=2, sizes=(3, 9, 4, 4), **options)
+    """Some losses have terms that appear only in a second round."""
+    return SUITES[name]._run(rounds=1 + (name in ("FedProto", "FedPAC", "MOON")), sizes=(3, 5, 3, 2), **options)
 
 
 AS_ALONE = {
@@ -204,6 +215,7 @@ AS_ALONE = {
     "manual": lambda **options: outcome_of(steady(FedAvg, model=Manual, **options)),
     "private": lambda **options: outcome_of(private(**options)),
     "deployed": deployed,
+    "unlike models": lambda **options: outcome_of(steady(FedPer, model=unlike, precision="64-true", **options)),
     **{name: partial(algorithm, name) for name in SUITES},
 }
 
@@ -285,7 +297,7 @@ def test_what_cannot_be_exact_is_refused(pair):
     for found in pair:
         for text, cause in zip(found["refusals"], ("by itself", "share each batch", "no frozen base"), strict=True):
             assert cause in text
-    with pytest.raises(ValueError, match="is 2, which does not divide the job's 1 rank"):
+    with pytest.raises(ValueError, match="is 2, which does not divide 1 rank"):
         steady(ranks_per_client=2)
     with pytest.raises(ValueError, match="Set `ranks_per_client` too"):
         FederatedTrainer(shard="base")

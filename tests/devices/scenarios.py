@@ -8,6 +8,7 @@ from torch.utils.data import TensorDataset
 
 from plfed import FederatedDataModule, algorithms, models
 from plfed.data.transforms import CropAndFlip, Normalize
+from plfed.privacy import SamplePrivacy
 from tests.cluster.forks import Job
 from tests.devices import simulated
 from tests.runs.federation import fit
@@ -49,9 +50,9 @@ def tokens(count, samples):
     return clients(lambda n, generator: torch.randint(9, (n, 3), generator=generator), count, samples)
 
 
-def convolutional():
+def convolutional(norm=nn.BatchNorm2d):
     torch.manual_seed(0)
-    body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
+    body = nn.Sequential(nn.Conv2d(3, 4, 3), norm(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
     return models.SplitModel(nn.Sequential(body, nn.Linear(36, 3)), head="1")
 
 
@@ -64,6 +65,7 @@ class WithAdam(models.MLP):
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
+PRIVATE = {"privacy": SamplePrivacy(noise_multiplier=1, noise_seed=0)}
 # A model, its data for a number of clients and of samples, an algorithm, and the trainer's options.
 WORKLOADS = {
     "dense": (dense, vectors, algorithms.FedRep, {}),
@@ -73,6 +75,9 @@ WORKLOADS = {
     "bfloat16": (dense, vectors, algorithms.FedProx, {"precision": "bf16-mixed"}),
     "kept Adam": (partial(WithAdam, hidden=[5]), vectors, algorithms.Ditto, {"keep_optimizer_state": True}),
     "augmented images": (convolutional, images, algorithms.FedBN, {}),
+    "dropout": (partial(models.MLP, hidden=[5], dropout=0.5), vectors, algorithms.FedAvg, {}),
+    "private": (dense, vectors, algorithms.FedPer, PRIVATE),
+    "private images": (partial(convolutional, partial(nn.GroupNorm, 2)), images, algorithms.FedAvg, PRIVATE),
     "LSTM": (partial(models.LSTM, 4, 4, vocab_size=9), tokens, algorithms.FedPer, {}),
 }
 

@@ -1,6 +1,5 @@
 """plfed on a second device, which is as strict as a GPU."""
 
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,8 @@ from torch.nn.utils.rnn import pack_sequence
 from plfed import ClientModule, FederatedDataModule, models
 from plfed.algorithms import Ditto, FedAvg, FedRep
 from plfed.export import export_models
+from plfed.testing.machine.workloads import SHARDED
+from plfed.testing.outcome import outcome_of
 from plfed.utils import devices
 from tests.cluster.forks import Job
 from tests.devices import conformance, scenarios, simulated
@@ -102,8 +103,14 @@ def test_exports_adaptation_and_predictions_equal_the_cpus():
     assert_same(on_device(deployed, "device"), expected, 1e-10)
 
 
+def on_two_ranks():
+    sharded = SHARDED.fit(1, devices=2, ranks_per_client=2, shard="base", precision="64-true", barebones=True)
+    return [spilling(1, f"by {n}", devices=2, ranks_per_client=n) for n in (1, 2)], outcome_of(sharded)
+
+
 def test_two_ranks_on_devices_equal_one_cpu():
-    assert_same(on_device(partial(spilling, devices=2), 2, "two", size=2), spilling(2, "one"), 1e-10)
+    expected = [spilling(1, "one")] * 2, outcome_of(SHARDED.fit(1, precision="64-true", barebones=True))
+    assert_same(on_device(on_two_ranks, size=2), expected, 1e-10)
 
 
 class Packed(ClientModule):

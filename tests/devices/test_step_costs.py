@@ -1,6 +1,7 @@
 """What a local step costs on the simulated device: uploads do not grow with the cohort, and plfed adds no wait."""
 
 import re
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from plfed import models
 from plfed.algorithms import FedAvg
 from plfed.data.transforms import Normalize
-from tests.devices import scenarios, waits
+from tests.devices import scenarios, simulated, waits
 from tests.devices.scenarios import on_device
 from tests.runs.federation import fit
 
@@ -30,10 +31,29 @@ def uploads_of_a_step(name):
     return [count(clients, 8) - count(clients, 4) for clients in (2, 4)]
 
 
-@pytest.mark.parametrize("name", ["augmented images", "lazy data"])
+@pytest.mark.parametrize("name", ["augmented images", "lazy data", "dropout", "private", "private images"])
 def test_a_steps_uploads_do_not_grow_with_the_cohort(name):
     few, many = on_device(uploads_of_a_step, name)
-    assert 0 < few == many <= 3
+    assert 0 < few == many <= (7 if "private" in name else 3)
+
+
+def operations_of_a_step(name):
+    """For cohorts of two and of four: the further operations on the device that one more step takes."""
+    check, operations = simulated._check, []
+    simulated._check = lambda operation, *given: operations.append(operation) or check(operation, *given)
+
+    def count(clients, samples):
+        operations.clear()
+        scenarios.run(name, clients, samples, 1, check_val_every_n_rounds=None, executor="batched")
+        return Counter(map(str, operations))
+
+    return [dict(count(clients, 8) - count(clients, 4)) for clients in (2, 4)]
+
+
+@pytest.mark.parametrize("name", ["augmented images", "dropout", "private", "private images"])
+def test_a_steps_operations_grow_with_the_cohort_only_by_each_clients_dropout_mask(name):
+    few, many = map(Counter, on_device(operations_of_a_step, name))
+    assert few and many - few == ({"aten.native_dropout.default": 2} if name == "dropout" else {})
 
 
 def pictures(samples, normalised):

@@ -80,7 +80,7 @@ class Layout:
         blanks = {name: values[name].new_full((), torch.nan) for name in matrices}
         if shard and not blanks:
             raise ValueError("`shard` is 'base', and the model has no frozen base. Set `lora_rank` or `freeze_body`.")
-        self.sharded, self.read = [self._template[name] for name in blanks], lambda tensor: tensor
+        self.sharded, self.read = [self._template[name] for name in sorted(blanks)], lambda tensor: tensor
         self.base = {n: self._in_own_type(blanks.get(n, values[n])).expand_as(values.pop(n)) for n in held}
         self.start_from(values)
 
