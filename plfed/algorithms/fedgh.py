@@ -46,9 +46,7 @@ class FedGH(Algorithm):
         steps: Local steps a round, in place of epochs.
     """
 
-    alike = ("head", "features")
-
-    reveals = ("statistics",)
+    alike, reveals = ("head", "features"), ("statistics",)
 
     def __init__(self, server_lr: float = 0.01, epochs: Amount | None = None, steps: Amount | None = None) -> None:
         super().__init__(FedGHClient(Work.of(epochs, steps), "body"), FedGHServer(server_lr))

@@ -1,12 +1,15 @@
 """A simulated federation: the server and one site, on each rank."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
 from torch import Tensor
 
 from plfed.backends.ranks import RanksBackend
+from plfed.backends.remote import Relay
 from plfed.client import ClientModule, Fallback
 from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
@@ -51,16 +54,16 @@ class Simulation:
         initial: dict[str, Tensor] | None = None,
     ) -> None:
         self.data, self.clients, self.algorithm, self.options, self.ranks = data, clients, algorithm, options, ranks
-        self.module, rate = module, make_sampler(options, len(clients.train)).rate
+        self.module, seat = module, options.seat or {}
+        rate = seat.get("rate") or make_sampler(options, len(clients.train)).rate
         self.site = Site(module, data, clients, algorithm, options, ranks, rate, folder, initial)
-        self.model, self.runtime, self.ids, self.sizes = (
-            self.site.model,
-            self.site.runtime,
-            self.site.ids,
-            self.site.sizes,
-        )
+        self.model, self.runtime = self.site.model, self.site.runtime
+        self.ids, self.sizes = self.site.ids, self.site.sizes
+        if "shared" in seat:
+            self.algorithm, options = copy(algorithm), replace(options, clients_per_round=None)
+            self.algorithm.aggregator = Relay(algorithm.aggregator, seat["shared"])
         with self.model.attached():
-            self.server = Server(algorithm, RanksBackend(self.site), options)
+            self.server = Server(self.algorithm, RanksBackend(self.site), options)
             self.channels = self.server.channels
             if options.privacy is not None:  # It comes last, so that it bounds whatever the server decodes.
                 self.channels.append(privacy := options.privacy.open(self))

@@ -16,6 +16,7 @@ from plfed.cli.exporting import predict_from_export, run_in_study
 from plfed.cli.parser import Parser, UsageError
 from plfed.cli.received import Trust
 from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
+from plfed.cli.sites import SiteCommands
 from plfed.cli.training import fit_and_test
 from plfed.cli.usage import COMMANDS, choose_command
 from plfed.client import ClientModule
@@ -28,7 +29,7 @@ _IMPLIED_CONFIG: dict[str, Callable[[Sequence[str]], list[str]]] = {
 }
 
 
-class FederatedCLI(LightningCLI):
+class FederatedCLI(SiteCommands, LightningCLI):
     """``LightningCLI`` with the groups model, data, algorithm, trainer, optimizer and lr_scheduler.
 
     Each subcommand is the method of its name, whose arguments are its own options.
@@ -318,10 +319,10 @@ class FederatedCLI(LightningCLI):
         self, add_subcommands: bool, main_kwargs: dict[str, Any], subparser_kwargs: dict[str, Any]
     ) -> None:
         about = {"prog": f"plfed {self._command}", "description": COMMANDS[self._command]}
-        self._has_run = self._command not in ("report", "check")
+        self._has_run = self._command not in ("report", "check", "kits", "audit")
         self.parser = self.init_parser(**about, dump_header=None) if self._has_run else Parser(**about)
         self._own_options = self.parser.add_method_arguments(
-            type(self), self._command, as_group=False, as_positional=True
+            type(self), self._command, as_group=False, as_positional=self._command in ("report", "audit")
         )
         if self._has_run:
             self.add_core_arguments_to_parser(self.parser)

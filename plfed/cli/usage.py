@@ -15,6 +15,10 @@ COMMANDS = {
     "adapt": "Personalise new clients: those that the run held out, or those of other files given as --data.path.",
     "export": "Write each client's model, with all that is needed to predict from raw input.",
     "predict": "Write predictions for new input as CSV, from a run or from an export.",
+    "kits": "Make the certificates of a server and its real sites.",
+    "serve": "Be the server of real sites. Repeat the command to continue.",
+    "join": "Train as one real site, whose data stays here. Repeat the command to continue.",
+    "audit": "Show everything that a site has sent.",
     "check": "Test this machine's devices against the CPU, and time them.",
 }
 

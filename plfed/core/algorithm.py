@@ -161,7 +161,7 @@ class Algorithm(Configured):
 
     moves_frozen: Collection[str] = ()
     alike: Collection[str] | None = None
-    reveals: Collection[str] = ()
+    reveals: Collection[str] | None = None
     _adapts_unvisited = _refuses_idle_settings = True
 
     def __init__(self, callback: ClientCallback, aggregator: Aggregator) -> None:

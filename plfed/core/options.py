@@ -45,6 +45,7 @@ class Options:
     limits: Mapping[str, float] = field(default_factory=dict)
     ranks_per_client: int = 1
     shard: str = "none"
+    seat: dict[str, Any] | None = None  # In a real federation: this end's name, and what a site was told of the run.
 
     def __post_init__(self) -> None:
         check_choice("shard", self.shard, ("none", "base"))
@@ -68,6 +69,5 @@ class Options:
     def for_new_clients(self, precision: Precision) -> "Options":
         """The options for clients that adapt to a trained run, and so are not sampled and send nothing."""
         privacy = self.privacy if self.privacy and self.privacy.covers_new_clients else None
-        return replace(
-            self, precision=precision, corruption=None, clients_per_round=None, privacy=privacy, compression=None
-        )
+        unused: Any = dict.fromkeys(("corruption", "clients_per_round", "compression", "seat"))
+        return replace(self, precision=precision, privacy=privacy, **unused)

@@ -12,11 +12,12 @@ from plfed.core.weights import Part, Weights
 
 def pack(tree: Any, prefix: str) -> dict[str, Tensor]:
     """Store copies of the tensors of ``tree`` as ``prefix/0`` and so on, and the rest as JSON in ``prefix``."""
-    tensors: dict[str, Tensor] = {}
+    tensors, keys = dict[str, Tensor](), dict[int, tuple[str, Tensor]]()
 
     def encode(node: Any) -> Any:
         if isinstance(node, Tensor):
-            tensors[key := f"{prefix}/{len(tensors)}"] = to_host(node)
+            if (key := keys.setdefault(id(node), (f"{prefix}/{len(tensors)}", node))[0]) not in tensors:
+                tensors[key] = to_host(node)
             return {"tensor": key}
         if isinstance(node, Weights):
             return {"weights": sorted(node.part.names), "params": encode(node.params), "buffers": encode(node.buffers)}

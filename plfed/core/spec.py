@@ -1,12 +1,8 @@
 """One architecture as plain data, which is all that the server knows of a model."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
-import torch
-
-from plfed.core.weights import LayerTester, Part, Slot, Weights
+from plfed.core.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -31,12 +27,3 @@ class Spec:
     """The weights that everyone starts from. Their part lists the model's tensors, with their shapes and sides."""
 
     initial: Weights
-
-    def describe(self) -> dict[str, Any]:
-        slots = [asdict(slot) | {"shape": list(slot.shape)} for slot in self.initial.part.slots.values()]
-        return {"slots": slots, "params": self.initial.params, "buffers": self.initial.buffers}
-
-    @classmethod
-    def from_description(cls, description: Mapping[str, Any], tester: LayerTester) -> "Spec":
-        slots = {own["name"]: Slot(**own | {"shape": torch.Size(own["shape"])}) for own in description["slots"]}
-        return cls(Weights(Part.whole(slots, tester), description["params"], description["buffers"]))

@@ -38,6 +38,7 @@ class SummedMetric(CohortMetric):
     """A metric that is a function of sums over samples."""
 
     totals: Tensor
+    power = 0  # If not 0, the totals are a sum and a count, and the score is that root of their ratio.
 
     def __init__(self) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ class Accuracy(SummedMetric):
     0.6666666666666666
     """
 
-    higher_is_better = True
+    higher_is_better, power = True, 1
 
     def measure(self, batch: Predictions) -> Tensor:
         return torch.stack([batch.weights * (batch.predicted == batch.labels), batch.weights], 1).sum((2, 3))

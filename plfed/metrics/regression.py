@@ -10,7 +10,6 @@ from plfed.metrics.outputs import Predictions
 class _MeanError(SummedMetric):
     higher_is_better = False
     for_classes = False
-    power: int
 
     def measure(self, batch: Predictions) -> Tensor:
         errors = torch.sub(*batch.numbers).flatten(1)

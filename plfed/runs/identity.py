@@ -34,6 +34,7 @@ def _of_module(simulation: Simulation) -> dict[str, Any]:
     layers = (layer for layer in simulation.model.module.modules() if type(layer).__module__.startswith("torch.nn"))
     return {
         "data_class": type(data).__name__,
+        **({"seat": options.seat} if options.seat else {}),
         "base": layout.base_description,
         "fixed": {
             "seed": options.seed,

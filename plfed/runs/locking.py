@@ -40,7 +40,7 @@ def lock_run_dir(
                 path = _marked_folder(marks) if restarted else None
             if path is None:
                 held.callback(_remove_if_unused, path := new_run_folder(label))
-            held.enter_context(_locked(path))
+            held.enter_context(locked(path))
             return path, marks | names, restarted and _is_marked(path, marks)
 
         path, marks, own = ranks.on_first(take)
@@ -70,7 +70,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     """The system releases the lock if its holder dies. Its file stays, or two jobs could each lock their own."""
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path} is not a folder. Choose another `run_dir`.")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import yaml
@@ -63,6 +63,12 @@ class Run:
         else:
             migration = Migration.of_run(checkpoint.identity)
             stored = checkpoint.identity["fixed"] | checkpoint.identity["advisory"]
+        if checkpoint is not None and (seat := checkpoint.identity.get("seat")) and options.seat is None:
+            if training or "shared" not in seat:
+                raise ValueError(
+                    "This run is of real sites. `serve` and `join` continue it, and its models are theirs."
+                )
+            options, data.site = replace(options, seat=seat), seat["name"]
         migration.attributes(model)
         migration.attributes(data, checkpoint and checkpoint.data_state())
         algorithm = migration.arguments(algorithm, stored["algorithm"])
@@ -73,7 +79,7 @@ class Run:
         if checkpoint is not None and not training:
             adopt_state(data, checkpoint.identity["data_class"], checkpoint.data_state())
         data.keep_text(model.reads_text)
-        _prepare(model, data, options.seed, ranks := ranks.mesh)
+        prepare(model, data, options.seed, ranks := ranks.mesh)
         if checkpoint is None:
             ranks.on_first(lambda: report_leaks(data.clients))
         scratch = folder.path if folder is not None and training else None
@@ -103,7 +109,7 @@ class Run:
         if data is not old.data and type(data) is type(old.data):
             data.read_as_stored(old.data.state_dict())
         data.keep_text(model.reads_text)
-        _prepare(None if model is old.module else model, data, old.options.seed, old.ranks)
+        prepare(None if model is old.module else model, data, old.options.seed, old.ranks)
         new = _kind(model, data)(
             model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.initial_values()
         )
@@ -177,7 +183,7 @@ def _kind(model: ClientModule, data: FederatedDataModule) -> type[Simulation]:
     return GroupSimulation if is_group(model, data) else Simulation
 
 
-def _prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
+def prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
     with ranks.without_timeout():  # One rank may download or build a cache for a long time.
         prepare_data(data, seed, ranks)
         if model is not None and not is_group(model, data):

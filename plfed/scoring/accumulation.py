@@ -74,6 +74,7 @@ class Column:
     undefined: int
     reduction: str = COMPUTED
     weight: float = 1
+    power: int = 0  # If not 0, a computed score is that root of a mean, over `weight` values.
 
     def summary(self, name: str) -> dict[str, float]:
         figures = {} if self.pooled is None else {name: self.pooled}
@@ -86,7 +87,7 @@ class Scores:
 
     def __init__(self, overall: dict[str, float] | None = None) -> None:
         self.overall = overall or {}
-        self._columns: Mapping[str, Column] = {}
+        self.columns: Mapping[str, Column] = {}
         self._ids: Sequence[str] = ()
         self._scored: Sequence[int] | np.ndarray = ()
 
@@ -94,7 +95,7 @@ class Scores:
     def of(cls, columns: Mapping[str, Column], ids: Sequence[str], scored: np.ndarray) -> "Scores":
         """The scores of the clients at the indices ``scored``."""
         scores = cls({key: value for name, column in columns.items() for key, value in column.summary(name).items()})
-        scores._columns, scores._ids, scores._scored = columns, ids, scored
+        scores.columns, scores._ids, scores._scored = columns, ids, scored
         return scores
 
     @cached_property
@@ -106,7 +107,7 @@ class Scores:
         """The scores of each of the first ``count`` clients, made a few at a time, as there may be millions."""
         for start in range(0, count, _ROWS_AT_ONCE):
             rows: list[dict[str, float]] = [{} for _ in range(min(_ROWS_AT_ONCE, count - start))]
-            for name, column in self._columns.items():
+            for name, column in self.columns.items():
                 own = slice(*column.clients.searchsorted([start, start + len(rows)]))
                 for row, value in zip((column.clients[own] - start).tolist(), column.values[own].tolist(), strict=True):
                     rows[row][name] = value
@@ -127,6 +128,7 @@ class ScoreTable:
 
     pooled: dict[str, float] = field(default_factory=dict)
     pools: dict[str, tuple[Metric, list[Tensor] | None]] | None = None
+    means: dict[str, tuple[float, int]] = field(default_factory=dict)
     skipped: set[str] = field(default_factory=set)
     averaged: set[str] = field(default_factory=set)
     warnings: set[str] = field(default_factory=set)
@@ -202,7 +204,6 @@ class ScoreTable:
             own, pooled = sums / counts, float(sums.sum() / counts.sum())
         if reduction == "mean":  # NaN stays in sight: it comes from a model that has diverged.
             return Column(clients, own, higher, pooled, 0, reduction, counts.sum())
-        defined, pooled = ~np.isnan(own), self.pooled.get(name, math.nan)
-        return Column(
-            clients[defined], own[defined], higher, None if math.isnan(pooled) else pooled, int((~defined).sum())
-        )
+        defined, whole = ~np.isnan(own), None if math.isnan(self.pooled.get(name, math.nan)) else self.pooled[name]
+        undefined = int((~defined).sum())
+        return Column(clients[defined], own[defined], higher, whole, undefined, COMPUTED, *self.means.get(name, ()))

@@ -122,6 +122,8 @@ class ConfiguredMetrics:
         for name, (metric, _) in self._cohort.items():
             if pieces := [piece for share in shares for piece in share.get(name, ())]:
                 self._table.add_result(name, None, score_pieces(metric, pieces))
+                if isinstance(metric, SummedMetric) and metric.power:
+                    self._table.means[name] = float(sum(totals[1] for totals in pieces)), metric.power
                 if self._table.pools is not None:
                     self._table.pools[name] = metric, pieces
         self._borrowed.gather(ranks)

@@ -98,9 +98,13 @@ def _passes(models: ClientModels, split: str, sizes: np.ndarray, count: int, kee
     return {"personal": personal} | ({} if shared is None else {"global": overall})
 
 
+def history_of(runtime: Runtime) -> _History:
+    return _HISTORIES.setdefault(runtime, _History())
+
+
 def directions_seen(simulation: Simulation) -> dict[str, bool | None]:
     """Whether higher is better, for each score so far. A metric that a step logs declares that only then."""
-    found = (_HISTORIES.get(own.runtime, _History()).directions for own in simulation.each)
+    found = (history_of(own.runtime).directions for own in simulation.each)
     return {name: higher for own in found for name, higher in own.items()}
 
 
@@ -132,7 +136,7 @@ class _Pass:
         self._models, self._simulation, self._runtime = models, models.simulation, models.simulation.runtime
         self._split, self._count, self._shared = split, count, shared
         self._step = "validation_step" if split == "val" else "test_step"
-        self._history, model = _HISTORIES.setdefault(self._runtime, _History()), self._runtime.model
+        self._history, model = history_of(self._runtime), self._runtime.model
         self._table, self._exits = ScoreTable(pools={} if self._simulation.member else None), ExitStack()
         self._epochs = Epochs(model, self._step, self._table, alone=count == 1)
         self._metrics = ConfiguredMetrics(named_metrics(model.module.configure_metrics()), self._table, model.device)

@@ -48,13 +48,11 @@ class Site:
         folder: Path | None = None,
         initial: dict[str, Tensor] | None = None,
     ) -> None:
-        self.callback, self.options, self.ranks, self.interruption = (
-            algorithm.callback,
-            options,
-            ranks,
-            Interruption(ranks),
-        )
+        self.callback, self.options, self.ranks = algorithm.callback, options, ranks
+        self.interruption, seat = Interruption(ranks), options.seat or {}
         self.model = bind_model(module, data, options, ranks, participation, algorithm.moves_frozen, initial)
+        if "steps" in seat:
+            self.model.trainer.steps_an_epoch = seat["steps"]
         self.algorithm, layout = type(algorithm).__name__, self.model.layout
         self.attackers = options.corruption and Attackers(options.corruption, data, options.seed, layout.initial)
         with self.model.attached():
@@ -130,8 +128,6 @@ class Site:
         return reply
 
     def answer(self, question: str, *arguments: Any) -> Any:
-        if question.startswith("_"):
-            raise ValueError(f"A site does not answer `{question}`.")
         with self.model.attached():
             return getattr(self._services, question)(*arguments)
 

@@ -4,9 +4,11 @@ import ctypes
 import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import traceback
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +18,7 @@ import pytest
 from tests.cluster.forks import Job
 
 NEW_USER_AND_NETWORK = 0x10000000 | 0x40000000
+DIE_WITH_PARENT = 1
 ADDRESS = "127.0.0.1:8002"
 
 
@@ -67,6 +70,7 @@ class End:
         if self.pid:
             self.started.append(self)
             return
+        ctypes.CDLL(None).prctl(DIE_WITH_PARENT, signal.SIGKILL)
         stream_utils.sid_base = random.SystemRandom().getrandbits(60)  # As a new process draws its own.
         output = os.open(self.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for descriptor in (1, 2):
@@ -78,7 +82,9 @@ class End:
         except BaseException:
             traceback.print_exc()
         finally:
+            threading._shutdown()  # As the interpreter does, so that a thread that hangs shows.
             sys.stdout.flush()
+            sys.stderr.flush()
             os._exit(status)
 
     def poll(self, flags=os.WNOHANG):

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from plfed.sites.kits import Kit, make_kits
-from plfed.sites.link import JOINED, LEFT, OVERSIZED, Link
+from plfed.sites.link import Link
+from plfed.sites.messages import JOINED, LEFT, OVERSIZED
 from tests.sites.network import ADDRESS, End, on_loopback_alone
 
 
@@ -49,7 +50,7 @@ def exchange():
     End("mixed", pose_as, "west", "others/west")  # The server sees neither of these two join.
     End("renamed", pose_as, "west", "kits/north")
     foreign = End("foreign", echo, "others/west")
-    assert foreign.wait() == 1 and "has a certificate that this kit does not accept" in foreign.output
+    assert foreign.wait() == 1 and "certificate is foreign" in foreign.output
     north, _ = End("north", echo, "kits/north"), End("south", echo, "kits/south")
     wait_until(lambda: Path("exchanged").exists() or server.poll() is not None)
     north.kill()
@@ -59,15 +60,15 @@ def exchange():
     assert stat.S_IMODE(Path("kits/north/client.key").stat().st_mode) == 0o600
     assert sorted(path.name for path in Path("kits").rglob("*.key")) == ["client.key", "client.key", "server.key"]
     shutil.copy("others/west/client.crt", "kits/south")
-    with pytest.raises(ValueError, match="another authority's certificate"):
+    with pytest.raises(ValueError, match="has a foreign certificate"):
         Kit(Path("kits/south"), "client")
-    with pytest.raises(FileNotFoundError, match="Give a site's folder"):
+    with pytest.raises(ValueError, match="is no whole client kit"):
         Kit(Path("kits/server"), "client")
     for address, sites, message in [
         ("host", ["a"], "is no address"),
-        (ADDRESS, ["../a"], "cannot be a site's name"),
-        (ADDRESS, ["a", "A"], "Name each site once"),
-        (ADDRESS, ["server"], "Name each site once"),
+        (ADDRESS, ["../a"], "Name each once"),
+        (ADDRESS, ["a", "A"], "Name each once"),
+        (ADDRESS, ["server"], "Name each once"),
         (ADDRESS, ["a"], "is not empty"),
     ]:
         with pytest.raises((ValueError, FileExistsError), match=message):
