@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from lightning.fabric.loggers import Logger
 from lightning.pytorch import Callback as LightningCallback
@@ -35,7 +35,7 @@ from plfed.scoring.adaptation import prepare_new_clients
 from plfed.scoring.scoring import Scores, score
 from plfed.site.corruption import Corruption
 from plfed.site.preparation import check_arguments
-from plfed.utils.checks import check_count, check_positive
+from plfed.utils.checks import check_count, check_instance, check_optional_count, check_positive
 from plfed.utils.devices import set_deterministic
 
 log = logging.getLogger("plfed")
@@ -162,13 +162,13 @@ class FederatedTrainer(RunView):
             limits={split: limit for split, limit in limits.items() if limit is not None},
             ranks_per_client=ranks_per_client,
             shard=shard,
-            privacy=_instance("privacy", privacy, Privacy, "ClientPrivacy(epsilon=4)"),
-            compression=_instance("compression", compression, Compression, "TopK(0.1)"),
+            privacy=check_instance("privacy", privacy, Privacy, "ClientPrivacy(epsilon=4)"),
+            compression=check_instance("compression", compression, Compression, "TopK(0.1)"),
         )
         self.max_rounds = check_count("max_rounds", max_rounds, 0)
-        every = _optional_count("check_val_every_n_rounds", check_val_every_n_rounds)
+        every = check_optional_count("check_val_every_n_rounds", check_val_every_n_rounds)
         self.check_val_every_n_rounds = None if limit_val_batches == 0 else every
-        self.checkpoint_every_n_rounds = _optional_count("checkpoint_every_n_rounds", checkpoint_every_n_rounds)
+        self.checkpoint_every_n_rounds = check_optional_count("checkpoint_every_n_rounds", checkpoint_every_n_rounds)
         self.test_last_n_rounds = check_count("test_last_n_rounds", test_last_n_rounds or 0, 0)
         if barebones and (run_dir is not None or logger):
             raise ValueError("A trainer that is `barebones` writes nothing. Remove `run_dir` and `logger`.")
@@ -351,13 +351,3 @@ class FederatedTrainer(RunView):
     def _show(self, scores: dict[str, float], verbose: bool) -> None:
         if verbose and self.is_global_zero and not self.barebones:
             print_scores(scores, f"{type(self.algorithm).__name__} after round {self.current_round}")
-
-
-def _instance(name: str, value: Any, kind: type, example: str) -> Any:
-    if value is not None and not isinstance(value, kind):
-        raise TypeError(f"`{name}` is {value!r}. Pass an instance from `plfed.{name}`, such as `{example}`.")
-    return value
-
-
-def _optional_count(name: str, value: int | None) -> int | None:
-    return None if value is None else check_count(name, value)

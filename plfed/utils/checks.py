@@ -45,3 +45,13 @@ def import_extra(library: str, extra: str, user: str = "This model") -> Any:
         return import_module(library)
     except ImportError as error:
         raise ImportError(f'{user} needs the {library} library. Install the extra: pip install ".[{extra}]"') from error
+
+
+def check_instance(name: str, value: Any, kind: type, example: str) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"`{name}` is {value!r}. Pass an instance from `plfed.{name}`, such as `{example}`.")
+    return value
+
+
+def check_optional_count(name: str, value: int | None) -> int | None:
+    return None if value is None else check_count(name, value)
