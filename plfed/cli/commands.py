@@ -1,63 +1,25 @@
-"""The subcommands, on Lightning's own command line."""
+"""The subcommands of a simulated federation."""
 
 import json
-import sys
-from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-
 from plfed.callbacks.progress import print_scores
-from plfed.cli.configs import config_of_checkpoint, options_of, run_folder_of
-from plfed.cli.entries import config_among_entries
-from plfed.cli.exporting import predict_from_export, run_in_study
-from plfed.cli.parser import Parser, UsageError
-from plfed.cli.received import Trust
-from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
+from plfed.cli.base import CommandLine
+from plfed.cli.configs import options_of
+from plfed.cli.exporting import predict_from_export
 from plfed.cli.sites import SiteCommands
-from plfed.cli.training import fit_and_test
-from plfed.cli.usage import COMMANDS, choose_command
-from plfed.client import ClientModule
-from plfed.data import FederatedDataModule
-from plfed.trainer import FederatedTrainer
-
-_IMPLIED_CONFIG: dict[str, Callable[[Sequence[str]], list[str]]] = {
-    "compare": config_among_entries,
-    **dict.fromkeys(("validate", "test", "adapt", "export", "predict"), config_of_checkpoint),
-}
+from plfed.study.holdings import write_class_counts
 
 
-class FederatedCLI(SiteCommands, LightningCLI):
+class FederatedCLI(SiteCommands, CommandLine):
     """``LightningCLI`` with the groups model, data, algorithm, trainer, optimizer and lr_scheduler.
-
-    Each subcommand is the method of its name, whose arguments are its own options.
 
     Attributes:
         scores: What ``fit``, ``validate``, ``test`` or ``adapt`` scored.
         failed: Whether ``compare`` had to leave a failed run out of its table, or ``check`` found a fault.
     """
-
-    model: ClientModule
-    datamodule: FederatedDataModule
-    trainer: FederatedTrainer  # type: ignore[assignment]
-
-    def __init__(self, args: list[str] | None = None) -> None:
-        args = sys.argv[1:] if args is None else args
-        self.scores: dict[str, float] = {}
-        self.failed = False
-        self._command = choose_command(args)  # Only its parser is built, as each takes a while.
-        super().__init__(
-            save_config_callback=None,
-            parser_class=Parser,
-            args=run_in_study(args[1:]) if self._command == "export" else args[1:],
-            run=False,  # Lightning's subcommands are methods of its Trainer.
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-        )
-        self.subcommand = self._command
-        getattr(self, self._command)(**{name: self.config[name] for name in self._own_options})
 
     def fit(self, ckpt_path: str | None = None) -> None:
         """Train, then score the test data.
@@ -65,7 +27,11 @@ class FederatedCLI(SiteCommands, LightningCLI):
         Args:
             ckpt_path: A checkpoint to continue from: a path, or last, which starts afresh if there is none yet.
         """
-        self.scores = fit_and_test(self._parts, ckpt_path)
+        self.scores = self.trainer.fit(self.model, self.datamodule, self.algorithm, ckpt_path)
+        if self.datamodule.clients.test:
+            self.scores |= self.trainer.test(verbose=False)
+        if self.trainer.is_global_zero and self.trainer.run_dir is not None:
+            write_class_counts(self.datamodule, self.trainer.run_dir)
         if self.trainer.is_global_zero and self.scores:
             print_scores(self.scores, f"{type(self.algorithm).__name__} after round {self.trainer.current_round}")
 
@@ -310,45 +276,3 @@ class FederatedCLI(SiteCommands, LightningCLI):
         from plfed.testing.machine import check_machine
 
         self.failed = not check_machine(accelerator, devices, folder, timeout)
-
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        return {name: set() for name in COMMANDS}
-
-    def setup_parser(
-        self, add_subcommands: bool, main_kwargs: dict[str, Any], subparser_kwargs: dict[str, Any]
-    ) -> None:
-        about = {"prog": f"plfed {self._command}", "description": COMMANDS[self._command]}
-        self._has_run = self._command not in ("report", "check", "kits", "audit")
-        self.parser = self.init_parser(**about, dump_header=None) if self._has_run else Parser(**about)
-        self._own_options = self.parser.add_method_arguments(
-            type(self), self._command, as_group=False, as_positional=self._command in ("report", "audit")
-        )
-        if self._has_run:
-            self.add_core_arguments_to_parser(self.parser)
-
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        add_run_arguments(parser)
-
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        assert isinstance(parser, Parser)
-        self._args, implied = args, _IMPLIED_CONFIG.get(self._command, lambda _: [])(args)
-        self._trust = Trust(self._command, [*implied, *args] if self._has_run else [])
-        try:
-            with self._trust.guard(self._trust.distrusts_config):
-                self.config = parser.resolve([*DEFAULT_CLASSES, *implied, *args] if self._has_run else args)
-        except UsageError as error:
-            parser.exit(2, f"Error: {error} See `{parser.prog} --help`.\n")
-        self.config["seed_everything"] = False  # `--trainer.seed` is the only seed.
-
-    def before_instantiate_classes(self) -> None:
-        if self.config.get("ckpt_path") and self.config.trainer.run_dir is None:
-            self.config.trainer.run_dir = run_folder_of(self.config.get("config") or ())
-
-    def instantiate_classes(self) -> None:
-        if self._has_run:
-            self.settings = Settings(self.config)
-            with self._trust.guard(self._trust.distrusts_config):
-                self._trust.check(self.settings)
-                self._parts = self.settings.instantiate()
-            self.model, self.datamodule, self.algorithm, self.trainer = self._parts

@@ -39,6 +39,7 @@ class PartitionedDataModule(FederatedDataModule):
 
     samples: tuple[Samples, Samples | None]
     rows: tuple[Rows, Rows]
+    _val: Samples | None = None  # The source's own validation samples, which `load_samples` may set.
 
     def __init__(
         self,
@@ -79,7 +80,7 @@ class PartitionedDataModule(FederatedDataModule):
         relabel = self._draw_labellings(train)
         clients = Clients(_subsets(train, self.rows[0], relabel))
         clients.test = _subsets(train if test is None else test, self.rows[1], relabel)
-        if (val := self._official_validation()) is not None:
+        if (val := self._val) is not None:
             rows = self.partition.assign_test(train, self.rows[0], val, numpy_generator(self.seed, "val"))
             clients.val = _subsets(val, rows, relabel)
         return clients
@@ -91,9 +92,6 @@ class PartitionedDataModule(FederatedDataModule):
 
     def _split(self, train: Samples, test: Samples | None, hold_out: HoldOut) -> tuple[Rows, Rows]:
         return self.partition.split(train, test, hold_out, self.seed)
-
-    def _official_validation(self) -> Samples | None:
-        return None
 
     def _draw_labellings(self, train: Samples) -> dict[str, np.ndarray]:
         """For each client, what it calls each class. Empty without concept shift."""

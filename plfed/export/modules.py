@@ -187,7 +187,7 @@ def make_module(manifest: dict[str, Any], given: nn.Module | None, trust_code: b
     with preserved_rng():
         seed_globals(derive_seed(manifest["seed"], "model"))
         module = as_client_module(_instantiate(manifest, trust_code) if given is None else given)
-        Migration(manifest["revision"], manifest["seed"]).attributes(module)
+        Migration(manifest["revision"]).attributes(module)
         seed_globals(derive_seed(manifest["seed"], "model"))
         with TrainerStandIn(module, FederatedDataModule()).lent():
             if overrides(module, "build"):

@@ -33,8 +33,7 @@ class Changed(NamedTuple):
         setting: An argument of an algorithm, of the trainer, or of an object that either is given. For a model or a
             data module it is also an attribute, which is set before ``build`` or ``setup`` and must take effect there.
             Where users have no reason to choose the former behaviour, it is a private attribute of any of the three.
-        was: The former default, or the value that gives the former behaviour if the setting is new. A function works it
-            out from the stored arguments and the ``"seed"``.
+        was: The former default, or the value that gives the former behaviour if the setting is new.
         now: Today's default.
         revision: The revision that changed it.
     """
@@ -81,8 +80,8 @@ class Migration:
     Only a setting that is at today's default is changed, and only if the stored one is absent or the former default.
     """
 
-    def __init__(self, revision: int | None = None, seed: int = 0) -> None:
-        self.revision, self._seed = REVISION if revision is None else revision, seed
+    def __init__(self, revision: int | None = None) -> None:
+        self.revision = REVISION if revision is None else revision
         self._rows = [row for row in CHANGED if row.revision > self.revision]
 
     @property
@@ -92,16 +91,16 @@ class Migration:
 
     @classmethod
     def of_run(cls, identity: Mapping[str, Any]) -> "Migration":
-        return cls(identity.get("revision", int(identity.get("label_rows", False))), identity["fixed"]["seed"])
+        return cls(identity.get("revision", int(identity.get("label_rows", False))))
 
     @classmethod
-    def of_new_run(cls, folder: Path | None, seed: int) -> "Migration":
+    def of_new_run(cls, folder: Path | None) -> "Migration":
         """A run that joins a stored study is trained as the others were, but is refused whatever any new run is."""
         for study in folder.absolute().parents if folder else ():
             with suppress(OSError, ValueError, KeyError, TypeError):  # There is none, or it is another program's.
                 manifest = json.loads((study / "study.json").read_bytes())
                 if folder and any(study / run["folder"] == folder.absolute() for run in manifest["runs"]):
-                    migration = cls(revision_of_study(manifest), seed)
+                    migration = cls(revision_of_study(manifest))
                     migration._rows = [row for row in migration._rows if row.setting != "_refuses_idle_settings"]
                     return migration
         return cls()
@@ -161,11 +160,10 @@ class Migration:
         kept = {}
         for row in list(self._rows):
             if row.setting in own and set(row.classes.split()) & set(names):
-                was = row.was({**stored, "seed": self._seed}) if callable(row.was) else row.was
-                if describe(own[row.setting]) == row.now != was and stored.get(row.setting, was) == was:
-                    kept[row.setting] = was
-                self._rows.remove(row)  # From here on, the row stands as it was settled for this stored thing.
-                self._rows += [row._replace(was=was)] if stored.get(row.setting, was) == was else []
+                if stored.get(row.setting, row.was) != row.was:
+                    self._rows.remove(row)  # The user chose a value, so the former default never applied.
+                elif describe(own[row.setting]) == row.now:
+                    kept[row.setting] = row.was
         return kept
 
 
@@ -197,7 +195,6 @@ def completed(saved: Any, value: Any) -> Any:
         names = set(_names(type(value)))
         former = {row.setting: row.was for row in reversed(CHANGED) if names & set(row.classes.split())}
         defaults = {name: own for name, own in (defaults_of(type(value)) | former).items() if name in arguments}
-        defaults |= {name: arguments[name] for name, own in former.items() if callable(own) and name in arguments}
         return describe(defaults) | completed(saved, arguments)
     if isinstance(value, Mapping):
         return {key: completed(item, value[key]) if key in value else item for key, item in saved.items()}

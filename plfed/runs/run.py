@@ -29,10 +29,6 @@ from plfed.site.preparation import adopt_state, build_model, prepare_data
 from plfed.utils.configured import describe
 
 
-class NotAdapted(RuntimeError, ValueError):
-    """New clients were asked for before there were any."""
-
-
 @dataclass
 class Run:
     simulation: Simulation
@@ -58,7 +54,7 @@ class Run:
     ) -> "Run":
         """Set a run up, at its start or at ``checkpoint``. Only a run that trains spills into its folder."""
         if checkpoint is None:
-            migration = Migration.of_new_run(folder.path if folder else None, options.seed)
+            migration = Migration.of_new_run(folder.path if folder else None)
             stored = describe(options) | {"algorithm": describe(algorithm)}
         else:
             migration = Migration.of_run(checkpoint.identity)
@@ -125,7 +121,7 @@ class Run:
     def models(self, client: str | None = None, new: bool = False) -> ClientModels:
         """The trained clients' models; or the adapted clients', if ``new`` or if only they include ``client``."""
         if new and self.newcomers is None:
-            raise NotAdapted("There are no new clients yet. Call `adapt` first.")
+            raise ValueError("There are no new clients yet. Call `adapt` first.")
         if self.newcomers and (new or (client not in self.simulation.clients.train and client in self.newcomers.ids)):
             return self.newcomers
         return ClientModels(self.simulation)

@@ -174,7 +174,7 @@ def with_stored_defaults(planned: Planned, folder: Path) -> Planned:
     alike = {name.partition("/seed-")[0]: config for name, config in stored.items() if config}
     for trial, config in planned:
         old = stored.get(trial.folder) or alike.get(trial.folder.partition("/seed-")[0])
-        kept = Migration(revision, trial.seed).config(config, old or next(iter(alike.values()), None))
+        kept = Migration(revision).config(config, old or next(iter(alike.values()), None))
         varied = {key: value for key in trial.cell if (value := value_of(config, key)) is not None}
         runs.append((trial, with_setting(kept, varied | trial.setting) if kept != config else config))
     return runs

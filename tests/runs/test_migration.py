@@ -13,7 +13,7 @@ from plfed.runs.migration import Changed
 ROWS = (
     Changed("FedProx", "mu", was=0.5, now=0.1, revision=3),
     Changed("SupervisedModel", "momentum", was=0.25, now=0.0, revision=3),
-    Changed("TopK", "fraction", was=lambda stored: 0.5 + stored["seed"], now=0.1, revision=3),
+    Changed("TopK", "fraction", was=0.5, now=0.1, revision=3),
 )
 RUN = ["--model.hidden", "[4]", "--data.partition", "IID", "--data.partition.num_clients", 2, "--data.batch_size", 400]
 RUN += ["--trainer.compression", "TopK"]
@@ -92,4 +92,4 @@ def test_a_run_finds_its_study_at_any_depth_and_passes_over_other_programs_files
     Path("s/FedAvg/a=1").mkdir(parents=True)
     Path("s/FedAvg/a=1/study.json").write_text(foreign)
     Path("s/study.json").write_text(json.dumps({"format_version": 2, "runs": [{"folder": run}]}))
-    assert migration.Migration.of_new_run(Path("s", run), 0).revision == 1
+    assert migration.Migration.of_new_run(Path("s", run)).revision == 1

@@ -92,7 +92,6 @@ class ImageFolder(PartitionedDataModule):
         self.transform = Normalize(mean, std)
         self._augments, self._pixel_range = augment, check_pixel_range(pixel_range)
         self.class_names = self._stated_classes = check_class_names(class_names)
-        self._val: Samples | None = None
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         top = existing(self.path)
@@ -125,9 +124,6 @@ class ImageFolder(PartitionedDataModule):
 
         self._val, test = (samples(splits[split]) if splits[split] else None for split in ("val", "test"))
         return samples(splits["train"]), test
-
-    def _official_validation(self) -> Samples | None:
-        return self._val
 
     def state_dict(self) -> dict[str, Any]:
         """The classes and the image size, which another folder given to the trained model must agree with."""

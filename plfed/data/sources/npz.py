@@ -44,7 +44,6 @@ class NPZ(ArrayDataModule):
     ) -> None:
         super().__init__(path, **kwargs)
         self.keys = {"input_key": input_key, "label_key": label_key, "client_key": client_key}
-        self._val: Samples | None = None
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         top = existing(self.path)
@@ -65,9 +64,6 @@ class NPZ(ArrayDataModule):
             parts[split] = Samples(dataset, labels, ids if len(ids) == len(dataset) else None)
         self._val = parts.get("val")
         return parts["train"], parts.get("test")
-
-    def _official_validation(self) -> Samples | None:
-        return self._val
 
     def _read(self, file: Path, client: str | None) -> list[tuple[str, Block, list[str] | None]]:
         """Each split of an archive, with its samples and their owners."""

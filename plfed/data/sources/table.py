@@ -121,7 +121,6 @@ class Table(EncodedDataModule):
         self.window_gap = None if time_column is None else 0
         self._roles = [label_column, *filter(None, (client_column, split_column, time_column, group_column))]
         self.schema, self._own_columns = schema, check_choice("columns", columns, ("common", "own")) == "own"
-        self._val: Samples | None = None
         self._check_options()
 
     def _check_options(self) -> None:
@@ -213,9 +212,6 @@ class Table(EncodedDataModule):
         kinds = {item["name"]: item["kind"] for item in self._rule["columns"]}
         hint = schema_hint(kinds | {self.label_column: "category" if self.class_names else "number"})
         return super().undeclared() | ({} if "schema" in self._rule else {"its scales and categories": hint})
-
-    def _official_validation(self) -> Samples | None:
-        return self._val
 
     @staticmethod
     def _column(values: Values, name: str) -> Column:
