@@ -3,14 +3,16 @@
 import torch
 
 from plfed.algorithms.averaging import Averaging
-from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.protocol import Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.reducers import Mean
 
 
-class ScaffoldClient(FedAvgClient):
+class ScaffoldClient(ClientCallback):
     privacy_levels = ("sample",)
     plain_steps = True
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
 
     def initial_state(self, model: Weights) -> State:
         return {"control": torch.zeros_like(model.params)}
