@@ -6,7 +6,7 @@ from plfed.algorithms.reducers import Reducer
 
 
 class FedAvgClient(ClientCallback):
-    privacy_levels = ("client", "sample")
+    privacy_levels: tuple[str, ...] = ("client", "sample")
 
     def __init__(self, work: Work) -> None:
         self.work = work

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchmetrics import MaxMetric, Metric, MetricCollection, MinMetric
 
@@ -53,6 +54,7 @@ class Epochs:
         self.borrowed = BorrowedMetrics([model.module, *loose], model.device)
         self._state = PooledState(model) if self.hooks.keys() & {"epoch_end", "end"} and not alone else None
         self._logged: dict[str, int] = {}
+        self._unreset: set[str] = set()
         self._is_changed, self._brought = False, set[str]()
         self._adds_forward = bool(getattr(model.module, "metric_names", None))
 
@@ -69,18 +71,26 @@ class Epochs:
         model, log = self._model, EpochLog(self._table, client, self.borrowed)
         self._brought |= model.changed_attributes().keys() if self._state else set()
         with model.evaluating(weights) as run, model.keeping_changes() if model.has_own_code else nullcontext():
+            brought = self._counts()
             self._begin(log)
-            started = self._state and model.snapshot()
+            started, brought = self._state and model.snapshot(), brought.items() & self._counts().items()
             self.borrowed.pooling = not self._alone
             yield from self._steps(log, run, batches, step)
             self.borrowed.pooling = False
             if self._state and started:
+                self._unreset |= {name for name, _ in brought - self._counts().items()}
                 self._state.add(started, lambda: self._run_again(weights, batches, step))
             if log.metrics:
                 positions = {id(metric): position for position, metric in enumerate(self.borrowed.metrics)}
                 self._logged |= {name: positions[id(m)] for name, m in log.metrics.items() if id(m) in positions}
             self._end(log)
         self._is_changed |= bool(self._state) and any(map(is_tensor_change, model.given.changes().items()))
+
+    def _counts(self) -> dict[str, float]:
+        """The numbers that the client has changed, by the attribute that holds each, where they are not zero."""
+        found = self._model.changed_attributes() if self._state else {}
+        totals = {name: _total(value) for name, value in found.items()}
+        return {name: total for name, total in totals.items() if total}
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -93,8 +103,10 @@ class Epochs:
         if self._alone or not (self.borrowed.metrics or self._state):
             return
         self.borrowed.gather(ranks)
-        for logged, is_changed, brought in ranks.gather((self._logged, self._is_changed, self._brought)):
-            self._brought = self._brought | brought
+        for logged, is_changed, brought, unreset in ranks.gather(
+            (self._logged, self._is_changed, self._brought, self._unreset)
+        ):
+            self._brought, self._unreset = self._brought | brought, self._unreset | unreset
             self._logged, self._is_changed = self._logged | logged, self._is_changed or is_changed
         apart = [] if self._state is None else self._state.gather(ranks)
         if apart:
@@ -136,9 +148,12 @@ class Epochs:
 
     @contextmanager
     def _without_clients(self, log: EpochLog) -> Iterator[None]:
-        """Withhold what is logged once an attribute is read that clients have changed, and the pool has not."""
+        """Withhold what is logged once an attribute is read that clients have changed, and the pool has not.
+
+        So does a count that each client's steps carry on from an earlier epoch.
+        """
         model = self._model
-        places = (name.rpartition(".") for name in self._brought - model.changed_attributes().keys())
+        places = (name.rpartition(".") for name in self._brought - model.changed_attributes().keys() | self._unreset)
         watched = {(id(model.holders[path]), key): type(model.holders[path]) for path, _, key in places}
 
         def read(owner: Any, key: str) -> Any:
@@ -222,6 +237,14 @@ def returned_loss(returned: Any, size: int) -> Tensor | None:
         return returned if returned.numel() == 1 and (not returned.ndim or size > 1) else None
     loss = returned.get("loss") if isinstance(returned, Mapping) else None
     return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+
+def _total(value: Any) -> float:
+    """The sum of a number, a tensor, or those that a meter holds."""
+    if isinstance(value, Tensor | int | float):
+        return float(torch.as_tensor(value).nan_to_num().sum())
+    held = value if isinstance(value, dict) else {} if isinstance(value, nn.Module) else getattr(value, "__dict__", {})
+    return sum(_total(own) for own in held.values() if isinstance(own, Tensor | int | float))
 
 
 def is_tensor_change(change: tuple[tuple[str, Any], Any]) -> bool:

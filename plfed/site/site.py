@@ -1,6 +1,6 @@
 """A site: some clients' data and records, their module, and the work that the server asks of them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -101,7 +101,7 @@ class Site:
     def handle(self, request: Request, mine: Sequence[int]) -> Reply:
         """Do the work of ``mine`` among the request's clients, a cohort at a time, and stage their records."""
         rows, reply = {client: row for row, client in enumerate(request.clients)}, Reply(request.clients)
-        collector, sums, counts = Collector(request, self.sizes, reply), Counter[str](), Counter[str]()
+        collector, sums, counts = Collector(request, self.sizes, reply), defaultdict[str, float](float), Counter[str]()
 
         def work(visit: Visit) -> tuple[State, Any]:
             sent = request.message | take_rows(request.personal, [rows[client] for client in visit.members])

@@ -24,7 +24,7 @@ from plfed.export import export_models, load_export
 from plfed.privacy import SamplePrivacy
 from plfed.training.module.snapshot import Snapshot
 from plfed.training.module.storable import decode, encode
-from tests.engine.support import assert_close, datasets, federation, fit
+from tests.engine.support import Net, assert_close, datasets, federation, fit
 from tests.lightning import corpus, stateful
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -141,6 +141,22 @@ def test_the_pool_has_no_score_from_what_clients_changed_in_training(figure, mea
         scores = fit(type("Reports", (ReportsWhatItTrainedOn,), {"figure": figure})(), data(), FedAvg(), 3).history[-1]
     assert (scores["val/personal/validated"], scores["val/personal/trained_mean"]) == (3 * (2 + 3), mean)
     assert math.isnan(scores.get("val/personal/trained", math.nan))
+
+
+def test_nor_from_a_count_that_each_clients_validation_never_resets():
+    class Counts(Net):
+        total = 0
+
+        def validation_step(self, batch, batch_idx):
+            self.total += len(batch[0])
+
+        def on_validation_epoch_end(self):
+            self.log("total", float(self.total))
+
+    with pytest.warns(UserWarning, match="total has no pooled score"):
+        first, second = fit(Counts(), federation((10, 15), val_fraction=0.2), FedAvg()).history
+    assert (first["val/personal/total"], second["val/personal/total_mean"]) == (2 + 3, 2 + 3)
+    assert math.isnan(second.get("val/personal/total", math.nan))
 
 
 def test_a_hook_that_fails_without_that_leaves_the_clients_scores():
