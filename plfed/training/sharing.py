@@ -103,8 +103,8 @@ class Sharing(TorchFunctionMode):
         return checkpoint(call, *trained, use_reentrant=False) if trained and torch.is_grad_enabled() else call()
 
     def _joined(self, tensor: Tensor) -> Tensor:
-        piece = self._pieces.get(id(tensor))
-        return tensor if piece is None else self._replicas.join(*piece, tensor.shape).to(tensor.dtype)
+        piece, cuts = self._pieces.get(id(tensor), (None, []))
+        return tensor if piece is None else self._replicas.join(piece, cuts, tensor.shape).to(tensor.dtype)
 
     def _call(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self._is_running:  # Checkpointing calls a layer again in the backward pass, on the rows that it had.
