@@ -1,5 +1,5 @@
-# For `plfed compare`: every algorithm that classifies, with three seeds and four tries each. Stack label_skew.yaml,
-# writers.yaml or hospitals.yaml on it. The sizes are small, so that each table takes minutes on one core.
+# For `plfed compare`: every algorithm that classifies, with three seeds and four tries each. Stack label_skew.yaml
+# or hospitals.yaml on it. The sizes are small, so that each table takes minutes on one core.
 model: &mlp
   class_path: plfed.models.MLP
   init_args: {hidden: [32]}
