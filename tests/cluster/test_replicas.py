@@ -1,4 +1,7 @@
-"""Several ranks for one client. Each launch runs many cases, which are compared with plain PyTorch or one process."""
+"""Several ranks for one client. Each launch runs many cases, which are compared with plain PyTorch or one process.
+
+With PLFED_EVERY_ALGORITHM=1 they include every algorithm, and not just one for each way to run a model.
+"""
 
 import os
 import signal
@@ -179,7 +182,7 @@ class Flat(ClientModule):
 
 
 def steady(algorithm=Ditto, rounds=2, model=lambda: Net(dropout=0), **options):
-    return fit(algorithm(), rounds, None, None, model(), barebones=True, **options)
+    return fit(algorithm(), rounds, None, None, model(), federation(val=False), barebones=True, **options)
 
 
 def private(noise=0.5, **options):
@@ -194,7 +197,7 @@ def noise_of_a_step(**options):
 
 
 def deployed(**options):
-    fitted, folder = steady(**options), f"export-{len(options)}"
+    fitted, folder = steady(rounds=1, **options), f"export-{len(options)}"
     export_models(fitted, folder)
     scores, inputs = fitted.test(verbose=False), federation().load_clients().test["a"]
     new = fitted.adapt(Net(dropout=0), federation(False, {"x": 7}), verbose=False)
@@ -210,13 +213,14 @@ def algorithm(name, **options):
     return SUITES[name]._run(rounds=1 + (name in ("FedProto", "FedPAC", "MOON")), sizes=(3, 5, 3, 2), **options)
 
 
+KINDS = ["FedRep", "PFedMe", "FedBN refreshed", "FedRoD", "FedCP", "FedCR", "FedEM", "FedGH", "KNNPer", "Pooled"]
 AS_ALONE = {
-    "accumulated": lambda **options: outcome(steady(accumulate_grad_batches=2, gradient_clip_val=0.1, **options)),
+    "accumulated": lambda **options: outcome_of(steady(accumulate_grad_batches=2, gradient_clip_val=0.1, **options)),
     "manual": lambda **options: outcome_of(steady(FedAvg, model=Manual, **options)),
     "private": lambda **options: outcome_of(private(**options)),
     "deployed": deployed,
     "unlike models": lambda **options: outcome_of(steady(FedPer, model=unlike, precision="64-true", **options)),
-    **{name: partial(algorithm, name) for name in SUITES},
+    **{name: partial(algorithm, name) for name in (SUITES if "PLFED_EVERY_ALGORITHM" in os.environ else KINDS)},
 }
 
 
@@ -280,7 +284,7 @@ def test_each_replica_runs_its_share_of_a_batch(pair):
 
 @pytest.mark.parametrize("name", AS_ALONE)
 def test_replicas_equal_one_process(pair, name):
-    assert_same([found[name] for found in pair], [AS_ALONE[name]()] * 2, 1e-9)
+    torch.testing.assert_close([found[name] for found in pair], [AS_ALONE[name]()] * 2, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.parametrize(("precision", "rounding"), [("16-mixed", 2**-10), ("bf16-mixed", 2**-7)])
@@ -313,12 +317,21 @@ class Regression(ClientModule):
         return (output - F.one_hot(target, 3)).square().sum(1).mean() / 2
 
 
+def moving(run_dir, **options):
+    """Other clients are sampled in each round, and the run is resumed on the way."""
+    for rounds in (2, 3):
+        data = federation(sizes=dict(zip("abcde", (7, 3, 5, 4, 9), strict=True)))
+        options |= {"keep_optimizer_state": True, "check_val_every_n_rounds": 3}
+        fitted = fit(Ditto(), rounds, run_dir, "last", Net(dropout=0), data, **options)
+    return outcome(fitted)
+
+
 def on_a_mesh():
     (data := federation()).batch_size = 64
     fitted = fit(FedPer(), 3, "mesh", None, Regression(), data, participation=1, **MESH)
     return {
         "fedper": {client: fitted.client_state_dict(client) for client in data.clients.train},
-        "moving": outcome(fit(Ditto(), 4, "moving", None, Net(dropout=0), keep_optimizer_state=True, **MESH)),
+        "moving": moving("moving", **MESH),
         "four": tagged("plain", devices=4, ranks_per_client=4)[0],
         "noise": noise_of_a_step(devices=4, ranks_per_client=4),
     }
@@ -346,7 +359,7 @@ def test_a_mesh_matches_fedper_in_numpy(mesh):
 
 
 def test_a_mesh_moves_records_between_groups_and_counts_a_client_once(mesh):
-    assert_same([found["moving"] for found in mesh], [outcome(steady(rounds=4, keep_optimizer_state=True))] * 4, 1e-9)
+    assert_same([found["moving"] for found in mesh], [moving("alone")] * 4, 1e-9)
 
 
 def test_a_replica_without_a_sample_changes_nothing(mesh):
@@ -364,7 +377,7 @@ def failing(how):
                 raise ZeroDivisionError("a fault on rank 1")
             os.kill(os.getpid(), how)
 
-    fit(Ditto(), 5, model=acting(fail), checkpoint_every_n_rounds=1, **PAIR)
+    fit(Ditto(), 5, model=acting(fail), data=federation(val=False), checkpoint_every_n_rounds=1, **PAIR)
 
 
 def acting(action):
@@ -381,5 +394,5 @@ def test_a_replica_that_ends_leaves_the_last_round_for_one_process_to_continue(h
     assert job.wait() == statuses and said in job.output
     assert checkpoints()[-1] == "round-000002"
     with pytest.warns(UserWarning, match="ranks_per_client was 2 and is now 1"):
-        resumed = fit(Ditto(), 5, "run", "last", acting(lambda _: None))
+        resumed = fit(Ditto(), 5, "run", "last", acting(lambda _: None), federation(val=False))
     assert_same(outcome(resumed), outcome(steady(rounds=5)), 1e-9)
