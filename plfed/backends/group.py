@@ -46,7 +46,7 @@ class GroupBackend:
 
     def begin(self, round: int, history: list[dict[str, Any]]) -> None:
         for site in self._sites:
-            site.begin(round, history, attach=False)
+            site.begin(round, history)
 
     def collect(self) -> list[Reply]:
         requests, self._requests[:], replies = list(self._requests), [], []

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from plfed.core.messages import Reply, Request
@@ -15,7 +16,8 @@ class RanksBackend:
     def __init__(self, site: Site) -> None:
         self._site, self._ranks, self._requests = site, site.ranks, list[Request]()
         self.ids, self.sizes, self.spec = site.ids, site.sizes, Spec(site.model.layout.initial)
-        self.start, self.begin, self.commit, self.abort = site.start, site.begin, site.commit, site.abort
+        self.start, self.commit, self.abort = site.start, site.commit, site.abort
+        self.begin = partial(site.begin, attach=True)
 
     def ask(self, question: str, *arguments: Any) -> Any:
         return self._site.answer(question, *arguments)

@@ -81,7 +81,8 @@ class Site:
             with self.model.attached():
                 self.visits.set_up_clients()
 
-    def begin(self, round: int, history: Sequence[Mapping[str, Any]], attach: bool = True) -> None:
+    def begin(self, round: int, history: Sequence[Mapping[str, Any]], attach: bool = False) -> None:
+        """With ``attach``, the module is borrowed once for the whole round. No other site of the process may do so."""
         self.advance(history)
         self.model.rounds.completed, self.model.rounds.running = round - 1, True
         if attach:
@@ -100,6 +101,10 @@ class Site:
 
     def handle(self, request: Request, mine: Sequence[int]) -> Reply:
         """Do the work of ``mine`` among the request's clients, a cohort at a time, and stage their records."""
+        with self.model.attached():
+            return self._handle(request, mine)
+
+    def _handle(self, request: Request, mine: Sequence[int]) -> Reply:
         rows, reply = {client: row for row, client in enumerate(request.clients)}, Reply(request.clients)
         collector, sums, counts = Collector(request, self.sizes, reply), defaultdict[str, float](float), Counter[str]()
 

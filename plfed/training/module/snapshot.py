@@ -4,7 +4,7 @@ import operator
 import random
 from collections import UserDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from numbers import Number
 from pathlib import PurePath
@@ -87,7 +87,7 @@ class Snapshot:
                 self._containers[path] = value, list(value)
             return enumerate(value) if len(value) <= _MOST_ITEMS and not isinstance(value, set) else ()
         elif (entries := _entries(value)) is not None:
-            skipped = BOOKKEEPING if isinstance(value, nn.Module) else ()
+            skipped = _not_state(type(value)) if isinstance(value, nn.Module) else ()
             self._dicts[path] = entries, dict(entries), skipped
             named = ((k if isinstance(k, str | int) else f"#{i}", v) for i, (k, v) in enumerate(entries.items()))
             return [pair for pair in named if pair[0] not in skipped] if len(entries) <= _MOST_ITEMS else ()
@@ -208,6 +208,13 @@ def is_same_glance(first: tuple[list[int], list[Any]], second: tuple[list[int], 
 
 def label(path: str, key: Any = WHOLE) -> str:
     return ".".join(names_of(path, key)).replace("self.network.", "self.", 1)
+
+
+@cache
+def _not_state(kind: type) -> frozenset[str]:
+    """A layer's bookkeeping, and what plfed's own models work out once for everyone, such as a tokenizer."""
+    own = (vars(base) for base in kind.__mro__ if base.__module__.startswith("plfed."))
+    return BOOKKEEPING | {name for members in own for name, it in members.items() if isinstance(it, cached_property)}
 
 
 def _entries(value: Any) -> Any:
