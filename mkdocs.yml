@@ -22,6 +22,7 @@ nav:
       - unlike-models.md
       - privacy.md
       - cluster.md
+      - sites.md
       - your-own-algorithm.md
   - Reference:
       - algorithms.md

@@ -1,6 +1,6 @@
 """What stands for the server at a real site, so that the site's folder is a whole run of one client."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from plfed.core.algorithm import Aggregator
 from plfed.core.uploads import Uploads
@@ -11,7 +11,7 @@ from plfed.server.server import Server
 class Relay(Aggregator):
     """Repeats what the server last told the site, which is its state: the ``model``, and each kind of message."""
 
-    privacy_levels = ()
+    privacy_levels: Collection[str] = ()
 
     def __init__(self, real: Aggregator, shared: list[str] | None) -> None:
         self._shared, self.privacy_levels = shared, real.privacy_levels if "privacy_levels" in vars(type(real)) else ()

@@ -12,8 +12,6 @@ from plfed.callbacks.progress import print_scores
 from plfed.runs.locking import locked
 from plfed.sites import joining, messages, roster, serving, terms
 
-Consent = Literal["personal", "statistics"]
-
 
 def _nvflare(module: str) -> Any:
     if find_spec("nvflare") is None:
@@ -48,12 +46,12 @@ class SiteCommands:
             if scores := serving.serve(self._parts, sites):
                 print_scores(scores, f"After round {self._parts.trainer.current_round}")
 
-    def join(self, *, kit: Path, allow: list[Consent] | None = None, min_samples: int = 5) -> None:
+    def join(self, *, kit: Path, allow: list[str] | None = None, min_samples: int = 5) -> None:
         """Train as one real site.
 
         Args:
             kit: This site's folder from `plfed kits`.
-            allow: What the algorithm may send beyond shared weights.
+            allow: What the algorithm may send beyond shared weights, of personal and statistics.
             min_samples: The fewest rows of which a score or a statistic is sent.
         """
         with self._end(kit, "client") as (link, folder, settings):

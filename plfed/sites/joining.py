@@ -11,8 +11,9 @@ import shutil
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from plfed.core.messages import Request
 from plfed.runs.checkpoint import checkpoint_name, find_checkpoint, list_checkpoints
@@ -31,7 +32,7 @@ class Member:
     """One site, with its model, data, algorithm and trainer as ``parts``. No figure of under ``least`` rows leaves."""
 
     def __init__(self, link: Any, parts: Any, settings: Any, path: Path, allow: Collection[str], least: int) -> None:
-        model, data, algorithm, self.trainer = self.parts = parts
+        model, data, algorithm, self.trainer = parts
         self.link, self.name, self.settings, self.folder = link, link.kit.name, settings, RunFolder(path)
         self._options, kind, self._allow, self._least = self.trainer._options, type(algorithm), allow, least
         terms.refuse_simulated(parts)
@@ -48,7 +49,8 @@ class Member:
         splits = [split for split in ("val", "test") if getattr(data.clients, split) and not self._options.privacy]
         self._hello = {"settings": terms.digest(settings), "size": len(train), "splits": splits, **described}
         self._last: dict[str, Any] = {"id": None, "kind": None}
-        self._mark, self._run, self._saver = path / FINISHED.format(self.trainer.max_rounds), None, None
+        self._mark = path / FINISHED.format(self.trainer.max_rounds)
+        self._open_run = partial(Run.open, model, data, algorithm)
 
     def attend(self) -> None:
         """Answer the server until the run is over. A site that has finished before waits only briefly for it."""
@@ -125,14 +127,12 @@ class Member:
         self._uncounted = [other for other in held if other.name > own.name]
         is_foreign = newest and newest.identity.get("seat", {}).get("run") != seat["run"]
         if is_foreign or (base and not checkpoint) or len(self._uncounted) > 1:
-            raise ValueError(
-                f"The server goes on from {self.name}'s round {base}, so its folder or {path.parent} is lost, stale or "
-                "another run's. Restore it, or start afresh everywhere with another `--trainer.run_dir`."
-            )
-        if self._run is not None:
+            why = f"The server is at round {base}, so its folder or {path.parent} is lost, stale or another run's"
+            raise ValueError(f"{why}. Restore it, or start afresh everywhere with another `--trainer.run_dir`.")
+        if hasattr(self, "_run"):
             self._run.simulation.site.abort()
-        self._run = Run.open(*self.parts[:3], replace(self._options, seat=seat), ranks, self.folder, checkpoint, True)
-        self._run.simulation.model.trainer.validates, self._saver = seat["validates"], None
+        self._run: Run = self._open_run(replace(self._options, seat=seat), ranks, self.folder, checkpoint, True)
+        self._run.simulation.model.trainer.validates, self._saver = seat["validates"], cast(Any, None)
         if why := terms.contrast(terms.describe_model(self._run.simulation), head["model"], "the server"):
             raise ValueError(f"{self.name} has another model: {why}. Use the same code and versions.")
 
@@ -150,7 +150,7 @@ class Member:
         if self._options.privacy or min(reply.counts.values(), default=0) < self._least:
             reply.sums, reply.counts = {}, {}
         for account in simulation.channels:
-            account.receive(None, request.message)
+            account.receive(cast(Any, None), request.message)
             self._release(f"{request.round}-{self._visits}", hashlib.sha256(to_bytes(vars(reply))).hexdigest())
         own = getattr(site.callback.initial_state(simulation.model.layout.initial).get("model"), "part", None)
         is_leak = own and ~own and any(own.names.intersection(names or ()) for names in reply.parts.values())

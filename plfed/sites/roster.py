@@ -65,12 +65,13 @@ class Roster:
         deadline = (said := time.monotonic()) + self.timeout
         while pending and time.monotonic() < deadline:
             name, message = self._receive(pending)
-            if name in pending and message.get("id") == self.last[name] and message["kind"] == "lost":
+            if (outcome := name in pending and message.get("id") == self.last[name] and message["kind"]) == "lost":
                 raise Repeat(f"{name} was started again")
-            if name in pending and message.get("id") == self.last[name] and message["kind"] == kind:
+            if outcome == kind:
                 answers[name], _ = message["body"], pending.pop(name)
             elif time.monotonic() > said + 30:
-                said, _ = time.monotonic(), log.info("Round %d is waiting for %s.", round, ", ".join(pending))
+                log.info("Round %d is waiting for %s.", round, ", ".join(pending))
+                said = time.monotonic()
         self.away |= pending.keys()
         if pending and kind != "finish":
             if not self.skips or len(self.away) == len(self.names):

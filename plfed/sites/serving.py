@@ -27,8 +27,6 @@ from plfed.sites import terms
 from plfed.sites.messages import FINISHED, RETURN_SECONDS, SERVER
 from plfed.sites.roster import Repeat, Roster, refusing
 
-log = logging.getLogger("plfed")
-
 
 def serve(parts: Any, roster: Roster) -> dict[str, float]:
     """Run the federation of a model, data, algorithm and trainer to its end, and return its final scores."""
@@ -45,7 +43,7 @@ def serve(parts: Any, roster: Roster) -> dict[str, float]:
         try:
             return _Loop(trainer, roster)._fit()
         except Repeat as reason:
-            log.info("Repeating the round, as %s.", reason)
+            logging.getLogger("plfed").info("Repeating the round, as %s.", reason)
 
 
 class BlankData(FederatedDataModule):
@@ -124,7 +122,7 @@ class SitesBackend(RanksBackend):
         return replies
 
     def _checked(self, reply: Reply, request: Request, client: int) -> Reply:
-        initial, expected = self.spec.initial, {}
+        initial, expected = self.spec.initial, dict[str, Any]()
         for key, names in reply.parts.items():
             form = flatten_state({key: reply.totals[key] if names is None else initial.select(initial.part.of(names))})
             rows = (1,) if key in request.stacked else ()

@@ -49,7 +49,7 @@ def manual(table):
     Path("study.yaml").write_text(config)
     kits, *ends = ([sys.executable, "-m", *shlex.split(line)] for line in training.splitlines()[1:])
     subprocess.run(kits, check=True)
-    assert not any([end.wait() for end in list(map(subprocess.Popen, ends))])
+    assert not any(end.wait() for end in list(map(subprocess.Popen, ends)))
     for line in afterwards.splitlines()[1:]:
         subprocess.run([sys.executable, "-m", *shlex.split(line)], check=True)
     compare([path.stem for path in Path("hospitals").iterdir()])
@@ -77,7 +77,7 @@ def kills(count="30"):
         saved = max((path.name for path in Path().glob("runs/server/checkpoints/round-*")), default="the start")
         print(f"Kill {kill + 1}: {victim}, after {saved}", flush=True)
         ends[victim] = start(victim)
-    assert not any([end.wait() for end in ends.values()]), [end.output for end in ends.values()]
+    assert not any(end.wait() for end in ends.values()), [end.output for end in ends.values()]
     compare(SITES)
 
 
@@ -125,7 +125,7 @@ def overhead(megabytes="0"):
     kits.make_kits(ADDRESS, sites, Path("kits"))
     for names in (["simulated"], ["server", *sites]):
         ends = [End(name, run, name) for name in names]
-        assert not any([end.wait() for end in ends]), [end.output for end in ends]
+        assert not any(end.wait() for end in ends), [end.output for end in ends]
         print(re.search(".*median.*", ends[0].output)[0], f"(load {os.getloadavg()[0]:.1f})")
 
 
