@@ -1,5 +1,8 @@
+import os
 import shutil
+import signal
 import stat
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -7,19 +10,23 @@ import pytest
 from plfed.sites.kits import Kit, make_kits
 from plfed.sites.link import Link
 from plfed.sites.messages import JOINED, LEFT, OVERSIZED
+from tests.cluster.forks import wait_until
 from tests.sites.network import ADDRESS, End, on_loopback_alone
 
 
-def echo(folder):
-    link = Link(Kit(Path(folder), "client"))
+def with_link(function, name):
+    with closing(Link(Kit(Path(name), "server" if function is serve else "client"))) as link:
+        function(link)
+
+
+def echo(link):
     link.check_server()
     while True:
         if isinstance(data := link.receive(60)[1], bytes):
             link.send("server", data[::-1])
 
 
-def serve():
-    link = Link(Kit(Path("kits/server"), "server"))
+def serve(link):
     Path("up").touch()
     assert {link.receive(60), link.receive(60)} == {("north", JOINED), ("south", JOINED)}
     for site in ("north", "south"):
@@ -32,6 +39,9 @@ def serve():
     link.limit = 4
     link.send("south", b"large")
     assert link.receive(60) == ("south", OVERSIZED)
+    Path("done").touch()
+    wait_until(Path("stopped").exists)
+    link.send("south", bytes(2**27))  # Closing must not wait for a transfer that cannot end.
 
 
 def pose_as(name, folder):
@@ -41,20 +51,21 @@ def pose_as(name, folder):
 
 
 def exchange():
-    from tests.cluster.forks import wait_until
-
     make_kits(ADDRESS, ["north", "south"], Path("kits"))
     make_kits(ADDRESS, ["west"], Path("others"))
-    server = End("server", serve)
+    server = End("server", with_link, serve, "kits/server")
     wait_until(lambda: Path("up").exists() or server.poll() is not None)
     End("mixed", pose_as, "west", "others/west")  # The server sees neither of these two join.
     End("renamed", pose_as, "west", "kits/north")
-    foreign = End("foreign", echo, "others/west")
+    foreign = End("foreign", with_link, echo, "others/west")
     assert foreign.wait() == 1 and "certificate is foreign" in foreign.output
-    north, _ = End("north", echo, "kits/north"), End("south", echo, "kits/south")
+    north, south = End("north", with_link, echo, "kits/north"), End("south", with_link, echo, "kits/south")
     wait_until(lambda: Path("exchanged").exists() or server.poll() is not None)
     north.kill()
-    End("north", echo, "kits/north")
+    End("north", with_link, echo, "kits/north")
+    wait_until(lambda: Path("done").exists() or server.poll() is not None)
+    os.kill(south.pid, signal.SIGSTOP)
+    Path("stopped").touch()
     assert server.wait() == 0, server.output
 
     assert stat.S_IMODE(Path("kits/north/client.key").stat().st_mode) == 0o600

@@ -110,3 +110,11 @@ CASES = [(kind, {}) for kind in ALGORITHMS if kind is not algorithms.Pooled] + [
 def test_real_sites_give_the_simulations_scores_and_models(kind, options):
     federation = Nearby(make := ends(kind, **options), SITES)
     assert_same_run(federation, federation.serve(), *simulated(make))
+
+
+def test_a_sites_folder_adapts_new_clients_as_the_simulation_does():
+    (federation := Nearby(make := ends(algorithms.FedRep), SITES)).serve()
+    new = FederatedDataModule.from_clients(datasets([8], seed=5), test=datasets([6], seed=6), batch_size=5)
+    trainers = federation.opened("c1"), simulated(make)[0]
+    found, expected = (own.adapt(make("all")[0], new, verbose=False) for own in trainers)
+    assert found == pytest.approx(expected, abs=1e-9)
