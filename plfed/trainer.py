@@ -277,7 +277,7 @@ class FederatedTrainer(RunView):
         verbose: bool = True,
         member: str | int | None = None,
     ) -> dict[str, float]:
-        """Personalise new clients by the algorithm's own rule, and score them on their test data.
+        """Personalize new clients by the algorithm's own rule, and score them on their test data.
 
         The trained run is left unchanged. Afterwards :meth:`client_state_dict` knows the new clients too.
 

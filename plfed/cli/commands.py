@@ -156,7 +156,7 @@ class FederatedCLI(SiteCommands, CommandLine):
         include_samples: bool = False,
         member: int | str | None = None,
     ) -> None:
-        """Personalise new clients: those that the run held out, or those of other files given as --data.path.
+        """Personalize new clients: those that the run held out, or those of other files given as --data.path.
 
         Args:
             ckpt_path: A checkpoint's path, best or last.

@@ -12,7 +12,7 @@ COMMANDS = {
     "partition": "Show who holds what, without training.",
     "compare": "Run algorithms over seeds and settings, and tabulate them. Repeat the command to continue.",
     "report": "Write an HTML page and figures for a run or a study.",
-    "adapt": "Personalise new clients: those that the run held out, or those of other files given as --data.path.",
+    "adapt": "Personalize new clients: those that the run held out, or those of other files given as --data.path.",
     "export": "Write each client's model, with all that is needed to predict from raw input.",
     "predict": "Write predictions for new input as CSV, from a run or from an export.",
     "kits": "Make the certificates of a server and its real sites.",

@@ -1,4 +1,4 @@
-"""Personalises clients that took no part in training, from what the trained server would send them."""
+"""Personalizes clients that took no part in training, from what the trained server would send them."""
 
 from dataclasses import replace
 

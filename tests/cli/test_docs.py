@@ -11,6 +11,11 @@ from plfed.cli import main
 from tests.cli.helpers import code_blocks, rows, summary
 
 PAGES = ["../README.md", *sorted(path.name for path in Path(__file__).parents[2].glob("docs/*.md"))]
+PAGES.remove("performance.md")  # Its blocks are benchmarks, which are run by hand.
+FOLLOWED = {
+    *("../README.md", "tutorial.md", "runs.md", "comparing.md", "using-models.md", "data.md", "models.md", "sites.md"),
+    *("your-own-algorithm.md", "your-own-model.md", "privacy.md", "algorithms.md", "unlike-models.md"),
+}  # The last four are run beside the tests of their features.
 
 
 def follow(page, faster=lambda command: []):
@@ -78,3 +83,18 @@ def test_the_page_on_using_models():
 
 def test_the_readme():
     assert follow("../README.md")["trainer"].test()["test/personal/accuracy"] > 0.8
+
+
+def test_the_config_for_real_sites_can_be_simulated():
+    Path("hospitals").mkdir()
+    for site in "ab":
+        patients = "".join(f"{30 + i},{90 + i},{i % 3},{1 + i % 4},{i % 2},{i // 2 % 2}\n" for i in range(30))
+        Path(f"hospitals/{site}.csv").write_text(f"age,thalach,oldpeak,cp,exang,disease\n{patients}")
+    follow("sites.md")
+    assert "test/personal/auroc" in main(["fit", "--config=study.yaml", *one_round("fit")]).scores
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_each_block_is_run_or_says_what_it_needs(page):
+    unmarked = {language for language, text in code_blocks(page) if not text.startswith("# Needs ")}
+    assert unmarked <= ({"python", "yaml", "json", "bash"} if page in FOLLOWED else set())
