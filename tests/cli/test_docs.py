@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from plfed.cli import main
 from tests.cli.helpers import code_blocks, rows, summary
@@ -82,6 +83,7 @@ def test_the_page_on_using_models():
 
 
 def test_the_readme():
+    torch.manual_seed(0)
     assert follow("../README.md")["trainer"].test()["test/personal/accuracy"] > 0.8
 
 
