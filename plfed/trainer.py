@@ -307,11 +307,6 @@ class FederatedTrainer(RunView):
         return self.fabric.is_global_zero and not is_redundant(self.fabric)
 
     @property
-    def validates(self) -> bool:
-        """Whether ``fit`` scores validation data."""
-        return self.check_val_every_n_rounds is not None and bool(self._simulation.clients.val)
-
-    @property
     def ranks(self) -> Ranks:
         """The job's processes, which are launched when this is first read."""
         if self._launched is None:

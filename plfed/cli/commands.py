@@ -83,7 +83,7 @@ class FederatedCLI(SiteCommands, CommandLine):
         mode: Literal["min", "max"] | None = None,
         dry_run: bool = False,
     ) -> None:
-        """Run algorithms over seeds and settings, and write their tables and report. Repeat the command to continue.
+        """Run algorithms over seeds and settings, and tabulate them. Repeat the command to continue.
 
         Args:
             algorithms: Class names, names with arguments as in [Local, Ditto: {mu: 0.1}], or config files. The default

@@ -76,7 +76,7 @@ class Run:
             adopt_state(data, checkpoint.identity["data_class"], checkpoint.data_state())
         data.keep_text(model.reads_text)
         prepare(model, data, options.seed, ranks := ranks.mesh)
-        if checkpoint is None:
+        if checkpoint is None and folder is not None:  # Without one, a trainer is barebones and prints nothing.
             ranks.on_first(lambda: report_leaks(data.clients))
         scratch = folder.path if folder is not None and training else None
 

@@ -21,6 +21,7 @@ class RunView:
 
     _options: Options
     _open: Run | None
+    check_val_every_n_rounds: int | None
 
     def predict(self, client: str, inputs: Any) -> Any:
         """A client's outputs for ``inputs``, a dataset or its ``DataLoader``, prepared as the run's data is."""
@@ -52,6 +53,11 @@ class RunView:
     @property
     def algorithm(self) -> Algorithm:
         return self._simulation.algorithm
+
+    @property
+    def validates(self) -> bool:
+        """Whether ``fit`` scores validation data."""
+        return self.check_val_every_n_rounds is not None and bool(self._simulation.clients.val)
 
     @property
     def seed(self) -> int:

@@ -59,7 +59,7 @@ class EagerLearner:
         self._gradients: dict[Tensor, Tensor] = {}
         self._batch = Batch(self._rows, 1, -1, 0, ())
         self._in_epoch = self._skipping = self._unstepped = False
-        self._samples, self._seeds_hooks = 0, bool(self._hooks.among(BATCH_HOOKS))
+        self._samples, self._seeds_hooks = 0, bool(self._hooks.among(set(BATCH_HOOKS) - {"on_train_batch_end"}))
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -144,7 +144,7 @@ def test_fit_says_that_given_test_samples_are_trained_on(arrange, caplog):
     def fit(tested):
         inputs = torch.arange(12.0).view(-1, 1)
         train, test = ({"a": arrange(TensorDataset(inputs[own], inputs[own]))} for own in (slice(8), tested))
-        FederatedTrainer(1, barebones=True).fit(
+        FederatedTrainer(1, enable_checkpointing=False, enable_progress_bar=False).fit(
             Linear(lr=0), FederatedDataModule.from_clients(train, test=test), FedAvg()
         )
         return [record.message[:40] for record in caplog.records if record.levelno == logging.WARNING]

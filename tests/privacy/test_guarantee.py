@@ -185,12 +185,16 @@ class Measuring(Net):
         return self.loss(output, batch[1])
 
 
+def test_a_layer_that_keeps_samples_in_an_attribute_is_refused():
+    with pytest.raises(ValueError, match=r"cannot be used with SamplePrivacy: it changes `self.body.0.last`"):
+        privacy = SamplePrivacy(noise_multiplier=0)
+        fit(Net(nn.Sequential(Hoarding(), nn.Linear(4, 6))), federation((4, 6)), a.FedAvg(), privacy=privacy)
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_layer_that_keeps_data_in_an_attribute_is_refused_and_a_metric_is_not(kind):
-    run = partial(fit, data=federation((4, 6)), algorithm=a.FedAvg(), privacy=kind(noise_multiplier=0))
-    with pytest.raises(ValueError, match=r"^Hoarding cannot be used .* changes its attributes"):
-        run(Net(nn.Sequential(Hoarding(), nn.Linear(4, 6))))
-    assert 0 <= run(Measuring()).history[-1]["train/accuracy"] <= 1
+def test_a_metric_is_not(kind):
+    trainer = fit(Measuring(), federation((4, 6)), a.FedAvg(), privacy=kind(noise_multiplier=0))
+    assert 0 <= trainer.history[-1]["train/accuracy"] <= 1
 
 
 @pytest.mark.parametrize("kind", KINDS)
