@@ -171,7 +171,7 @@ class Visits:
         model, is_alone = self.runtime.model, self.runtime.selector.one_at_a_time
         visit = self._open(members, visits)
         visit.cohort._later = (self._identify(own, visits) for own in later) if later else None
-        if model.may_change and any(name.startswith(MODULE) for record in visit.records for name in record):
+        if model.may_change and MODULE in "".join(map("".join, visit.records)):
             model.keeps_state = True
             if not is_alone:
                 raise Fallback("its clients keep state of their own")
@@ -203,7 +203,9 @@ class Visits:
         steps = [{slot: int(n) for slot, n in fields(record, STEPS).items()} if lasts else {} for record in records]
         training = LocalTraining(runtime, ids, datasets, optimizers, steps)
         cohort = self.make_cohort(runtime, ids, datasets, keys, self._stack(records), training, self.interruption.check)
-        return Visit(members, cohort, training, [fields(record, MEMORY) for record in records], records)
+        return Visit(
+            members, cohort, training, [fields(own, MEMORY) for own in records if lasts] or [{} for _ in ids], records
+        )
 
     @contextmanager
     def scoring(
