@@ -73,12 +73,12 @@ class Epochs:
         with model.evaluating(weights) as run, model.keeping_changes() if model.has_own_code else nullcontext():
             brought = self._counts()
             self._begin(log)
-            started, brought = self._state and model.snapshot(), brought.items() & self._counts().items()
+            started, unreset = self._state and model.snapshot(), brought.items() & self._counts().items()
             self.borrowed.pooling = not self._alone
             yield from self._steps(log, run, batches, step)
             self.borrowed.pooling = False
             if self._state and started:
-                self._unreset |= {name for name, _ in brought - self._counts().items()}
+                self._unreset |= {name for name, _ in unreset - self._counts().items()}
                 self._state.add(started, lambda: self._run_again(weights, batches, step))
             if log.metrics:
                 positions = {id(metric): position for position, metric in enumerate(self.borrowed.metrics)}

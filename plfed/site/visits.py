@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -203,11 +202,8 @@ class Visits:
         steps = [{slot: int(n) for slot, n in fields(record, STEPS).items()} if lasts else {} for record in records]
         training = LocalTraining(runtime, ids, datasets, optimizers, steps)
         cohort = self.make_cohort(runtime, ids, datasets, keys, self._stack(records), training, self.interruption.check)
-        return Visit(
-            members, cohort, training, [fields(own, MEMORY) for own in records if lasts] or [{} for _ in ids], records
-        )
+        return Visit(members, cohort, training, [fields(own, MEMORY) if lasts else {} for own in records], records)
 
-    @contextmanager
     def scoring(
         self, client: int | None, kind: str, occasion: str, changes: Record | None = None, keep: bool = False
     ) -> Iterator[None]:

@@ -87,7 +87,8 @@ class Snapshot:
                 self._containers[path] = value, list(value)
             return enumerate(value) if len(value) <= _MOST_ITEMS and not isinstance(value, set) else ()
         elif (entries := _entries(value)) is not None:
-            skipped = _not_state(type(value)) if isinstance(value, nn.Module) else ()
+            kind: Any = type(value)
+            skipped = _not_state(kind) if isinstance(value, nn.Module) else ()
             self._dicts[path] = entries, dict(entries), skipped
             named = ((k if isinstance(k, str | int) else f"#{i}", v) for i, (k, v) in enumerate(entries.items()))
             return [pair for pair in named if pair[0] not in skipped] if len(entries) <= _MOST_ITEMS else ()
