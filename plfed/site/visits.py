@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -204,6 +205,7 @@ class Visits:
         cohort = self.make_cohort(runtime, ids, datasets, keys, self._stack(records), training, self.interruption.check)
         return Visit(members, cohort, training, [fields(own, MEMORY) if lasts else {} for own in records], records)
 
+    @contextmanager
     def scoring(
         self, client: int | None, kind: str, occasion: str, changes: Record | None = None, keep: bool = False
     ) -> Iterator[None]:
