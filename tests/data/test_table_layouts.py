@@ -154,7 +154,7 @@ def test_a_partition_of_row_numbers_counts_the_files_rows(listed, tested):
         ('{"a": [0], "b": [0]}', r"more than once, under \['a', 'b'\]"),
         ('{"train": {"a": [0]}, "test": {"a": [0]}}', "more than once"),
         ('{"train": {"a": [0]}, "test": {"b": [1]}}', "test rows only"),
-        ('{"a": [0], "a": [1]}', "'a' twice"),
+        ('{"a": [0], "a": [1]}', "'a' occurs twice"),
         ('{"a": [0.5]}', "not whole numbers"),
         ('{"train": [0], "test": [1]}', "does not list each client's rows"),
         ("[[0], [1]]", "does not list each client's rows"),
