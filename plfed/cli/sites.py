@@ -35,7 +35,7 @@ class SiteCommands:
         print(f"Wrote {output}. Give each site its own folder alone, in secret.")
 
     def serve(self, *, kit: Path, on_absence: Literal["wait", "skip"] = "wait") -> None:
-        """Be the server of real sites.
+        """Be the server of real sites. Repeat the command to continue.
 
         Args:
             kit: The server's folder from `plfed kits`.
@@ -47,7 +47,7 @@ class SiteCommands:
                 print_scores(scores, f"After round {self._parts.trainer.current_round}")
 
     def join(self, *, kit: Path, allow: list[str] | None = None, min_samples: int = 5) -> None:
-        """Train as one real site.
+        """Train as one real site, whose data stays here. Repeat the command to continue.
 
         Args:
             kit: This site's folder from `plfed kits`.

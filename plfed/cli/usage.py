@@ -18,7 +18,7 @@ COMMANDS = {
     "kits": "Make the certificates of a server and its real sites.",
     "serve": "Be the server of real sites. Repeat the command to continue.",
     "join": "Train as one real site, whose data stays here. Repeat the command to continue.",
-    "audit": "Show everything that a site has sent.",
+    "audit": "Show everything that the site of a run folder has sent, or that its server has received.",
     "check": "Test this machine's devices against the CPU, and time them.",
 }
 
