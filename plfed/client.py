@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torchmetrics import Metric, MetricCollection
 
 from plfed.core.messages import RoundCounter
+from plfed.data.clients import TARGET_KEYS, as_class_target, split_batch
 from plfed.data.info import DataInfo
-from plfed.data.samples.batches import TARGET_KEYS, as_class_target, split_batch
 from plfed.metrics import Accuracy
 from plfed.utils.frozen_base import FrozenBase
 

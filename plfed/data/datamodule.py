@@ -12,13 +12,24 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from plfed.data.classes import match_classes
-from plfed.data.clients import Clients, Datasets, check_clients, ids_at, only, outside_sites
+from plfed.data.clients import (
+    Clients,
+    Collate,
+    Datasets,
+    Split,
+    check_clients,
+    first_tensor,
+    ids_at,
+    only,
+    outside_sites,
+    split_batch,
+    take,
+)
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
 from plfed.data.partitions.splits import HoldOut
 from plfed.data.raw_text import is_text_to_write
-from plfed.data.samples.batches import Collate, Split, first_tensor, split_batch, take
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.data.samples.folds import GroupsOf, check_fold, split_fold, split_validation
 from plfed.data.samples.labels import TargetReader, TrainingTargets

@@ -14,10 +14,10 @@ from torch.utils.data import TensorDataset
 
 from plfed.client import ClientModule, context_of
 from plfed.data import FederatedDataModule
+from plfed.data.clients import take
 from plfed.data.inputs import Request
 from plfed.data.io.tables.sheet import listed
 from plfed.data.readers import read_new_input, transform_of
-from plfed.data.samples.batches import take
 from plfed.data.words import Tokenizer
 from plfed.export.manifest import SHARED, read_export
 from plfed.export.modules import info_of, layers_digest, make_module, with_attributes

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plfed.client import ClientModule, Metrics, overrides
+from plfed.data.clients import as_class_target
 from plfed.data.info import DataInfo
-from plfed.data.samples.batches import as_class_target
 from plfed.metrics import FOR_CLASSES, FOR_NUMBERS, metrics_by_name
 from plfed.metrics.outputs import OUTPUT_KINDS
 from plfed.models.classes import check_class_weights, find_positive, read_labels, weigh_classes

@@ -5,7 +5,7 @@ from itertools import chain, islice
 
 from plfed.client import ClientModule, overrides
 from plfed.data import FederatedDataModule, PartitionedDataModule
-from plfed.data.samples.batches import first_tensor, take
+from plfed.data.clients import first_tensor, take
 from plfed.utils.seeding import preserved_rng
 
 COMPARED_SHAPES = 32

@@ -9,8 +9,7 @@ from torch.utils.data import Dataset, StackDataset, TensorDataset
 from plfed.core.channels import Transfer
 from plfed.core.weights import Weights
 from plfed.data import FederatedDataModule
-from plfed.data.samples.batches import TARGET_KEYS
-from plfed.data.samples.tensors import tensor_rows
+from plfed.data.clients import TARGET_KEYS, tensor_rows
 from plfed.site.cohort import Cohort
 from plfed.utils.checks import check_choice, check_range
 from plfed.utils.configured import Configured

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plfed.client import overrides
 from plfed.core.weights import Weights, rows_equal
-from plfed.data.samples.batches import first_tensor, with_blank_target
+from plfed.data.clients import first_tensor, with_blank_target
 from plfed.training.loader import Samples, TensorSamples
 from plfed.training.module.snapshot import has_own_code
 from plfed.training.runtime import Runtime

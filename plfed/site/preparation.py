@@ -14,7 +14,7 @@ from plfed.core.algorithm import Algorithm
 from plfed.core.options import Options
 from plfed.core.precision import Precision
 from plfed.data import FederatedDataModule
-from plfed.data.samples.batches import split_batch
+from plfed.data.clients import split_batch
 from plfed.metrics.outputs import tensors_in
 from plfed.training.loader import BatchLoader
 from plfed.training.module.binding import BoundModule

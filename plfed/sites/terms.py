@@ -9,7 +9,7 @@ import torch
 
 from plfed.backends.simulation import Simulation
 from plfed.data import FederatedDataModule, Natural
-from plfed.data.samples.batches import take
+from plfed.data.clients import take
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.runs.identity import identify
 from plfed.site.members import is_group

@@ -4,9 +4,9 @@ from collections import Counter
 from pathlib import Path
 
 from plfed.data import FederatedDataModule, PartitionedDataModule
+from plfed.data.clients import tensor_rows
 from plfed.data.io.files import natural_key
 from plfed.data.samples.labels import TargetReader
-from plfed.data.samples.tensors import tensor_rows
 from plfed.runs.csv_files import csv_text, read_csv
 from plfed.utils.atomic import replace_file
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from plfed.client import is_lightning_module, overrides
-from plfed.data.samples.tensors import tensor_rows
+from plfed.data.clients import tensor_rows
 from plfed.training.loader import BatchLoader, Samples, TensorSamples
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.hooks import TRAINING_HOOKS

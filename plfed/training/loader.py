@@ -14,11 +14,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from plfed.client import overrides
 from plfed.core.batches import Batch
 from plfed.data import FederatedDataModule
-from plfed.data.samples.batches import INPUT_KEYS, TARGET_KEYS
+from plfed.data.clients import INPUT_KEYS, TARGET_KEYS, TensorRows, tensor_rows
 from plfed.data.samples.contents import generators_of, reseed
 from plfed.data.samples.loaders import TRANSFER_HOOKS, is_own
 from plfed.data.samples.samplers import Batching
-from plfed.data.samples.tensors import TensorRows, tensor_rows
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.training.module.binding import BoundModule
 from plfed.training.reading import Order, Reader, Workers

@@ -1,1 +1,1 @@
-"""Helpers for any dataset of samples: its batches, tensors, labels, folds and fingerprint."""
+"""Helpers for any dataset of samples: its loaders, labels, folds and fingerprint."""

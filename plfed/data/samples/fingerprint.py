@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from plfed.data.samples.tensors import tensor_rows
+from plfed.data.clients import tensor_rows
 
 _CHUNK_ROWS = 4096
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
+from plfed.data.clients import TensorRows, tensor_rows
 from plfed.data.partitions.splits import HoldOut, divide
 from plfed.data.samples.labels import TargetReader
-from plfed.data.samples.tensors import TensorRows, tensor_rows
 from plfed.utils.checks import check_count
 from plfed.utils.seeding import numpy_generator
 

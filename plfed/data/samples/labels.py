@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from plfed.data.samples.batches import Collate, Split, as_class_indices, split_batch, take
-from plfed.data.samples.tensors import tensor_rows
+from plfed.data.clients import Collate, Split, as_class_indices, split_batch, take, tensor_rows
 from plfed.utils.seeding import preserved_rng
 
 _CHUNK = 256

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from plfed.data.samples.batches import Collate
+from plfed.data.clients import Collate
 from plfed.data.samples.contents import generators_of, reseed
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.data.samples.samplers import Batching, batching_of

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plfed.data.clients import take
 from plfed.data.io.tables.sheet import Column, Sheet, matches
 from plfed.data.io.tables.values import Values, category_key
-from plfed.data.samples.batches import take
 from plfed.utils.seeding import numpy_generator
 
 log = logging.getLogger(__name__)
