@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from plfed.cli.texts import keep_as_text
-from plfed.data.io.text import read_text
+from plfed.data.io.files import read_text
 from plfed.runs.folder import is_run_folder
 
 _PACKAGE = Path(__file__).parents[1]

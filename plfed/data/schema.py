@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from plfed.data.io.tables.categories import positions
+from plfed.data.io.files import read_json
 from plfed.data.io.tables.sheet import Column, column_key
 from plfed.data.io.tables.targets import Targets, report_unlabelled
-from plfed.data.io.tables.values import Values, category_key
-from plfed.data.io.text import read_json
+from plfed.data.io.tables.values import Values, category_key, positions
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from plfed.client import ClientModule
 from plfed.core.algorithm import Algorithm
 from plfed.data import Clients, FederatedDataModule
 from plfed.data.clients import only
-from plfed.data.sources.table_own import inputs_of
+from plfed.data.sources.table_encoder import inputs_of
 from plfed.models.group import ModelGroup
 from plfed.models.paired import PairedModel, PooledModel
 from plfed.site.site import Site

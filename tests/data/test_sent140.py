@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from plfed.data import Natural, Sent140
-from plfed.data.io.word_vectors import read_vectors
+from plfed.data.words import read_vectors
 
 TWEETS = [
     (0, "null", "Bad, bad day &amp; no café"),

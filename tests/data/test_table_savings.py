@@ -13,8 +13,8 @@ from pyarrow import parquet
 
 from plfed.data import Table
 from plfed.data.io.tables.files import read_sheet
-from plfed.data.io.tables.formats import TableFile
-from plfed.data.io.tables.header import Wanted
+from plfed.data.io.tables.rows import Wanted
+from plfed.data.io.tables.sheet import TableFile
 
 HEADER = ["site", "body weight", "ward", "seen", "outcome"]
 ROWS = [

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.random import RandomState
 
-from plfed.data.io.text import read_json
+from plfed.data.io.files import read_json
 from plfed.data.partitions.allocation import Rows
 from plfed.data.partitions.listed import listed_rows
 from plfed.data.partitions.rules import Natural, Partition, Samples

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from plfed.data.io.files import FIRST_RULES, visible_files
-from plfed.data.io.tables.formats import TableFile
+from plfed.data.io.tables.sheet import TableFile
 from plfed.utils.checks import import_extra
 
 _READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json", ".arrow": "from_file"}

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from plfed.data.arrays import ArrayDataModule, Block, as_numbers
-from plfed.data.io.files import existing, subfolder, tidy_name, visible_files
-from plfed.data.io.text import read_json
+from plfed.data.io.files import existing, read_json, subfolder, tidy_name, visible_files
 from plfed.data.partitions import Samples
 
 

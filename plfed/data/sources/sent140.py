@@ -11,8 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from plfed.data.io.files import CURRENT_RULES, check_size, existing, is_stray, visible_files
-from plfed.data.io.text import MAX_TEXT_BYTES, decoded
+from plfed.data.io.files import CURRENT_RULES, MAX_TEXT_BYTES, check_size, decoded, existing, is_stray, visible_files
 from plfed.data.partitions import Samples
 from plfed.data.sources.leaf import leaf_blocks, leaf_files
 from plfed.data.words import Texts, WordDataModule

@@ -22,8 +22,7 @@ from torch.utils.data import TensorDataset
 from plfed.data.arrays import Block
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs
-from plfed.data.io.files import check_size, existing, visible_files
-from plfed.data.io.text import decoded, read_text
+from plfed.data.io.files import check_size, decoded, existing, read_text, visible_files
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Natural, Samples
 from plfed.data.raw_text import passage_samples

@@ -13,18 +13,16 @@ from plfed.data.inputs import Inputs, Request
 from plfed.data.io.files import CURRENT_RULES
 from plfed.data.io.tables.files import read_sheets
 from plfed.data.io.tables.folders import find_splits
-from plfed.data.io.tables.formats import FileFormat, TableFile, expectation, summarize
-from plfed.data.io.tables.header import Wanted
-from plfed.data.io.tables.sheet import Column, Sheet, column_key, listed
+from plfed.data.io.tables.rows import Wanted
+from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, TableFile, column_key, expectation, listed, summarize
 from plfed.data.io.tables.targets import SPLIT_ORDER, Task, read_owners, read_splits, read_targets, read_times
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Natural, Samples
 from plfed.data.partitions.allocation import positions_of
 from plfed.data.schema import SchemaLike, schema_hint
-from plfed.data.sources.table_encoder import TableEncoder
+from plfed.data.sources.table_encoder import OwnColumnsEncoder, TableEncoder, with_all_columns
 from plfed.data.sources.table_groups import Groups, cell_ids, copies, ignored_groups, named_groups, refuse_ids
 from plfed.data.sources.table_inputs import read_table_input
-from plfed.data.sources.table_own import OwnColumnsEncoder, with_all_columns
 from plfed.utils.checks import check_choice, check_count
 
 log = logging.getLogger(__name__)

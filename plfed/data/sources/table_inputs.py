@@ -14,9 +14,8 @@ from plfed.data.encoded import Rule
 from plfed.data.inputs import NewInput, Request
 from plfed.data.io.tables.files import read_sheets
 from plfed.data.io.tables.folders import table_files
-from plfed.data.io.tables.formats import FileFormat, expectation
-from plfed.data.io.tables.header import Wanted
-from plfed.data.io.tables.sheet import Column, Sheet, column_key
+from plfed.data.io.tables.rows import Wanted
+from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, column_key, expectation
 from plfed.data.io.tables.targets import read_owners
 from plfed.data.io.tables.values import Values, examples
 from plfed.data.partitions.allocation import group_rows

@@ -1,23 +1,42 @@
 """Reads a CSV, TSV, JSON Lines, Parquet or xlsx file into cells."""
 
+import csv
 import json
+import logging
 import re
+import zipfile
+from collections.abc import Iterator
 from dataclasses import replace
+from datetime import date
+from itertools import islice
+from typing import Any, Literal
+from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from plfed.data.io.tables.delimited import read_delimited
+from plfed.data.io.files import (
+    CURRENT_RULES,
+    FIRST_RULES,
+    MAX_TEXT_BYTES,
+    check_size,
+    existing_file,
+    read_text,
+    text_and_encoding,
+)
 from plfed.data.io.tables.folders import check_distinct, is_loose
-from plfed.data.io.tables.formats import TableFile, refuse
-from plfed.data.io.tables.header import NoSuchTable, Wanted
-from plfed.data.io.tables.rows import MAX_CELLS, check_cells
-from plfed.data.io.tables.sheet import Column, Sheet, as_cell, as_text, change, matches
-from plfed.data.io.tables.workbooks import read_workbook
-from plfed.data.io.text import existing_file, read_text
+from plfed.data.io.tables.rows import MAX_CELLS, TITLE_ROWS, NoSuchTable, Rows, Wanted, check_cells, collect, filled
+from plfed.data.io.tables.sheet import Column, Sheet, TableFile, as_cell, as_text, change, column_key, matches, refuse
+
+log = logging.getLogger(__name__)
 
 _ID_TYPES = r"u?int|(large_)?string|dictionary<values=string"
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
+_UNCOMPUTED = "=..."
+# calamine gives an error, and a formula without a value, as an empty cell. XlsxWriter stores 0 for every formula.
+_FORMULA, _VALUE = rb"<[\w:]*f\b[^>]*(?:/>|>[^<]*</[\w:]*f>)", rb"<[\w:]*v(?: ?/>|>(#[^<]*|0|)</[\w:]*v>)"
+_BLANKED = re.compile(rb' r="([A-Z]+)(\d+)"([^>]*)>(%b)?(?:%b)?</[\w:]*c>' % (_FORMULA, _VALUE))
 
 
 def read_sheets(files: list[TableFile], wanted: Wanted, in_folder: bool) -> list[Sheet]:
@@ -104,3 +123,137 @@ def arrow_column(file: TableFile, name: str, values: pa.ChunkedArray) -> Column:
     convert = float if pa.types.is_decimal(kind) else str
     column = Column.of_values(name, ["" if cell is None else convert(cell) for cell in distinct.to_pylist()])
     return replace(column, codes=column.codes[codes])
+
+
+def read_delimited(file: TableFile, wanted: Wanted) -> Sheet:
+    """Read a CSV or TSV file."""
+    text, encoding = text_and_encoding(file.path, file.format.encoding)
+    encoding = "ascii" if text.isascii() and not encoding.startswith(("utf-16", "utf-32")) else encoding
+    if file.format.encoding is None and not encoding.startswith(("utf", "ascii")):
+        if not file.path.read_bytes().decode("utf-8", "ignore").isascii():
+            advice = "If it was joined from several, save each as UTF-8 and join them again. Otherwise set `encoding`."
+            refuse(wanted.rules, f"{file.path} seems to be partly UTF-8 and partly in another encoding. {advice}")
+        log.warning("%s was read as %s. If its letters are wrong, set `encoding`.", file.path, encoding)
+    separator, quoting = _separator(list(islice(_lines(text), TITLE_ROWS)), file, wanted), file.format.quoting
+    if quoting is None:
+        quoting = separator != "\t" or wanted.rules == FIRST_RULES or not _unquoted(file, text, wanted)
+    file.shown["separator"][""] = separator
+    file.layout += [encoding, _SEPARATORS.get(separator, repr(separator)), *["no quoting"] * (not quoting)]
+    longest = csv.field_size_limit(2**31 - 1)
+    try:
+        return collect(file, _rows(file, text, separator, quoting), wanted, (text.count("\n"), text.count(separator)))
+    finally:
+        csv.field_size_limit(longest)
+
+
+def _lines(text: str) -> Iterator[str]:
+    return map(re.Match.group, re.finditer(r".+\n?|\n", text))
+
+
+def _rows(file: TableFile, text: str, separator: str, quoting: bool) -> Rows:
+    marks: Literal[0, 3] = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    reader, line = csv.reader(_lines(text), delimiter=separator, quoting=marks, skipinitialspace=True, strict=True), 1
+    try:
+        for row in reader:
+            yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"{file.path}, row {line}: a quoted cell does not end properly ({error}). Close the quote, and double any "
+            "quote inside the cell; or, if quotation marks are part of the cells, set `quoting` to false."
+        ) from None
+
+
+def _cells(line: str, separator: str, strict: bool = False) -> list[str]:
+    """The cells of one line by itself; none if it cannot be cut."""
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=strict))
+    except csv.Error:
+        return []
+
+
+def _separator(lines: list[str], file: TableFile, wanted: Wanted) -> str:
+    """The separator that finds the required names, and gives the rows as many cells as the header. A space is last."""
+
+    def merit(separator: str) -> tuple[int, ...]:
+        rows = [_cells(line, separator) for line in lines]
+        header = wanted.find_header(rows, file.format.column_names)
+        names = filled(header.names)
+        if wanted.rules == FIRST_RULES:
+            return header.found, names > 1, names
+        below = [len(row) for row in rows[header.end :] if row]
+        fits = 2 * below.count(len(header.names)) > len(below)
+        several = names > 1 and max(below, default=2) > 1
+        return header.found, several and separator != " ", fits, several, names
+
+    given = file.format.separator
+    return given if given and not wanted.to_predict else max([*filter(None, [given]), *_SEPARATORS], key=merit)
+
+
+def _unquoted(file: TableFile, text: str, wanted: Wanted) -> bool:
+    """Whether each line of a tab-separated file is a whole row, and some quotation mark cannot be quoting."""
+    lines = text.split("\n") if '"' in text else []
+    header = wanted.find_header([line.split("\t") for line in lines[:TITLE_ROWS]], file.format.column_names)
+    whole = all(line.count("\t") >= len(header.names) - 1 for line in lines[header.end :] if line.strip())
+    return whole and any('"' in line and not _cells(line, "\t", strict=True) for line in lines[header.end :])
+
+
+def read_workbook(file: TableFile, wanted: Wanted) -> Sheet:
+    """Read the sheet that is named, or the one that has the required columns."""
+    try:
+        from python_calamine import CalamineError, load_workbook
+    except ImportError:
+        raise ImportError(f'Reading {file.path} needs calamine. Install the extra: pip install ".[excel]"') from None
+    try:
+        with file.path.open("rb") as stream, zipfile.ZipFile(file.path) as archive:
+            check_size(f"{file.path}, unpacked,", sum(item.file_size for item in archive.infolist()), MAX_TEXT_BYTES)
+            book = load_workbook(stream)
+            page = _choose(list(map(book.get_sheet_by_name, book.sheet_names)), file, wanted)
+            rows = [list(map(_cell, row)) for row in page.to_python(skip_empty_area=False)]
+            _fill_blanked(rows, archive, page.name, wanted.rules)
+    except (CalamineError, zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
+        raise ValueError(f"{file.path} is not a readable xlsx file ({error}). Unpack it, or save it again.") from None
+    merged = [] if wanted.rules == FIRST_RULES else [(a, b) for a, b in page.merged_cell_ranges or () if b[0] > a[0]]
+    for (top, column), (bottom, _) in merged:
+        for row in rows[top + 1 : bottom + 1]:
+            if column < len(row) and row.count("") < len(row):
+                row[column] = rows[top][column]
+    file.layout += [f"sheet {page.name!r}", *["merged cells count in each of their rows"] * bool(merged)]
+    sheet = collect(file, enumerate((row if row.count("") < len(row) else [] for row in rows), 1), wanted)
+    for own in (own for key, own in sheet.columns.items() if not wanted.ignores(key)):
+        if (found := matches(own.cells, f"^{re.escape(_UNCOMPUTED)}$")).any():
+            advice = "Open the workbook in a spreadsheet program, and save it there."
+            raise ValueError(f"{sheet.quote(own, int(found.argmax()))}, a formula with no stored value. {advice}")
+    return sheet
+
+
+def _cell(value: Any) -> Any:
+    if type(value) is date:
+        return f"{value} 00:00:00"
+    return int(value) if type(value) is float and value.is_integer() else as_cell(value)
+
+
+def _choose(pages: list[Any], file: TableFile, wanted: Wanted) -> Any:
+    name = file.format.sheet
+    chosen = [page for page in pages if name is not None and column_key(page.name) == column_key(name)]
+    if name is None or (wanted.to_predict and not chosen):
+        tops = ([list(map(_cell, row)) for row in page.to_python(False, TITLE_ROWS)] for page in pages)
+        found = [wanted.find_header(top, file.format.column_names).found for top in tops]
+        chosen = [page for page, names in zip(pages, found, strict=True) if names == max(found)]
+        chosen = chosen if max(found) == len(wanted.required) else chosen[:1]
+    if len(chosen) != 1:
+        raise ValueError(f"{file.path} has the sheets {[page.name for page in pages]}. Set `sheet` to one of them.")
+    return chosen[0]
+
+
+def _fill_blanked(rows: list[list[Any]], archive: zipfile.ZipFile, name: str, rules: int) -> None:
+    """Write errors and uncomputed formulas into the ``rows`` of the sheet ``name``."""
+    book, links = (ElementTree.fromstring(archive.read(f"xl/{n}")) for n in ("workbook.xml", "_rels/workbook.xml.rels"))
+    (entry,) = (sheet.attrib for sheet in book.iterfind("{*}sheets/*") if sheet.get("name") == name)
+    (target,) = (own.attrib["Target"] for own in links if own.get("Id") in [entry[k] for k in entry if "}id" in k])
+    stale = book.find("{*}calcPr[@fullCalcOnLoad='1']") is not None
+    for letters, line, kind, formula, value in _BLANKED.findall(archive.read(f"xl/{target.removeprefix('/xl/')}")):
+        column = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters))) - 1
+        uncomputed = formula and rules == CURRENT_RULES and (stale if value == b"0" else b't="str"' not in kind)
+        if (uncomputed or value[:1] == b"#") and int(line) <= len(rows) and column < len(rows[0]):
+            rows[int(line) - 1][column] = value.decode() if value[:1] == b"#" else _UNCOMPUTED

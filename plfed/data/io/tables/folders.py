@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, existing, is_stray, subfolder, visible_files
-from plfed.data.io.tables.formats import TableFile, refuse
-from plfed.data.io.tables.sheet import tidy
+from plfed.data.io.tables.sheet import TableFile, refuse, tidy
 
 log = logging.getLogger(__name__)
 

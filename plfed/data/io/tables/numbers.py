@@ -1,6 +1,10 @@
-"""Reads texts as numbers, with a decimal point and with a decimal comma."""
+"""Reads texts as numbers: with a decimal point or comma, with a unit such as kg, or as a date's days since 1970."""
 
+import math
+import re
 import unicodedata
+from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +20,17 @@ CURRENCY = r"R\$|[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b"
 _SPACE = r"[\s\p{Z}]"
 _MAY_BE_A_NUMBER = r"^[^:/a-df-zAI-OQTV-Z]+$"
 _WIDE_OR_FOREIGN = r"[\x{FF01}-\x{FF5E}]|[^\P{Nd}0-9]"
+_NAME = r"(?:[\pL°]+[²³]?(?:/\pL+[²³23]?)?|[ck]?m[23])"
+_NAMED = rf"^([+−-]?\d(?:[\d.,'\s\p{{Z}}]*\d)?)[\s\p{{Z}}]?{_NAME}$"
+_SAME = {"USD": "$", "EUR": "€", "GBP": "£", "％": "%"}
+DATE_FORMATS = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"),
+    *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y"),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
+)
+DATE_LIKE = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}\b|[A-Za-z]{3,9} \d{1,2}, \d{4}|\d{4}-\d\d-\d\dT)"
+_TIMES = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
+_EPOCH, _EPOCH_IN_UTC = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Readings(NamedTuple):
@@ -92,3 +107,48 @@ def _with_mark(texts: pa.Array, decimal: str) -> np.ndarray:
     values = np.full(len(texts), np.nan)
     values[valid] = _floats(texts.filter(valid))
     return values
+
+
+def without_units(cells: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(cells, _NAMED, r"\1")
+
+
+def have_units(texts: pa.Array) -> bool:
+    """Whether all are amounts such as ``72 kg``. ``1st`` and ``2nd`` are not, nor ``1 low``, ``2 mid``, ``3 high``."""
+    if not len(texts) or not matches(texts, _NAMED).all():
+        return False
+    units = len(units_of(texts))
+    return units == 1 or (all(matches(texts, r"[\s\p{Z}]")) and not 2 < units == len(pc.unique(texts)))
+
+
+def units_of(amounts: pa.Array) -> dict[str, int]:
+    """Each unit with the position of an amount that has it. A bare number has ``""``, except beside a currency."""
+    found = pc.extract_regex(amounts, f"(?P<unit>[%％]|{CURRENCY}|{_NAME}$)").flatten()[0].fill_null("")
+    units = {
+        _SAME.get(unit, re.sub(r"(?<=\w\w)s$", "", unit)): found.index(unit).as_py()
+        for unit in pc.unique(found).to_pylist()
+    }
+    return {unit: at for unit, at in units.items() if unit or not any(re.fullmatch(CURRENCY, own) for own in units)}
+
+
+def read_days(texts: np.ndarray, formats: Iterable[str] = ()) -> np.ndarray:
+    """Each text as ISO 8601, or else in the first of ``formats`` that fits with or without a time; or NaN."""
+    import pandas as pd
+
+    seconds = np.fromiter(map(_iso_seconds, texts), float, len(texts))
+    for own in formats:
+        day = re.sub(f"({'|'.join(_TIMES)})$", "", own)
+        for written in [own] if re.search("%[HIXc]", day) else [day + time for time in _TIMES]:
+            if (left := np.isnan(seconds) & (texts != "now") & (texts != "today")).any():  # pandas takes these words.
+                moments = pd.to_datetime(texts[left], format=written, errors="coerce", utc=True, cache=False)
+                seconds[left] = (moments - _EPOCH_IN_UTC).total_seconds()
+    return seconds / 86_400
+
+
+def _iso_seconds(text: str) -> float:
+    """A moment without a time zone is in UTC. pandas 2 would give it the zone of the text before it."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        return math.nan
+    return (moment - (_EPOCH if moment.tzinfo is None else _EPOCH_IN_UTC)).total_seconds()

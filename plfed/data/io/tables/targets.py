@@ -7,12 +7,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from plfed.data.io.files import natural_key
-from plfed.data.io.tables.categories import Categories, positions
 from plfed.data.io.tables.folders import SPLITS
-from plfed.data.io.tables.formats import refuse
 from plfed.data.io.tables.rows import TOTALS
-from plfed.data.io.tables.sheet import Column, Sheet, column_key
-from plfed.data.io.tables.values import Values, category_key
+from plfed.data.io.tables.sheet import Column, Sheet, column_key, refuse
+from plfed.data.io.tables.values import Categories, Values, category_key, positions
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import logging
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterator
 from copy import copy
 from functools import cached_property
@@ -12,11 +13,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES
-from plfed.data.io.tables.dates import DATE_FORMATS, DATE_LIKE, read_days
-from plfed.data.io.tables.formats import MIXED, TableFile, agreed, refuse
-from plfed.data.io.tables.numbers import COMMA, PLAIN, POINT, UNCLEAR, Readings, read_numbers
-from plfed.data.io.tables.sheet import Column, Sheet, column_key, matches
-from plfed.data.io.tables.units import have_units, units_of, without_units
+from plfed.data.io.tables.numbers import (
+    COMMA,
+    DATE_FORMATS,
+    DATE_LIKE,
+    PLAIN,
+    POINT,
+    UNCLEAR,
+    Readings,
+    have_units,
+    read_days,
+    read_numbers,
+    units_of,
+    without_units,
+)
+from plfed.data.io.tables.sheet import MIXED, Column, Sheet, TableFile, agreed, column_key, matches, refuse
 
 log = logging.getLogger(__name__)
 
@@ -303,3 +314,41 @@ def _among(column: Column, words: Collection[str]) -> np.ndarray:
     """Which cells are one of ``words``, in any letter case."""
     found = pc.is_in(pc.utf8_lower(column.cells), pa.array(list(words), column.cells.type))
     return found.to_numpy(zero_copy_only=False)
+
+
+class Categories:
+    """The categories that ``rows`` of a column hold, if the cells ``gaps`` are empty. The empty one's key is ``""``.
+
+    Attributes:
+        spellings: For each category's key, how many of the rows spell it each way.
+    """
+
+    def __init__(self, values: Values, column: Column, gaps: np.ndarray, rows: np.ndarray | slice = slice(None)):
+        self.values, self.column, self.gaps = values, column, gaps
+        self.key = str if values.is_exact(column) else category_key
+        self.spellings: dict[str, Counter[str]] = {}
+        uses = column.uses(rows)
+        used = np.flatnonzero(uses)
+        for text, gap, count in zip(column.cells.take(used).to_pylist(), gaps[used], uses[used].tolist(), strict=True):
+            self.spellings.setdefault("" if gap else self.key(text), Counter())[text] += count
+
+    def report_merges(self) -> None:
+        """Warn of different spellings that count as one category, unless they are one number."""
+        merged = [own for key, own in self.spellings.items() if len(own) > 1 and key and not key.lstrip("-").isdigit()]
+        if merged:
+            listed = "; ".join(" = ".join(map(repr, list(own)[:4])) for own in merged[:3]) + "; ..." * (len(merged) > 3)
+            advice = "To keep them apart, list the column in `exact_columns`."
+            if any(all(re.fullmatch(r"(?i)(([a-z])\2)+", text) for text in own) for own in merged):
+                where = f"{self.values.sheet.name}: column {self.column.name!r}"
+                refuse(
+                    self.values.rules, f"{where} has {listed}, which may be genotypes. {advice} Or spell them alike."
+                )
+            self.values.remark(self.column, f"different spellings count as one: {listed}", advice)
+
+
+def positions(column: Column, gaps: np.ndarray, keys: list[str], exact: bool) -> np.ndarray:
+    """The position in ``keys`` of each cell's category, or -1. A text that is among them is no gap."""
+    known = {key: position for position, key in enumerate(keys)}
+    texts, empty = column.cells.to_pylist(), known.get("", -1)
+    found = np.array([known.get(text if exact else category_key(text), -1) for text in texts])
+    return np.where(gaps & (found < 0), empty, found)
