@@ -127,7 +127,7 @@ def _show(rows: list[dict[str, Any]], title: str) -> None:
 
 
 def _write(folder: Path, rows: list[dict[str, Any]], client_rows: list[dict[str, Any]], title: str) -> None:
-    from plfed.study.figures.adaptation import draw_adaptation
+    from plfed.study.run_figures import draw_adaptation
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, own in ((_SCORES, rows), ("new_clients.csv", client_rows)):

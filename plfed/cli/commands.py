@@ -109,7 +109,7 @@ class FederatedCLI(SiteCommands, CommandLine):
         from plfed.cli.planning import Configs
         from plfed.study.criteria import listed_metrics
         from plfed.study.folder import Design
-        from plfed.study.running.planning import Scope, plan
+        from plfed.study.planning import Scope, plan
 
         scope = Scope(seeds, grid, folds, search, trials, select, vary)
         design = Design(listed_metrics(metric), select, mode, baseline, target, scope.labels)
@@ -138,7 +138,7 @@ class FederatedCLI(SiteCommands, CommandLine):
             target: A score, for the rounds and bytes that are needed to reach it.
             mode: Whether min or max is better, for a metric whose direction plfed does not know.
         """
-        from plfed.study.reporting.report import write_report
+        from plfed.study.report import write_report
 
         print(f"Wrote {write_report(folder, output, metric, baseline, target, mode)}")
 

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from plfed.cli.planning import Configs
+from plfed.study.conducting import open_study, own_share, ranks_for, run_trials, tabulate
 from plfed.study.folder import Design, Planned
-from plfed.study.reporting.report import write_page
-from plfed.study.running.conducting import open_study, ranks_for, run_trials, tabulate
-from plfed.study.running.runner import own_share
+from plfed.study.report import write_page
 from plfed.trainer import FederatedTrainer
 
 

@@ -23,7 +23,7 @@ def run_in_study(args: Sequence[str]) -> list[str]:
         raise FileNotFoundError(
             f"{options[given]} is no study. Give the folder of `plfed compare`, or a run as --config."
         )
-    from plfed.study.analysis.results import read_cells
+    from plfed.study.results import read_cells
 
     folder = Path(options[given]).expanduser()
     results, *others = read_cells(folder)

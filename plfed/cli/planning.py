@@ -11,8 +11,8 @@ import yaml
 from plfed.cli.entries import read_entries
 from plfed.cli.settings import Parts, Settings
 from plfed.study.configs import Config, arguments_of, class_of, stated_options
-from plfed.study.running.own_code import digest_of_own_code
-from plfed.study.running.planning import WHOLE_KEYS
+from plfed.study.own_code import digest_of_own_code
+from plfed.study.planning import WHOLE_KEYS
 from plfed.utils.configured import defaults_of
 
 DEFAULT_ALGORITHMS = ("Local", "FedAvg", "FedAvgFT", "FedRep", "Ditto")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from plfed.study.api import Study, compare, load_study
-    from plfed.study.reporting.report import write_report
+    from plfed.study.report import write_report
 
 __all__ = ["Study", "compare", "load_study", "write_report"]
 

@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 
 from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
+from plfed.study.conducting import open_study, ranks_for, run_trials, tabulate
 from plfed.study.criteria import listed_metrics
 from plfed.study.folder import Design
-from plfed.study.reporting.overview import Overview
-from plfed.study.reporting.report import draw_figures, write_report
-from plfed.study.running.conducting import open_study, ranks_for, run_trials, tabulate
-from plfed.study.running.objects import Model, Objects
-from plfed.study.running.planning import Scope, plan
+from plfed.study.objects import Model, Objects
+from plfed.study.overview import Overview
+from plfed.study.planning import Scope, plan
+from plfed.study.report import draw_figures, write_report
 
 Mode = Literal["min", "max"] | None
 

@@ -1,26 +1,37 @@
-"""The checks."""
+"""The checks of an algorithm, with the small federations and models that they train on."""
 
+import os
+import signal
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
+import cloudpickle
 import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.utils.data import TensorDataset
 
 from plfed.algorithms import Algorithm
 from plfed.callbacks import Callback
 from plfed.client import ClientModule
+from plfed.cluster.environment import without_launcher
+from plfed.data import FederatedDataModule
+from plfed.models import GaussianModel, Linear
 from plfed.testing.outcome import Outcome, client_weights, outcome_of, quietly, require, require_same
-from plfed.testing.problems import MODELS, federation
-from plfed.testing.two_ranks import on_two_ranks
 from plfed.trainer import FederatedTrainer
 from plfed.utils.checks import check_choice
-from plfed.utils.seeding import preserved_rng, seed_globals
+from plfed.utils.seeding import preserved_rng, seed_globals, torch_generator
 
 ROUNDS = 3
 SIZES = (3, 8, 4, 7, 7, 11, 4, 3)
 ROUNDING = 1e-9  # Between float64 runs that add in another order.
 PRECISIONS = {"bf16-mixed": 0.1, "16-mixed": 0.02}  # The error allowed, as a share of how far float32 training moved.
+INPUTS, FEATURES, CLASSES = 49, 20, 5
 
 
 class Conformance:
@@ -201,3 +212,82 @@ def check_algorithm(
         suite.check_traffic(*traffic)
     if ranks:
         suite.check_ranks()
+
+
+class Classifier(ClientModule):
+    """A body of 1,000 weights and a head of 100, with momentum, weight decay and a schedule."""
+
+    def __init__(self, batch_norm: bool) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(INPUTS, FEATURES), *[nn.BatchNorm1d(FEATURES)] * batch_norm, nn.Tanh())
+        self.head = nn.Linear(FEATURES, CLASSES, bias=False)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.5, weight_decay=1e-3)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+
+MODELS: dict[str, Callable[[bool], ClientModule]] = {
+    "classifier": Classifier,
+    "gaussian": lambda batch_norm: GaussianModel(Classifier(batch_norm), 4, FEATURES, CLASSES),
+    "linear": lambda batch_norm: Linear(rank=2, bias=False, input_shape=[INPUTS], num_targets=1, lr=0.02),
+}
+
+
+def federation(sizes: Sequence[int], batch_size: int, regression: bool) -> FederatedDataModule:
+    """Clients with these numbers of training samples, whose targets follow linear rules that differ a little."""
+    generator = torch_generator("conformance")
+    common = torch.randn(INPUTS, CLASSES, generator=generator)
+    splits: dict[str, Any] = {"train": {}, "val": {}, "test": {}}
+    for client, size in enumerate(sizes):
+        rule = (common + 0.3 * torch.randn(INPUTS, CLASSES, generator=generator)) / INPUTS**0.5
+        for split, count in zip(splits.values(), (size, 3, 4), strict=True):
+            inputs = torch.randn(count, INPUTS, generator=generator)
+            outputs = inputs @ rule
+            split[str(client)] = TensorDataset(inputs, outputs[:, :1] if regression else outputs.argmax(1))
+    return FederatedDataModule.from_clients(
+        **splits, batch_size=batch_size, num_classes=None if regression else CLASSES
+    )
+
+
+def on_two_ranks(jobs: Sequence[Callable[..., Outcome]], timeout: float) -> list[Outcome]:
+    """The results of calling each job with the trainer's arguments for two ranks, on this machine's loopback."""
+    environment = without_launcher()
+    environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "MASTER_ADDR": "127.0.0.1"}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "jobs.pkl").write_bytes(cloudpickle.dumps(jobs))
+        (script := folder / "run_jobs.py").write_text(f"from {__name__} import run_jobs\nrun_jobs({name!r})\n")
+        with (folder / "log.txt").open("w") as log:
+            process = subprocess.Popen(
+                [sys.executable, script], env=environment, stdout=log, stderr=log, start_new_session=True
+            )
+        try:
+            failure = f"ended with status {process.returncode}" if process.wait(timeout) else None
+        except subprocess.TimeoutExpired:
+            failure = f"took more than {timeout:g} s"
+        finally:
+            _stop(process)
+        if failure:
+            raise AssertionError(f"The run on two ranks {failure}:\n{(folder / 'log.txt').read_text()[-4000:]}")
+        return [load_file(folder / f"{number}.safetensors") for number in range(len(jobs))]
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """End the first rank if it still runs, and with it the second, which it started."""
+    if process.poll() is None:
+        if hasattr(os, "killpg"):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.wait()
+
+
+def run_jobs(name: str) -> None:
+    """What each rank runs. The pickle is the one that :func:`on_two_ranks` has just put in a private folder."""
+    folder = Path(name)
+    for number, job in enumerate(cloudpickle.loads((folder / "jobs.pkl").read_bytes())):
+        outcome = job(devices=2, run_dir=folder / str(number))
+        if os.environ["LOCAL_RANK"] == "0":
+            save_file(outcome, folder / f"{number}.safetensors")

@@ -12,8 +12,7 @@ from plfed.models.fenda import FENDAModel
 from plfed.models.gpfl import GPFLModel
 from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel
 from plfed.testing import Conformance, check_algorithm, check_ranks
-from plfed.testing.conformance import SIZES
-from plfed.testing.problems import Classifier, federation
+from plfed.testing.conformance import SIZES, Classifier, federation
 from tests.algorithms.catalogue import ALGORITHMS
 
 SHORT = {"steps": 2, "inner_steps": 2}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from plfed.study import write_report
-from plfed.study.analysis.intervals import verdicts
+from plfed.study.intervals import verdicts
 from tests.study.studies import write_study, write_terms
 from tests.study.test_intervals import REFERENCE, TRUE_GAINS, simulate
 

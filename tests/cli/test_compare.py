@@ -5,8 +5,8 @@ import pytest
 
 from plfed.cli.planning import Configs
 from plfed.cli.settings import Settings
-from plfed.study.running.planning import Scope, plan
-from plfed.study.running.runner import own_share
+from plfed.study.conducting import own_share
+from plfed.study.planning import Scope, plan
 from tests.cli.helpers import TINY, config, rows, run, scores, snapshot, summary
 
 pytestmark = pytest.mark.usefixtures("no_report")

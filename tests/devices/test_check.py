@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from plfed.cli import main
-from plfed.testing.machine import check_machine, checks, workloads
+from plfed.testing import machine, workloads
+from plfed.testing.machine import check_machine
 from tests.cluster import jobs
 from tests.cluster.forks import Job
 from tests.cluster.test_schedulers import slurm, stand_in
@@ -33,12 +34,12 @@ def test_a_sound_job_passes_every_check():
     (job := Job(do, "check", "auto", size=2, environment=lambda rank: slurm(rank, 2))).results()
     passed = [text[6:23].strip() for text in job.output.splitlines() if text.startswith("ok")]
     together = ["2 ranks", "Shared batches", "Sharded base"]
-    assert passed == ["Folder", *checks.ALLOWED, "Kill and resume", *together], job.output
+    assert passed == ["Folder", *machine.ALLOWED, "Kill and resume", *together], job.output
     assert "2 x cpu" in job.output and job.output.count("in a plain loop") == 2 and "FAIL" not in job.output
 
 
 def checks_in(folder):
-    return checks.Checks(trainer().ranks, {"accelerator": "cpu"}, Path(folder))
+    return machine.Checks(trainer().ranks, {"accelerator": "cpu"}, Path(folder))
 
 
 def unavailable(_):
@@ -55,9 +56,9 @@ def unavailable(_):
     ids=["one percent off", "not finite", "no kernel"],
 )
 def test_a_device_that_computes_wrongly_fails(monkeypatch, fault, complaint):
-    monkeypatch.setattr(checks, "COMPARED", {"small": replace(workloads.COMPARED["FedRep on a CNN"], sizes=(8, 6))})
+    monkeypatch.setattr(machine, "COMPARED", {"small": replace(workloads.COMPARED["FedRep on a CNN"], sizes=(8, 6))})
     monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: torch.tanh(x) if x.dtype == torch.float64 else fault(x))
-    passed, detail = checks._attempt(lambda: checks_in(".").against_cpu("32-true"))
+    passed, detail = machine._attempt(lambda: checks_in(".").against_cpu("32-true"))
     assert not passed and complaint in detail
 
 
@@ -67,7 +68,7 @@ def test_a_folder_that_a_rank_cannot_see_ends_the_checks():
 
 
 def test_a_run_that_was_never_killed_does_not_pass_for_resumed():
-    assert checks._attempt(checks_in(".").resume)[0] is False
+    assert machine._attempt(checks_in(".").resume)[0] is False
 
 
 @pytest.fixture

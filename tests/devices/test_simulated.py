@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pack_sequence
 from plfed import ClientModule, FederatedDataModule, models
 from plfed.algorithms import Ditto, FedAvg, FedRep
 from plfed.export import export_models
-from plfed.testing.machine.workloads import SHARDED
 from plfed.testing.outcome import outcome_of
+from plfed.testing.workloads import SHARDED
 from plfed.utils import devices
 from tests.cluster.forks import Job
 from tests.devices import conformance, scenarios, simulated

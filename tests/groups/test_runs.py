@@ -20,8 +20,8 @@ from plfed.data import Digits, FederatedDataModule
 from plfed.export import export_models, load_export
 from plfed.models import MLP, Linear, ModelGroup
 from plfed.privacy import ClientPrivacy
+from plfed.testing.conformance import on_two_ranks
 from plfed.testing.outcome import outcome_of, require_same
-from plfed.testing.two_ranks import on_two_ranks
 from tests.algorithms.networks import samples, whole_batches
 from tests.cli.helpers import code_blocks
 from tests.groups.support import DATA, Net, fit, group

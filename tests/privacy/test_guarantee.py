@@ -17,7 +17,7 @@ from plfed.callbacks import EarlyStopping
 from plfed.cli import main
 from plfed.compression import TopK
 from plfed.privacy import ClientPrivacy, SamplePrivacy
-from plfed.testing import problems
+from plfed.testing import conformance
 from plfed.testing.outcome import outcome_of
 from tests.algorithms.catalogue import ALGORITHMS
 from tests.cli.test_docs import follow, one_round
@@ -54,7 +54,7 @@ def test_an_algorithm_qualifies_or_is_refused_by_name(algorithm, kind):
 
 def test_the_forms_of_an_algorithm_qualify_one_by_one():
     run = partial(fit, privacy=ClientPrivacy(noise_multiplier=0))
-    linear = problems.MODELS["linear"](False), problems.federation([9, 9], 4, regression=True)
+    linear = conformance.MODELS["linear"](False), conformance.federation([9, 9], 4, regression=True)
     assert run(*linear, a.LinearFedRep(init="random")).current_round == 2
     with pytest.raises(ValueError, match="LinearFedRep cannot be used with ClientPrivacy"):
         run(*linear, a.LinearFedRep())

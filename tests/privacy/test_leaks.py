@@ -131,7 +131,7 @@ def test_no_report_holds_a_planted_cell_or_a_count_of_labels(kind, monkeypatch):
         return b""
 
     drawn = []
-    monkeypatch.setattr("plfed.study.reporting.report.save", read)
+    monkeypatch.setattr("plfed.study.report.save", read)
     plant()
     options = {"max_rounds": 1, "accelerator": "cpu", "privacy": kind(noise_multiplier=0.01, noise_seed=0)}
     study = compare(normed, table(schema=SCHEMA), algorithms(kind), 0, "study", **options)

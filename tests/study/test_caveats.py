@@ -6,11 +6,10 @@ from scipy import signal
 
 from plfed.runs.folder import RunFolder
 from plfed.study import load_study
-from plfed.study.analysis.intervals import Estimate
-from plfed.study.analysis.results import read_cells
-from plfed.study.reporting.caveats import _late_rise
-from plfed.study.reporting.findings import findings
-from plfed.study.units import PERCENT
+from plfed.study.formatting import PERCENT
+from plfed.study.intervals import Estimate
+from plfed.study.remarks import _late_rise, findings
+from plfed.study.results import read_cells
 from tests.cli.helpers import rows, summary
 from tests.study.studies import write_study, write_terms
 

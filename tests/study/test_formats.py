@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from plfed.study import load_study
-from plfed.study.reporting.overview import Overview
+from plfed.study.overview import Overview
 from tests.cli.helpers import TINY, config, rows, run, scores
 
 pytestmark = pytest.mark.usefixtures("no_report")

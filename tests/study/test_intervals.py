@@ -5,8 +5,15 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from plfed.study.analysis.intervals import paired_interval, paired_sums, verdicts
-from plfed.study.analysis.terms import COUNTED, exact_terms, jackknife_terms, paired_differences
+from plfed.study.intervals import (
+    COUNTED,
+    exact_terms,
+    jackknife_terms,
+    paired_differences,
+    paired_interval,
+    paired_sums,
+    verdicts,
+)
 
 REFERENCE = {
     "accuracy": lambda out, y: np.mean((out > 0) == y),

@@ -17,7 +17,7 @@ from plfed.algorithms import FedAvg, Local
 from plfed.data import Clients, Table
 from plfed.models import MLP, FENDAModel, Linear
 from plfed.study import compare, load_study
-from plfed.study.running.own_code import digest_of_own_code
+from plfed.study.own_code import digest_of_own_code
 from tests.cli.helpers import TINY, run, snapshot
 from tests.study.test_studies import QUIET
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from plfed.study import write_report
-from plfed.study.analysis.results import read_cells
-from plfed.study.figures.comparisons import Plotter
-from plfed.study.units import PERCENT
+from plfed.study.figures import Plotter
+from plfed.study.formatting import PERCENT
+from plfed.study.results import read_cells
 from tests.cli.helpers import HOSTILE, TABLE, TINY, run, summary, write_visits
 from tests.study.studies import write_study
 

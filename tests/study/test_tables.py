@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from plfed.study.analysis.results import read_cells
-from plfed.study.reporting.overview import Overview
-from plfed.study.units import byte_size
+from plfed.study.formatting import byte_size
+from plfed.study.overview import Overview
+from plfed.study.results import read_cells
 from tests.cli.helpers import rows
 from tests.study.studies import write_study
 

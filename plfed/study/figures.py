@@ -1,21 +1,27 @@
-"""The figures that compare algorithms: final scores, curves, the spread over clients and the cost of privacy."""
+"""The figures that compare algorithms: a page wide for the report, and a column wide for a paper."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-from plfed.study.analysis.intervals import Estimate
-from plfed.study.analysis.records import stacked
-from plfed.study.analysis.results import Results
-from plfed.study.analysis.selection import Entry
-from plfed.study.figures.style import BAD, INK, MUTED, WIDTH, Figure, evenly, jitter
-from plfed.study.units import Unit, byte_size, metric_title, printable
+from plfed.study.folder import describe_setting
+from plfed.study.formatting import Unit, byte_size, metric_title, printable
+from plfed.study.intervals import Estimate
+from plfed.study.records import Entry, stacked
+from plfed.study.results import Gains, Results
+from plfed.study.style import BAD, GOOD, INK, MUTED, NEUTRAL, WIDTH, Figure, evenly, jitter
 
 _MAX_BUBBLES, _MAX_DOTS, _MAX_POINTS = 25, 150, 1000
+MAX_NAMED, _MAX_BARS = 20, 1000
+_COLOURS = {"helped": GOOD, "undecided": NEUTRAL, "harmed": BAD}
+COLUMN, _POINTS = 3.3, 7.5
+_MARKERS = "osD^vPX<>"
 
 
 class Plotter:
@@ -213,3 +219,123 @@ def _label_bytes(axes: Any, widest_linear: float) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: byte_size(count)))
     axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def draw_gains(results: Results, unit: Unit) -> Figure | None:
+    """A panel for each algorithm that can be compared with the baseline."""
+    compared = {entry: gains for entry in results.scored if (gains := results.gains(entry))}
+    if not compared or results.baseline is None:
+        return None
+    clients = list(dict.fromkeys(client for gains in compared.values() for client in gains.clients.index))
+    named = len(clients) <= MAX_NAMED
+    columns = 3 if len(compared) in (5, 6, 9) else min(len(compared), 4)
+    rows = math.ceil(len(compared) / columns)
+    figure = Figure(figsize=(WIDTH, 0.8 + rows * (0.7 + 0.26 * len(clients) if named else 2.5)))
+    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
+    for axes, (entry, gains) in zip(panels.flat, compared.items(), strict=False):
+        if named:
+            _gains_by_name(axes, gains.clients.reindex(clients), unit)
+        else:
+            _gains_in_order(axes, gains, unit)
+        axes.set_title(short_name(entry), pad=9 if named else 20)
+        axes.tick_params(axis="x", labelbottom=True)
+    for axes in panels.flat[len(compared) :]:
+        axes.remove()
+    label = f"Gain over {short_name(results.baseline)}{' (points)' if unit.symbol else ''}"
+    figure.supxlabel(label if named else "Clients, from the lowest gain to the highest", size=10, color=MUTED)
+    for axes in () if named else panels[:, 0]:
+        axes.set_ylabel(label)
+    if results.has_verdicts:
+        marks = [Line2D([], [], color=colour, marker="o" if named else "s", ls="") for colour in _COLOURS.values()]
+        figure.legend(marks, list(_COLOURS), loc="outside upper right", ncols=3, labelcolor=MUTED, handletextpad=0.1)
+    return figure
+
+
+def _gains_by_name(axes: Any, clients: pd.DataFrame, unit: Unit) -> None:
+    rows, colours = np.arange(len(clients)), [_COLOURS.get(verdict, NEUTRAL) for verdict in clients["verdict"]]
+    gain, low, high = clients[["gain", "gain_low", "gain_high"]].to_numpy(float).T * unit.scale
+    unbounded = np.isinf(low) | ((low == -unit.scale) & (high == unit.scale))
+    axes.hlines(rows, np.where(unbounded, np.nan, low), np.where(unbounded, np.nan, high), colours, lw=2.4, alpha=0.6)
+    for row in rows[unbounded]:
+        axes.axhline(row, color=NEUTRAL, ls=(0, (1, 2)), lw=1.4)
+    axes.scatter(gain, rows, 42, colours, edgecolor="white", lw=0.8, zorder=3)
+    axes.axvline(0, color=INK, lw=0.9)
+    sizes = ["" if math.isnan(count) else f" ({count:,.0f})" for count in clients["samples"]]
+    axes.set_yticks(rows, [printable(client, 22) + size for client, size in zip(clients.index, sizes, strict=True)])
+    axes.set_ylim(len(clients) - 0.4, -0.6)
+    axes.tick_params(axis="y", labelcolor=INK)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.grid(False, axis="y")
+    axes.grid(True, axis="x")
+
+
+def _gains_in_order(axes: Any, gains: Gains, unit: Unit) -> None:
+    """A bar for each client and seed. Of many, an even selection is drawn, which keeps both ends."""
+    clients = pd.concat(gains.seeds.values()).sort_values(["gain", "gain_low"])
+    shown = clients.iloc[evenly(len(clients), _MAX_BARS)]
+    edges, heights = np.linspace(0, 1, len(shown) + 1), shown["gain"].to_numpy() * unit.scale
+    for verdict, colour in _COLOURS.items():
+        own = np.where(shown["verdict"] == verdict, heights, 0)
+        axes.stairs(own, edges, fill=True, color=colour, alpha=0.45 if verdict == "undecided" else 0.95, lw=0)
+    axes.axhline(0, color=NEUTRAL, lw=0.9)
+    place = {"xy": (0, 1), "xycoords": "axes fraction", "xytext": (0, 6), "textcoords": "offset points"}
+    if gains.has_intervals:
+        harmed = axes.annotate(f"{gains.share('harmed'):.0%} harmed", color=BAD, **place)
+        after = {"xy": (1, 0), "xycoords": harmed, "xytext": (8, 0), "textcoords": "offset points", "va": "bottom"}
+        axes.annotate(f"{gains.share('helped'):.0%} helped", color=GOOD, **after)
+    else:
+        axes.annotate(f"{gains.share_below:.0%} worse at all", color=MUTED, **place)
+    axes.set(xlim=(0, 1), xticks=[0, 0.5, 1])
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+
+def draw_for_paper(plotters: Sequence[Plotter]) -> Iterator[tuple[str, Figure]]:
+    """Each figure with its name, from the plotters of a study's cells."""
+    design, colours = plotters[0].results.design, plotters[0].colours
+    for key, values in design.vary.items():
+        lines: dict[str, list[Plotter]] = {}
+        for plotter in plotters if len(values) > 1 and all(type(own) in (int, float) for own in values) else ():
+            others = {name: own for name, own in plotter.results.cell.items() if name != key}
+            lines.setdefault(printable(describe_setting(others)), []).append(plotter)
+        for number, (title, own) in enumerate(lines.items(), 1):
+            figure, axes = _column(colours, title, _MARKERS)
+            _against(axes, key, sorted(own, key=lambda plotter: plotter.results.cell[key]))
+            yield f"{key.replace('.', '_')}-{number}", figure
+    for cost in ("rounds", "bytes"):
+        for number, plotter in enumerate(plotters, 1):
+            if plotter.results.curve is not None:
+                figure, axes = _column(colours, printable(plotter.results.title), [""])
+                plotter.draw_curves(axes, cost)
+                yield f"{cost}-{number}" if design.vary else cost, figure
+
+
+def _column(colours: Mapping[str, str], title: str, markers: Sequence[str]) -> tuple[Figure, Any]:
+    names = [printable(name, 28) for name in colours]
+    columns = max(1, min(len(names), 62 // (max(map(len, names)) + 7)))
+    figure = Figure(figsize=(COLUMN, 2.2 + 0.15 * math.ceil(len(names) / columns)))
+    axes = figure.subplots()
+    axes.set_title(title, size=_POINTS, pad=5, wrap=True)
+    axes.tick_params(labelsize=_POINTS, pad=2)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.label.set_fontsize(_POINTS)
+    lines = [Line2D([], [], color=own, marker=mark, ms=4) for own, mark in zip(colours.values(), cycle(markers))]
+    place = {"handlelength": 1.4, "handletextpad": 0.5, "columnspacing": 1.0, "labelspacing": 0.25}
+    figure.legend(lines, names, loc="outside lower center", ncols=columns, fontsize=_POINTS, **place)
+    return figure, axes
+
+
+def _against(axes: Any, key: str, plotters: Sequence[Plotter]) -> None:
+    """Each algorithm's mean over seeds, in a band that spans them. A cell that lacks a seed is left out."""
+    values = [plotter.results.cell[key] for plotter in plotters]
+    for entries, marker in zip(zip(*(own.results.entries for own in plotters), strict=True), cycle(_MARKERS)):
+        points = []
+        for entry, plotter in zip(entries, plotters, strict=True):
+            seeds = [run.summary.get(plotter.results.headline, math.nan) for run in entry.runs if not entry.gaps]
+            points.append([figure(seeds or [math.nan]) * plotter.unit.scale for figure in (np.min, np.mean, np.max)])
+        (low, mean, high), colour = np.transpose(points), plotters[0].colours[entries[0].name]
+        axes.fill_between(values, low, high, color=colour, alpha=0.14, lw=0)
+        axes.plot(values, mean, color=colour, marker=marker, ms=4, lw=1.4)
+    axes.set_xscale("log" if 0 < 10 * values[0] <= values[-1] else "linear")
+    axes.set_xticks(values, [f"{value:g}" for value in values])
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set(xlabel=printable(key), ylabel=plotters[0].label)

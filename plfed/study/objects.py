@@ -19,8 +19,8 @@ from plfed.models.split import as_client_module
 from plfed.site.preparation import check_arguments
 from plfed.study.configs import Config, arguments_of, key_paths, own_arguments, with_setting
 from plfed.study.folder import config_text, describe_setting
-from plfed.study.running.own_code import digest_of_own_code
-from plfed.study.running.training import Parts
+from plfed.study.own_code import digest_of_own_code
+from plfed.study.training import Parts
 from plfed.trainer import FederatedTrainer
 from plfed.utils.configured import Configured, defaults_of, describe
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals

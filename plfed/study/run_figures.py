@@ -1,19 +1,23 @@
-"""The figures about one run's clients: who holds what, and which cluster each is in."""
+"""The figures of one run's clients: who holds what, which cluster each is in, and how new ones adapt."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter, StrMethodFormatter
 
-from plfed.study.analysis.records import Record
-from plfed.study.figures.style import NEUTRAL, WIDTH, Figure, colours_for, evenly, jitter
+from plfed.study.formatting import Unit, capitalised, metric_title, printable
 from plfed.study.holdings import read_class_counts
-from plfed.study.units import Unit, printable
+from plfed.study.records import Record
+from plfed.study.style import NEUTRAL, WIDTH, Figure, colours_for, evenly, jitter, save, styled
 
 _BLUE = "#2f6fde"
 _SHADES = LinearSegmentedColormap.from_list("share", ["#f4f6fa", "#8fb4f2", _BLUE, "#12306b"])
 _MAX_COLUMNS, _MAX_CLASSES, _MAX_NAMED, MAX_CLUSTERS = 250, 100, 40, 12
+_UNSET = {"samples": "all", "epochs": "default"}
 
 
 def draw_partition(run: Record) -> Figure | None:
@@ -104,3 +108,26 @@ def draw_clusters(run: Record, score: str, unit: Unit, label: str) -> Figure:
         axes.grid(False, axis="y")
         axes.grid(True, axis="x")
     return figure
+
+
+def draw_adaptation(rows: Sequence[Mapping[str, Any]], title: str, stem: Path) -> None:
+    """Draw rows of ``samples``, ``epochs`` and scores, if there are several. The other amount gets a line a value."""
+    score = next((name for name in rows[0] if "/" in name), None)
+    if score is None or len(rows) == 1:
+        return
+    across, lines = ("samples", "epochs") if len({row["samples"] for row in rows}) > 1 else ("epochs", "samples")
+    unit, metric = Unit.of(score, rows[0][score]), metric_title(score.rpartition("/")[2])
+    steps = sorted({row[across] for row in rows}, key=lambda amount: (amount is None, amount))
+    groups: dict[str, dict[int | None, float]] = {}
+    for row in rows:
+        label = f"{lines}: {_UNSET[lines] if row[lines] is None else row[lines]}"
+        groups.setdefault(label, {})[row[across]] = row.get(score, float("nan")) * unit.scale
+    with styled():
+        axes = (figure := Figure(figsize=(6.4, 3.8))).subplots()
+        for label, colour in colours_for(list(groups)).items():
+            axes.plot([groups[label][step] for step in steps], "o-", color=colour, label=label)
+        axes.set_xticks(range(len(steps)), [_UNSET[across] if step is None else str(step) for step in steps])
+        axes.set(title=title, xlabel=f"{capitalised(across)} a client", ylabel=unit.label(f"Test {metric}"))
+        if len(groups) > 1:
+            figure.legend(loc="outside right center")
+        save(figure, stem)

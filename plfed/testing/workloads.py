@@ -1,5 +1,7 @@
-"""The small runs that a device is tested on. Their layers are smooth, so that rounding errors stay small."""
+"""The small runs that a device is tested and timed on. Their layers are smooth, so that rounding errors stay small."""
 
+import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from plfed.algorithms import SCAFFOLD, Algorithm, Ditto, FedAvg, FedRep
@@ -15,10 +18,12 @@ from plfed.data import FederatedDataModule
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.models.lstm import TextEncoder
 from plfed.trainer import FederatedTrainer
+from plfed.utils.devices import synchronize
 from plfed.utils.frozen_base import FrozenBase
 from plfed.utils.seeding import preserved_rng, seed_globals, torch_generator
 
 CLASSES, FEATURES, TOKENS, LEARNING_RATE = 4, 16, 20, 0.05
+ROUNDS = 4  # The first warms up, and is not counted.
 
 
 class Network(ClientModule):
@@ -100,3 +105,29 @@ TIMED = {
     "MLP": Workload(FedAvg, partial(dense, 784, 100), [784], sizes=[100] * 40, batch_size=10),
     "CNN": Workload(FedAvg, partial(convolutional, 32, 16), [3, 32, 32], sizes=[100] * 10, batch_size=25),
 }
+
+
+def time_plfed(workload: Workload, **options: Any) -> float:
+    return statistics.median(row["seconds"] for row in workload.fit(ROUNDS, **options).history[1:])
+
+
+def time_plain_loop(workload: Workload, device: torch.device) -> float:
+    """With all the data on the device, and one client after another."""
+    model, seconds = workload.model().to(device), []
+    clients = [(inputs.to(device), labels.to(device)) for inputs, labels in workload.samples().values()]
+    shared = {name: value.clone() for name, value in model.state_dict().items()}
+    for _ in range(ROUNDS):
+        start, mean = time.perf_counter(), {name: torch.zeros_like(value).float() for name, value in shared.items()}
+        for inputs, labels in clients:
+            model.load_state_dict(shared)
+            optimizer = model.configure_optimizers()
+            for rows in torch.randperm(len(labels), device=device).split(workload.batch_size):
+                optimizer.zero_grad()
+                F.cross_entropy(model(inputs[rows]), labels[rows]).backward()
+                optimizer.step()
+            for name, value in model.state_dict().items():
+                mean[name].add_(value, alpha=len(labels) / sum(workload.sizes))
+        shared = mean
+        synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])

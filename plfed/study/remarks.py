@@ -1,28 +1,107 @@
-"""What a reader must know before trusting a table: runs that are missing, and comparisons that are unfair."""
+"""What a report says in words: its findings, and the caveats that a reader must know before trusting its table."""
 
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from plfed.study.analysis.gains import Gains
-from plfed.study.analysis.records import stacked
-from plfed.study.analysis.results import Results
-from plfed.study.analysis.selection import Entry
 from plfed.study.configs import arguments_of
 from plfed.study.folder import saved_config
-from plfed.study.units import capitalised, metric_title
+from plfed.study.formatting import Unit, byte_size, capitalised, duration, metric_title
+from plfed.study.records import Entry, stacked
+from plfed.study.results import Gains, Results, may_be_chance
 
+_BY_CHANCE = 0.025
 _FEWEST_POINTS = 9
 _RISE, _LAST_STEP, _FALL = 0.01, 0.05, 0.05
 _CORRELATIONS = (0.0, 0.5, 0.8)
 _EDGE = 0.1
 _EXPLODED = 10
 _UNEQUAL_PASSES = 3
+
+
+class Finding(NamedTuple):
+    title: str
+    value: str
+    subject: str | None
+    detail: str
+
+
+def findings(results: Results, unit: Unit) -> Iterator[Finding]:
+    """The best score, what the worst tenth gets, and who is helped or else what it cost."""
+    entries = results.scored if results.is_study else results.scored[-1:]
+    if not entries:
+        return
+    several, metric = len(entries) > 1, metric_title(results.metric)
+    pooled, split = results.headline == results.score, "Test" if results.split == "test" else "Val."
+    titles = {
+        results.headline: f"{'Highest' if results.sign > 0 else 'Lowest'} {metric}" if several else f"{split} {metric}",
+        f"{results.score}_worst10": "Best for the worst tenth" if several else "Worst tenth of clients",
+    }
+    for name, title in titles.items():
+        means = [(value.mean, entry) for entry in entries if (value := entry.estimate(name))]
+        if ranked := sorted(means, key=lambda pair: -results.sign * pair[0]):
+            mean, best = ranked[0]
+            alone = "Pooled over every client's samples." if name == results.score else "The mean of their scores."
+            detail = _lead(results, best, ranked[1][1], name, unit) if len(ranked) > 1 else alone
+            title += ", client mean" * (name == results.headline and not pooled)
+            yield Finding(title, unit.number(mean) + unit.symbol, best.name, detail)
+
+    federated = [entry for entry in entries if results.gains(entry) and entry.runs[0].algorithm != "Pooled"]
+    if federated and results.baseline is not None:
+        yield (_most_helped if results.has_verdicts else _largest_gain)(results, federated, results.baseline.name, unit)
+    elif not several:
+        summary = entries[0].runs[0].summary
+        traffic = byte_size(summary["bytes_up"] + summary["bytes_down"])
+        yield Finding(
+            "Traffic", traffic, entries[0].name, f"Up and down, in {duration(summary['seconds'])} of training."
+        )
+
+
+def _most_helped(results: Results, entries: list[Entry], baseline: str, unit: Unit) -> Finding:
+    """The algorithm that helps the most clients, less those it harms. Chance alone wins no title."""
+    shares = {entry: tuple(map(results.gains(entry).share, ("helped", "harmed"))) for entry in entries}
+    if not (helpful := [entry for entry in entries if shares[entry][0] > max(shares[entry][1], _BY_CHANCE)]):
+        detail = f"The test samples show no client that gains over {baseline}."
+        if any(helped for helped, _ in shares.values()):
+            detail = f"Against {baseline}, no method helps more clients than it harms and than chance would."
+        return Finding("Clients helped", "None shown", None, detail)
+    best = max(helpful, key=lambda e: (shares[e][0] - shares[e][1], (results.gains(e).mean or (0,))[0]))
+    helped, harmed = shares[best]
+    detail = f"Against {baseline}, {harmed:.1%} are harmed and {max(1 - helped - harmed, 0):.1%} undecided."
+    if len(entries) > 1:
+        detail += f" The best of {len(entries)} methods owes something to luck."
+    return Finding("Most clients helped" if len(entries) > 1 else "Clients helped", f"{helped:.1%}", best.name, detail)
+
+
+def _largest_gain(results: Results, entries: list[Entry], baseline: str, unit: Unit) -> Finding:
+    means = [(gain.mean, entry) for entry in entries if (gain := results.gains(entry).mean)]
+    mean, best = max(means, key=lambda pair: pair[0])
+    detail = f"{results.gains(best).share_below:.1%} of the clients do worse at all, some perhaps by chance."
+    return Finding(f"Mean gain over {baseline}", unit.number(mean, True) + _points(unit), best.name, detail)
+
+
+def _lead(results: Results, best: Entry, second: Entry, name: str, unit: Unit) -> str:
+    """The lead over the runner-up. It is clear only if neither the seeds nor the test samples can explain it."""
+    lead, samples = results.lead(best, second, name)
+    if lead is None:
+        return f"It shares no seed with {second.name}, the next."
+    if abs(lead.mean) < 1e-12:
+        return f"Level with {second.name}."
+    text = f"Ahead of {second.name} by {unit.number(lead.mean)}{_points(unit)}"
+    if may_be_chance(lead, samples):
+        return f"{text}, which may be chance."
+    if samples is None:
+        return f"{text}, {'on one seed' if lead.margin is None else 'over seeds'}; not tested against the samples."
+    return f"{text}, more than the test samples {'' if lead.margin is None else 'or the seeds '}can explain."
+
+
+def _points(unit: Unit) -> str:
+    return " points" if unit.symbol else ""
 
 
 def caveats(results: Results) -> list[str]:

@@ -9,22 +9,17 @@ from typing import Any, Literal
 import jinja2
 
 from plfed import __version__
-from plfed.study.analysis.records import Record
-from plfed.study.analysis.results import Results
-from plfed.study.analysis.selection import Entry
 from plfed.study.criteria import plain_name
-from plfed.study.figures.clients import MAX_CLUSTERS, clusters_of, draw_clusters, draw_partition
-from plfed.study.figures.comparisons import Plotter
-from plfed.study.figures.gains import MAX_NAMED, draw_gains
-from plfed.study.figures.paper import draw_for_paper
-from plfed.study.figures.style import Figure, colours_for, save, styled
+from plfed.study.figures import MAX_NAMED, Plotter, draw_for_paper, draw_gains
 from plfed.study.folder import describe_setting, study_lock
-from plfed.study.reporting.client_tables import ClientTable
-from plfed.study.reporting.findings import findings
-from plfed.study.reporting.overview import Overview
-from plfed.study.reporting.paper import Paper
-from plfed.study.reporting.tables import Table
-from plfed.study.units import Unit, metric_title, printable
+from plfed.study.formatting import Unit, metric_title, printable
+from plfed.study.overview import Overview, Paper
+from plfed.study.records import Entry, Record
+from plfed.study.remarks import findings
+from plfed.study.results import Results
+from plfed.study.run_figures import MAX_CLUSTERS, clusters_of, draw_clusters, draw_partition
+from plfed.study.style import Figure, colours_for, save, styled
+from plfed.study.tables import ClientTable, Table
 from plfed.utils.atomic import replace_file
 
 _LISTED_CLIENTS = 50

@@ -1,1 +1,0 @@
-"""Reads finished runs back, chooses settings and compares algorithms."""

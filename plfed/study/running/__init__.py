@@ -1,1 +1,0 @@
-"""Lays a study's runs out, and trains and scores them."""
