@@ -5,19 +5,14 @@ from plfed.data.datamodule import FederatedDataModule
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs
 from plfed.data.partitioned import PartitionedDataModule
-from plfed.data.partitions import IID, Dirichlet, Natural, Partition, Samples, Shards
-from plfed.data.partitions.saved import Saved
-from plfed.data.sources.femnist import FEMNIST, FEMNISTLetters
+from plfed.data.partitions import IID, Dirichlet, Natural, Partition, Samples, Saved, Shards
+from plfed.data.sources.arrays import LEAF, NPZ, PFLlib
 from plfed.data.sources.folders import ImageFolder
 from plfed.data.sources.hub import HuggingFace
-from plfed.data.sources.images import CIFAR10, CIFAR100, MNIST, Digits, FashionMNIST
-from plfed.data.sources.leaf import LEAF
-from plfed.data.sources.npz import NPZ
-from plfed.data.sources.pfllib import PFLlib
-from plfed.data.sources.sent140 import Sent140
-from plfed.data.sources.shakespeare import Shakespeare
+from plfed.data.sources.images import CIFAR10, CIFAR100, FEMNIST, MNIST, Digits, FashionMNIST, FEMNISTLetters
 from plfed.data.sources.synthetic import Synthetic, SyntheticClusters, SyntheticLinear
 from plfed.data.sources.table import Table
+from plfed.data.sources.texts import Sent140, Shakespeare
 
 __all__ = [
     "CIFAR10",

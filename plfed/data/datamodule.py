@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from plfed.data.classes import match_classes
 from plfed.data.clients import (
     Clients,
     Collate,
@@ -28,13 +27,11 @@ from plfed.data.clients import (
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
-from plfed.data.partitions.splits import HoldOut
 from plfed.data.raw_text import is_text_to_write
 from plfed.data.samples.fingerprint import fingerprint
-from plfed.data.samples.folds import GroupsOf, check_fold, split_fold, split_validation
-from plfed.data.samples.labels import TargetReader, TrainingTargets
-from plfed.data.samples.loaders import Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
-from plfed.data.samples.samplers import Batching
+from plfed.data.samples.labels import TargetReader, TrainingTargets, match_classes
+from plfed.data.samples.loaders import Batching, Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
+from plfed.data.splits import GroupsOf, HoldOut, check_fold, split_fold, split_validation
 from plfed.data.transforms import Normalize
 from plfed.utils.checks import check_count, check_range
 from plfed.utils.configured import Configured

@@ -12,10 +12,8 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from plfed.data.clients import Clients
 from plfed.data.datamodule import FederatedDataModule
 from plfed.data.io.files import natural_key
-from plfed.data.partitions import Natural, Partition, Samples
-from plfed.data.partitions.allocation import Rows
-from plfed.data.partitions.saved import write_partition
-from plfed.data.partitions.splits import HoldOut
+from plfed.data.partitions import Natural, Partition, Samples, write_partition
+from plfed.data.splits import HoldOut, Rows
 from plfed.utils.checks import check_count, check_range
 from plfed.utils.seeding import numpy_generator
 

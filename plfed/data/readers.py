@@ -13,9 +13,9 @@ from torch.utils.data import TensorDataset
 from plfed.data.inputs import NewInput, Request, check_pixel_range, read_inputs
 from plfed.data.io.tables.folders import SUFFIXES
 from plfed.data.io.tables.sheet import column_key
-from plfed.data.sources.pfllib import add_one
-from plfed.data.sources.shakespeare import as_ids, last_windows
+from plfed.data.sources.arrays import add_one
 from plfed.data.sources.table_inputs import joined, read_parts, read_table_input
+from plfed.data.sources.texts import as_ids, last_windows
 from plfed.data.transforms import Normalize
 from plfed.data.words import Tokenizer, encode_words, read_lines
 

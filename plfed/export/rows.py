@@ -17,7 +17,7 @@ from torch.utils.data import Subset
 
 from plfed.data import DataInfo
 from plfed.data.inputs import NewInput, Request
-from plfed.data.partitions.allocation import group_rows
+from plfed.data.splits import group_rows
 from plfed.metrics.outputs import OutputFormat
 from plfed.runs.csv_files import columns_of, csv_text, read_csv
 from plfed.utils.atomic import Staging, replace_file, write_synced

@@ -9,7 +9,7 @@ from torch import Tensor
 from plfed.core.batches import Work
 from plfed.core.spec import Task
 from plfed.core.weights import Weights
-from plfed.data.samples.folds import join
+from plfed.data.splits import join
 from plfed.site.store import Record
 from plfed.site.task import task_of
 from plfed.site.visits import Visit, Visits

@@ -16,8 +16,7 @@ from plfed.core.batches import Batch
 from plfed.data import FederatedDataModule
 from plfed.data.clients import INPUT_KEYS, TARGET_KEYS, TensorRows, tensor_rows
 from plfed.data.samples.contents import generators_of, reseed
-from plfed.data.samples.loaders import TRANSFER_HOOKS, is_own
-from plfed.data.samples.samplers import Batching
+from plfed.data.samples.loaders import TRANSFER_HOOKS, Batching, is_own
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.training.module.binding import BoundModule
 from plfed.training.reading import Order, Reader, Workers

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from plfed.core.batches import Batch, Work, one_by_one, schedule
-from plfed.data.samples.samplers import Batching
+from plfed.data.samples.loaders import Batching
 from plfed.training.loader import BatchLoader, LazySamples, Samples
 from plfed.training.reading import Order
 

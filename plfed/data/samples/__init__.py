@@ -1,1 +1,1 @@
-"""Helpers for any dataset of samples: its loaders, labels, folds and fingerprint."""
+"""Helpers for any dataset of samples: its loaders, labels and fingerprint."""

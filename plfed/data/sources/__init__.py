@@ -1,1 +1,1 @@
-"""The built-in data modules, one file for each format or data set."""
+"""The built-in data modules, one file for each kind of data."""

@@ -16,22 +16,24 @@ from torch import Tensor
 from torch.utils.data import Dataset, StackDataset, Subset, TensorDataset
 
 from plfed.data.inputs import PixelRange, check_pixel_range, is_grey, open_image, range_of_bits, read_image
-from plfed.data.io.files import FIRST_RULES
+from plfed.data.io.files import FIRST_RULES, visible_files
 from plfed.data.io.tables.files import arrow_column, read_sheets
 from plfed.data.io.tables.rows import Wanted
 from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, TableFile, column_key, listed
 from plfed.data.io.tables.targets import Targets, Task, read_owners, read_targets, report_unlabelled
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Samples
-from plfed.data.partitions.allocation import positions_of
 from plfed.data.schema import SchemaLike, schema_hint
-from plfed.data.sources.hub_files import load_rows, plain_tables
+from plfed.data.splits import positions_of
 from plfed.data.transforms import Normalize
 from plfed.data.words import Texts, WordDataModule
-from plfed.utils.checks import check_choice, check_count
+from plfed.utils.checks import check_choice, check_count, import_extra
 
 MAX_HELD_BYTES = 2 * 2**30
 _INPUT_NAMES = ("image", "img", "text", "sentence", "x", "input", "inputs", "features")
+_READERS = {".parquet": "from_parquet", ".json": "from_json", ".jsonl": "from_json", ".arrow": "from_file"}
+_TABLES = (".csv", ".tsv")
+_SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
 
 
 class HuggingFace(WordDataModule):
@@ -290,3 +292,69 @@ def _arrays(cells: Any, where: str) -> Tensor:
     if not (finite := np.isfinite(values).reshape(len(values), -1).all(1)).all():
         raise ValueError(f"{where} has a missing or infinite value in row {finite.argmin() + 1}. Fill it in.")
     return torch.from_numpy(values)
+
+
+def plain_tables(path: Path, split: str, test_split: str | None, rules: int) -> list[TableFile]:
+    """The files to read, if ``path`` is a table, or a folder of tables that are named after their splits."""
+    if path.suffix.lower() in (*_TABLES, ".xlsx"):
+        return [TableFile(path)]
+    if rules == FIRST_RULES or not path.is_dir() or visible_files(path, [*_READERS, ".png", ".jpg", ".jpeg"]):
+        return []
+    splits: dict[str, list[Path]] = {}
+    for file in visible_files(path, _TABLES, recursive=False):
+        splits.setdefault(_split_named(file.stem), []).append(file)
+    if "train" not in splits:
+        return []
+    chosen = _chosen(path, list(splits), _split_named(split), test_split and _split_named(test_split))
+    return [
+        TableFile(file, split=role)
+        for role, own in zip(("train", "test"), chosen, strict=False)
+        for file in splits[own]
+    ]
+
+
+def _split_named(name: str) -> str:
+    """The split that a name mentions, as the library calls it; or else the name."""
+    words = set(re.split(r"[-._ \d]+", name.lower()))
+    return next((split for split, known in _SPLIT_WORDS.items() if words & set(known.split("|"))), name)
+
+
+def _chosen(path: str | Path, splits: list[str], split: str, test_split: str | None) -> list[str]:
+    """The split to deal, and the one to test on if the set has it."""
+    for own in (split, test_split):
+        if own not in splits and (own == split or own not in (None, "test")):
+            raise ValueError(f"{path} has no split {own!r}. Choose one of: {', '.join(splits)}.")
+    return [own for own in dict.fromkeys((split, test_split)) if own in splits]
+
+
+def load_rows(
+    path: str | Path, name: str | None, revision: str | None, split: str, test_split: str | None
+) -> tuple[Any, int]:
+    """The training rows followed by any test rows, and the number of the former."""
+    local, datasets = Path(path).expanduser(), import_extra("datasets", "hub", "HuggingFace")
+    if not local.exists() and (
+        local.suffix.lower() in _READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(path))
+    ):
+        raise FileNotFoundError(f"{path} is no file or folder, nor a Hub id such as owner/name.")
+    if local.is_file() and local.suffix.lower() not in _READERS:
+        raise ValueError(f"Cannot read {local}. Give a .parquet, .jsonl, .json, .arrow or .csv file, or a folder.")
+    try:
+        if local.is_file():
+            loaded = getattr(datasets.Dataset, _READERS[local.suffix.lower()])(str(local))
+        elif (local / "dataset_dict.json").exists() or (local / "state.json").exists():
+            loaded = datasets.load_from_disk(str(local))
+        else:
+            loaded = datasets.load_dataset(str(local if local.exists() else path), name, revision=revision)
+    except (
+        datasets.exceptions.DatasetsError,
+        datasets.exceptions.DatasetBuildError,
+        OSError,
+        RuntimeError,
+        ValueError,
+    ) as error:
+        raise ValueError(
+            f"Cannot load {path}: {error.__cause__ or error}. Check the path, or the id and the connection."
+        ) from error
+    splits = loaded if isinstance(loaded, dict) else {split: loaded}
+    chosen = [splits[own] for own in _chosen(path, list(splits), split, test_split)]
+    return datasets.concatenate_datasets(chosen), len(chosen[0])

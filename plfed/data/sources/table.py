@@ -18,11 +18,11 @@ from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, TableFile, col
 from plfed.data.io.tables.targets import SPLIT_ORDER, Task, read_owners, read_splits, read_targets, read_times
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Natural, Samples
-from plfed.data.partitions.allocation import positions_of
 from plfed.data.schema import SchemaLike, schema_hint
 from plfed.data.sources.table_encoder import OwnColumnsEncoder, TableEncoder, with_all_columns
 from plfed.data.sources.table_groups import Groups, cell_ids, copies, ignored_groups, named_groups, refuse_ids
 from plfed.data.sources.table_inputs import read_table_input
+from plfed.data.splits import positions_of
 from plfed.utils.checks import check_choice, check_count
 
 log = logging.getLogger(__name__)

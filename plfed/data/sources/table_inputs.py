@@ -18,8 +18,8 @@ from plfed.data.io.tables.rows import Wanted
 from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, column_key, expectation
 from plfed.data.io.tables.targets import read_owners
 from plfed.data.io.tables.values import Values, examples
-from plfed.data.partitions.allocation import group_rows
 from plfed.data.sources.table_encoder import Statistics, category_positions, encode_rows, pooled_scale, show
+from plfed.data.splits import group_rows
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,11 @@
-"""Rules for who holds which samples."""
+"""Who holds which samples: by a rule, or as a file says."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,14 +13,17 @@ import torch
 from numpy.random import RandomState
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from plfed.data.io.files import natural_key
-from plfed.data.partitions.allocation import Rows, apportion, deal, deal_in_proportion, group_rows
-from plfed.data.partitions.splits import HoldOut, divide
+from plfed.data.io.files import natural_key, read_json
+from plfed.data.splits import HoldOut, Rows, apportion, deal, deal_in_proportion, divide, group_rows
+from plfed.utils.atomic import replace_file
 from plfed.utils.checks import check_count, check_positive, check_range
 from plfed.utils.configured import Configured
 from plfed.utils.seeding import numpy_generator
 
 log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_FORMS = 'Write {"a": [0, 5], ...}, {"train": {"a": [0, 5], ...}, "test": {...}} or {"a": {"train": [0], "test": [5]}}.'
 
 
 @dataclass
@@ -286,3 +292,128 @@ def _classes(samples: Samples, partition: Partition) -> list[np.ndarray]:
 def _check_enough(samples: Samples, num_clients: int) -> None:
     if num_clients > len(samples):
         raise ValueError(f"`num_clients` is {num_clients:,}, but there are {len(samples):,} samples. Lower it.")
+
+
+class Saved(Partition):
+    """The partition in a file that ``plfed partition --output`` or ``save_partition`` wrote, or in a JSON of your own.
+
+    Args:
+        path: The file. plfed's own is refused if it was changed, or was made for other samples. Yours gives each client
+            its row numbers from 0, as in ``{"a": [0, 5], "b": [1]}``, or has such a mapping for ``train`` and ``test``.
+    """
+
+    def __init__(self, path: str | Path = "partition.json") -> None:
+        self.path = Path(path)
+
+    def split(self, train: Samples, test: Samples | None, hold_out: HoldOut, seed: int) -> tuple[Rows, Rows]:
+        stored = read_json(self.path)
+        if isinstance(stored, dict) and stored.keys() & {"format_version", "fingerprint"}:
+            return self._own_rows(stored, train, test)
+        held, aside = listed_rows(self.path, stored, train, test)
+        rng = numpy_generator(seed, "partition")
+        return self._with_test(train, held, test, hold_out, rng) if aside is None else (held, aside)
+
+    def _own_rows(self, stored: dict[str, Any], train: Samples, test: Samples | None) -> tuple[Rows, Rows]:
+        try:
+            if (version := stored["format_version"]) != FORMAT_VERSION:
+                raise ValueError(f"it has format version {version!r}, and this plfed reads version {FORMAT_VERSION}")
+            if stored["fingerprint"] != _digest([stored["samples"], stored["train"], stored["test"]]):
+                raise ValueError("it was changed after it was written")
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"Cannot use {self.path}: {cause}. Write it again with `plfed partition`.") from error
+        if stored["samples"] != _samples_digest(train, test):
+            raise ValueError(
+                f"{self.path} was made for other samples, or for these in another order. Give the same data options "
+                "(such as `classes` and `merge_splits`) as when it was written."
+            )
+        kept, aside = (
+            {client: np.array(rows, dtype=np.int64) for client, rows in stored[split].items()}
+            for split in ("train", "test")
+        )
+        return kept, aside
+
+    def assign_test(self, train: Samples, held: Rows, test: Samples, rng: RandomState) -> Rows:
+        owners = train.owners
+        natural = owners is not None and all(owners[row] == client for client, rows in held.items() for row in rows)
+        return (Natural() if natural else Partition()).assign_test(train, held, test, rng)
+
+
+def write_partition(path: Path, samples: tuple[Samples, Samples | None], rows: tuple[Rows, Rows]) -> None:
+    """Write a file for :class:`Saved`. Another file of that name is never replaced."""
+    train, test = ({client: held.tolist() for client, held in split.items()} for split in rows)
+    source = _samples_digest(*samples)
+    header = {"format_version": FORMAT_VERSION, "fingerprint": _digest([source, train, test]), "samples": source}
+    content = json.dumps(header | {"train": train, "test": test}, separators=(",", ":")).encode()
+    if path.exists() and path.read_bytes() != content:
+        raise FileExistsError(f"{path} holds another partition. Choose another place, or delete it.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    replace_file(path, content)
+
+
+def _samples_digest(*parts: Samples | None) -> str:
+    return _digest(
+        [
+            [len(part), *(None if column is None else list(map(str, column)) for column in (part.labels, part.owners))]
+            for part in parts
+            if part is not None
+        ]
+    )
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def listed_rows(path: Path, stored: Any, train: Samples, test: Samples | None) -> tuple[Rows, Rows | None]:
+    """Each client's training rows, and its test rows if the file lists any: of ``test``, or else of ``train``."""
+    splits = _by_split(path, stored)
+    kept = _checked(path, splits["train"], train, "training")
+    aside = _checked(path, splits["test"], test or train, "test") if splits.get("test") else None
+    if strangers := [client for client in aside or () if client not in kept]:
+        raise ValueError(f"{path} gives client {strangers[0]!r} test rows only. Give it training rows, or remove it.")
+    for groups in [[kept, aside or {}]] if test is None else [[kept], [aside or {}]]:
+        rows = np.concatenate([np.arange(0), *(own for group in groups for own in group.values())])
+        if len(rows) and (uses := np.bincount(rows)).max() > 1:
+            holders = [client for group in groups for client, own in group.items() if uses.argmax() in own]
+            raise ValueError(f"{path} lists a row more than once, under {holders}. Give each to one client and split.")
+    if unused := len(train) - sum(
+        len(own) for group in (kept, aside if test is None else None) for own in (group or {}).values()
+    ):
+        log.warning("%s gives %d of the %d samples to no client, and they are left out.", path, unused, len(train))
+    return kept, aside
+
+
+def _by_split(path: Path, stored: Any) -> dict[str, dict[str, Any]]:
+    if isinstance(stored, dict) and stored:
+        if all(isinstance(rows, list) for rows in stored.values()) and not {"train", "test"} <= stored.keys():
+            return {"train": stored}
+        if all(isinstance(inner, dict) for inner in stored.values()):
+            if "train" in stored and stored.keys() <= {"train", "test"}:
+                return stored
+            if all("train" in own and own.keys() <= {"train", "test"} for own in stored.values()):
+                return {s: {c: own[s] for c, own in stored.items() if s in own} for s in ("train", "test")}
+    raise ValueError(f"{path} does not list each client's rows. {_FORMS}")
+
+
+def _checked(path: Path, listed: dict[str, Any], samples: Samples, what: str) -> Rows:
+    """The samples that the source's row numbers stand for, without those that the source has left out."""
+    positions = np.arange(len(samples)) if samples.positions is None else samples.positions
+    held, absent = {}, 0
+    for client, rows in listed.items():
+        if not isinstance(rows, list) or any(type(row) is not int for row in rows):
+            raise ValueError(f"{path}: the {what} rows of client {client!r} are not whole numbers. {_FORMS}")
+        if wrong := [row for row in rows if not 0 <= row < len(positions)]:
+            raise ValueError(
+                f"{path}: client {client!r} has the {what} row {wrong[0]}, and the source has the rows 0 to "
+                f"{len(positions) - 1}. Count from 0, without the header."
+            )
+        own = np.sort(positions[np.array(rows, dtype=np.int64)])
+        absent += int((own < 0).sum())
+        if (own >= 0).any():
+            held[client] = own[own >= 0]
+    if absent:
+        log.warning("%s lists %d %s rows that the source leaves out, as for want of a label.", path, absent, what)
+    if empty := [client for client in listed if client not in held and what == "training"]:
+        log.warning("%s: left out %d clients without training rows, such as %r.", path, len(empty), empty[0])
+    return held
