@@ -12,8 +12,7 @@ from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 from plfed.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
-from plfed.cluster.interruption import Interrupted
-from plfed.cluster.signals import StopRequest
+from plfed.cluster.interruption import Interrupted, StopRequest
 from plfed.core.messages import DivergenceError
 from plfed.data import FederatedDataModule
 from plfed.runs.results import mean_of_last_rounds

@@ -18,10 +18,10 @@ from lightning.fabric.utilities import rank_zero_warn
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from plfed.cluster.environment import Launcher, find_launcher
+from plfed.cluster.interruption import requeue_on_signal
 from plfed.cluster.processes import GRACE_SECONDS, PARENT, Children, follow_parent
 from plfed.cluster.ranks import Groups, Mesh, Ranks
 from plfed.cluster.rendezvous import exchange_names, meet
-from plfed.cluster.signals import requeue_on_signal
 from plfed.cluster.slurm import SlurmStep
 from plfed.utils.checks import check_count
 from plfed.utils.devices import choose_accelerator, collective_backend, gpu_count, gpus, hardware_id, is_gpu, is_host

@@ -12,7 +12,7 @@ import torch
 
 from plfed import DivergenceError, FederatedDataModule, algorithms
 from plfed.algorithms import Ditto
-from plfed.cluster import signals
+from plfed.cluster import interruption
 from plfed.data.io.cache import cached
 from plfed.runs import saving
 from tests.runs.federation import Acting, After, Net, federation, fit, outcome, trainer
@@ -87,7 +87,7 @@ def stuck(devices, timeout=1800):
             Path("stuck").write_text(str(os.getpid()))
             time.sleep(3600)
 
-    signals.GRACE_SECONDS = 0.5
+    interruption.GRACE_SECONDS = 0.5
     fit(Ditto(), 6, model=Acting(3, step), devices=devices, timeout=timeout, checkpoint_every_n_rounds=1)
 
 
