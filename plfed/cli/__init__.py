@@ -11,12 +11,12 @@ from plfed.cli.usage import choose_command
 
 if TYPE_CHECKING:
     from plfed.cli.commands import FederatedCLI
-    from plfed.cli.optimizers import ReduceLROnPlateau
+    from plfed.cli.settings import ReduceLROnPlateau
 
 __all__ = ["FederatedCLI", "ReduceLROnPlateau", "main"]
 
 # Importing Lightning takes seconds, which `plfed --help` need not wait for.
-_MODULES = {"FederatedCLI": "plfed.cli.commands", "ReduceLROnPlateau": "plfed.cli.optimizers"}
+_MODULES = {"FederatedCLI": "plfed.cli.commands", "ReduceLROnPlateau": "plfed.cli.settings"}
 
 
 def __getattr__(name: str) -> Any:
@@ -52,4 +52,4 @@ def console() -> None:
 
         if os.environ.get("PLFED_DEBUG") or (message := one_line(error)) is None:
             raise
-        sys.exit(f"Error: {message}")
+        sys.exit(" ".join(["Error:", message, *getattr(error, "__notes__", ())]))

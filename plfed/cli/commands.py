@@ -1,25 +1,98 @@
-"""The subcommands of a simulated federation."""
+"""The commands: Lightning's command line parses one command's options, makes its objects and calls it."""
 
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from lightning.pytorch.cli import LightningCLI
+
+from plfed import __version__
 from plfed.callbacks.progress import print_scores
-from plfed.cli.base import CommandLine
+from plfed.cli.adapting import Adaptation, reopen
 from plfed.cli.configs import options_of
-from plfed.cli.exporting import predict_from_export
-from plfed.cli.sites import SiteCommands
+from plfed.cli.parser import Parser, UsageError
+from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
+from plfed.cli.stored import Trust, implied_config, run_folder_of, run_in_study
+from plfed.cli.usage import COMMANDS, choose_command
+from plfed.client import ClientModule
+from plfed.data import FederatedDataModule
+from plfed.data.overview import show_partition
+from plfed.export import export_adapters, export_models, load_export, write_predictions
+from plfed.export.manifest import MANIFEST
+from plfed.export.rows import write_rows
+from plfed.runs.locking import locked
+from plfed.sites import joining, messages, roster, serving, terms
 from plfed.study.holdings import write_class_counts
+from plfed.trainer import FederatedTrainer
+
+_OF_A_RUN = ("--ckpt_path", "--model", "--data", "--algorithm")
 
 
-class FederatedCLI(SiteCommands, CommandLine):
+class FederatedCLI(LightningCLI):
     """``LightningCLI`` with the groups model, data, algorithm, trainer, optimizer and lr_scheduler.
+
+    Each command is the method of its name, whose arguments are its own options.
 
     Attributes:
         scores: What ``fit``, ``validate``, ``test`` or ``adapt`` scored.
         failed: Whether ``compare`` had to leave a failed run out of its table, or ``check`` found a fault.
     """
+
+    model: ClientModule
+    datamodule: FederatedDataModule
+    trainer: FederatedTrainer  # type: ignore[assignment]
+
+    def __init__(self, args: list[str] | None = None) -> None:
+        args = sys.argv[1:] if args is None else args
+        self.scores: dict[str, float] = {}
+        self.failed = False
+        self._command = choose_command(args)  # Only its parser is built, as each takes a while.
+        super().__init__(
+            save_config_callback=None,
+            parser_class=Parser,
+            args=run_in_study(args[1:]) if self._command == "export" else args[1:],
+            run=False,  # Lightning's subcommands are methods of its Trainer.
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+        self.subcommand = self._command
+        getattr(self, self._command)(**{name: self.config[name] for name in self._own_options})
+
+    def setup_parser(self, *_: Any, **__: Any) -> None:
+        about = {"prog": f"plfed {self._command}", "description": COMMANDS[self._command]}
+        self._has_run = self._command not in ("report", "check", "kits", "audit")
+        self.parser = self.init_parser(**about, dump_header=None) if self._has_run else Parser(**about)
+        self._own_options = self.parser.add_method_arguments(
+            type(self), self._command, as_group=False, as_positional=self._command in ("report", "audit")
+        )
+        if self._has_run:
+            add_run_arguments(self.parser)
+
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        self._args, args = args, [*implied_config(self._command, args), *args]
+        self._trust = Trust(self._command, args if self._has_run else [])
+        try:
+            with self._trust.guard(self._trust.distrusts_config):
+                self.config = parser.resolve([*DEFAULT_CLASSES, *args] if self._has_run else args)
+        except UsageError as error:
+            parser.exit(2, f"Error: {error} See `{parser.prog} --help`.\n")
+        self.config["seed_everything"] = False  # `--trainer.seed` is the only seed.
+        if self.config.get("ckpt_path") and self.config.trainer.run_dir is None:
+            self.config.trainer.run_dir = run_folder_of(self.config.get("config") or ())
+
+    def instantiate_classes(self) -> None:
+        if self._has_run:
+            self.settings = Settings(self.config)
+            with self._trust.guard(self._trust.distrusts_config):
+                self._trust.check(self.settings)
+                self._parts = self.settings.instantiate()
+            self.model, self.datamodule, self.algorithm, self.trainer = self._parts
 
     def fit(self, ckpt_path: str | None = None) -> None:
         """Train, then score the test data.
@@ -59,8 +132,6 @@ class FederatedCLI(SiteCommands, CommandLine):
         Args:
             output: An image file to draw the partition in, or a folder for the figure and the partition itself.
         """
-        from plfed.data.overview import show_partition
-
         self.datamodule.seed = self.trainer.seed
         show_partition(self.datamodule, output)
 
@@ -105,8 +176,7 @@ class FederatedCLI(SiteCommands, CommandLine):
             mode: Whether min or max is better, for a first metric whose direction plfed does not know.
             dry_run: Only check the study, and say how many runs it has.
         """
-        from plfed.cli.comparing import compare
-        from plfed.cli.planning import Configs
+        from plfed.cli.comparing import Configs, compare
         from plfed.study.criteria import listed_metrics
         from plfed.study.folder import Design
         from plfed.study.planning import Scope, plan
@@ -171,15 +241,21 @@ class FederatedCLI(SiteCommands, CommandLine):
             include_samples: Write models that hold training samples, as KNNPer's do.
             member: In a group, the member that the new clients get.
         """
-        from plfed.cli.adapting import adapt, reopen
-
         with self._trust.guard(True):  # The run's own config is read, whichever was given.
-            found = reopen(self.settings, self._parts, ckpt_path, trained_data or {}, self._trust.is_given)
-        self.model, self.datamodule = found
-        options = {"clients": clients and list(map(str, clients)), "overwrite": overwrite}
-        self.scores = adapt(
-            self.trainer, *found, samples, epochs, new_labels, output, input, include_samples, options, member
-        )
+            parts = reopen(self.settings, self._parts, ckpt_path, trained_data or {}, self._trust.is_given)
+        ours = [output / "adaptation.csv", output / "models" / MANIFEST] if output else []
+        if output is not None and any(output.glob("[!.]*")) and not any(map(Path.exists, ours)):
+            raise FileExistsError(f"{output} holds other files. Choose a new folder as `--output`.")
+        adaptation = Adaptation(parts, samples, epochs, new_labels=new_labels, member=member)
+        self.datamodule, self.scores = parts.datamodule, adaptation.scores
+        if self.trainer.is_global_zero and (input is None or output is not None):
+            adaptation.show()
+        if output is not None:
+            adaptation.write(output, include_samples, clients=clients and list(map(str, clients)), overwrite=overwrite)
+        if input is not None:
+            write_predictions(self.trainer, None, input, output and output / "predictions.csv", new=True)
+        if self.trainer.is_global_zero and output is not None:
+            print(f"Wrote the scores and the models to {output}")
 
     def export(
         self,
@@ -208,8 +284,6 @@ class FederatedCLI(SiteCommands, CommandLine):
                 With ckpt, a checkpoint for load_from_checkpoint. With onnx, a file for ONNX Runtime.
             include_samples: Export models that hold training samples, as KNNPer's do.
         """
-        from plfed.export import export_adapters, export_models
-
         if format == "peft" and (compact or programs):
             raise ValueError("`compact` and `programs` are for the safetensors format. Leave them out.")
         self.trainer.load(self.model, self.datamodule, self.algorithm, ckpt_path)
@@ -220,7 +294,7 @@ class FederatedCLI(SiteCommands, CommandLine):
         if self.trainer.is_global_zero:
             what = f"the models of {len(files):,} client{'s' * (len(files) > 1)}" if files else "the shared tensors"
             print(f"Wrote {what} of {self.trainer.run_dir} to {output}")
-            if format != "peft" and (held := json.loads((output / "manifest.json").read_bytes())["holds"]):
+            if format != "peft" and (held := json.loads((output / MANIFEST).read_bytes())["holds"]):
                 print(f"Beside weights, it holds {'; '.join(held)}.")
 
     def predict(
@@ -245,18 +319,67 @@ class FederatedCLI(SiteCommands, CommandLine):
             input_format: How the input is written, where that differs from the training files, as in
                 --input_format.decimal ,
         """
-        from plfed.export import write_predictions
-
         client = dict(options_of(self._args)).get("--client", client)  # Whatever is typed is an id, even null.
-        if export is not None:
-            predict_from_export(
-                export, input, client, keep or (), output, input_format, self._args, self._trust.is_given
-            )
+        if export is None:
+            self.trainer.load(self.model, self.datamodule, self.algorithm, ckpt_path)
+            if self.datamodule.newcomers is not None and client in self.datamodule.newcomers.train:
+                self.trainer.adapt(self.model, self.datamodule, verbose=False)
+            write_predictions(self.trainer, client, input, output, keep=keep or (), input_format=input_format)
             return
-        self.trainer.load(self.model, self.datamodule, self.algorithm, ckpt_path)
-        if self.datamodule.newcomers is not None and client in self.datamodule.newcomers.train:
-            self.trainer.adapt(self.model, self.datamodule, verbose=False)
-        write_predictions(self.trainer, client, input, output, keep=keep or (), input_format=input_format)
+        if name := next((name for name, _ in options_of(self._args) if name.partition(".")[0] in _OF_A_RUN), None):
+            raise ValueError(f"{name} is for a run, and `--export` needs none. `--input_format` describes the input.")
+        if input is None:
+            raise ValueError("An export holds no data to predict on. Give a file or a folder as `--input`.")
+        opened = load_export(export, trust_code=self._trust.is_given)
+        rows = opened.predict(input, client, keep or (), output, input_format)
+        if output is None:
+            write_rows(rows, None)
+
+    def kits(self, *, server: str, sites: list[str], output: Path = Path("kits")) -> None:
+        """Make the certificates of a server and its real sites.
+
+        Args:
+            server: The HOST:PORT at which the server listens, and the sites reach it.
+            sites: The sites' names, which are their client ids.
+            output: The folder to write, with a kit for each end.
+        """
+        _nvflare("kits").make_kits(server, sites, output)
+        print(f"Wrote {output}. Give each site its own folder alone, in secret.")
+
+    def serve(self, *, kit: Path, on_absence: Literal["wait", "skip"] = "wait") -> None:
+        """Be the server of real sites. Repeat the command to continue.
+
+        Args:
+            kit: The server's folder from `plfed kits`.
+            on_absence: Whether to stop, or to go on, once a site has not answered for --trainer.timeout seconds.
+        """
+        with self._end(kit, "server") as (link, folder, settings):
+            sites = roster.Roster(link, folder, settings, self.settings.options.trainer.timeout, on_absence == "skip")
+            if scores := serving.serve(self._parts, sites):
+                print_scores(scores, f"After round {self._parts.trainer.current_round}")
+
+    def join(self, *, kit: Path, allow: list[str] | None = None, min_samples: int = 5) -> None:
+        """Train as one real site, whose data stays here. Repeat the command to continue.
+
+        Args:
+            kit: This site's folder from `plfed kits`.
+            allow: What the algorithm may send beyond shared weights, of personal and statistics.
+            min_samples: The fewest rows of which a score or a statistic is sent.
+        """
+        with self._end(kit, "client") as (link, folder, settings):
+            joining.Member(link, self._parts, settings, folder, allow or (), min_samples).attend()
+
+    def audit(self, folder: Path) -> None:
+        """Show everything that the site of a run folder has sent, or that its server has received."""
+        print(messages.audit(folder))
+
+    @contextmanager
+    def _end(self, path: Path, role: str) -> Iterator[tuple[Any, Path, dict[str, Any]]]:
+        kit = _nvflare("kits").Kit(path, role)
+        folder = self._parts.trainer.run_dir or Path("runs", kit.name)
+        with locked(folder), closing(_nvflare("link").Link(kit)) as link:
+            yield link, folder, terms.common_settings({"plfed's version": __version__} | self.settings.config)
+        print(f"The run is over. Its folder is {folder}.")
 
     def check(
         self,
@@ -276,3 +399,9 @@ class FederatedCLI(SiteCommands, CommandLine):
         from plfed.testing.machine import check_machine
 
         self.failed = not check_machine(accelerator, devices, folder, timeout)
+
+
+def _nvflare(module: str) -> Any:
+    if find_spec("nvflare") is None:
+        raise ModuleNotFoundError("Real sites need NVFlare, on Linux. Run `pip install 'plfed[sites]'`.")
+    return import_module(f"plfed.sites.{module}")

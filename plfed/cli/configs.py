@@ -1,22 +1,22 @@
-"""Finding and reading config files, and writing the one that a run keeps."""
+"""Finding and reading config files. Names and ids stay text, where YAML would read ``no`` as false."""
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from plfed.cli.texts import keep_as_text
 from plfed.data.io.files import read_text
-from plfed.runs.folder import is_run_folder
 
 _PACKAGE = Path(__file__).parents[1]
 _MAX_BYTES = 16 * 2**20
 _PASTED_SPACES = re.compile(r"(^|[:,-])[ \xa0]+", re.MULTILINE)  # A web page indents with no-break spaces.
-FILE_ARGUMENTS = ("root", "path", "test_path")
+_NAME = re.compile(r"(label|client|split|time|input|pair)_column|sheet|client")
+_NAMES = re.compile(r"(feature|ignore|categorical|numeric|exact)_columns|column_names|keep|(new_)?clients|classes")
+_TAG = "tag:yaml.org,2002:"
+CONFIG_OPTIONS = ("--config", "-c")
 
 
 def shipped_configs() -> Path:
@@ -57,34 +57,49 @@ def read_config(path: Path) -> str:
         raise ValueError(f"{path} is empty. Fill it in, or leave it out.")
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path} is not a config. Give a YAML file with keys such as `data:` and `trainer:`.")
-    for mapping in _mappings(root, set()):
-        seen = set()
-        for position, (key, value) in enumerate(mapping.value):
-            if (name := str(key.value)) in seen and name != "<<":
-                raise ValueError(f"{path}, line {key.start_mark.line + 1}: `{name}` is given twice. Merge the two.")
-            seen.add(name)
-            keep_as_text(name, value)
-            if name in ("init_args", "trainer") and value.value == "":  # All its lines are commented out.
-                mapping.value[position] = key, yaml.MappingNode("tag:yaml.org,2002:map", [])
+    _mend(root, path, set())
     return yaml.serialize(root, allow_unicode=True)
 
 
-def _mappings(node: yaml.Node, visited: set[int]) -> Iterator[yaml.MappingNode]:
-    if id(node) in visited or isinstance(node, yaml.ScalarNode):
+def _mend(node: yaml.Node, path: Path, visited: set[yaml.Node]) -> None:
+    if node in visited or isinstance(node, yaml.ScalarNode):
         return
-    visited.add(id(node))
-    if isinstance(node, yaml.MappingNode):
-        yield node
+    visited.add(node)
+    seen = set()
+    for position, (key, value) in enumerate(node.value if isinstance(node, yaml.MappingNode) else ()):
+        if (name := str(key.value)) in seen and name != "<<":
+            raise ValueError(f"{path}, line {key.start_mark.line + 1}: `{name}` is given twice. Merge the two.")
+        seen.add(name)
+        keep_as_text(name, value)
+        if name in ("init_args", "trainer") and value.value == "":  # All its lines are commented out.
+            node.value[position] = key, yaml.MappingNode(f"{_TAG}map", [])
     for item in node.value:
-        yield from _mappings(item[1] if isinstance(node, yaml.MappingNode) else item, visited)
+        _mend(item[1] if isinstance(node, yaml.MappingNode) else item, path, visited)
 
 
-def run_folder_of(configs: Iterable[Any]) -> Path | None:
-    """The run that one of ``configs`` belongs to, wherever its folder has been moved and however early it stopped."""
-    for path in reversed([Path(config.absolute) for config in configs if config is not None]):
-        if path.name == "config.yaml" and (is_run_folder(path.parent) or list(path.parent.glob("[!.]*")) == [path]):
-            return path.parent
-    return None
+def keep_as_text(option: str, node: yaml.Node) -> bool:
+    """Mark the names or ids in an option's value as text, and say whether any needed it."""
+    name = option.rpartition(".")[2].removeprefix("--").removesuffix("+")
+    listed = isinstance(node, yaml.SequenceNode)
+    items = [item for item in (node.value if listed else [node]) if isinstance(item, yaml.ScalarNode)]
+    # A plain whole number stays one: it loses nothing, and a user's own class may take an index under such a name.
+    if _NAMES.fullmatch(name) if listed else _NAME.fullmatch(name) and node.tag != f"{_TAG}null":
+        misread = [item for item in items if not re.fullmatch(r"0|-?[1-9]\d*", item.value)]
+    elif name == "missing_values" and listed:
+        misread = [item for item in items if item.tag not in (f"{_TAG}int", f"{_TAG}float")]
+    else:
+        return False
+    for item in misread:
+        item.tag, item.style = f"{_TAG}str", '"'
+    return bool(misread)
+
+
+def is_config_file(entry: Any) -> bool:
+    return isinstance(entry, str) and entry.lower().endswith((".yaml", ".yml", ".json"))
+
+
+def load_config(name: str) -> dict[str, Any]:
+    return yaml.safe_load(read_config(Path(find_config(name))))
 
 
 def options_of(args: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -93,36 +108,3 @@ def options_of(args: Sequence[str]) -> Iterator[tuple[str, str]]:
     for arg in rest:
         name, equals, value = arg.partition("=")
         yield name, value if equals else next(rest, "")
-
-
-def run_of_checkpoint(ckpt_path: str, run_dir: str | Path | None) -> Path | None:
-    """The folder of the run that ``ckpt_path`` is in, if it has a config."""
-    path = Path(ckpt_path)
-    folders = ([Path(run_dir)] if run_dir else []) if ckpt_path in ("last", "best") else [path, *path.parents[:2]]
-    return next((folder for folder in folders if is_run_folder(folder) and (folder / "config.yaml").exists()), None)
-
-
-def config_of_checkpoint(args: Sequence[str]) -> list[str]:
-    """Where no config is given, that of the run which is to be opened."""
-    options = dict(options_of(args))
-    folder = run_of_checkpoint(options.get("--ckpt_path", "last"), options.get("--trainer.run_dir"))
-    return [] if folder is None or options.keys() & {"--config", "-c"} else ["--config", str(folder / "config.yaml")]
-
-
-def portable(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's settings as ``config.yaml`` keeps them: they name no run folder, and the data is found from anywhere."""
-    kept = deepcopy(dict(config))
-    kept["trainer"]["run_dir"] = None
-    _anchor_paths(kept["data"])
-    _anchor_paths(kept["model"])
-    return kept
-
-
-def _anchor_paths(spec: dict[str, Any]) -> None:
-    arguments = spec.get("init_args") or {}
-    for key, value in arguments.items():
-        if isinstance(value, dict):
-            _anchor_paths(value)
-        elif isinstance(value, str) and key.endswith(("root", "path", "dir", "file", "vectors", "weights")):
-            path = Path(value).expanduser()
-            arguments[key] = str(path.absolute()) if key == "root" or path.exists() else value

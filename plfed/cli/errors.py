@@ -22,10 +22,7 @@ _NOISE = re.compile(
 )
 _REWORDINGS = (
     (r"Type typing\.Callable.*? expects a function or a callable class: ", ""),
-    (
-        r"\. Got value: Namespace\(class_path='torch\.optim\.(Optimizer|lr_scheduler\.LRScheduler)'.*",
-        ". Name a class first",
-    ),
+    (r"\. Got value: Namespace\(class_path='torch\.optim\.(Optimizer|\w+\.LRScheduler)'.*", ". Name a class first"),
     (r"\. Got value: Namespace.*", ""),
     (r"<class '([\w.]+)'>", r"\1"),
     (r"Expected a collections\.abc\.Sequence", "Expected a list, as in [1, 2]"),
@@ -54,23 +51,15 @@ def explain(message: str) -> str:
         reasons = [re.sub(pattern, wording, reason).rstrip(".:") for reason in reasons]
     text = ". ".join(reasons)
     if unknown := re.search(r"Expected a dot import path string: (\S+)", text):
-        text = _unknown_class(unknown[1].rstrip("."), keys[0].partition(".")[0] if keys else "")
+        name, package = unknown[1].rstrip("."), _PACKAGES.get(keys[0].partition(".")[0] if keys else "")
+        known = {known.lower(): known for known in getattr(package, "__all__", ())}
+        close = [known[match] for match in difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)]
+        text = f"There is no class {name}. Give {f'{close[0]}, or ' if close else ''}a path such as my_module.MyClass"
     return f"In `{'.'.join(keys)}`: {text}." if keys else f"{text[:1].upper()}{text[1:]}."
-
-
-def _unknown_class(name: str, group: str) -> str:
-    known = {known.lower(): known for known in getattr(_PACKAGES.get(group), "__all__", ())}
-    close = [known[match] for match in difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)]
-    return f"There is no class {name}. Give {f'{close[0]}, or ' if close else ''}a path such as my_module.MyClass"
 
 
 def one_line(error: BaseException) -> str | None:
     """What to tell the user, or ``None`` for a fault in code, whose traceback they need."""
-    message = _message(error)
-    return message and " ".join([message, *getattr(error, "__notes__", ())])
-
-
-def _message(error: BaseException) -> str | None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     origin = frames[-1].f_globals.get("__name__", "") if frames else ""
     text = " ".join(str(error.args[0] if isinstance(error, KeyError) and error.args else error).split())

@@ -4,20 +4,20 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import yaml
 from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
-from plfed.cli.configs import find_config, read_config
+from plfed.cli.configs import CONFIG_OPTIONS, find_config, keep_as_text, read_config
 from plfed.cli.errors import explain
-from plfed.cli.texts import quoted_list
 
 CLASS_GROUPS = ("model", "data", "algorithm", "optimizer", "lr_scheduler")
-_CONFIG_OPTIONS = ("--config", "-c")
-_CHOOSING = {*_CONFIG_OPTIONS, *(f"--{group}{end}" for group in CLASS_GROUPS for end in ("", ".class_path"))}
+_CHOOSING = {*CONFIG_OPTIONS, *(f"--{group}{end}" for group in CLASS_GROUPS for end in ("", ".class_path"))}
 
 # Short names that two libraries both define.
 _CLASS_PATHS = {
@@ -38,8 +38,7 @@ class Parser(LightningArgumentParser):
     _incomplete = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs.update(exit_on_error=False, allow_abbrev=False)
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs | {"exit_on_error": False, "allow_abbrev": False})
 
     def resolve(self, args: Sequence[str], start: Namespace | None = None) -> Namespace:
         """The options that ``args`` give on top of ``start``, with every default filled in.
@@ -51,7 +50,7 @@ class Parser(LightningArgumentParser):
         final = [arg for arg in args if arg.startswith("--print_config")]
         try:
             with quietly():
-                for step in _steps(_with_quoted_lists([arg for arg in args if arg not in final])):
+                for step in _steps(list(_with_quoted_lists([arg for arg in args if arg not in final]))):
                     options = self._apply(step, options)
                 return self.parse_args(final, options)
         except ArgumentError as error:
@@ -102,12 +101,15 @@ def _spell_out(text: str) -> str:
     return _SHARED_NAME.sub(lambda match: _CLASS_PATHS[match[0]], text)
 
 
-def _with_quoted_lists(args: list[str]) -> list[str]:
-    quoted = []
-    for before, arg in zip(["", *args], args, strict=False):
+def _with_quoted_lists(args: list[str]) -> Iterator[str]:
+    """``args`` with the names or ids in a list of them quoted."""
+    for before, arg in pairwise(["", *args]):
         name, equals, value = arg.partition("=") if arg.startswith("--") else ("", "", arg)
-        quoted.append(name + equals + quoted_list(name or before, value))
-    return quoted
+        with suppress(yaml.YAMLError):
+            node = yaml.compose(value, yaml.SafeLoader) if value.lstrip().startswith("[") else None
+            if node and keep_as_text(name or before, node):
+                value = yaml.serialize(node, allow_unicode=True).strip()
+        yield name + equals + value
 
 
 def _steps(args: list[str]) -> Iterator[list[str]]:
@@ -125,7 +127,7 @@ def _steps(args: list[str]) -> Iterator[list[str]]:
         value = value if equals else args.pop(0)
         if others:
             yield others
-        yield [name, _spell_out(find_config(value) if name in _CONFIG_OPTIONS else value)]
+        yield [name, _spell_out(find_config(value) if name in CONFIG_OPTIONS else value)]
         others = []
     if others:
         yield others

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from plfed.cli.planning import Configs
+from plfed.cli.comparing import Configs
 from plfed.cli.settings import Settings
 from plfed.study.conducting import own_share
 from plfed.study.planning import Scope, plan
