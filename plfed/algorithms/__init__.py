@@ -1,8 +1,35 @@
 """The algorithms, the rules that combine updates, and what a new algorithm is made of."""
 
 from plfed.algorithms.apfl import APFL
+from plfed.algorithms.api import (
+    Aggregator,
+    Algorithm,
+    Amount,
+    Batch,
+    ClientCallback,
+    Cohort,
+    Configured,
+    Evaluation,
+    LoraLayer,
+    ModelPass,
+    Objective,
+    Part,
+    PartLike,
+    PredictionRule,
+    RuledWeights,
+    Server,
+    State,
+    Task,
+    Uploads,
+    Weights,
+    Work,
+    average,
+    load_client_state,
+    lora_layers,
+)
 from plfed.algorithms.averaging import (
     Averaging,
+    FedAvgClient,
     ServerOptimizer,
     apply_optimizer,
     put_rows,
@@ -15,7 +42,7 @@ from plfed.algorithms.ditto import Ditto
 from plfed.algorithms.fd import FD
 from plfed.algorithms.fedala import FedALA
 from plfed.algorithms.fedamp import FedAMP
-from plfed.algorithms.fedavg import FedAvg, FedAvgClient
+from plfed.algorithms.fedavg import FedAvg
 from plfed.algorithms.fedavg_ft import FedAvgFT, FineTuningClient
 from plfed.algorithms.fedbabu import FedBABU
 from plfed.algorithms.fedbn import FedBN
@@ -64,32 +91,6 @@ from plfed.algorithms.pfedhn import PFedHN
 from plfed.algorithms.pfedmac import PFedMac
 from plfed.algorithms.pfedme import PFedMe, PFedMeClient, check_inner_step
 from plfed.algorithms.pooled import Pooled
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Batch,
-    ClientCallback,
-    Cohort,
-    Configured,
-    Evaluation,
-    LoraLayer,
-    ModelPass,
-    Objective,
-    Part,
-    PartLike,
-    PredictionRule,
-    RuledWeights,
-    Server,
-    State,
-    Task,
-    Uploads,
-    Weights,
-    Work,
-    average,
-    load_client_state,
-    lora_layers,
-)
 from plfed.algorithms.proxskip import ProxSkip
 from plfed.algorithms.qfedavg import QFedAvg
 from plfed.algorithms.reducers import Clipped, KNorm, Krum, Mean, Median, MultiKrum, Reducer, TrimmedMean, Updates

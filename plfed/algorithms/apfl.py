@@ -3,25 +3,14 @@
 import torch
 from torch import Tensor
 
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Batch,
-    ClientCallback,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
+from plfed.algorithms.local import LocalClient
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_positive, check_range
 
 
-class APFLClient(ClientCallback):
+class APFLClient(LocalClient):
     privacy_levels = ("client", "sample")
     plain_steps = True
 

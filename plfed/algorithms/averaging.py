@@ -1,4 +1,4 @@
-"""The server of most algorithms."""
+"""FedAvg's round, on which most algorithms build: clients train the server's model, and the server averages."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from plfed.algorithms.protocol import Aggregator, PartLike, Server, State, Uploads, Weights
+from plfed.algorithms.api import Aggregator, ClientCallback, Cohort, PartLike, Server, State, Uploads, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer, Updates
 from plfed.utils.checks import check_positive
 
@@ -54,6 +54,17 @@ def apply_optimizer(
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
     optimizer.step()
     return optimizer.state_dict()["state"]
+
+
+class FedAvgClient(ClientCallback):
+    __module__ = "plfed.algorithms.fedavg"  # Stored studies know it by this path.
+    privacy_levels: Collection[str] = ("client", "sample")
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+
+    def local_update(self, cohort: Cohort, message: State) -> State:
+        return {"model": cohort.fit(cohort.model(message["model"]), cohort.batches(self.work))}
 
 
 class Averaging(Aggregator):
@@ -112,17 +123,12 @@ class Averaging(Aggregator):
 
     def move_towards(self, server: Server, target: Weights) -> None:
         """Take the server's step from its model to ``target``, whose buffers it adopts."""
-        start = server.state["model"]
+        state, start = server.state, server.state["model"]
         if self.server_optimizer is not None:
-            target = target.with_params(self._optimize(server, start.clone(), self.server_lr * (start - target)))
+            params, gradient = start.params.clone(), self.server_lr * (start - target)
+            tensors, gradients = (start.part.split(values).values() for values in (params, gradient))
+            state["optimizer"] = apply_optimizer(self.server_optimizer, tensors, gradients, state["optimizer"])
+            target = target.with_params(params)
         elif self.server_lr != 1:
             target = target.with_params(start.params + self.server_lr * (target - start))
-        server.state["model"] = target
-
-    def _optimize(self, server: Server, weights: Weights, gradient: Tensor) -> Tensor:
-        assert self.server_optimizer is not None
-        tensors, gradients = (weights.part.split(values).values() for values in (weights.params, gradient))
-        server.state["optimizer"] = apply_optimizer(
-            self.server_optimizer, tensors, gradients, server.state["optimizer"]
-        )
-        return weights.params
+        state["model"] = target

@@ -6,21 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.algorithms.averaging import stack_models
-from plfed.algorithms.fedavg import FedAvgClient
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work, average
+from plfed.algorithms.averaging import FedAvgClient, stack_models
 from plfed.algorithms.ifca import best_model
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-    average,
-)
 from plfed.utils.checks import check_count, check_range
 
 

@@ -1,19 +1,17 @@
 """Ditto: a global model, and personal models that are pulled towards it."""
 
+from plfed.algorithms.api import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
+from plfed.algorithms.local import LocalClient
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_range
 
 
-class DittoClient(ClientCallback):
+class DittoClient(LocalClient):
     privacy_levels = ("client", "sample")
 
     def __init__(self, work: Work, personal_work: Work, mu: float) -> None:
         self.work, self.personal_work, self.mu = work, personal_work, check_range("mu", mu)
-
-    def initial_state(self, model: Weights) -> State:
-        return {"model": model}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         self.fit_personal(cohort, cohort.state["model"], message["model"], self.personal_work)

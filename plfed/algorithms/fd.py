@@ -4,9 +4,9 @@ from typing import Literal
 
 from torch import Tensor
 
+from plfed.algorithms.api import Algorithm, Amount, Cohort, Evaluation, Objective, Server, State, Weights, Work
 from plfed.algorithms.fedproto import FedProtoServer
 from plfed.algorithms.local import LocalClient
-from plfed.algorithms.protocol import Algorithm, Amount, Cohort, Evaluation, Objective, Server, State, Weights, Work
 from plfed.utils.checks import check_choice, check_range
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer, without_buffers
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
 from plfed.utils.checks import check_count, check_range
 

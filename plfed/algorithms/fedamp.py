@@ -5,20 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import without_buffers
 from plfed.algorithms.local import LocalClient
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Batch,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
 from plfed.utils.checks import check_positive, check_range
 
 

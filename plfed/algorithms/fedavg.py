@@ -1,18 +1,8 @@
 """FedAvg: one model for everyone."""
 
-from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Work
+from plfed.algorithms.api import Algorithm, Amount, Work
+from plfed.algorithms.averaging import Averaging, FedAvgClient, ServerOptimizer
 from plfed.algorithms.reducers import Reducer
-
-
-class FedAvgClient(ClientCallback):
-    privacy_levels: tuple[str, ...] = ("client", "sample")
-
-    def __init__(self, work: Work) -> None:
-        self.work = work
-
-    def local_update(self, cohort: Cohort, message: State) -> State:
-        return {"model": cohort.fit(cohort.model(message["model"]), cohort.batches(self.work))}
 
 
 class FedAvg(Algorithm):

@@ -2,9 +2,8 @@
 
 from typing import Literal
 
-from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.protocol import Algorithm, Amount, Cohort, State, Weights, Work
+from plfed.algorithms.api import Algorithm, Amount, Cohort, State, Weights, Work
+from plfed.algorithms.averaging import Averaging, FedAvgClient, ServerOptimizer
 from plfed.algorithms.reducers import Reducer
 from plfed.utils.checks import check_choice
 

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+from plfed.algorithms.api import Algorithm, Amount, Cohort, State, Weights, Work, lora_layers
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedavg_ft import FineTuningClient
-from plfed.algorithms.protocol import Algorithm, Amount, Cohort, State, Weights, Work, lora_layers
 from plfed.algorithms.reducers import Reducer
 
 

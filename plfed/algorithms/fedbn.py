@@ -2,9 +2,9 @@
 
 from torch import nn
 
+from plfed.algorithms.api import Algorithm, Amount, Cohort, PartLike, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Algorithm, Amount, Cohort, PartLike, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plfed.algorithms.api import Algorithm, Amount, Batch, Cohort, State, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Algorithm, Amount, Batch, Cohort, State, Work
 from plfed.algorithms.reducers import Reducer
 from plfed.models.fedcp import FedCPModel
 from plfed.utils.checks import check_range

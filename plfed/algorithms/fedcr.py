@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from plfed.algorithms.api import Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.models import GaussianHead
 from plfed.utils.checks import check_choice, check_count, check_range

@@ -3,20 +3,8 @@
 import torch
 from torch import Tensor
 
-from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import (
-    Algorithm,
-    Amount,
-    Batch,
-    ClientCallback,
-    Cohort,
-    Part,
-    Server,
-    State,
-    Weights,
-    Work,
-    lora_layers,
-)
+from plfed.algorithms.api import Algorithm, Amount, Batch, Cohort, Part, Server, State, Weights, Work, lora_layers
+from plfed.algorithms.averaging import Averaging, FedAvgClient, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_range
 
@@ -39,7 +27,7 @@ def personal_adapter(whole: Part) -> Part:
     return whole.of(factors)
 
 
-class FedDPAClient(ClientCallback):
+class FedDPAClient(FedAvgClient):
     privacy_levels = ("client",)
 
     def __init__(self, work: Work, personal_work: Work, alpha: float) -> None:

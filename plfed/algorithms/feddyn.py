@@ -2,22 +2,12 @@
 
 import torch
 
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    ClientCallback,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.averaging import FedAvgClient
 from plfed.utils.checks import check_positive
 
 
-class FedDynClient(ClientCallback):
+class FedDynClient(FedAvgClient):
     privacy_levels = ("sample",)
 
     def __init__(self, work: Work, mu: float) -> None:

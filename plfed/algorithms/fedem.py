@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from plfed.algorithms.ifca import starting_models
-from plfed.algorithms.protocol import (
+from plfed.algorithms.api import (
     Aggregator,
     Algorithm,
     Amount,
@@ -27,6 +26,7 @@ from plfed.algorithms.protocol import (
     Weights,
     Work,
 )
+from plfed.algorithms.ifca import starting_models
 from plfed.utils.checks import check_choice, check_count
 
 

@@ -2,9 +2,8 @@
 
 import torch
 
-from plfed.algorithms.averaging import shared_part
-from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work, lora_layers
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work, lora_layers
+from plfed.algorithms.averaging import FedAvgClient, shared_part
 from plfed.utils.checks import check_choice
 
 ADAPTED_WEIGHTS = "*.base_layer.weight"

@@ -5,25 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import put_rows
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    ClientCallback,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
+from plfed.algorithms.local import LocalClient
 from plfed.utils.checks import check_count, check_range
 
 EXPLORATION, EXPLORATION_DECAY = 0.3, 0.05
 
 
-class FedFomoClient(ClientCallback):
+class FedFomoClient(LocalClient):
     def __init__(self, work: Work, held_out: float) -> None:
         self.work, self.held_out = work, check_range("held_out", held_out, 0, 1, "()")
 

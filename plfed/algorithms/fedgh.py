@@ -1,8 +1,8 @@
 """FedGH: private bodies, and a head that the server trains on their class means."""
 
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
 from plfed.algorithms.averaging import shared_part
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
 from plfed.utils.checks import check_positive
 
 SERVER_BATCH = 10

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import shared_part
 from plfed.algorithms.fedmrl import PairedClient
-from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
 from plfed.models.paired import FedKDModel
 from plfed.utils.checks import check_count, check_range
 

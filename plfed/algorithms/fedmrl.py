@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from plfed.algorithms.api import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.models.paired import FedMRLModel
 
 

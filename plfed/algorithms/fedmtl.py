@@ -6,25 +6,14 @@ from typing import Literal
 
 from torch import Tensor
 
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import without_buffers
 from plfed.algorithms.local import LocalClient
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Batch,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
 from plfed.utils.checks import check_choice, check_range
 
 
 class FedMTLClient(LocalClient):
-    privacy_levels = ("sample",)  # type: ignore[assignment]
+    privacy_levels = ("sample",)
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         def correction(v: Weights, batch: Batch) -> Tensor:

@@ -1,7 +1,7 @@
 """FedNova: FedAvg in which a client that takes more steps has no more say."""
 
-from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
+from plfed.algorithms.averaging import FedAvgClient
 
 
 class FedNovaClient(FedAvgClient):

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import Averaging, put_rows
 from plfed.algorithms.fedproto import alignment, no_prototypes, update_prototypes
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.utils.checks import check_range
 
 SMALLEST_SHARE = 1e-3

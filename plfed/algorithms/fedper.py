@@ -1,14 +1,14 @@
 """FedPer: a shared body and a private head, trained together."""
 
+from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, PartLike, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, PartLike, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
 
 
 class SplitClient(ClientCallback):
     """Keeps the ``private`` part, trains the whole model and sends the rest."""
 
-    privacy_levels = ("client", "sample")
+    privacy_levels: tuple[str, ...] = ("client", "sample")
 
     def __init__(self, work: Work, private: PartLike) -> None:
         self.work, self.private = work, private

@@ -6,11 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from plfed.algorithms.protocol import (
+from plfed.algorithms.api import (
     Aggregator,
     Algorithm,
     Amount,
-    ClientCallback,
     Cohort,
     Evaluation,
     ModelPass,
@@ -23,6 +22,7 @@ from plfed.algorithms.protocol import (
     Weights,
     Work,
 )
+from plfed.algorithms.local import LocalClient
 from plfed.utils.checks import check_choice, check_range
 
 
@@ -60,15 +60,12 @@ class NearestPrototype(PredictionRule):
         return torch.where(self.known, logits, logits.amin(1, keepdim=True) - 30)
 
 
-class FedProtoClient(ClientCallback):
+class FedProtoClient(LocalClient):
     needs = ("classes", "features")
 
     def __init__(self, work: Work, lam: float, predict: str) -> None:
         self.work, self.lam = work, check_range("lam", lam)
         self.by_prototypes = check_choice("predict", predict, ("prototypes", "head")) == "prototypes"
-
-    def initial_state(self, model: Weights) -> State:
-        return {"model": model}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         v = cohort.fit(cohort.state["model"], cohort.batches(self.work), loss=alignment(message, self.lam))

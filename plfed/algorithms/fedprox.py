@@ -1,7 +1,7 @@
 """FedProx: FedAvg with a pull towards the server's model."""
 
+from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, State, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Work
 from plfed.algorithms.reducers import Reducer
 from plfed.utils.checks import check_range
 

@@ -1,7 +1,7 @@
 """FedRep: fit the head, then the body."""
 
+from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
 
 

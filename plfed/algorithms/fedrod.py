@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.protocol import (
+from plfed.algorithms.api import (
     Algorithm,
     Amount,
     Cohort,
@@ -18,6 +16,7 @@ from plfed.algorithms.protocol import (
     Weights,
     Work,
 )
+from plfed.algorithms.averaging import Averaging, FedAvgClient, ServerOptimizer
 from plfed.algorithms.reducers import Reducer
 
 

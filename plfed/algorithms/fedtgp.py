@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Server, State, Uploads, Work
 from plfed.algorithms.fedproto import FedProtoClient, no_prototypes
-from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Server, State, Uploads, Work
 from plfed.utils.checks import check_count, check_positive, check_range
 
 

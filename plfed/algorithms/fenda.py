@@ -1,8 +1,8 @@
 """FENDA-FL: a shared and a private body under a private head."""
 
+from plfed.algorithms.api import Algorithm, Amount, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Algorithm, Amount, Work
 from plfed.algorithms.reducers import Reducer
 from plfed.models.fenda import FENDAModel
 

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.algorithms.protocol import (
+from plfed.algorithms.api import (
     Aggregator,
     Algorithm,
     Amount,
-    ClientCallback,
     Cohort,
     Server,
     State,
@@ -17,6 +16,7 @@ from plfed.algorithms.protocol import (
     Work,
     lora_layers,
 )
+from plfed.algorithms.averaging import FedAvgClient
 
 
 def factors(w: Weights) -> list[tuple[Tensor, Tensor, float]]:
@@ -32,11 +32,8 @@ def leading_directions(a: Tensor, b: Tensor, rank: int) -> list[Tensor]:
     return [F.pad(rows, (0, 0, 0, rank - len(sigma))) for rows in (v @ q_a.T, (q_b @ u * sigma).T)]
 
 
-class FlexLoRAClient(ClientCallback):
+class FlexLoRAClient(FedAvgClient):
     """The ``factors`` of all layers travel side by side, as Aᵢ and s Bᵢᵀ, with rows of zeros beyond a client's rank."""
-
-    def __init__(self, work: Work) -> None:
-        self.work = work
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
         w = cohort.model(message["model"])

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plfed.algorithms.averaging import Averaging, ServerOptimizer, shared_part
-from plfed.algorithms.protocol import (
+from plfed.algorithms.api import (
     Algorithm,
     Amount,
     ClientCallback,
@@ -18,6 +17,7 @@ from plfed.algorithms.protocol import (
     Weights,
     Work,
 )
+from plfed.algorithms.averaging import Averaging, ServerOptimizer, shared_part
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_range
 

@@ -7,20 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import shared_part, without_buffers
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Batch,
-    ClientCallback,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
+from plfed.algorithms.fedper import SplitClient
 from plfed.utils.checks import check_choice, check_positive, check_range
 
 
@@ -38,14 +27,11 @@ def pair_rows(i: Tensor | int, j: Tensor, count: int) -> Tensor:
     return first * (2 * count - first - 1) // 2 + second - first - 1
 
 
-class FPFCClient(ClientCallback):
+class FPFCClient(SplitClient):
     privacy_levels = ("sample",)
 
     def __init__(self, work: Work, rho: float, part: str) -> None:
-        self.work, self.rho, self.part = work, rho, part
-
-    def initial_state(self, model: Weights) -> State:
-        return {"model": model.select(self.part)}
+        self.work, self.rho, self.private = work, rho, part
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         v, fused = self.personalize(cohort, message), cohort.state["model"].part
@@ -70,7 +56,6 @@ class FPFCServer(Aggregator):
     """Keeps every v_i, and θ_ij and u_ij for i < j alone, a row a pair, as both are antisymmetric."""
 
     privacy_levels = ("sample",)
-
     weighting, stacked = "samples", ("fused",)
 
     def __init__(

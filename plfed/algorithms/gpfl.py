@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from plfed.algorithms.api import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Reducer
 from plfed.models.gpfl import GPFLModel
 from plfed.utils.checks import check_range

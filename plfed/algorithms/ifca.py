@@ -6,20 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from plfed.algorithms.averaging import stack_models
-from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-    average,
-)
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work, average
+from plfed.algorithms.averaging import FedAvgClient, stack_models
 from plfed.utils.checks import check_choice, check_count
 
 

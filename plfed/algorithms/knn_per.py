@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.protocol import (
+from plfed.algorithms.api import (
     Algorithm,
     Amount,
     Cohort,
@@ -19,6 +17,7 @@ from plfed.algorithms.protocol import (
     Weights,
     Work,
 )
+from plfed.algorithms.averaging import Averaging, FedAvgClient, ServerOptimizer
 from plfed.algorithms.reducers import Reducer
 from plfed.utils.checks import check_count, check_positive, check_range
 

@@ -2,17 +2,7 @@
 
 from torch import Tensor
 
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    ClientCallback,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
+from plfed.algorithms.api import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.utils.checks import check_range
 
 

@@ -1,8 +1,8 @@
 """LG-FedAvg: a private body and a shared head."""
 
+from plfed.algorithms.api import Algorithm, Amount, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.protocol import Algorithm, Amount, Work
 from plfed.algorithms.reducers import Reducer
 
 

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from plfed.algorithms.api import Algorithm, Batch, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import Algorithm, Batch, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_choice, check_count
 

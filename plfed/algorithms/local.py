@@ -1,22 +1,12 @@
 """Local: every client on its own."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from plfed.algorithms.protocol import (
-    Aggregator,
-    Algorithm,
-    ClientCallback,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
+from plfed.algorithms.api import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 
 
 class LocalClient(ClientCallback):
-    privacy_levels = ("client", "sample")
+    privacy_levels: Collection[str] = ("client", "sample")
 
     def __init__(self, work: Work) -> None:
         self.work = work

@@ -4,24 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import (
-    Algorithm,
-    Amount,
-    Batch,
-    ClientCallback,
-    Cohort,
-    Evaluation,
-    Objective,
-    State,
-    Weights,
-    Work,
-)
+from plfed.algorithms.api import Algorithm, Amount, Batch, Cohort, Evaluation, Objective, State, Weights, Work
+from plfed.algorithms.averaging import Averaging, FedAvgClient, ServerOptimizer
 from plfed.algorithms.reducers import Reducer
 from plfed.utils.checks import check_positive, check_range
 
 
-class MOONClient(ClientCallback):
+class MOONClient(FedAvgClient):
     needs = ("features",)
 
     def __init__(self, work: Work, mu: float, tau: float) -> None:

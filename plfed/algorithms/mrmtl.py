@@ -1,19 +1,17 @@
 """MR-MTL: personal models that are pulled towards their mean."""
 
+from plfed.algorithms.api import Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.local import LocalClient
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_range
 
 
-class MRMTLClient(ClientCallback):
+class MRMTLClient(LocalClient):
     privacy_levels = ("sample",)
 
     def __init__(self, work: Work, lam: float) -> None:
         self.work, self.lam = work, check_range("lam", lam)
-
-    def initial_state(self, model: Weights) -> State:
-        return {"model": model}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         v, w = cohort.state["model"], message["model"]

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_positive, check_range
 

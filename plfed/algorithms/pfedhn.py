@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.algorithms.averaging import ServerOptimizer, apply_optimizer, without_buffers
-from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.averaging import FedAvgClient, ServerOptimizer, apply_optimizer, without_buffers
 from plfed.utils.checks import check_count, check_positive
 
 LARGEST_NORM = 50.0

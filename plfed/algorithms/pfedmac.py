@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
+from plfed.algorithms.api import Algorithm, Amount, Cohort, Server, State, Weights, Work, average
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.pfedme import PFedMeClient, check_inner_step
-from plfed.algorithms.protocol import Algorithm, Amount, Cohort, Server, State, Weights, Work, average
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_count, check_positive, check_range
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from torch import Tensor
 
+from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_choice, check_count, check_positive
 

@@ -1,6 +1,6 @@
 """Pooled: one model on everyone's data."""
 
-from plfed.algorithms.protocol import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Work
+from plfed.algorithms.api import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Work
 
 
 class IdleClient(ClientCallback):

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from plfed.algorithms.fedavg import FedAvgClient
-from plfed.algorithms.protocol import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Work
+from plfed.algorithms.averaging import FedAvgClient
 from plfed.utils.checks import check_choice, check_range
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from plfed.algorithms.protocol import Configured
+from plfed.algorithms.api import Configured
 from plfed.utils.checks import check_choice, check_count, check_range
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
+from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import Averaging
-from plfed.algorithms.protocol import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.reducers import Mean
 
 
