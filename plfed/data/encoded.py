@@ -46,9 +46,8 @@ class EncodedDataModule(PartitionedDataModule):
 
     def numbered(self, targets: np.ndarray, owners: list[str] | None, training: int) -> tuple[Samples, Samples | None]:
         """The encoder's rows as samples: the first ``training`` to deal, and any others as the source's test set."""
-        train, test = (
-            self.numbered_part(targets, rows, owners and owners[rows]) for rows in np.s_[:training, training:]
-        )
+        parts = np.s_[:training, training:]
+        train, test = (self.numbered_part(targets, rows, owners and owners[rows]) for rows in parts)
         return train, test if len(test) else None
 
     @staticmethod
@@ -58,18 +57,6 @@ class EncodedDataModule(PartitionedDataModule):
         """Some of the encoder's rows as samples. ``targets`` are those of all rows."""
         dataset = TensorDataset(torch.arange(len(targets))[rows], torch.from_numpy(targets[rows]))
         return Samples(dataset, targets[rows] if targets.dtype.kind == "i" else None, owners, positions)
-
-    def rows_by_client(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """While the rule is fitted: the encoder's rows that each client trains on, and all that it holds."""
-
-        def numbers(datasets: list[Any]) -> np.ndarray:
-            return _joined(_rows_by_root(datasets))[0].numpy()
-
-        return {
-            client: (numbers([own]), numbers([split[client] for split in vars(group).values() if client in split]))
-            for group in filter(None, (self.clients, self.newcomers))
-            for client, own in group.train.items()
-        }
 
     def known_task(self, task: Any) -> tuple[Any, list[str] | None]:
         """The task, which if ``auto`` is that of the run whose state was loaded, and that run's classes."""
@@ -110,10 +97,9 @@ class EncodedDataModule(PartitionedDataModule):
     def info(self) -> DataInfo:
         """The shape of the task, with the targets' scale or the vocabulary."""
         plain = super().info
-        scale: dict[str, Any] = {
-            key: tuple(self._rule[key]) for key in ("target_mean", "target_std") if key in self._rule
-        }
-        return replace(plain, **(scale | ({} if self.encoder is None else self.encoder.details(self._rule))))
+        details = {} if self.encoder is None else self.encoder.details(self._rule)
+        details |= {key: tuple(self._rule[key]) for key in ("target_mean", "target_std") if key in self._rule}
+        return replace(plain, **details)
 
     def preprocessing(self) -> dict[str, Any]:
         return super().preprocessing() | self._rule

@@ -12,7 +12,7 @@ import numpy as np
 from plfed.data.io.files import read_json
 from plfed.data.io.tables.sheet import Column, column_key
 from plfed.data.io.tables.targets import Targets, report_unlabelled
-from plfed.data.io.tables.values import Values, category_key, positions
+from plfed.data.io.tables.values import Values
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Schema:
             raise ValueError("The schema lists no column to learn from, beside the label. Add them.")
         items = [dict(item) for key, item in self._items.items() if key in features]
         for item in items:
-            column = values.sheet.columns[column_key(item["name"])]
+            column = values.sheet.column(item["name"])
             if item["kind"] == "category":
                 item["categories"] = [key or None for key in _keys(item, values, column)]
                 item["exact"] = values.is_exact(column)
@@ -71,16 +71,13 @@ class Schema:
             numbers, _ = values.required_numbers(column), values.unit(column)
             if outside := int(((numbers < item["min"]) | (numbers > item["max"])).sum()):
                 log.warning("Clipped %d labels to the schema's range. Scores are against the clipped ones.", outside)
-            targets = Targets(
-                numbers.clip(item["min"], item["max"]).astype(np.float32)[:, None], None, ~np.isnan(numbers)
-            )
+            clipped = numbers.clip(item["min"], item["max"]).astype(np.float32)
+            targets = Targets(clipped[:, None], None, ~np.isnan(numbers))
         else:
             if len(names := item["categories"]) < 2 or not all(names):
                 raise ValueError(f"The schema needs two or more categories for the label {column.name!r}, and no null.")
-            found = positions(
-                column, values.category_gaps(column), _keys(item, values, column), values.is_exact(column)
-            )
-            targets = Targets((labels := found[column.codes].astype(np.int64)), tuple(names), labels >= 0)
+            labels = values.positions(column, _keys(item, values, column), values.is_exact(column))[column.codes]
+            targets = Targets(labels.astype(np.int64), tuple(names), labels >= 0)
         if not targets.present.any():
             raise ValueError(f"{values.sheet.name}: no label in {column.name!r} fits the schema. Check its entry.")
         report_unlabelled(values.sheet, targets)
@@ -88,11 +85,10 @@ class Schema:
 
 
 def _keys(item: dict[str, Any], values: Values, column: Column) -> list[str]:
-    keys = [name if values.is_exact(column) else category_key(name) for name in item["categories"]]
+    keys = [values.category(column, name) for name in item["categories"]]
     if len(set(keys)) < len(keys):
-        raise ValueError(
-            f"The schema lists a category of {column.name!r} twice. Keep one, or name the column in `exact_columns`."
-        )
+        advice = "Keep one, or name the column in `exact_columns`."
+        raise ValueError(f"The schema lists a category of {column.name!r} twice. {advice}")
     return keys
 
 

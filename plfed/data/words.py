@@ -2,7 +2,7 @@
 
 import html
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, count, islice
 from pathlib import Path
@@ -145,18 +145,14 @@ class WordEncoder:
         uses[[0, *(self._numbers.get(word, 0) for word in SPECIALS)]] = 0
         # Without vectors, no word that is rarer than the last to get an id need be looked at again.
         least = max(data.min_count, 0 if data.vectors else np.sort(uses)[-data.max_words :][0])
-        counts = Counter({word: n for word, n in zip(self._numbers, uses[1:].tolist(), strict=True) if n >= least})
+        counts = {word: n for word, n in zip(self._numbers, uses[1:].tolist(), strict=True) if n >= least}
         if data.vectors is not None:
             self._vectors = read_vectors(data.vectors, counts)
-            counts = Counter({word: counts[word] for word in self._vectors})
-        return rule | {"vocabulary": self._vocabulary(counts)}
-
-    def _vocabulary(self, counts: Counter[str]) -> list[str]:
+            counts = {word: counts[word] for word in self._vectors}
         if not counts:
             raise ValueError("No word of the training texts gets an id. Lower `min_count`, or check `tokenizer`.")
-        if callable(self.data.tokenizer):  # The same order as torchtext's, for those who do without it.
-            return [*SPECIALS, *sorted(counts, key=lambda word: (-counts[word], word))[: self.data.max_words]]
-        return _torchtext().vocab.Vocab(counts, max_size=self.data.max_words, specials=list(SPECIALS)).itos
+        ranked = sorted(counts, key=lambda word: (-counts[word], word))  # This is torchtext's order.
+        return rule | {"vocabulary": [*SPECIALS, *ranked[: data.max_words]]}
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
         table = self._numbered(rows, rule["max_length"])
@@ -170,7 +166,9 @@ class WordEncoder:
     def _numbered(self, rows: np.ndarray, length: int | None) -> np.ndarray:
         """The table of the words' provisional numbers, with at least these rows filled in. ``None`` keeps all words."""
         for chunk in _chunks(rows[~self._done[rows]]):
-            tokens = [words[:length] for words in self._tokenize([self.texts[row] for row in chunk.tolist()])]
+            texts, tokenizer = [html.unescape(self.texts[row]) for row in chunk.tolist()], self.data.tokenizer
+            found = (_checked_tokens(tokenizer(text)) for text in texts) if callable(tokenizer) else _english(texts)
+            tokens = [words[:length] for words in found]
             if (width := length or max(map(len, tokens))) > (known := self._table.shape[1]):
                 check_size(f"{len(self.texts):,} texts at a `max_length` of {width:,}", 4 * len(self.texts) * width)
                 self._table = np.pad(self._table, [(0, 0), (0, width - known)])
@@ -179,18 +177,6 @@ class WordEncoder:
             block[filled] = np.fromiter(map(self._numbers.__getitem__, chain.from_iterable(tokens)), np.int32)
             self._table[chunk], self._done[chunk] = block, True
         return self._table
-
-    def _tokenize(self, texts: list[str]) -> Iterable[list[str]]:
-        texts = [html.unescape(text) for text in texts]
-        if callable(tokenizer := self.data.tokenizer):
-            yield from (_checked_tokens(tokenizer(text)) for text in texts)
-            return
-        # basic_english treats each word alone, so one call for many texts gives the same tokens in far less time.
-        joined = "".join(f"{text.replace(_BOUNDARY, ' ')} {_BOUNDARY} " for text in texts)
-        tokens, end = _torchtext().data.get_tokenizer(tokenizer)(joined), -1
-        for _ in texts:
-            start, end = end + 1, tokens.index(_BOUNDARY, end + 1)
-            yield tokens[start:end]
 
     def details(self, rule: Rule) -> dict[str, Any]:
         words = rule["vocabulary"]
@@ -211,9 +197,8 @@ def encode_words(texts: Iterable[str], rule: Rule, tokenizer: Tokenizer | str) -
 def read_lines(path: str | Path) -> dict[str, str]:
     """The texts of a file that holds one a line, by line number."""
     if Path(path).suffix.lower() in (".csv", ".tsv", ".json", ".jsonl"):
-        raise ValueError(
-            f"{path} has fields, which would be read as part of the text. Give a .txt file, a text a line."
-        )
+        advice = "Give a .txt file, a text a line."
+        raise ValueError(f"{path} has fields, which would be read as part of the text. {advice}")
     lines = {str(row): line for row, line in enumerate(read_text(path).split("\n"), 1) if line.strip()}
     if not lines:
         raise ValueError(f"{path} is empty. Give a text on each line.")
@@ -229,10 +214,6 @@ def _listed_words(path: str | Path, most: int) -> list[str]:
     return list(dict.fromkeys([*SPECIALS, *words]))
 
 
-def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
-    return (rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK))
-
-
 def _checked_tokens(tokens: Any) -> list[str]:
     if isinstance(tokens, Iterable) and not isinstance(tokens, str):
         listed = list(tokens)
@@ -241,16 +222,22 @@ def _checked_tokens(tokens: Any) -> list[str]:
     raise TypeError(f"`tokenizer` returned {tokens!r:.60}. It must return a list of strings.")
 
 
-def _torchtext() -> Any:
-    # Its `Vectors` and `GloVe` classes switch off HTTPS verification for the whole process: never construct them.
-    try:
+def _english(texts: list[str]) -> Iterator[list[str]]:
+    """basic_english treats each word alone, so one call for many texts gives the same tokens in far less time."""
+    try:  # Its `Vectors` and `GloVe` classes switch off HTTPS verification for the whole process: never construct them.
         import torchtext
     except (ImportError, OSError) as error:
-        raise ImportError(
-            'The basic_english tokenizer needs torchtext 0.6.0. Install the extra: pip install ".[text]". Or give a '
-            "function as `tokenizer`."
-        ) from error
-    return torchtext
+        advice = 'Install the extra: pip install ".[text]". Or give a function as `tokenizer`.'
+        raise ImportError(f"The basic_english tokenizer needs torchtext 0.6.0. {advice}") from error
+    joined = "".join(f"{text.replace(_BOUNDARY, ' ')} {_BOUNDARY} " for text in texts)
+    tokens, end = torchtext.data.get_tokenizer("basic_english")(joined), -1
+    for _ in texts:
+        start, end = end + 1, tokens.index(_BOUNDARY, end + 1)
+        yield tokens[start:end]
+
+
+def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + _CHUNK] for start in range(0, len(rows), _CHUNK))
 
 
 def read_vectors(path: str | Path, words: Collection[str]) -> dict[str, np.ndarray]:

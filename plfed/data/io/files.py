@@ -74,10 +74,6 @@ def check_size(what: object, size: int, limit: int = MAX_DECODED_BYTES) -> None:
         )
 
 
-def _latin1(text: str, encoding: str) -> bytes:
-    return text.encode("latin1")
-
-
 class _ArrayUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         allowed = {
@@ -86,7 +82,7 @@ class _ArrayUnpickler(pickle.Unpickler):
             ("numpy.core.multiarray", "_reconstruct"): np.empty(0).__reduce__()[0],
             ("numpy.core.multiarray", "scalar"): np.int64(0).__reduce__()[0],
             ("numpy.core.numeric", "_frombuffer"): np.empty(1).__reduce_ex__(5)[0],
-            ("_codecs", "encode"): _latin1,
+            ("_codecs", "encode"): lambda text, encoding: text.encode("latin1"),
         }
         if (key := (module.replace("numpy._core", "numpy.core"), name)) not in allowed:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only NumPy arrays are admitted")

@@ -58,21 +58,15 @@ def read_cifar_batches(files: Sequence[Path]) -> Arrays:
     return {"images": np.concatenate(images), "labels": np.concatenate(labels)}
 
 
-def check_shards(files: Sequence[Path]) -> None:
-    """Refuse a set of files named like ``train-00000-of-00005`` that lacks some."""
-    for file in files:
-        if (match := re.search(r"-\d+-of-(\d+)", file.name)) and int(match[1]) != len(files):
-            raise FileNotFoundError(
-                f"{file.name} is one of {int(match[1])} files, but {file.parent} has {len(files)}. Complete the set."
-            )
-
-
 def read_parquet(files: Sequence[Path], shape: tuple[int, ...], label: str, owner: str | None = None) -> Arrays:
     """The Hugging Face Hub's layout: images in ``img`` or ``image``, and the columns ``label`` and ``owner``."""
     import pyarrow
     from pyarrow import parquet
 
-    check_shards(files)
+    for file in files:  # Shards are named like train-00000-of-00005.
+        if (match := re.search(r"-\d+-of-(\d+)", file.name)) and int(match[1]) != len(files):
+            found = f"{file.name} is one of {int(match[1])} files, but {file.parent} has {len(files)}."
+            raise FileNotFoundError(f"{found} Complete the set.")
     images, labels = [], []
     owners: list[str] = []
     for file in files:
@@ -104,11 +98,7 @@ def _decode(content: bytes, shape: tuple[int, ...], row: int) -> np.ndarray:
         image = Image.open(io.BytesIO(content))
         if image.size != (shape[2], shape[1]):
             raise ValueError(f"the image in row {row} is {image.width}×{image.height}, not {shape[2]}×{shape[1]}")
-        return (
-            np.asarray(image.convert("L"))[None]
-            if shape[0] == 1
-            else np.asarray(image.convert("RGB")).transpose(2, 0, 1)
-        )
+        return np.atleast_3d(np.asarray(image.convert("L" if shape[0] == 1 else "RGB"))).transpose(2, 0, 1)
     except (OSError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"row {row} holds no readable image") from error
 

@@ -12,10 +12,10 @@ from plfed.data.encoded import EncodedDataModule
 from plfed.data.inputs import Inputs, Request
 from plfed.data.io.files import CURRENT_RULES
 from plfed.data.io.tables.files import read_sheets
-from plfed.data.io.tables.folders import find_splits
+from plfed.data.io.tables.folders import SPLIT_ORDER, find_splits
 from plfed.data.io.tables.rows import Wanted
 from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, TableFile, column_key, expectation, listed, summarize
-from plfed.data.io.tables.targets import SPLIT_ORDER, Task, read_owners, read_splits, read_targets, read_times
+from plfed.data.io.tables.targets import Task, read_owners, read_splits, read_targets, read_times
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Natural, Samples
 from plfed.data.schema import SchemaLike, schema_hint
@@ -146,12 +146,12 @@ class Table(EncodedDataModule):
         self._read_schema(self.schema, self.label_column)
         sheet, ignored = self._read()
         values = Values(sheet, self.missing_values, self.exact_columns, self._rules)
-        label, schema = self._column(values, self.label_column), self._schema
+        label, schema = sheet.column(self.label_column), self._schema
         targets = schema.targets(values, label) if schema else read_targets(values, label, *self.known_task(self.task))
         self.class_names = targets.class_names
         self._unit = None if self.class_names else values.unit(label, (self._pinned or {}).get("label_unit"))
         by_file = np.array([SPLIT_ORDER.index(file.split) for file in sheet.files], np.int8)[sheet.sources]
-        splits = by_file.copy() if self.split_column is None else read_splits(values, self.split_column)
+        splits = by_file.copy() if self.split_column is None else read_splits(sheet, sheet.column(self.split_column))
         if self.merge_splits and (self.split_column or self.time_column):  # The rows keep their one order.
             splits[splits == SPLIT_ORDER.index("test")] = 0
         rows = np.flatnonzero(targets.present)
@@ -186,11 +186,11 @@ class Table(EncodedDataModule):
     def _find_groups(self, values: Values, ignored: list[Column], labels: np.ndarray) -> Groups | None:
         """The rows that stay together. Under a schema, no cell but a group's id has a say in the split."""
         sheet, encoder = values.sheet, self.encoder
-        groups = named_groups(sheet, self._column(values, self.group_column)) if self.group_column else None
+        groups = named_groups(sheet, sheet.column(self.group_column)) if self.group_column else None
         if self._rules != CURRENT_RULES or self._schema is not None:
             return groups
         by_file = np.unique([str(file.owner) for file in sheet.files], return_inverse=True)[1][sheet.sources]
-        clients = cell_ids(self._column(values, self.client_column)) if self.client_column else by_file
+        clients = cell_ids(sheet.column(self.client_column)) if self.client_column else by_file
         if groups is None and self.time_column is None:
             used = [sheet.columns[key] for key in (*encoder.features, column_key(self.label_column))]
             groups = ignored_groups(ignored, labels, clients) or copies(used)
@@ -211,21 +211,18 @@ class Table(EncodedDataModule):
         hint = schema_hint(kinds | {self.label_column: "category" if self.class_names else "number"})
         return super().undeclared() | ({} if "schema" in self._rule else {"its scales and categories": hint})
 
-    @staticmethod
-    def _column(values: Values, name: str) -> Column:
-        return values.sheet.columns[column_key(name)]
-
     def _files(self) -> list[TableFile]:
         files = find_splits(self.path, self.test_path, self.splits_by_name and self.split_column is None, self._rules)
         trained = self._pinned.get("formats", {}) if self._pinned and not self._reopened else {}
-        names = {name for file in files for name in file.names}
-        if unknown := [name for name in self.formats if name not in names]:
-            raise ValueError(f"`formats` has {unknown}, but the files are {[file.path.name for file in files[:20]]}.")
+        unknown = set(self.formats)
         for file in files:
-            file.format, file.expected = (
-                self.format.for_names(file.names, self.formats),
-                expectation(trained, file.owner),
-            )
+            names = (file.owner, file.path.stem, file.path.name)  # From the most general to the most exact.
+            options = {key: value for name in names for key, value in self.formats.get(name or "", {}).items()}
+            file.format, file.expected = self.format.updated(options), expectation(trained, file.owner)
+            unknown.difference_update(names)
+        if unknown:
+            known = [file.path.name for file in files[:20]]
+            raise ValueError(f"`formats` has {sorted(unknown)}, but the files are {known}.")
         return files
 
     def _read(self) -> tuple[Sheet, list[Column]]:
@@ -236,7 +233,9 @@ class Table(EncodedDataModule):
         wanted = Wanted(required, None if features is None else named, self.ignore_columns, self._rules)
         wanted.optional_in_tests = self.client_column
         parts = read_sheets(self._files(), wanted, Path(self.path).expanduser().is_dir())
-        wanted.check_ignored()
+        # The column that a misspelt name was meant for would be learned from.
+        if unknown := [name for name in self.ignore_columns if column_key(name) not in wanted.met]:
+            raise ValueError(f"`ignore_columns` has {unknown}, but the columns are {sorted(wanted.met)[:40]}.")
         if unknown := [name for name in named if column_key(name) not in wanted.met and name not in required]:
             raise ValueError(f"No file has the column {unknown[0]!r}. The columns are {sorted(wanted.met)[:40]}.")
         ignored = [[part.columns.pop(key, None) for part in parts] for key in filter(wanted.ignores, wanted.met)]
@@ -256,7 +255,7 @@ class Table(EncodedDataModule):
         files = {source: sheet.files[source] for source in np.unique(sources).tolist()}
         if self.client_column is not None and not files.keys() <= self._ownerless:
             part = sheet.take(rows)
-            return read_owners(part, part.columns[column_key(self.client_column)], self.encoder.values)
+            return read_owners(part, part.column(self.client_column), self.encoder.values)
         if self.client_column is None and not Path(self.path).expanduser().is_dir():
             if isinstance(self.partition, Natural) and self.site is None:
                 raise ValueError(
@@ -273,14 +272,14 @@ class Table(EncodedDataModule):
 
     def fit_preprocessing(self) -> None:
         self._scales_targets = self.scaling == "pooled"
-        self.encoder.rows_by_client = self.rows_by_client
+        self.encoder.holders = list(filter(None, (self.clients, self.newcomers)))
         if self._groups is not None:
             self._groups.check(self.encoder.values.sheet, [split.values() for split in vars(self.clients).values()])
             scored = ((split, *own) for split in ("val", "test") for own in getattr(self.clients, split).items())
             self._scored_groups = {(split, client): self._groups.of(own) for split, client, own in scored if len(own)}
         super().fit_preprocessing()
         if isinstance(self.encoder, OwnColumnsEncoder):
-            self._rule = self.encoder.encode_each(self._rule, filter(None, (self.clients, self.newcomers)))
+            self._rule = self.encoder.encode_each(self._rule)
 
     def preprocessing(self) -> dict[str, Any]:
         described = super().preprocessing()

@@ -1,8 +1,9 @@
 """Turns a table's columns into a model's inputs: standardised numbers and one-hot categories."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from plfed.data.encoded import Rule, standardisation
 from plfed.data.io.files import CURRENT_RULES, check_size
 from plfed.data.io.tables.folders import SPLITS
 from plfed.data.io.tables.sheet import Column, Sheet, column_key, matches, refuse
-from plfed.data.io.tables.values import Categories, Values, examples, positions
+from plfed.data.io.tables.values import Values, examples
 from plfed.data.schema import Schema
+from plfed.data.sources.table_groups import row_numbers
 
 log = logging.getLogger(__name__)
 
@@ -31,38 +33,31 @@ FORMULA = (
 CLIPPING = "With clip, a number is first limited to the range from min to max."
 
 Statistics = dict[str, float]
-# For one column of numbers: some rows, with the statistics that they are scaled by. Without any they count as the mean.
-Scales = Callable[[dict[str, Any], np.ndarray], Sequence[tuple[Any, Statistics | None]]]
+# Under `scaling: client`: each client's rows, with its statistics by column.
+OwnScales = list[tuple[np.ndarray, dict[str, Statistics]]] | None
 
 
+@dataclass(eq=False)
 class TableEncoder:
     """Encodes the columns ``features`` of a sheet.
 
-    Args:
+    Attributes:
         kinds: For the columns that the user has spoken of, ``category`` or ``number``.
         max_categories: The most categories of a column that get an input of their own.
         scaling: ``pooled``, or ``client`` to keep the statistics of numbers out of the rule.
         schema: What is public about the columns. With it, nothing is learned from the rows.
-
-    Attributes:
-        rows_by_client: Gives each client's training rows, and all its rows.
+        holders: The clients and any newcomers, with datasets of row numbers.
         statistics: Under ``client`` scaling, each client's own by column, after :meth:`encode`.
     """
 
-    rows_by_client: Callable[[], Mapping[str, tuple[np.ndarray, np.ndarray]]]
-
-    def __init__(
-        self,
-        values: Values,
-        features: Sequence[str],
-        kinds: Mapping[str, str],
-        max_categories: int,
-        scaling: str,
-        schema: Schema | None,
-    ) -> None:
-        self.values, self.features, self.kinds = values, features, kinds
-        self.max_categories, self.scaling, self.schema = max_categories, scaling, schema
-        self.statistics: dict[str, dict[str, Statistics]] = {}
+    values: Values
+    features: Sequence[str]
+    kinds: Mapping[str, str]
+    max_categories: int
+    scaling: str
+    schema: Schema | None
+    holders: Sequence[Clients] = ()
+    statistics: dict[str, dict[str, Statistics]] = field(default_factory=dict)
 
     def learn(self, rows: np.ndarray) -> Rule:
         if self.schema is not None:
@@ -93,16 +88,14 @@ class TableEncoder:
         return {"kind": "date" if dated else "number", **shared, **unit, "flag_missing": bool(np.isnan(numbers).any())}
 
     def _categories(self, column: Column, rows: np.ndarray) -> dict[str, Any] | str:
-        values, guessed = self.values, column_key(column.name) not in self.kinds
+        values, guessed = self.values, column.key not in self.kinds
         distinct = pc.count_distinct(pc.utf8_lower(column.cells.filter(column.uses(rows) > 0))).as_py()
         if guessed and distinct >= max(_FEWEST_IDENTIFIERS, 0.95 * len(rows)):
             return "holds another text in nearly every row, as an identifier does"
         gaps = values.category_gaps(column)
-        categories = Categories(values, column, gaps, rows)
-        counts = {key: own.total() for key, own in categories.spellings.items()}
-        kept = sorted(counts, key=lambda key: (-counts[key], key))[: self.max_categories]
         values.report_gaps(column, gaps, numeric=False)
-        categories.report_merges()
+        counts = {key: own.total() for key, own in values.spellings(column, gaps, column.uses(rows)).items()}
+        kept = sorted(counts, key=lambda key: (-counts[key], key))[: self.max_categories]
         if len(kept) < len(counts):
             lost = len(rows) - sum(counts[key] for key in kept)
             remark = f"{len(counts) - len(kept):,} rare categories, in {lost:,} training rows, get no input"
@@ -132,17 +125,19 @@ class TableEncoder:
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
         if rule.get("scaling") != "client":
-            return encode_rows(self.values, rule, pooled_scale)
-        clients = self.rows_by_client()
-        self.statistics = {client: {} for client in clients}
-
-        def own_scales(item: dict[str, Any], numbers: np.ndarray) -> list[tuple[Any, Statistics | None]]:
-            for client, (trained, _) in clients.items():
-                if (found := _statistics(numbers[trained])) is not None:
-                    self.statistics[client][item["name"]] = found
-            return [(held, self.statistics[client].get(item["name"])) for client, (_, held) in clients.items()]
-
-        return encode_rows(self.values, rule, own_scales)
+            return encode_rows(self.values, rule["columns"])
+        trained, own = {}, []
+        for group in self.holders:
+            for client, dataset in group.train.items():
+                trained[client], self.statistics[client] = np.sort(row_numbers(dataset)), {}
+                held = [row_numbers(split[client]) for split in vars(group).values() if client in split]
+                own.append((np.concatenate(held), self.statistics[client]))
+        for name in (item["name"] for item in rule["columns"] if item["kind"] != "category"):
+            numbers = self.values.required_numbers(_trained_column(self.values.sheet, name))
+            for client, rows in trained.items():
+                if (found := _statistics(numbers[rows])) is not None:
+                    self.statistics[client][name] = found
+        return encode_rows(self.values, rule["columns"], own)
 
     def details(self, rule: Rule) -> dict[str, Any]:
         return {}
@@ -175,42 +170,40 @@ def _statistics(numbers: np.ndarray) -> Statistics | None:
     return {"mean": float(mean), "std": float(std), "min": float(present.min()), "max": float(present.max())}
 
 
-def pooled_scale(item: dict[str, Any], numbers: np.ndarray) -> list[tuple[Any, Statistics | None]]:
-    return [(slice(None), item)]
+def scales_of(item: dict[str, Any], own: OwnScales) -> list[tuple[Any, Statistics]]:
+    """Some rows of a column of numbers, with the statistics that scale them. Rows without any count as the mean."""
+    if own is None:
+        return [(slice(None), item)]
+    return [(rows, statistics[item["name"]]) for rows, statistics in own if item["name"] in statistics]
 
 
-def category_positions(values: Values, column: Column, item: dict[str, Any]) -> np.ndarray:
-    """For each cell of a column of categories, the input that it sets, or -1."""
-    keys = [key or "" for key in item["categories"]]
-    return positions(column, values.category_gaps(column), keys, item.get("exact", False))
+def _trained_column(sheet: Sheet, name: str) -> Column:
+    if column_key(name) not in sheet.columns:
+        raise ValueError(f"{sheet.name} lacks the column {name!r}, which the model was trained on. Add it.")
+    return sheet.column(name)
 
 
-def encode_rows(values: Values, rule: Rule, scales: Scales) -> Tensor:
-    """The model's inputs for all rows of ``values``."""
+def encode_rows(values: Values, items: list[dict[str, Any]], own: OwnScales = None) -> Tensor:
+    """The model's inputs for all rows of ``values``, by a rule's columns."""
     sheet = values.sheet
-    widths = [len(item["categories"]) if "categories" in item else 1 + item["flag_missing"] for item in rule["columns"]]
+    widths = [len(item["categories"]) if "categories" in item else 1 + item["flag_missing"] for item in items]
     check_size(f"{sheet.name}, as {sum(widths):,} inputs a row,", 4 * len(sheet) * sum(widths))
     inputs = np.zeros((len(sheet), sum(widths)), np.float32)
-    for item, block in zip(rule["columns"], np.split(inputs, np.cumsum(widths)[:-1], axis=1), strict=True):
-        if (column := sheet.columns.get(column_key(item["name"]))) is None:
-            raise ValueError(f"{sheet.name} lacks the column {item['name']!r}, which the model was trained on. Add it.")
+    for item, block in zip(items, np.split(inputs, np.cumsum(widths)[:-1], axis=1), strict=True):
+        column = _trained_column(sheet, item["name"])
         if item["kind"] == "category":
-            chosen = category_positions(values, column, item)[column.codes]
+            chosen = values.positions(column, item["categories"], item.get("exact", False))[column.codes]
             block[chosen >= 0, chosen[chosen >= 0]] = 1
             continue
         numbers = values.required_numbers(column)
         if values.holds_dates(column) != (item["kind"] == "date") and not np.isnan(numbers).all():
-            raise ValueError(
-                f"{sheet.name}: column {column.name!r} held {item['kind']}s in training, and does not here. Write it "
-                "the same way."
-            )
+            held = f"column {column.name!r} held {item['kind']}s in training"
+            raise ValueError(f"{sheet.name}: {held}, and does not here. Write it the same way.")
         if "unit" in item:
             values.unit(column, item["unit"])
-        scaled = scales(item, numbers)
         numbers = numbers.clip(item["min"], item["max"]) if item.get("clip") else numbers
-        for rows, scale in scaled:
-            if scale is not None:
-                block[rows, 0] = np.nan_to_num((numbers[rows] - scale["mean"]) / scale["std"])
+        for rows, scale in scales_of(item, own):
+            block[rows, 0] = np.nan_to_num((numbers[rows] - scale["mean"]) / scale["std"])
         block[:, 1:] = np.isnan(numbers)[:, None]
     return torch.from_numpy(inputs)
 
@@ -244,10 +237,10 @@ class OwnColumnsEncoder(TableEncoder):
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
         return torch.arange(len(self.values.sheet))
 
-    def encode_each(self, rule: Rule, groups: Iterable[Clients]) -> Rule:
+    def encode_each(self, rule: Rule) -> Rule:
         """Replace every dataset. Returns ``rule`` with the columns of the clients that it lacked."""
         known = dict(rule["own_columns"])
-        for group in groups:
+        for group in self.holders:
             if outside := outside_sites(group):
                 raise ValueError(f"Client {outside[0]!r} has no training rows to learn its own columns from. Add some.")
             for client, trained in group.train.items():
@@ -256,9 +249,9 @@ class OwnColumnsEncoder(TableEncoder):
                 own, first = copy(self), np.arange(len(trained))
                 own.values = values = self.values.take(torch.cat(rows).numpy())
                 columns = [values.sheet.columns[key] for key in self.features]
-                own.features = [column_key(c.name) for c in columns if c.uses(first)[~values.category_gaps(c)].any()]
+                own.features = [c.key for c in columns if c.uses(first)[~values.category_gaps(c)].any()]
                 known[client] = known.get(client) or TableEncoder.learn(own, first)["columns"]
-                inputs = encode_rows(values, {"columns": known[client]}, pooled_scale).split(list(map(len, rows)))
+                inputs = encode_rows(values, known[client]).split(list(map(len, rows)))
                 for split, *tensors in zip(splits, inputs, targets, strict=True):
                     split[client] = TensorDataset(*tensors)
         return rule | {"own_columns": known}

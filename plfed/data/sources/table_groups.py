@@ -26,12 +26,12 @@ class Groups(NamedTuple):
 
     def of(self, dataset: Any) -> np.ndarray:
         """The groups of a dataset of row numbers."""
-        return self.numbers[_rows(dataset)]
+        return self.numbers[row_numbers(dataset)]
 
     def check(self, sheet: Sheet, splits: Sequence[Collection[Any]]) -> None:
         """Refuse ``splits``, each some datasets of row numbers, that part groups."""
         earlier = np.arange(0)
-        for rows in (np.concatenate([earlier[:0], *map(_rows, split)]) for split in splits):
+        for rows in (np.concatenate([earlier[:0], *map(row_numbers, split)]) for split in splits):
             if len(parted := rows[np.isin(self.numbers[rows], self.numbers[earlier])]) > self.tolerated * len(rows):
                 other = sheet.where(earlier[np.argmax(self.numbers[earlier] == self.numbers[parted[0]])])
                 raise ValueError(
@@ -41,7 +41,7 @@ class Groups(NamedTuple):
             earlier = np.concatenate([earlier, rows])
 
 
-def _rows(dataset: Any) -> np.ndarray:
+def row_numbers(dataset: Any) -> np.ndarray:
     return take(dataset, range(len(dataset)))[0].numpy()
 
 
@@ -64,9 +64,8 @@ def refuse_ids(
         ids = cell_ids(column)
         rows = np.flatnonzero(~values.category_gaps(column)[column.codes])
         if groups is not None:
-            rows = rows[
-                np.sort(np.unique((ids * (groups.numbers.max() + 1) + groups.numbers)[rows], return_index=True)[1])
-            ]
+            pairs = ids * (groups.numbers.max() + 1) + groups.numbers
+            rows = rows[np.sort(np.unique(pairs[rows], return_index=True)[1])]
         if marks_groups(ids[rows], labels[rows], clients[rows], None if numbers is None else numbers[rows]):
             raise ValueError(
                 f"{values.sheet.name}: each of the {len(np.unique(ids[rows])):,} values of column {column.name!r} "

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal
 from xml.etree import ElementTree
 
@@ -25,9 +26,21 @@ from plfed.data.io.files import (
     read_text,
     text_and_encoding,
 )
-from plfed.data.io.tables.folders import check_distinct, is_loose
+from plfed.data.io.tables.folders import is_loose
 from plfed.data.io.tables.rows import MAX_CELLS, TITLE_ROWS, NoSuchTable, Rows, Wanted, check_cells, collect, filled
-from plfed.data.io.tables.sheet import Column, Sheet, TableFile, as_cell, as_text, change, column_key, matches, refuse
+from plfed.data.io.tables.sheet import (
+    Column,
+    Sheet,
+    TableFile,
+    as_cell,
+    as_text,
+    change,
+    column_key,
+    matches,
+    refuse,
+    tidy,
+)
+from plfed.utils.checks import import_extra
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +62,11 @@ def read_sheets(files: list[TableFile], wanted: Wanted, in_folder: bool) -> list
             if not (in_folder and is_loose(file.path)):
                 raise
             refuse(wanted.rules, f"{error} If it is no client's table, move it out of the folder.")
-    check_distinct([sheet.files[0] for sheet in sheets])
+    seen: dict[Path, TableFile] = {}
+    for file in (sheet.files[0] for sheet in sheets):
+        if (twin := seen.setdefault(file.path.with_name(tidy(file.path.stem)), file)) is not file:
+            both = f"{twin.path.name} and {file.path.name}"
+            raise ValueError(f"{file.path.parent} holds {both}, which seem to be one table twice. Remove one.")
     return sheets
 
 
@@ -117,9 +134,8 @@ def arrow_column(file: TableFile, name: str, values: pa.ChunkedArray) -> Column:
         cells = pc.if_else(np.isnan(numbers), "", distinct.cast(pa.large_string()))
         return Column(name, change(cells, matches(cells, "e"), lambda text: as_text(float(text))), codes, numbers)
     if pa.types.is_timestamp(kind) and kind.tz is None:
-        return Column(
-            name, pc.replace_substring_regex(distinct.cast(pa.large_string()), r"\.0+$", "").fill_null(""), codes
-        )
+        cells = pc.replace_substring_regex(distinct.cast(pa.large_string()), r"\.0+$", "")
+        return Column(name, cells.fill_null(""), codes)
     convert = float if pa.types.is_decimal(kind) else str
     column = Column.of_values(name, ["" if cell is None else convert(cell) for cell in distinct.to_pylist()])
     return replace(column, codes=column.codes[codes])
@@ -200,18 +216,15 @@ def _unquoted(file: TableFile, text: str, wanted: Wanted) -> bool:
 
 def read_workbook(file: TableFile, wanted: Wanted) -> Sheet:
     """Read the sheet that is named, or the one that has the required columns."""
-    try:
-        from python_calamine import CalamineError, load_workbook
-    except ImportError:
-        raise ImportError(f'Reading {file.path} needs calamine. Install the extra: pip install ".[excel]"') from None
+    calamine = import_extra("python_calamine", "excel", f"Reading {file.path}")
     try:
         with file.path.open("rb") as stream, zipfile.ZipFile(file.path) as archive:
             check_size(f"{file.path}, unpacked,", sum(item.file_size for item in archive.infolist()), MAX_TEXT_BYTES)
-            book = load_workbook(stream)
+            book = calamine.load_workbook(stream)
             page = _choose(list(map(book.get_sheet_by_name, book.sheet_names)), file, wanted)
             rows = [list(map(_cell, row)) for row in page.to_python(skip_empty_area=False)]
             _fill_blanked(rows, archive, page.name, wanted.rules)
-    except (CalamineError, zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
+    except (calamine.CalamineError, zipfile.BadZipFile, KeyError, SyntaxError, OSError) as error:
         raise ValueError(f"{file.path} is not a readable xlsx file ({error}). Unpack it, or save it again.") from None
     merged = [] if wanted.rules == FIRST_RULES else [(a, b) for a, b in page.merged_cell_ranges or () if b[0] > a[0]]
     for (top, column), (bottom, _) in merged:

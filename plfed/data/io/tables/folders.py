@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".ods")
 # Tables go by these too, and so do other texts.
 LOOSE_SUFFIXES = (".txt", ".data", ".dat")
+SPLIT_ORDER = ("train", "test", "val")
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _UNREAD_SUFFIXES = (".gz", ".zip", ".json", ".jsonl", ".sav", ".dta", ".sas7bdat", ".feather", ".xlsb", ".numbers")
@@ -20,13 +21,13 @@ _WORD = "|".join(SPLITS)
 _NAMED_SPLIT = re.compile(rf"(?:(.+)[ ._-])?({_WORD})|({_WORD})[ ._-](.+)", re.IGNORECASE)
 
 
-def table_files(path: str | Path, rules: int = CURRENT_RULES) -> list[TableFile]:
+def table_files(path: str | Path, rules: int = CURRENT_RULES, split: str = "train") -> list[TableFile]:
     """The file at ``path``, or the tables in the folder there, each owned by the client of its name or subfolder."""
     if not (folder := existing(path)).is_dir():
-        return [TableFile(folder, owner=tidy(folder.stem))]
-    found = [TableFile(file, owner=tidy(file.stem)) for file in _tables(folder, rules)]
+        return [TableFile(folder, split=split, owner=tidy(folder.stem))]
+    found = [TableFile(file, split=split, owner=tidy(file.stem)) for file in _tables(folder, rules)]
     for site in [] if found else sorted(own for own in folder.iterdir() if own.is_dir() and not is_stray(own.name)):
-        found += [TableFile(file, owner=tidy(site.name)) for file in _tables(site, rules)]
+        found += [TableFile(file, split=split, owner=tidy(site.name)) for file in _tables(site, rules)]
     if not found:
         raise FileNotFoundError(f"{folder} holds no .csv, .tsv, .parquet or .xlsx file. Give each client one.")
     return found
@@ -45,17 +46,6 @@ def is_loose(file: Path) -> bool:
     return file.suffix.lower() in LOOSE_SUFFIXES
 
 
-def check_distinct(files: list[TableFile]) -> None:
-    """Refuse two files of one folder that differ in their suffix alone."""
-    seen: dict[Path, TableFile] = {}
-    for file in files:
-        if (twin := seen.setdefault(file.path.with_name(tidy(file.path.stem)), file)) is not file:
-            raise ValueError(
-                f"{file.path.parent} holds {twin.path.name} and {file.path.name}, which seem to be one table twice. "
-                "Remove one."
-            )
-
-
 def find_splits(path: str | Path, test_path: str | Path | None, by_name: bool, rules: int) -> list[TableFile]:
     """The training files, then the test files, then the validation files.
 
@@ -63,12 +53,12 @@ def find_splits(path: str | Path, test_path: str | Path | None, by_name: bool, r
     beside ``train/north.csv``, or ``north/test.csv``. A lone test file that is named after no client has no owner.
     """
     top = existing(path)
-    given = [] if test_path is None else _as_split(test_path, "test", rules)
+    given = [] if test_path is None else table_files(test_path, rules, "test")
     if rules == FIRST_RULES:
         return table_files(top, rules) + given
     if by_name and top.is_dir() and not visible_files(top, SUFFIXES, recursive=False) and subfolder(top, "train"):
         folders = [(folder, split) for name, split in SPLITS.items() if (folder := subfolder(top, name))]
-        files = [file for folder, split in folders for file in _as_split(folder, split, rules)]
+        files = [file for folder, split in folders for file in table_files(folder, rules, split)]
     else:
         files = table_files(top, rules)
     held = {file.path.resolve() for file in given}
@@ -78,11 +68,7 @@ def find_splits(path: str | Path, test_path: str | Path | None, by_name: bool, r
         _split_by_name(files, rules)
     files += given
     _pair(files)
-    return sorted(files, key=lambda file: ("train", "test", "val").index(file.split))
-
-
-def _as_split(path: str | Path, split: str, rules: int) -> list[TableFile]:
-    return [TableFile(file.path, split=split, owner=file.owner) for file in table_files(path, rules)]
+    return sorted(files, key=lambda file: SPLIT_ORDER.index(file.split))
 
 
 def _parts(name: str | None) -> tuple[str, str | None]:

@@ -17,7 +17,7 @@ from plfed.data.io.tables.sheet import Column, Sheet, TableFile, column_key, tid
 log = logging.getLogger(__name__)
 
 TITLE_ROWS = 100
-_MAX_SPARE_BYTES = 10**8  # No text file of this size can pass the limit of cells.
+_SPARE_BYTES = 10**8  # No text file of this size can pass the limit of cells.
 # pandas writes its row numbers under no name, and calls that column "Unnamed: 0" when it reads it back.
 NAMELESS = re.compile(r"|unnamed: \d+|index level \d+")
 MAX_CELLS = 100_000_000
@@ -76,14 +76,6 @@ class Wanted:
         """Whether a column is not used. It is still read from a file of moderate size, as it may be a group's id."""
         return key in self._ignored or (self.keep is not None and key not in self._kept)
 
-    def _spares(self, file: TableFile) -> bool:
-        return self.rules == CURRENT_RULES and not self.to_predict and file.path.stat().st_size <= _MAX_SPARE_BYTES
-
-    def check_ignored(self) -> None:
-        """Refuse to ignore a column that no file had: the one that was meant would be learned from."""
-        if unknown := [name for name in self.ignore if column_key(name) not in self.met]:
-            raise ValueError(f"`ignore_columns` has {unknown}, but the columns are {sorted(self.met)[:40]}.")
-
     def find_header(self, rows: Sequence[Sequence[Any]], names: Sequence[str] | None = None) -> Header:
         """The first row with the most required names; or ``names``, unless such a row mostly consists of them."""
         best, header = (-1, False), Header((), 0, 0)
@@ -115,24 +107,22 @@ class Wanted:
                 "garbled, set `separator` or `encoding`."
             )
         positions: dict[str, int] = {}
+        may_spare = self.rules == CURRENT_RULES and not self.to_predict
         for position, key in enumerate(keys):
             self.met.setdefault(key, str(header[position]))
-            if NAMELESS.fullmatch(key) or ((ignored := self.ignores(key)) and not self._spares(file)):
+            ignored = self.ignores(key)
+            if NAMELESS.fullmatch(key) or (ignored and not (may_spare and file.path.stat().st_size <= _SPARE_BYTES)):
                 continue
             if positions.setdefault(key, position) != position and not ignored:
-                raise ValueError(
-                    f"{file.path}: columns {positions[key] + 1} and {position + 1} are both called "
-                    f"{header[position]!r}. Rename one."
-                )
+                both = f"columns {positions[key] + 1} and {position + 1}"
+                raise ValueError(f"{file.path}: {both} are both called {header[position]!r}. Rename one.")
         return positions
 
 
 def check_cells(file: TableFile, cells: int) -> None:
     if cells > MAX_CELLS:
-        raise ValueError(
-            f"{file.path} has more than {MAX_CELLS:,} cells, which is the limit. Use fewer rows, or name the columns "
-            "to read in `feature_columns`."
-        )
+        advice = "Use fewer rows, or name the columns to read in `feature_columns`."
+        raise ValueError(f"{file.path} has more than {MAX_CELLS:,} cells, which is the limit. {advice}")
 
 
 def collect(file: TableFile, rows: Rows, wanted: Wanted, counts: tuple[int, int] | None = None) -> Sheet:
@@ -153,15 +143,11 @@ def collect(file: TableFile, rows: Rows, wanted: Wanted, counts: tuple[int, int]
         lines.append(np.array([line for line, _ in chunk], np.int32))
         cells = list(zip(*(row for _, row in chunk), strict=False))
         for key, index in selected.items():
-            pieces[key].append(pa.array(cells[index], pa.string()) if counts else cells[index])
+            pieces[key] += [pa.array(cells[index], pa.string())] if counts else cells[index]
     if not lines:
         raise ValueError(f"{file.path} has a header and no rows. Add rows, or remove the file.")
-    columns = {
-        key: Column.of_texts(str(names[index]), pa.chunked_array(pieces.pop(key)))
-        if counts
-        else Column.of_values(str(names[index]), list(chain(*pieces.pop(key))))
-        for key, index in selected.items()
-    }
+    column_of = Column.of_texts if counts else Column.of_values
+    columns = {key: column_of(str(names[index]), pieces.pop(key)) for key, index in selected.items()}
     return Sheet.of(file, columns, np.concatenate(lines))
 
 

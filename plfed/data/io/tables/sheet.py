@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -51,16 +51,9 @@ class FileFormat:
 
     def updated(self, options: Mapping[str, Any]) -> "FileFormat":
         """This format with ``options`` on top."""
-        if unknown := [name for name in options if name not in OPTIONS]:
-            raise ValueError(f"A file's format has no option {unknown[0]!r}. Choose from: {', '.join(OPTIONS)}.")
+        if unknown := [name for name in options if name not in vars(self)]:
+            raise ValueError(f"A file's format has no option {unknown[0]!r}. Choose from: {', '.join(vars(self))}.")
         return replace(self, **options)
-
-    def for_names(self, names: Iterable[str], formats: Mapping[str, Mapping[str, Any]]) -> "FileFormat":
-        """This format with the options on top that ``formats`` has under any of ``names``."""
-        return self.updated({key: value for name in names for key, value in formats.get(name, {}).items()})
-
-
-OPTIONS = tuple(option.name for option in fields(FileFormat))
 
 
 @dataclass
@@ -86,11 +79,6 @@ class TableFile:
     @property
     def separator(self) -> str | None:
         return self.shown["separator"].get("")
-
-    @property
-    def names(self) -> list[str]:
-        """What the user may call the file, from the most general to the most exact."""
-        return [*filter(None, [self.owner]), self.path.stem, self.path.name]
 
     def describe(self) -> str:
         """In words, how the file was read."""
@@ -185,9 +173,13 @@ class Column:
     numbers: np.ndarray | None = None
     ends: np.ndarray | None = None
 
+    @property
+    def key(self) -> str:
+        return column_key(self.name)
+
     @staticmethod
-    def of_texts(name: str, texts: pa.ChunkedArray) -> "Column":
-        encoded = texts.cast(pa.large_string()).combine_chunks().dictionary_encode()
+    def of_texts(name: str, texts: pa.ChunkedArray | list[pa.Array]) -> "Column":
+        encoded = pa.chunked_array(texts).cast(pa.large_string()).combine_chunks().dictionary_encode()
         cells = pc.ascii_trim_whitespace(encoded.dictionary)
         unusual = ~pc.string_is_ascii(cells).to_numpy(zero_copy_only=False)
         pa.default_memory_pool().release_unused()
@@ -243,14 +235,17 @@ class Sheet:
     def __len__(self) -> int:
         return len(self.lines)
 
+    def column(self, name: str) -> Column:
+        return self.columns[column_key(name)]
+
     def where(self, row: int) -> str:
         """A row's place, to begin a message with."""
         return f"{self.files[self.sources[row]].path}, row {self.lines[row]}"
 
-    def quote(self, column: Column, cell: int) -> str:
-        """The first place where one of a column's cells stands, and what it holds."""
-        row = int(np.argmax(column.codes == cell))
-        return f"{self.where(row)}: column {column.name!r} holds {column.cells[cell].as_py()[:60]!r}"
+    def quote(self, column: Column, cell: int, row: int | None = None) -> str:
+        """A place where one of a column's cells stands, by default the first, and what it holds."""
+        where = self.where(int(np.argmax(column.codes == cell)) if row is None else row)
+        return f"{where}: column {column.name!r} holds {column.cells[cell].as_py()[:60]!r}"
 
     def take(self, rows: np.ndarray | slice) -> "Sheet":
         """The sheet with these rows only."""

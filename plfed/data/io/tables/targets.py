@@ -7,14 +7,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from plfed.data.io.files import natural_key
-from plfed.data.io.tables.folders import SPLITS
+from plfed.data.io.tables.folders import SPLIT_ORDER, SPLITS
 from plfed.data.io.tables.rows import TOTALS
-from plfed.data.io.tables.sheet import Column, Sheet, column_key, refuse
-from plfed.data.io.tables.values import Categories, Values, category_key, positions
+from plfed.data.io.tables.sheet import Column, Sheet, refuse
+from plfed.data.io.tables.values import Values, category_key
 
 log = logging.getLogger(__name__)
 
-SPLIT_ORDER = ("train", "test", "val")
 Task = Literal["auto", "classification", "regression"]
 _FEW_CLASSES = 20
 _MANY_CLASSES = 1000
@@ -66,24 +65,19 @@ def _are_classes(sheet: Sheet, column: Column, numbers: np.ndarray) -> bool:
 
 
 def _classes(values: Values, column: Column, gaps: np.ndarray, task: Task, known: Sequence[str] | None) -> Targets:
-    categories = Categories(values, column, gaps)
-    categories.report_merges()
-    spellings = {key: own for key, own in categories.spellings.items() if key}
-    if known and spellings.keys() <= set(map(categories.key, known)):
+    spellings = values.spellings(column, gaps, column.uses())
+    spellings.pop("", None)
+    if known and spellings.keys() <= {values.category(column, name) for name in known}:
         names = list(known)
     else:
-        names = [
-            key if key.lstrip("-").isdigit() else spellings[key].most_common(1)[0][0]
-            for key in sorted(spellings, key=natural_key)
-        ]
+        keys = sorted(spellings, key=natural_key)
+        names = [key if key.lstrip("-").isdigit() else spellings[key].most_common(1)[0][0] for key in keys]
     if len(names) == 1:
         raise ValueError(f"{values.sheet.name}: every label in {column.name!r} is {names[0]!r}. Check `label_column`.")
     if task == "auto" and len(names) > _MANY_CLASSES:
-        raise ValueError(
-            f"{values.sheet.name}: column {column.name!r} has {len(names):,} different texts. Check `label_column`, or "
-            "set `task` to classification."
-        )
-    numbers = positions(column, gaps, list(map(categories.key, names)), values.is_exact(column))
+        advice = "Check `label_column`, or set `task` to classification."
+        raise ValueError(f"{values.sheet.name}: column {column.name!r} has {len(names):,} different texts. {advice}")
+    numbers = values.positions(column, [values.category(column, name) for name in names], values.is_exact(column))
     labels = np.where(gaps, -1, numbers)[column.codes]
     return Targets(labels.astype(np.int64), tuple(names), labels >= 0)
 
@@ -93,9 +87,8 @@ def read_owners(sheet: Sheet, column: Column, values: Values | None = None) -> l
     used = np.flatnonzero(column.uses())
     ids = column.cells.take(used).to_pylist()
     if "" in ids:
-        raise ValueError(
-            f"{sheet.quote(column, used[ids.index('')])}, which is no client id. Fill it in, or delete the row."
-        )
+        quote = sheet.quote(column, used[ids.index("")])
+        raise ValueError(f"{quote}, which is no client id. Fill it in, or delete the row.")
     seen: dict[str, str] = {}
     for cell, client in zip(used.tolist(), ids, strict=True):
         other = seen.setdefault(client.casefold(), client)
@@ -107,9 +100,8 @@ def read_owners(sheet: Sheet, column: Column, values: Values | None = None) -> l
     return column.texts()
 
 
-def read_splits(values: Values, name: str) -> np.ndarray:
+def read_splits(sheet: Sheet, column: Column) -> np.ndarray:
     """The split that each row names, as a position in ``SPLIT_ORDER``."""
-    sheet, column = values.sheet, values.sheet.columns[column_key(name)]
     names = [SPLITS.get(category_key(text)) for text in column.cells.to_pylist()]
     if None in names:
         raise ValueError(f"{sheet.quote(column, names.index(None))}, which is no split. Write train, val or test.")
@@ -117,7 +109,7 @@ def read_splits(values: Values, name: str) -> np.ndarray:
 
 
 def read_times(values: Values, name: str) -> np.ndarray:
-    column = values.sheet.columns[column_key(name)]
+    column = values.sheet.column(name)
     try:
         times = values.required_numbers(column)
     except ValueError as error:

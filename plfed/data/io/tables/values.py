@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 
@@ -87,13 +87,13 @@ class Values:
 
     def remark(self, column: Column, remark: str, advice: str | None = None) -> None:
         """Note something about a column. With ``advice`` on how to override it, it is also a warning, given once."""
-        known = self.remarks.setdefault(column_key(column.name), {})
+        known = self.remarks.setdefault(column.key, {})
         if advice is not None and remark not in known:
             log.warning("Column %r: %s. %s", column.name, remark, advice)
         known[remark] = None
 
     def is_exact(self, column: Column) -> bool:
-        return column_key(column.name) in self.exact
+        return column.key in self.exact
 
     def category_gaps(self, column: Column) -> np.ndarray:
         """Which cells are empty, if the column holds categories."""
@@ -121,11 +121,33 @@ class Values:
         certain = self.missing | (MISSING - _DASHES if numeric else set())
         doubtful = (marks & ~_among(column, certain) & ~self._coded(column)).any()
         advice = "List them in `missing_values` if so, or the column in `exact_columns` to keep them as categories."
-        self.remark(
-            column,
-            f"{uses[marks].sum():,} cells count as empty: {examples(column, marks)}",
-            advice if doubtful else None,
-        )
+        remark = f"{uses[marks].sum():,} cells count as empty: {examples(column, marks)}"
+        self.remark(column, remark, advice if doubtful else None)
+
+    def category(self, column: Column, text: str) -> str:
+        """The key of the category that a text of the column spells."""
+        return text if self.is_exact(column) else category_key(text)
+
+    def spellings(self, column: Column, gaps: np.ndarray, uses: np.ndarray) -> dict[str, Counter[str]]:
+        """The ``uses`` of each category's spellings, with ``gaps`` under ``""``. Warns of those that are merged."""
+        found: dict[str, Counter[str]] = {}
+        used, key_of = np.flatnonzero(uses), str if self.is_exact(column) else category_key
+        for text, gap, count in zip(column.cells.take(used).to_pylist(), gaps[used], uses[used].tolist(), strict=True):
+            found.setdefault("" if gap else key_of(text), Counter())[text] += count
+        if merged := [own for key, own in found.items() if len(own) > 1 and key and not key.lstrip("-").isdigit()]:
+            listed = "; ".join(" = ".join(map(repr, list(own)[:4])) for own in merged[:3]) + "; ..." * (len(merged) > 3)
+            advice = "To keep them apart, list the column in `exact_columns`."
+            if any(all(re.fullmatch(r"(?i)(([a-z])\2)+", text) for text in own) for own in merged):
+                doubt = f"{self.sheet.name}: column {column.name!r} has {listed}, which may be genotypes."
+                refuse(self.rules, f"{doubt} {advice} Or spell them alike.")
+            self.remark(column, f"different spellings count as one: {listed}", advice)
+        return found
+
+    def positions(self, column: Column, keys: Sequence[str | None], exact: bool) -> np.ndarray:
+        """The position in ``keys`` of each cell's category, or -1. A text that is among them is no gap."""
+        known = {key or "": position for position, key in enumerate(keys)}
+        found = np.array([known.get(text if exact else category_key(text), -1) for text in column.cells.to_pylist()])
+        return np.where(self.category_gaps(column) & (found < 0), known.get("", -1), found)
 
     def numbers(self, column: Column) -> np.ndarray | None:
         """As :meth:`required_numbers`, or ``None`` for a column in which most cells are neither numbers nor dates."""
@@ -143,19 +165,21 @@ class Values:
 
     def _cell_numbers(self, column: Column) -> np.ndarray:
         empty, readings = self.number_gaps(column), self._read(column)
-        if (other := ~empty & np.isnan(readings.values)).any():
-            if self.holds_dates(column):
-                return self._dates(column, empty)
+        if not (other := ~empty & np.isnan(readings.values)).any():
+            values = self._with_marks(column, readings, empty)
+        elif self.holds_dates(column):
+            values = np.full(len(empty), np.nan)
+            for file, cells in self._by_file(column):
+                if len(filled := cells.start + np.flatnonzero(~empty[cells])):
+                    values[filled] = self._dates(file, column, filled)
+        else:
             raise ValueError(
                 f"{self.sheet.quote(column, int(other.argmax()))}, which is not a number. Correct it, or add it to "
                 "`missing_values`. A column of codes belongs in `categorical_columns`, or for labels, set `task`."
             )
-        values = self._with_marks(column, readings, empty)
         if (huge := np.abs(values) > 1e30).any():
-            raise ValueError(
-                f"{self.sheet.quote(column, int(huge.argmax()))}, which is too large to train on. Correct it, or add "
-                "it to `missing_values`."
-            )
+            quote = self.sheet.quote(column, int(huge.argmax()))
+            raise ValueError(f"{quote}, which is too large to train on. Correct it, or add it to `missing_values`.")
         return values
 
     def unit(self, column: Column, trained: str | None = None) -> str:
@@ -217,7 +241,7 @@ class Values:
 
     def _with_marks(self, column: Column, readings: Readings, empty: np.ndarray) -> np.ndarray:
         """Each cell's number, with the decimal mark of its file."""
-        key, values, marks = column_key(column.name), np.where(empty, np.nan, readings.values), readings.marks * ~empty
+        key, values, marks = column.key, np.where(empty, np.nan, readings.values), readings.marks * ~empty
         rivals = np.zeros(len(values))
         rivals[readings.marks == UNCLEAR] = readings.rivals
         for file, cells in self._by_file(column):
@@ -242,7 +266,7 @@ class Values:
 
     def _mark_from_elsewhere(self, file: TableFile, column: Column, points: bool) -> str | None:
         """The mark of a column that does not show it: the other columns' and the training files', if they agree."""
-        expected, separator = self._expected(file, "decimal", column_key(column.name)), file.separator
+        expected, separator = self._expected(file, "decimal", column.key), file.separator
         if shown := agreed(self._marks[id(file)]):
             return agreed([shown, None if expected == MIXED else expected])
         # Where a decimal comma is usual, cells are separated by semicolons.
@@ -265,16 +289,9 @@ class Values:
                     found[id(file)] |= _shown(readings.marks[cells])
         return found
 
-    def _dates(self, column: Column, empty: np.ndarray) -> np.ndarray:
-        days = np.full(len(empty), np.nan)
-        for file, cells in self._by_file(column):
-            if len(filled := cells.start + np.flatnonzero(~empty[cells])):
-                days[filled] = self._dates_of_file(file, column, filled)
-        return days
-
-    def _dates_of_file(self, file: TableFile, column: Column, cells: np.ndarray) -> np.ndarray:
+    def _dates(self, file: TableFile, column: Column, cells: np.ndarray) -> np.ndarray:
         """Read the dates in every format that fits them all, and insist that those formats agree."""
-        texts, key, furthest = np.array(column.cells.take(cells), object), column_key(column.name), 0
+        texts, key, furthest = np.array(column.cells.take(cells), object), column.key, 0
         if not np.isnan(read_days(texts[:1])[0]) and not np.isnan(days := read_days(texts)).any():
             return days
         fitting: dict[str, np.ndarray] = {}
@@ -314,41 +331,3 @@ def _among(column: Column, words: Collection[str]) -> np.ndarray:
     """Which cells are one of ``words``, in any letter case."""
     found = pc.is_in(pc.utf8_lower(column.cells), pa.array(list(words), column.cells.type))
     return found.to_numpy(zero_copy_only=False)
-
-
-class Categories:
-    """The categories that ``rows`` of a column hold, if the cells ``gaps`` are empty. The empty one's key is ``""``.
-
-    Attributes:
-        spellings: For each category's key, how many of the rows spell it each way.
-    """
-
-    def __init__(self, values: Values, column: Column, gaps: np.ndarray, rows: np.ndarray | slice = slice(None)):
-        self.values, self.column, self.gaps = values, column, gaps
-        self.key = str if values.is_exact(column) else category_key
-        self.spellings: dict[str, Counter[str]] = {}
-        uses = column.uses(rows)
-        used = np.flatnonzero(uses)
-        for text, gap, count in zip(column.cells.take(used).to_pylist(), gaps[used], uses[used].tolist(), strict=True):
-            self.spellings.setdefault("" if gap else self.key(text), Counter())[text] += count
-
-    def report_merges(self) -> None:
-        """Warn of different spellings that count as one category, unless they are one number."""
-        merged = [own for key, own in self.spellings.items() if len(own) > 1 and key and not key.lstrip("-").isdigit()]
-        if merged:
-            listed = "; ".join(" = ".join(map(repr, list(own)[:4])) for own in merged[:3]) + "; ..." * (len(merged) > 3)
-            advice = "To keep them apart, list the column in `exact_columns`."
-            if any(all(re.fullmatch(r"(?i)(([a-z])\2)+", text) for text in own) for own in merged):
-                where = f"{self.values.sheet.name}: column {self.column.name!r}"
-                refuse(
-                    self.values.rules, f"{where} has {listed}, which may be genotypes. {advice} Or spell them alike."
-                )
-            self.values.remark(self.column, f"different spellings count as one: {listed}", advice)
-
-
-def positions(column: Column, gaps: np.ndarray, keys: list[str], exact: bool) -> np.ndarray:
-    """The position in ``keys`` of each cell's category, or -1. A text that is among them is no gap."""
-    known = {key: position for position, key in enumerate(keys)}
-    texts, empty = column.cells.to_pylist(), known.get("", -1)
-    found = np.array([known.get(text if exact else category_key(text), -1) for text in texts])
-    return np.where(gaps & (found < 0), empty, found)
