@@ -12,9 +12,8 @@ from torch.utils.data import TensorDataset
 
 from plfed.data.inputs import NewInput, Request, check_pixel_range, read_inputs
 from plfed.data.io.tables.folders import SUFFIXES
-from plfed.data.io.tables.sheet import column_key
 from plfed.data.sources.arrays import add_one
-from plfed.data.sources.table_inputs import joined, read_parts, read_table_input
+from plfed.data.sources.table_inputs import read_new_rows, read_table_input
 from plfed.data.sources.texts import as_ids, last_windows
 from plfed.data.transforms import Normalize
 from plfed.data.words import Tokenizer, encode_words, read_lines
@@ -62,9 +61,9 @@ def _read_texts(reader: Mapping[str, Any], request: Request) -> NewInput:
         request.refuse_columns()
         lines = read_lines(path)
         return NewInput(list(lines.values()), list(lines))
-    parts = read_parts(columns, reader, request)
-    cells = [[text for part in parts for text in part.sheet.columns[column_key(name)].texts()] for name in columns]
-    return joined(cells[0] if len(cells) == 1 else list(zip(*cells, strict=True)), parts)
+    found = read_new_rows(columns, reader, request)
+    cells = [[text for sheet, _ in found.dataset for text in sheet.column(name).texts()] for name in columns]
+    return found._replace(dataset=cells[0] if len(cells) == 1 else list(zip(*cells, strict=True)))
 
 
 def _tokenizer(name: str) -> Tokenizer | str:
