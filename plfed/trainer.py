@@ -21,8 +21,7 @@ from plfed.cluster.ranks import Ranks
 from plfed.compression import Compression
 from plfed.core.algorithm import Algorithm
 from plfed.core.batches import Work
-from plfed.core.options import Options, parse_bytes
-from plfed.core.precision import Precision
+from plfed.core.options import Options, Precision, parse_bytes
 from plfed.data import FederatedDataModule
 from plfed.data.clients import naming_shapes
 from plfed.loop import FitLoop

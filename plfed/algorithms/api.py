@@ -3,7 +3,7 @@
 from plfed.core.algorithm import Aggregator, Algorithm, ClientCallback
 from plfed.core.batches import Amount, Batch, Work
 from plfed.core.lora import LoraLayer, lora_layers
-from plfed.core.spec import Task
+from plfed.core.messages import Task
 from plfed.core.uploads import Uploads, average
 from plfed.core.weights import Part, PartLike, State, Weights
 from plfed.server.server import Server

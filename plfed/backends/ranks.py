@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from plfed.core.messages import Reply, Request
-from plfed.core.spec import Spec
+from plfed.core.messages import Reply, Request, Spec
 from plfed.site.site import Site
 
 

@@ -17,8 +17,7 @@ from plfed.core.options import Options
 from plfed.core.packing import pack, unpack
 from plfed.core.weights import Weights
 from plfed.data import Clients, FederatedDataModule
-from plfed.server.sampling import make_sampler
-from plfed.server.server import Server
+from plfed.server.server import Server, make_sampler
 from plfed.site.site import Site
 from plfed.site.store import ClientStore, Record
 

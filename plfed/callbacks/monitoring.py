@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from plfed.callbacks.base import Callback
 from plfed.metrics.directions import unknown_direction
-from plfed.training.optimization.schedulers import full_names
+from plfed.training.optimization.optimizers import full_names
 from plfed.utils.checks import check_choice, check_count, check_range
 
 if TYPE_CHECKING:

@@ -1,13 +1,40 @@
 """The trainer's settings that the engine acts on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from plfed.core.channels import ChannelSetting, SiteSetting
-from plfed.core.precision import Precision
 from plfed.utils.checks import check_choice, check_count, check_range
+
+_ALIASES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_AUTOCAST = {"32-true": None, "64-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    """One of Lightning's precision settings. Weights, corrections and averages never drop below float32."""
+
+    name: str = "32-true"
+    autocast_dtype: torch.dtype | None = None
+    scales_loss: bool = False
+
+    @classmethod
+    def parse(cls, value: str | int) -> "Precision":
+        name = check_choice("precision", _ALIASES.get(str(value), str(value)), _AUTOCAST)
+        return cls(name, _AUTOCAST[name], name == "16-mixed")
+
+    def for_weights(self, dtype: torch.dtype, base: Iterable[torch.Tensor] = ()) -> "Precision":
+        """The precision really in use when the weights have ``dtype``, beside the tensors of a frozen ``base``."""
+        if dtype != torch.float64:
+            return replace(self, scales_loss=self.name == "16-mixed" or any(own.dtype == torch.float16 for own in base))
+        if self.autocast_dtype is not None:
+            raise ValueError(f"`precision` is {self.name}, but the model is in float64. Call `model.float()` first.")
+        return Precision("64-true")
+
 
 EXECUTORS = ("auto", "loop", "batched")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}

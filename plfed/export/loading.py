@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from plfed.backends.group import module_of
 from plfed.client import ClientModule, context_of
 from plfed.data import FederatedDataModule
 from plfed.data.clients import take
@@ -26,7 +27,6 @@ from plfed.export.trust import ASK
 from plfed.metrics.outputs import OutputFormat
 from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel
 from plfed.models.split import as_client_module
-from plfed.site.members import module_of
 from plfed.training.loader import map_inputs
 from plfed.training.module.hooks import Hooks
 from plfed.training.module.rules import PREFIX, load_client_state

@@ -15,6 +15,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 from torch import Tensor, nn
 
+from plfed.backends.group import as_group
 from plfed.backends.simulation import Simulation
 from plfed.client import AnyLightningModule, ClientModule, arguments_of, overrides
 from plfed.data import DataInfo, FederatedDataModule
@@ -25,7 +26,6 @@ from plfed.models.paired import PairedModel
 from plfed.models.split import SplitModel, as_client_module
 from plfed.runs.migration import Migration
 from plfed.scoring.output_formats import prediction_format
-from plfed.site.members import as_group
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.snapshot import Snapshot
 from plfed.training.module.stand_in import TrainerStandIn

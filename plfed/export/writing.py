@@ -19,7 +19,7 @@ from plfed.backends.simulation import Simulation
 from plfed.export.manifest import ADAPTERS, MANIFEST
 from plfed.privacy.base import statement
 from plfed.scoring.epochs import is_tensor_change
-from plfed.site.forward import predict
+from plfed.site.inference import predict
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.rules import PredictionRule, holds_samples
 from plfed.training.module.snapshot import Changes, Snapshot, label

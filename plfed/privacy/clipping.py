@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from plfed.client import loss_is_cross_entropy
 from plfed.core.weights import Weights
-from plfed.training.batching.gradients import Gradient, Outer, as_tensor
 from plfed.training.batching.stack import Grouped
 from plfed.training.dense import DenseExecutor
 from plfed.training.executors import Executor, Request, Result, backward, leaves_of, logged_means, stacked
+from plfed.training.optimization.steppers import Gradient, Outer, as_tensor
 
 
 class PerSampleDense(DenseExecutor):

@@ -18,8 +18,8 @@ from plfed.data.transforms import Normalize
 from plfed.privacy.clipping import PerSampleDense, WeightedMeans, add_clipped, per_sample
 from plfed.privacy.randomness import Key, PublicStreams, Streams
 from plfed.site.cohort import Cohort
+from plfed.training.batched import Differentiator
 from plfed.training.dense import DenseExecutor, find_stages
-from plfed.training.differentiation import Differentiator
 from plfed.training.executors import Request, Result, VmapExecutor
 from plfed.training.loader import LazySamples, Samples, TensorSamples
 from plfed.training.objective import Features, Objective

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from plfed.backends.group import GroupSimulation
+from plfed.backends.group import GroupSimulation, is_group
 from plfed.backends.simulation import Simulation
 from plfed.client import ClientModule
 from plfed.cluster.ranks import Ranks
@@ -24,7 +24,6 @@ from plfed.runs.saving import Saver
 from plfed.scoring.client_models import ClientModels
 from plfed.scoring.output_formats import check_default_loss
 from plfed.scoring.scoring import Scores, score
-from plfed.site.members import is_group
 from plfed.site.preparation import adopt_state, build_model, prepare_data
 from plfed.utils.configured import describe
 

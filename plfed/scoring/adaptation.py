@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch.utils.data import Subset
 
-from plfed.backends.group import GroupSimulation
+from plfed.backends.group import GroupSimulation, is_group
 from plfed.backends.simulation import Simulation
 from plfed.client import ClientModule, overrides
 from plfed.core.algorithm import Aggregator, Algorithm, ClientCallback
@@ -16,7 +16,6 @@ from plfed.data import Clients, FederatedDataModule
 from plfed.scoring.client_models import ClientModels
 from plfed.server.server import Server
 from plfed.site.cohort import Cohort
-from plfed.site.members import is_group
 from plfed.site.preparation import adopt_state, build_model, prepare_data
 from plfed.training.module.layout import Layout
 from plfed.utils.checks import check_count

@@ -19,7 +19,7 @@ from plfed.core.weights import State, Weights, finite_rows
 from plfed.data.clients import outside_sites
 from plfed.scoring.outside_sites import outside_model
 from plfed.site.cohort import Cohort
-from plfed.site.forward import predict
+from plfed.site.inference import predict
 from plfed.site.store import Record
 from plfed.site.visits import Visit
 from plfed.training.module.hooks import END_HOOKS

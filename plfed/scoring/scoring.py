@@ -25,7 +25,7 @@ from plfed.scoring.epochs import Epochs, Step
 from plfed.scoring.members import join_members
 from plfed.scoring.output_formats import Probe, probe_step
 from plfed.scoring.stacked_steps import FEWEST_WORTH_STACKING, clients_at_once, joined, stacked_steps
-from plfed.site.forward import extract_features
+from plfed.site.inference import extract_features
 from plfed.site.visits import split_into_cohorts
 from plfed.training.loader import Samples, TensorSamples
 from plfed.training.module.heads import run_head

@@ -13,15 +13,52 @@ from torch import Tensor
 from plfed.core.algorithm import Algorithm
 from plfed.core.batches import Work
 from plfed.core.channels import Channel, DropOuts
-from plfed.core.messages import Backend, DivergenceError, Request, RoundCounter
+from plfed.core.messages import Backend, DivergenceError, Request, RoundCounter, Task
 from plfed.core.options import Options
-from plfed.core.spec import Task
 from plfed.core.uploads import Uploads, join_replies
 from plfed.core.weights import PartLike, State, Weights, count_bytes, finite_rows, take_rows
-from plfed.server.sampling import PoissonSampler, make_sampler
 from plfed.utils.checks import check_choice
 from plfed.utils.devices import total_memory
 from plfed.utils.seeding import derive_seed, numpy_generator
+
+
+class Sampler:
+    """Draws a fixed number of ``total`` clients, uniformly without replacement.
+
+    Attributes:
+        rate: The share of the clients that was asked for.
+        count: That share as a whole number of clients, and at least one.
+    """
+
+    def __init__(self, options: Options, total: int) -> None:
+        wanted, self.total = options.clients_per_round, total
+        if wanted is not None and wanted > total:
+            raise ValueError(f"`clients_per_round` is {wanted}, but there are {total} clients. Lower it.")
+        self.rate = options.participation if wanted is None else wanted / total
+        self.count = wanted or max(1, int(self.rate * total + 0.5))
+
+    def __call__(self, random: np.random.RandomState) -> list[int]:
+        """The clients' indices in order, in time that follows their number."""
+        if self.count == self.total:
+            return list(range(self.total))
+        chosen: set[int] = set()  # Floyd's algorithm.
+        for last, draw in enumerate(random.random_sample(self.count), start=self.total - self.count):
+            pick = int(draw * (last + 1))
+            chosen.add(last if pick in chosen else pick)
+        return sorted(chosen)
+
+
+class PoissonSampler(Sampler):
+    """Takes each client independently with the probability ``rate``, so a round may have any number, or none."""
+
+    def __call__(self, random: np.random.RandomState) -> list[int]:
+        return np.flatnonzero(random.random_sample(self.total) < self.rate).tolist()
+
+
+def make_sampler(options: Options, total: int) -> Sampler:
+    """The sampler that the trainer's settings ask for."""
+    poisson = options.privacy is not None and options.privacy.poisson_sampling
+    return (PoissonSampler if poisson else Sampler)(options, total)
 
 
 @dataclass

@@ -15,20 +15,16 @@ from torch.nn import functional as F
 from torch.utils.data import Subset
 
 from plfed.core.batches import Batch, Work
-from plfed.core.spec import Task
+from plfed.core.messages import Task
 from plfed.core.weights import PartLike, State, Weights
-from plfed.site.forward import extract_features
-from plfed.site.inference import Inference, Reading
-from plfed.site.task import count_classes, task_of
-from plfed.training.batched import Correction, Fit
-from plfed.training.batching.gradients import Outer, multiplied_if_small
-from plfed.training.differentiation import Differentiator
+from plfed.site.inference import Inference, Reading, count_classes, extract_features, task_of
+from plfed.training.batched import Correction, Differentiator, Fit
 from plfed.training.executors import Loss, Request
 from plfed.training.learners import LocalTraining
-from plfed.training.loader import LazySamples, Samples
+from plfed.training.loader import BatchStream, LazySamples, Samples, count_updates, plan_batches
 from plfed.training.objective import Evaluation, Features
+from plfed.training.optimization.steppers import Outer, multiplied_if_small
 from plfed.training.runtime import Runtime
-from plfed.training.streams import BatchStream, count_updates, plan_batches
 from plfed.utils.checks import check_range
 from plfed.utils.seeding import derive_seed, torch_generator
 

@@ -1,25 +1,108 @@
-"""What algorithms learn from a model without training it: features, logits, losses and statistics."""
+"""Passes without gradients, in eval mode: predictions, features, losses, statistics and what the model's task is."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plfed.client import ClientModule, Fallback, loss_is_cross_entropy, overrides
 from plfed.core.batches import Batch
-from plfed.core.weights import Weights
-from plfed.site.forward import forward_pass
+from plfed.core.lora import lora_layers
+from plfed.core.messages import Task
+from plfed.core.weights import Weights, rows_equal
+from plfed.data.clients import first_tensor, with_blank_target
 from plfed.training.dense import DenseExecutor
 from plfed.training.executors import stacked
 from plfed.training.loader import Samples, TensorSamples
-from plfed.training.module.heads import HeadWatcher
+from plfed.training.module.heads import HeadWatcher, head_layers
+from plfed.training.module.snapshot import has_own_code
 from plfed.training.objective import Evaluation, evaluation, stacked_evaluation
 from plfed.training.runtime import Runtime
-from plfed.utils.internals import tree_map
+from plfed.utils.internals import tree_flatten, tree_map, tree_map_only
+from plfed.utils.seeding import preserved_rng
+
+
+def forward_pass(
+    runtime: Runtime,
+    weights: Weights | None,
+    samples: Samples,
+    rows: slice,
+    step: Callable[[Any, int], Any],
+    batch_size: int | None = None,
+) -> Iterator[tuple[int, Any]]:
+    """Run ``step(batch, index)`` with one model on the samples of ``rows``. Yields each batch's size and result."""
+    with runtime.model.evaluating(weights) as run:
+        for index, (size, data) in enumerate(samples.in_order(rows, batch_size or runtime.loader.data.eval_batch_size)):
+            yield size, run(step, data if samples.holds_features else runtime.selector.loop.arrange(data), index)
+
+
+def predict(runtime: Runtime, dataset: Any) -> Any:
+    """The loaded model's outputs of ``predict_step`` for all of ``dataset``, joined on the host.
+
+    Samples with fewer items than the training data's lack their target, so all that they hold are inputs.
+    """
+    module, loader, labelled = runtime.model.module, runtime.loader, None
+    if not overrides(module, "predict_step"):
+        with preserved_rng(runtime.model.device):
+            _, labelled = next(
+                loader.samples([next(iter(loader.data.clients.train.values()))]).in_order(slice(0, 1), 1)
+            )
+
+    def step(batch: Any, index: int) -> Any:
+        size = len(tensor) if (tensor := first_tensor(batch)) is not None and tensor.ndim else 1
+        return module.predict_step(with_blank_target(batch, labelled, size), index)
+
+    runtime.model.context.stage = "predict"
+    with runtime.model.evaluating(None), runtime.model.hooks.predicting(step) as hooked:
+        sizes, outputs = zip(*forward_pass(runtime, None, loader.samples([dataset]), slice(0, 1), hooked), strict=True)
+    return tree_map_only(Tensor, lambda tensor: loader.cast(tensor).cpu(), _joined(outputs, sizes))
+
+
+def _joined(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """The batches' outputs as one. A list with an item for each sample, as a detector gives, stays such a list."""
+    first = outputs[0]
+    if isinstance(first, Tensor):
+        return torch.cat([torch.atleast_1d(output) for output in outputs])
+    if isinstance(first, list) and list(map(len, outputs)) == list(sizes):
+        are_batches = all(isinstance(item, Tensor) and item.shape[:1] == (sizes[0],) for item in first)
+        if not are_batches or len(set(sizes)) > 1:
+            return [item for output in outputs for item in output]
+    flat = [tree_flatten(output, partial(operator.is_not, output)) for output in outputs]
+    children, structure = flat[0]
+    if len(children) == 1 and children[0] is first:
+        return None if first is None else list(outputs)
+    return structure.unflatten([_joined(same, sizes) for same in zip(*(own for own, _ in flat), strict=True)])
+
+
+def extract_features(runtime: Runtime, weights: Weights, samples: Samples) -> TensorSamples | None:
+    """Each of ``samples`` as ``(features, target)``, or ``None`` if their shapes differ.
+
+    Clients that have the same body are run together, unless it has code of the user's own, which might mix them.
+    """
+    if (kept := runtime.frozen_features(samples, "forward")) is not None:
+        return kept
+    module, count, body = runtime.model.module, len(samples.sizes), weights.select("body")
+
+    def step(data: Any, index: int) -> Any:
+        inputs, target = module.split_batch(data)
+        return tree_flatten((module.body(inputs), target))
+
+    chunks, size = [], runtime.selector.inference_batch_size
+    together = not has_own_code(module.body) and rows_equal(body, body[0])
+    for rows in [slice(0, count)] if together else [slice(row, row + 1) for row in range(count)]:
+        chunks += [chunk for _, chunk in forward_pass(runtime, weights[rows.start], samples, rows, step, size)]
+    if len({tuple(leaf.shape[1:] for leaf in leaves) for leaves, _ in chunks}) > 1:
+        return None
+    pieces = zip(*(map(runtime.loader.cast, leaves) for leaves, _ in chunks), strict=True)
+    return TensorSamples([torch.cat(own).contiguous() for own in pieces], None, samples.sizes, chunks[0][1].unflatten)
+
 
 Reading = Callable[[Any, Any], Any]
 """``fn(module, data)``, for one client's batch. Returns tensors."""
@@ -75,11 +158,11 @@ class Inference:
     def on_samples(self, weights: Weights, samples: Samples, seeds: list[int]) -> list[Evaluation]:
         """Each client's evaluation on all of its samples, in their order."""
         if weights.params.dim() == 1 and self._samplewise:
-            joined = _joined(chunk for _, chunk in self._pass(weights, samples, slice(0, len(seeds)), self._read))
+            joined = _concatenated(chunk for _, chunk in self._pass(weights, samples, slice(0, len(seeds)), self._read))
             return [Evaluation(*own) for own in zip(*(leaf.split(samples.sizes) for leaf in joined), strict=True)]
         if self._samplewise and isinstance(samples, TensorSamples) and not self._runtime.selector.loops:
             return self._side_by_side(weights, samples, seeds)
-        return [_joined(chunk for _, chunk in own) for own in self._each(weights, samples, seeds, self._read)]
+        return [_concatenated(chunk for _, chunk in own) for own in self._each(weights, samples, seeds, self._read)]
 
     def losses(self, weights: Weights, samples: Samples, seeds: list[int]) -> Tensor:
         """Each client's mean ``training_step`` loss on all of its samples."""
@@ -130,7 +213,7 @@ class Inference:
             seen = self.on_batch(weights[rows], Batch(rows, index.shape[1], 0, start, seeds, data), None)
             for own, size, *leaves in zip(pieces, samples.sizes, *seen, strict=False):
                 own.append(Evaluation(*(leaf[: size - start] for leaf in leaves)))
-        return [own[0] if len(own) == 1 else _joined(own) for own in pieces]
+        return [own[0] if len(own) == 1 else _concatenated(own) for own in pieces]
 
     def _stacked(self, weights: Weights, batch: Batch, fn: Reading) -> Any:
         model, shared = self._model, weights.params.dim() == 1
@@ -173,5 +256,50 @@ def _mean(losses: list[tuple[int, Tensor | None]]) -> Tensor:
     return sum(size * loss for size, loss in counted) / sum(size for size, _ in counted)  # type: ignore[return-value]
 
 
-def _joined(chunks: Iterable[Evaluation]) -> Evaluation:
+def _concatenated(chunks: Iterable[Evaluation]) -> Evaluation:
     return Evaluation(*map(torch.cat, zip(*chunks, strict=True)))
+
+
+def task_of(runtime: Runtime) -> Task:
+    if runtime.task is None:
+        runtime.task = _inspect(runtime)
+    return runtime.task
+
+
+def _inspect(runtime: Runtime) -> Task:
+    module, data = runtime.model.module, runtime.loader.data
+    samples = runtime.loader.samples([next(iter(data.clients.train.values()))])
+    read = head_reading(module)
+    passes = forward_pass(runtime, runtime.layout.initial, samples, slice(0, 1), lambda b, _: read(module, b), 2)
+    with HeadWatcher(module) as head:
+        features, logits, target = next(passes)[1]
+    by_sample = isinstance(target, Tensor) and target.shape[:1] == logits.shape[:1] == features.shape[:1]
+    classifies = by_sample and not target.is_floating_point() and target[0].numel() == 1 and logits.dim() == 2
+    layers = [layer for head in head_layers(module) for layer in head.modules() if type(layer) is not nn.Sequential]
+    if classifies and (isinstance(layers[-1], nn.Softmax | nn.LogSoftmax) or logits.shape[1] < 2):
+        classifies = False
+    linear = len(layers) == 1 and type(layers[0]) is nn.Linear
+    shape = tuple(head.features.shape[1:]) if by_sample and features.numel() else (0,)
+    in_head = runtime.layout.whole.resolve("head").names
+    if (module.reads_text and len(shape) > 1) or any(lora.b in in_head for lora in lora_layers(runtime.layout.whole)):
+        shape = (0,)  # What enters is a sequence of any length, or an adapter's own activations.
+    return Task(logits.shape[1] if classifies else 0, math.prod(shape), shape, linear)
+
+
+def count_classes(runtime: Runtime, dataset: Any, client: str | None) -> Tensor:
+    """A dataset's samples of each class. They are counted once for a ``client``'s whole training data."""
+    known = runtime.class_counts
+    if client in known:
+        return known[client]
+    batches = runtime.loader.samples([dataset]).in_order(slice(0, 1), runtime.loader.data.eval_batch_size)
+    labels = torch.cat([runtime.model.module.split_batch(data)[1].flatten() for _, data in batches]).cpu().long()
+    classes = task_of(runtime).classes
+    if not 0 <= labels.min() <= labels.max() < classes:
+        raise ValueError(
+            f"The labels run from {int(labels.min())} to {int(labels.max())}, and the head has {classes} classes. This "
+            "algorithm needs every sample to have one of them."
+        )
+    counts = F.one_hot(labels, classes).sum(0)
+    if client is not None:
+        known[client] = counts
+    return counts

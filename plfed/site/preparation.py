@@ -1,6 +1,6 @@
 """Checks the user's objects, and gets the data and the model ready under the run's seed."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -11,14 +11,17 @@ from torch import Tensor
 from plfed.client import ClientModule, context_of, overrides
 from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
-from plfed.core.options import Options
-from plfed.core.precision import Precision
+from plfed.core.batches import Work
+from plfed.core.options import Options, Precision
 from plfed.data import FederatedDataModule
 from plfed.data.clients import split_batch
 from plfed.metrics.outputs import tensors_in
+from plfed.site.inference import task_of
 from plfed.training.loader import BatchLoader
 from plfed.training.module.binding import BoundModule
+from plfed.training.module.heads import head_layers
 from plfed.training.module.stand_in import TrainerStandIn
+from plfed.training.runtime import Runtime
 from plfed.training.sharing import Sharing
 from plfed.utils.frozen_base import check_same_base, copy_module
 from plfed.utils.internals import weights_by_last_use
@@ -126,3 +129,47 @@ def bind_model(
     elif ranks.size > 1:
         layout.start_from(ranks.broadcast(layout.values()))
     return model
+
+
+def check_fit(algorithm: Algorithm, runtime: Runtime) -> None:
+    """Refuse a model that lacks what the algorithm needs, and work by client that leaves out one who trains."""
+    if needs := algorithm.callback.needs:
+        check_needs(type(algorithm).__name__, needs, runtime)
+    if algorithm._refuses_idle_settings:
+        algorithm._check_effect(runtime.layout.initial)
+        if algorithm.callback.plain_steps and not runtime.optimizers.is_plain:
+            raise ValueError(
+                f"{type(algorithm).__name__} is defined by plain gradient steps, and the model's "
+                f"{type(runtime.optimizers.template).__name__} does more. Use SGD without momentum or weight "
+                "decay, at a rate that suits plain SGD, such as `torch.optim.SGD(self.parameters(), lr=0.05)`."
+            )
+    for work in vars(algorithm.callback).values() if algorithm.aggregator._trains_clients else ():
+        if isinstance(work, Work) and work.varies:
+            for client in runtime.loader.data.clients.train:
+                work.for_client(client, 0)
+
+
+def check_needs(name: str, needs: Iterable[str | type], runtime: Runtime) -> None:
+    """Refuse a model or data that the algorithm ``name`` cannot work with."""
+    model = type(runtime.model.module).__name__
+    for need in needs:
+        if isinstance(need, type):
+            if not isinstance(runtime.model.module, need):
+                raise TypeError(
+                    f"{name} needs a {need.__name__}, and got a {model}. Wrap it, as in "
+                    f"`{need.__name__}({model}(...))` or `--model {need.__name__} --model.body {model}`."
+                )
+        elif need not in ("classes", "features", "one head"):
+            raise ValueError(f"{name} needs {need!r}. Choose among: classes, features, one head.")
+        if need == "classes" and not task_of(runtime).classes:
+            raise ValueError(
+                f"{name} needs classes: one class index a sample, and a head that ends in a logit for each class, "
+                "before any softmax. For regression or other targets choose another algorithm, such as FedPer or Ditto."
+            )
+        if need == "features" and not task_of(runtime).features:
+            raise ValueError(
+                f"{name} works on what enters the head, which in {model} is not one tensor with a row a sample. Move "
+                "the split to the last linear layer."
+            )
+        if need == "one head" and len(head_layers(runtime.model.module)) > 1:
+            raise ValueError(f"{name} runs the head by itself, and that of {model} is several modules. Name one.")

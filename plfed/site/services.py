@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from plfed.core.batches import Work
-from plfed.core.spec import Task
+from plfed.core.messages import Task
 from plfed.core.weights import Weights
 from plfed.data.splits import join
+from plfed.site.inference import task_of
 from plfed.site.store import Record
-from plfed.site.task import task_of
 from plfed.site.visits import Visit, Visits
 from plfed.training.module.heads import run_head
 from plfed.utils.seeding import preserved_rng, seed_globals

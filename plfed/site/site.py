@@ -20,9 +20,8 @@ from plfed.core.uploads import Collector, count_upload
 from plfed.core.weights import State, Weights, finite_rows, flatten_state, take_rows
 from plfed.data import Clients, FederatedDataModule
 from plfed.site.corruption import Attackers
-from plfed.site.preparation import bind_model
+from plfed.site.preparation import bind_model, check_fit
 from plfed.site.services import Services
-from plfed.site.task import check_fit
 from plfed.site.visits import Visit, Visits
 from plfed.training.runtime import Runtime
 

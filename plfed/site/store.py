@@ -1,4 +1,7 @@
-"""What clients keep between visits: on the host, spilled to disk past a budget, and moved to the rank that needs it."""
+"""What clients keep between visits: on the host, spilled to disk past a budget, and moved to the rank that needs it.
+
+A client's record is a dict of flat tensors: the algorithm's state, and a group of fields under each prefix below.
+"""
 
 import shutil
 import tempfile
@@ -142,3 +145,24 @@ class ClientStore:
             self._bytes -= record_bytes(self._memory.pop(key))
         if key in self._disk:
             self._disk.pop(key).unlink()
+
+
+OPTIMIZERS, STEPS, MEMORY = "_optimizers", "_steps/", "_channel/"
+UNVISITED = "_unvisited"  # The client has been scored, and has not trained yet.
+MODULE = "_module:"
+"""What the client has changed in its module, in layers that each lie on those before: ``trained``; what validation left
+with the ``personal`` or the ``global`` model; what the hooks that end training did; and what a test left."""
+
+
+def fields(record: Mapping[str, Tensor], prefix: str) -> Record:
+    return {name.removeprefix(prefix): tensor for name, tensor in record.items() if name.startswith(prefix)}
+
+
+def with_fields(record: Mapping[str, Tensor], prefix: str, values: Mapping[str, Tensor]) -> Record:
+    """``record`` with ``values`` in place of its fields under ``prefix``."""
+    others = {name: tensor for name, tensor in record.items() if not name.startswith(prefix)}
+    return others | {prefix + name: tensor for name, tensor in values.items()}
+
+
+def layer(name: str) -> str:
+    return f"{MODULE}{name}:"

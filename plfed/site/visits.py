@@ -18,8 +18,18 @@ from plfed.core.packing import pack, to_host, unpack
 from plfed.core.weights import State, count_bytes, flatten_state, parts_of, unflatten_state
 from plfed.site.cohort import Cohort
 from plfed.site.corruption import Attackers
-from plfed.site.records import MEMORY, MODULE, OPTIMIZERS, STEPS, UNVISITED, fields, layer, with_fields
-from plfed.site.store import ClientStore, Record
+from plfed.site.store import (
+    MEMORY,
+    MODULE,
+    OPTIMIZERS,
+    STEPS,
+    UNVISITED,
+    ClientStore,
+    Record,
+    fields,
+    layer,
+    with_fields,
+)
 from plfed.training.learners import LocalTraining
 from plfed.training.module.snapshot import Snapshot, label
 from plfed.training.module.storable import encode

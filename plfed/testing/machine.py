@@ -33,8 +33,15 @@ from plfed.testing.workloads import COMPARED, KILLED, SHARDED, SHARED, TIMED, Wo
 from plfed.trainer import FederatedTrainer
 from plfed.utils.atomic import naming
 from plfed.utils.checks import check_count, check_positive
-from plfed.utils.devices import device_name, has_bfloat16, has_float64, is_host, rounding_slack, set_deterministic
-from plfed.utils.host_memory import host_memory
+from plfed.utils.devices import (
+    device_name,
+    has_bfloat16,
+    has_float64,
+    host_memory,
+    is_host,
+    rounding_slack,
+    set_deterministic,
+)
 
 SHOWN_CHARACTERS = 3000  # Of what a failed process wrote.
 PASSED, FAILED = "ok", "FAIL"

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from plfed.client import loss_is_cross_entropy
 from plfed.metrics import IGNORED_LABEL
-from plfed.training.batching.gradients import Gradient, Outer, as_tensor
 from plfed.training.executors import Request, Result, VmapExecutor, backward, leaves_of, logged_means, stacked
 from plfed.training.module.binding import BoundModule
 from plfed.training.objective import Objective, StackedObjective
+from plfed.training.optimization.steppers import Gradient, Outer, as_tensor
 from plfed.utils.internals import has_hooks, parameter_table, relu_backward
 
 # Layers without weights or randomness that treat each sample by itself.
@@ -69,7 +69,7 @@ class DenseExecutor(VmapExecutor):
         """What enters each stage, and what leaves the last, with the clients' samples one after another."""
         clients = len(x)
         activations = [x.flatten(0, 1)]
-        with self.model.precision.autocast(self.model.device):
+        with self.model.autocast():
             for stage in self.stages:
                 x = activations[-1]
                 if isinstance(stage, tuple):
@@ -88,7 +88,7 @@ class DenseExecutor(VmapExecutor):
         activations, changes = self.activations(tensors, x), None
         if request.loss is not None:
             changes = StackedObjective(request.loss, batch, activations[self.head_start], activations[-1], target)
-        with self.model.precision.autocast(self.model.device):
+        with self.model.autocast():
             logged, delta, direct = self._loss(request, changes.shifted() if changes else activations[-1], target)
         delta, pull = changes.complete(delta, logged, request.scale) if changes else (delta, None)
 

@@ -15,8 +15,7 @@ from torch import Tensor
 from plfed.client import Fallback
 from plfed.core.batches import Batch
 from plfed.core.weights import Part, Weights
-from plfed.training.batching.gradients import SMALLEST_TAPPED, Gradient
-from plfed.training.batching.rules import BatchingRules
+from plfed.training.batching.rules import BatchingRules, PromoteLosses
 from plfed.training.batching.stack import Stack
 from plfed.training.loader import map_inputs
 from plfed.training.log import as_scalar, is_batch_mean
@@ -24,6 +23,7 @@ from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import run_head
 from plfed.training.module.snapshot import is_same_glance
 from plfed.training.objective import Features, Objective
+from plfed.training.optimization.steppers import SMALLEST_TAPPED, Gradient
 from plfed.utils.devices import weights_left_in_place
 from plfed.utils.seeding import python_rng_state
 
@@ -239,8 +239,9 @@ def stacked(model: BoundModule, batch: Batch | None = None) -> Iterator[Stack]:
     model.unbind()
     rules, before = BatchingRules(stack), model.has_own_code and (model.given.glance(), python_rng_state())
     earlier, context.objection, context.stacked = context.objection, None, True
+    promoted = PromoteLosses() if model.precision.autocast_dtype else nullcontext()
     try:
-        with weights_left_in_place(model.module), model.precision.under_vmap(), rules:
+        with weights_left_in_place(model.module), promoted, rules:
             yield stack
     except torch.OutOfMemoryError:
         raise

@@ -9,14 +9,12 @@ import torch
 
 from plfed.client import Fallback
 from plfed.core.batches import Batch, Work
-from plfed.training.batched import BatchedLearner, Fit
+from plfed.training.batched import BatchedLearner, Differentiator, Fit, ShortBatches
 from plfed.training.deferred_metrics import deferring
-from plfed.training.differentiation import Differentiator
 from plfed.training.eager import EagerLearner
-from plfed.training.optimization.step_schedule import StepSchedule
+from plfed.training.loader import BatchStream, count_steps
+from plfed.training.optimization.client_optimizers import StepSchedule
 from plfed.training.runtime import Runtime
-from plfed.training.short_batches import ShortBatches
-from plfed.training.streams import BatchStream, count_steps
 
 
 class LocalTraining:

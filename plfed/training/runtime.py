@@ -1,18 +1,18 @@
 """Everything that it takes to run one model on one device."""
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from plfed.core.messages import Task
 from plfed.core.options import Options
-from plfed.core.spec import Task
 from plfed.data import FederatedDataModule
 from plfed.data.samples.loaders import TRANSFER_HOOKS
 from plfed.training.frozen_features import FrozenFeatures
 from plfed.training.loader import BatchLoader
 from plfed.training.module.binding import BoundModule
-from plfed.training.module.threads import is_too_small_for_threads, keep_freed_memory
 from plfed.training.optimization.optimizers import OptimizerFactory
 from plfed.training.selection import ExecutorSelector
 from plfed.utils.devices import is_host
@@ -76,3 +76,27 @@ def _obstacle(model: BoundModule, optimizers: OptimizerFactory, executor: str) -
         and (model.layout.adapted or model.module.reads_text),
     }
     return next((reason for reason, holds in found.items() if holds), None)
+
+
+LEAST_BYTES_FOR_THREADS = 4_000_000  # Of weights and activations in one step of a cohort.
+
+
+def is_too_small_for_threads(step_bytes: int) -> bool:
+    """Small operations gain nothing from threads, and wait for them whenever another process has one of their cores.
+
+    Always false if the user has chosen a number of threads. torch's own choice is the number of cores.
+    """
+    cores = os.cpu_count() or 1
+    is_default = (
+        torch.get_num_threads() in (cores, cores // 2)
+        and not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
+    )
+    return is_default and step_bytes < LEAST_BYTES_FOR_THREADS
+
+
+def keep_freed_memory() -> None:
+    """Spare each step the page faults of memory that the last one gave back to the system.
+
+    glibc keeps freed blocks up to the size of the largest that it has seen freed, if that is under 32 MiB.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)

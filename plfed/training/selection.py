@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from plfed.client import Fallback, overrides
 from plfed.core.batches import Batch
-from plfed.core.precision import Precision
-from plfed.training.batching.gradients import as_tensor
+from plfed.core.options import Precision
 from plfed.training.deferred_metrics import deferring
 from plfed.training.dense import DenseExecutor, Stage, find_stages
 from plfed.training.executors import Executor, LoopExecutor, Request, VmapExecutor, as_fallback
@@ -21,6 +20,7 @@ from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import HeadWatcher
 from plfed.training.module.hooks import BATCH_HOOKS
 from plfed.training.module.snapshot import has_own_code, label
+from plfed.training.optimization.steppers import as_tensor
 from plfed.utils.devices import is_host, rounding_slack
 from plfed.utils.internals import has_backward_hooks, has_hooks, has_tensor_hooks, tree_leaves, tree_map
 from plfed.utils.seeding import torch_generator

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from plfed import DivergenceError, FederatedDataModule
 from plfed import algorithms as a
 from plfed.models import MLP, FedCPModel, FENDAModel, GaussianModel, GPFLModel, Linear, SplitModel
-from plfed.utils import host_memory
+from plfed.utils import devices
 from tests.algorithms.catalogue import ALGORITHMS, AROUND
 from tests.algorithms.networks import SGD, Network, assert_same, samples, whole_batches
 from tests.algorithms.quadratics import fit
@@ -167,7 +167,7 @@ def test_pfedmacs_default_leaves_weights_without_a_gradient_as_they_are():
 
 def test_fpfc_says_how_much_memory_it_needs_under_a_ulimit(monkeypatch):
     Path("limits").write_text("Max address space  2500000000  unlimited  bytes\n")
-    monkeypatch.setattr(host_memory, "OWN_LIMITS", Path("limits"))
+    monkeypatch.setattr(devices, "OWN_LIMITS", Path("limits"))
     with pytest.raises(ValueError, match=r"would take 1\.6 GB, more than half of the 2\.5 GB"):
         fit(a.FPFC(), 0, MLP([4000]).double(), meters(*[1] * 100))
 

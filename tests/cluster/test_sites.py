@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from plfed.cluster import launch, rendezvous
-from plfed.utils import devices, host_memory
+from plfed.utils import devices
 from tests.cluster import jobs
 from tests.cluster.forks import Job
 from tests.cluster.test_schedulers import slurm, torchrun
@@ -169,6 +169,6 @@ def test_the_hosts_memory_is_the_least_of_its_limits(machine, monkeypatch, tmp_p
     for name, text in (files | {"own": own}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(host_memory, "CGROUPS", tmp_path)
-    monkeypatch.setattr(host_memory, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices, "CGROUPS", tmp_path)
+    monkeypatch.setattr(devices, "OWN_CGROUPS", tmp_path / "own")
     assert devices.total_memory(devices.HOST) == mebibytes << 20

@@ -1,17 +1,253 @@
-"""The table of batching rules."""
+"""The rules for linear layers, embeddings, attention, random draws and recurrent layers, and their table."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from plfed.training.batching.layers import attention, embedding, linear
-from plfed.training.batching.randomness import RANDOM_FUNCTIONS, client_by_client, dropout
-from plfed.training.batching.recurrent import CELLS, recurrent
-from plfed.training.batching.stack import Stack
-from plfed.utils.internals import seen_through, vmap_level, vmap_size
+from plfed.training.batching.stack import Grouped, Stack
+from plfed.utils.devices import is_host
+from plfed.utils.internals import (
+    is_stacked,
+    outside_vmap,
+    seen_through,
+    tree_flatten,
+    tree_map_only,
+    vmap_level,
+    vmap_size,
+)
+
+
+def linear(stack: Stack, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not is_stacked(weight) or weight.dim() != 2:
+        return F.linear(input, weight, bias)
+    name, inputs, matrix = stack.watched.get(id(weight)), stack.rows(input), stack.rows(weight)
+    shift = None if bias is None else stack.rows(bias)
+    with outside_vmap():
+        rows = inputs.reshape(stack.size, -1, inputs.shape[-1])
+        hidden = name is not None and (rows.requires_grad or (shift is not None and shift.requires_grad))
+        if name is not None and stack.grouped is not None and name in stack.grouped.matrices:
+            hidden, output = matrix.requires_grad, _by_group(stack.grouped, name, rows, shift)
+            output = output if output.requires_grad or not hidden else output.requires_grad_().clone()
+        else:
+            output = affine(rows, matrix.detach() if hidden else matrix, shift)
+        if name is not None and hidden and output.requires_grad:
+            stack.note(name, rows, output)
+        if shift is not None:  # Under autocast, `vmap` cannot mix 16-bit values with the next layer's weights.
+            output = output.to(shift.dtype)
+        return stack.each(output.view(*inputs.shape[:-1], -1))
+
+
+def _by_group(grouped: Grouped, name: str, rows: Tensor, bias: Tensor | None) -> Tensor:
+    matrices = grouped.matrices[name]
+    table = grouped.spread(rows, len(matrices))
+    output = torch.bmm(table.view(len(matrices), -1, rows.shape[2]), matrices.mT).view(*table.shape[:2], -1)
+    output = output.index_select(0, grouped.slots)
+    return output if bias is None else output + bias.unsqueeze(1)
+
+
+def affine(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``[clients, n, in]`` through each client's own ``[out, in]`` weight."""
+    return torch.bmm(rows, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), rows, weight.mT)
+
+
+def embedding(
+    stack: Stack,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """``vmap`` joins the clients' tables, so it pads only the first, and lets a token past the end read the next."""
+    if max_norm is not None or scale_grad_by_freq:
+        raise RuntimeError("it has an embedding with `max_norm` or `scale_grad_by_freq`")
+    if not is_stacked(weight):
+        return F.embedding(input, weight)
+    tokens, tables = stack.rows(input), stack.rows(weight)
+    with outside_vmap():
+        index = tokens.reshape(stack.size, -1, 1).long()
+        vectors = tables.gather(1, index.expand(-1, -1, tables.shape[2]))
+        if padding_idx is not None and vectors.requires_grad:
+            counts = index != padding_idx % tables.shape[1]
+            vectors.register_hook(lambda gradient: gradient * counts)
+        return stack.each(vectors.view(*tokens.shape, -1))
+
+
+def attention(
+    stack: Stack,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """``softmax(Q Kᵀ / √d + mask) V``. As in torch, a query that may see nothing gives zeros."""
+    scores = query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale) @ key.mT
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is None:
+        return dropout(stack, scores.softmax(-1), dropout_p) @ value
+    if attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(scores.dtype)
+    blind = (attn_mask == -math.inf).all(-1, keepdim=True)
+    weights = (scores + attn_mask.masked_fill(blind, 0)).softmax(-1).masked_fill(blind, 0)
+    return dropout(stack, weights, dropout_p) @ value
+
+
+def dropout(stack: Stack, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if not training or p == 0:
+        return input
+    rows = stack.rows(input)
+    with outside_vmap():
+        mask = dropout_mask(stack, rows, p)
+    return input.mul_(stack.each(mask)) if inplace else input * stack.each(mask)
+
+
+def dropout_mask(stack: Stack, rows: Tensor, p: float) -> Tensor:
+    """What dropout multiplies ``rows`` by. Each client's lies in memory as its row does, which may order the draws."""
+    one = torch.ones_like(rows[0], requires_grad=False)
+    if not is_host(rows.device) or not 0 < p < 1:
+        return torch.stack(stack.generators.draw(lambda _: F.dropout(one, p)))
+    masks = one.new_empty_strided(rows.shape, (one.numel(), *one.stride()))
+    for mask, generator in zip(masks.unbind(), stack.generators.host, strict=True):
+        mask.bernoulli_(1 - p, generator=generator)
+    return masks.div_(1 - p)
+
+
+def client_by_client(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The rule that calls a random ``function`` for each client, and leaves the rest of the step batched."""
+
+    def rule(stack: Stack, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.get("training") is False:
+            return function(*args, **kwargs)
+        leaves, structure = tree_flatten((args, kwargs))
+        rows = {i: stack.rows(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and is_stacked(leaf)}
+        in_place = function.__name__.endswith("_") or kwargs.get("inplace")
+        if "generator" in kwargs or (in_place and 0 not in rows):
+            raise RuntimeError(f"it draws random numbers with `{function.__name__}`")
+        if function.__name__ in _ORDERED_BY_MEMORY and not all(own[0].is_contiguous() for own in rows.values()):
+            raise RuntimeError(f"it draws random numbers with `{function.__name__}`, in the shape of a strided tensor")
+
+        def call(row: int) -> Tensor:
+            own, named = structure.unflatten([rows[i][row] if i in rows else leaf for i, leaf in enumerate(leaves)])
+            return function(*own, **named)
+
+        with outside_vmap():
+            results = stack.generators.draw(call)
+            return args[0] if in_place else stack.each(torch.stack(results))
+
+    return rule
+
+
+_ORDERED_BY_MEMORY = ("rand_like", "randn_like", "randint_like", "normal_", "uniform_", "bernoulli_", "bernoulli")
+RANDOM_FUNCTIONS = (
+    *(F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
+    *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like, torch.randint_like),
+    *(torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_),
+)
+
+
+States = tuple[Tensor, ...]
+Cell = Callable[[Tensor, Tensor, States], States]
+"""The next states, from the input's term, the sum that holds the hidden state's term, and the last states."""
+
+
+def _lstm(_: Tensor, gates: Tensor, states: States) -> States:
+    keep, forget, update, show = gates.chunk(4, -1)
+    memory = torch.addcmul(forget.sigmoid() * states[1], keep.sigmoid(), update.contiguous().tanh())
+    return show.sigmoid() * memory.tanh(), memory
+
+
+def _gru(given: Tensor, remembered: Tensor, states: States) -> States:
+    width = states[0].shape[-1]
+    (gates, new), (own_gates, own_new) = given.split(2 * width, -1), remembered.split(2 * width, -1)
+    reset, keep = (gates + own_gates).sigmoid().chunk(2, -1)
+    candidate = torch.addcmul(new, reset, own_new).tanh()
+    return (torch.addcmul(candidate, keep, states[0] - candidate),)
+
+
+CELLS: dict[Any, Cell] = {
+    torch.lstm: _lstm,
+    torch.gru: _gru,
+    torch.rnn_tanh: lambda _, total, states: (total.tanh(),),
+    torch.rnn_relu: lambda _, total, states: (total.relu(),),
+}
+
+
+def recurrent(cell: Cell, stack: Stack, input: Tensor, hx: Any, params: Any, has_biases: Any, *options: Any) -> States:
+    """The arguments and results are those of ``torch.lstm``, which ``nn.LSTM`` calls."""
+    if not isinstance(has_biases, bool):
+        raise RuntimeError("it packs its sequences")
+    layers, p, training, bidirectional, batch_first = options
+    each, directions = 4 if has_biases else 2, 1 + bidirectional
+    if len(params) != each * directions * layers:
+        raise RuntimeError("it has an LSTM with `proj_size`")
+    sequence, weights = stack.rows(input), [stack.rows(param) for param in params]
+    initial = [stack.rows(state) for state in ([hx] if isinstance(hx, Tensor) else hx)]
+    with outside_vmap():
+        sequence, finals = sequence.transpose(1, 2) if batch_first else sequence, []
+        for layer in range(layers):
+            if layer and p and training:
+                sequence = sequence * dropout_mask(stack, sequence, p)
+            outputs = []
+            for i in range(layer * directions, (layer + 1) * directions):
+                states = tuple(state[:, i] for state in initial)
+                output, states = _run(cell, sequence, states, weights[i * each : (i + 1) * each], i % directions == 1)
+                outputs.append(output)
+                finals.append(states)
+            sequence = torch.cat(outputs, -1) if bidirectional else outputs[0]
+        results = sequence.transpose(1, 2) if batch_first else sequence, *(torch.stack(s, 1) for s in zip(*finals))  # noqa: B905
+    return tuple(map(stack.each, results))
+
+
+def _run(
+    cell: Cell, sequence: Tensor, states: States, weights: Sequence[Tensor], reverse: bool
+) -> tuple[Tensor, States]:
+    """One layer in one direction, on ``[clients, time, samples, features]``."""
+    (input_weight, hidden_weight, *biases), shape = weights, sequence.shape[:3]
+    is_gru, read = cell is _gru, list[Tensor]()
+    bias = (biases[0] if is_gru else biases[0] + biases[1]) if biases else None
+    given = base = affine(sequence.flatten(1, 2), input_weight, bias).view(*shape, -1)
+    if is_gru:
+        base = biases[1][:, None, None].to(given.dtype).expand_as(given) if biases else torch.zeros_like(given)
+    matrix, times = hidden_weight.detach().mT.contiguous(), range(shape[1])
+    bases = _HiddenWeight.apply(base, hidden_weight, read, reverse).unbind(1)
+    terms, outputs = given.unbind(1) if is_gru else bases, []
+    for time in reversed(times) if reverse else times:
+        read.append(states[0].detach())
+        states = cell(terms[time], torch.baddbmm(bases[time], states[0], matrix), states)
+        outputs.append(states[0])
+    return torch.stack(outputs[::-1] if reverse else outputs, 1), states
+
+
+class _HiddenWeight(torch.autograd.Function):
+    """Passes on what the hidden state's term is added to, and so gets that term's gradient for all times at once.
+
+    The hidden weight's gradient is then one product with the states that were ``read``, rather than one for each time.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, base: Tensor, weight: Tensor, read: list[Tensor], reverse: bool) -> Tensor:
+        ctx.read, ctx.reverse = read, reverse
+        return base.view_as(base)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.needs_input_grad[1]:
+            return gradient, None, None, None
+        read = torch.stack(ctx.read[::-1] if ctx.reverse else ctx.read, 1).to(gradient.dtype)
+        return gradient, gradient.flatten(1, 2).mT @ read.flatten(1, 2), None, None
+
 
 RULES: dict[Any, Callable[..., Any]] = {
     F.linear: linear,
@@ -64,3 +300,19 @@ class BatchingRules(TorchFunctionMode):
         name = getattr(getattr(func, "__self__", func), "__name__", "")
         if name not in _ASK_FOR_FORM and any(watched.get(id(leaf)) in self._stack.grouped.matrices for leaf in leaves):  # type: ignore[union-attr]
             raise RuntimeError("it uses a linear layer's weight elsewhere too")
+
+
+_NEEDS_FLOAT32 = {
+    *("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", "softmax", "log_softmax"),
+    *("logsumexp", "softplus", "layer_norm", "group_norm", "norm", "cosine_similarity"),
+}
+
+
+class PromoteLosses(TorchFunctionMode):
+    """Runs losses and their like in float32. Autocast would, but ``vmap`` takes them apart before it sees them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _NEEDS_FLOAT32 or name.endswith("_loss"):
+            args = tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
+        return func(*args, **(kwargs or {}))

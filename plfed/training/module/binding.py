@@ -13,16 +13,14 @@ from torchmetrics import Metric, MetricCollection
 
 from plfed.client import ClientModule, check_before_training, context_of, is_lightning_module
 from plfed.core.messages import RoundCounter
-from plfed.core.precision import Precision
+from plfed.core.options import Precision
 from plfed.core.weights import Part, Weights
 from plfed.training.module.hooks import Hooks
 from plfed.training.module.layout import Layout
-from plfed.training.module.modes import Modes
 from plfed.training.module.snapshot import Changes, Snapshot, has_own_code, is_same_glance, label, names_of
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.training.module.storable import decode
-from plfed.training.module.tensors import ModuleTensors
-from plfed.training.module.threads import one_thread
+from plfed.training.module.tensors import Modes, ModuleTensors
 from plfed.utils.devices import recurrent_kernels
 from plfed.utils.internals import BatchNorm, keep_on_rank, load_metric, report_placement, saved_metric
 from plfed.utils.seeding import preserved_rng, seed_globals
@@ -55,7 +53,8 @@ class BoundModule(ModuleTensors):
         self.trainer, self.device = trainer, device
         self.module: ClientModule = trainer.module
         self.context, self.rounds = context_of(self.module), RoundCounter()
-        super().__init__(Layout(self.module, device, precision.dtype, movable, shard), {})
+        dtype = torch.float64 if precision.name == "64-true" else None
+        super().__init__(Layout(self.module, device, dtype, movable, shard), {})
         self.precision = precision.for_weights(self.layout.dtype, self.layout.base.values())
         self.hooks = trainer.hooks = Hooks(self.module, trainer, callbacks)
         self.modes, self.attachments = Modes(self.module, self.layout, self.own), 0
@@ -81,7 +80,9 @@ class BoundModule(ModuleTensors):
             self._check_unchanged()
             self._is_attached = True
             restore.callback(setattr, self, "_is_attached", False)
-            restore.enter_context(one_thread() if self.single_threaded else nullcontext())
+            if self.single_threaded:
+                restore.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(1)
             restore.enter_context(self.borrowed())
             restore.enter_context(self.sharing.attached() if self.sharing else nullcontext())
             self.modes.begin()
@@ -270,7 +271,7 @@ class BoundModule(ModuleTensors):
 
         def run(function: Callable[..., Any], *arguments: Any) -> Any:
             self.context.logged = {}
-            with self.precision.autocast(self.device), self._kernels():
+            with self.autocast(), self._kernels():
                 return function(*arguments)
 
         self.load({} if weights is None else weights.named())
@@ -289,10 +290,15 @@ class BoundModule(ModuleTensors):
         """Seed the generators of torch, NumPy and Python, which dropout, mixup and the like draw from."""
         seed_globals(seed, self.device)
 
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Enter once for each forward pass. Casts are not cached, as the weights change between passes."""
+        dtype = self.precision.autocast_dtype
+        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype, cache_enabled=False)
+
     def training_pass(self, batch_size: int) -> AbstractContextManager[Any]:
         """The context of one training pass."""
         stack = ExitStack()
-        stack.enter_context(self.precision.autocast(self.device))
+        stack.enter_context(self.autocast())
         if batch_size == 1 and self._norms:
             stack.enter_context(self._lone_sample())
         if self._recurrent:

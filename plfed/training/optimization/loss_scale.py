@@ -6,8 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from plfed.core.precision import INITIAL_LOSS_SCALE, SMALLEST_LOSS_SCALE
 from plfed.training.module.binding import BoundModule
+
+INITIAL_LOSS_SCALE = 2.0**16
+SMALLEST_LOSS_SCALE = 2.0**-6
 
 
 class LossScale:
