@@ -39,7 +39,6 @@ from plfed.algorithms.averaging import (
 )
 from plfed.algorithms.cfl import CFL
 from plfed.algorithms.ditto import Ditto
-from plfed.algorithms.fd import FD
 from plfed.algorithms.fedala import FedALA
 from plfed.algorithms.fedamp import FedAMP
 from plfed.algorithms.fedavg import FedAvg
@@ -54,25 +53,15 @@ from plfed.algorithms.fedem import FedEM
 from plfed.algorithms.fedex_lora import FedExLoRA
 from plfed.algorithms.fedfomo import FedFomo
 from plfed.algorithms.fedgh import FedGH
-from plfed.algorithms.fedkd import FedKD
 from plfed.algorithms.fedlc import FedLC
-from plfed.algorithms.fedmrl import FedMRL, PairedClient
 from plfed.algorithms.fedmtl import FedMTL
 from plfed.algorithms.fednova import FedNova
 from plfed.algorithms.fedpac import FedPAC
 from plfed.algorithms.fedper import FedPer, SplitClient
-from plfed.algorithms.fedproto import (
-    FedProto,
-    FedProtoClient,
-    FedProtoServer,
-    alignment,
-    no_prototypes,
-    update_prototypes,
-)
+from plfed.algorithms.fedproto import FD, FedProto, FedTGP, alignment, no_prototypes, update_prototypes
 from plfed.algorithms.fedprox import FedProx
 from plfed.algorithms.fedrep import FedRep
 from plfed.algorithms.fedrod import FedRoD
-from plfed.algorithms.fedtgp import FedTGP
 from plfed.algorithms.fenda import FENDA
 from plfed.algorithms.flexlora import FlexLoRA
 from plfed.algorithms.fml import FML
@@ -86,6 +75,7 @@ from plfed.algorithms.linear_fedrep import LinearFedRep
 from plfed.algorithms.local import Local, LocalClient
 from plfed.algorithms.moon import MOON
 from plfed.algorithms.mrmtl import MRMTL
+from plfed.algorithms.paired import FedKD, FedMRL
 from plfed.algorithms.per_fedavg import PerFedAvg
 from plfed.algorithms.pfedhn import PFedHN
 from plfed.algorithms.pfedmac import PFedMac
@@ -144,8 +134,6 @@ __all__ = [
     "FedPAC",
     "FedPer",
     "FedProto",
-    "FedProtoClient",
-    "FedProtoServer",
     "FedProx",
     "FedRep",
     "FedRoD",
@@ -169,7 +157,6 @@ __all__ = [
     "PFedMac",
     "PFedMe",
     "PFedMeClient",
-    "PairedClient",
     "Part",
     "PartLike",
     "PerFedAvg",

@@ -58,9 +58,8 @@ class CFLServer(Aggregator):
                 groups += [[row for row, own in zip(rows, sides, strict=True) if own == side] for side in (0, 1)]
             else:
                 groups.append(rows)
-        server.state["models"] = stack_models(
-            [average([trained[row] for row in rows], [1] * len(rows)) for rows in groups]
-        )
+        means = [average([trained[row] for row in rows], [1] * len(rows)) for rows in groups]
+        server.state["models"] = stack_models(means)
         cluster_of = {uploads.clients[row]: j for j, rows in enumerate(groups) for row in rows}
         server.state["clusters"] = [cluster_of[client] for client in range(server.num_clients)]
         server.log("clusters", len(groups))

@@ -53,9 +53,8 @@ class FedALAClient(ClientCallback):
             for row, loss in enumerate(batch.outputs["loss"], rows.start):
                 if active[row] and batch.index + 1 == lengths[row]:
                     losses[row].append(loss)
-                    settled = (
-                        len(losses[row]) > WINDOW and torch.stack(losses[row][-WINDOW:]).std(correction=0) < SETTLED
-                    )
+                    last = losses[row][-WINDOW:]
+                    settled = len(losses[row]) > WINDOW and torch.stack(last).std(correction=0) < SETTLED
                     active[row] = len(losses[row]) < passes[row] and not settled
                     moving[row] *= active[row]
             if not any(active):

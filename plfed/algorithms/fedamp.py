@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from plfed.algorithms.api import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import without_buffers
 from plfed.algorithms.local import LocalClient
 from plfed.utils.checks import check_positive, check_range
@@ -28,10 +28,8 @@ class FedAMPClient(LocalClient):
         self.alpha, self.sigma = check_positive("alpha", alpha), check_positive("sigma", sigma)
 
     def train(self, cohort: Cohort, v: Weights, u: Tensor, work: Work) -> Weights:
-        def pull(vk: Weights, batch: Batch) -> Tensor:
-            return self.lam / self.alpha * (vk.params - u[batch.rows])
-
-        return cohort.fit(v, cohort.batches(work), correction=pull)
+        pull = self.lam / self.alpha
+        return cohort.fit(v, cohort.batches(work), correction=lambda vk, batch: pull * (vk.params - u[batch.rows]))
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         return {"own": without_buffers(self.train(cohort, cohort.state["model"], message["mixture"], self.work))}

@@ -37,6 +37,8 @@ class FedAvgFT(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
+    _client, _shared = FineTuningClient, "all"
+
     def __init__(
         self,
         epochs: Amount | None = None,
@@ -46,5 +48,5 @@ class FedAvgFT(Algorithm):
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:
-        client = FineTuningClient(Work.of(epochs, steps), finetune_epochs, finetune_part)
-        super().__init__(client, Averaging("all", reducer, server_optimizer))
+        client = self._client(Work.of(epochs, steps), finetune_epochs, finetune_part)
+        super().__init__(client, Averaging(self._shared, reducer, server_optimizer))

@@ -1,11 +1,7 @@
 """FedBABU: train the body under a fixed head, then fine-tune."""
 
-from typing import Literal
-
-from plfed.algorithms.api import Algorithm, Amount, Cohort, State, Weights, Work, lora_layers
-from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.fedavg_ft import FineTuningClient
-from plfed.algorithms.reducers import Reducer
+from plfed.algorithms.api import Cohort, State, Weights, lora_layers
+from plfed.algorithms.fedavg_ft import FedAvgFT, FineTuningClient
 
 
 class FedBABUClient(FineTuningClient):
@@ -25,7 +21,7 @@ class FedBABUClient(FineTuningClient):
         return {"model": w.select("body")}
 
 
-class FedBABU(Algorithm):
+class FedBABU(FedAvgFT):
     """Clients train and share the body alone. The head keeps its initial value until each client fine-tunes.
 
     Oh et al., "FedBABU: Towards Enhanced Representation for Federated Image Classification", 2022.
@@ -39,14 +35,4 @@ class FedBABU(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
-    def __init__(
-        self,
-        epochs: Amount | None = None,
-        steps: Amount | None = None,
-        finetune_epochs: int = 10,
-        finetune_part: Literal["head", "body", "all"] = "head",
-        reducer: Reducer | None = None,
-        server_optimizer: ServerOptimizer | None = None,
-    ) -> None:
-        client = FedBABUClient(Work.of(epochs, steps), finetune_epochs, finetune_part)
-        super().__init__(client, Averaging("body", reducer, server_optimizer))
+    _client, _shared = FedBABUClient, "body"

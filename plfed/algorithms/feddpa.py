@@ -14,12 +14,8 @@ def personal_adapter(whole: Part) -> Part:
     layers, head = lora_layers(whole), whole.resolve("head").names
     personal = {layer.adapter for layer in layers if layer.b in head}
     factors = {name for layer in layers if layer.adapter in personal for name in (layer.a, layer.b)}
-    if (
-        not factors
-        or not factors <= head
-        or len(factors) == 2 * len(layers)
-        or not all(layer.plain for layer in layers)
-    ):
+    one_of_two = factors and factors <= head and len(factors) != 2 * len(layers)
+    if not (one_of_two and all(layer.plain for layer in layers)):
         raise ValueError(
             "FedDPA needs two plain LoRA adapters, of which one is in the head. Set the model's `lora_rank`, and its "
             "`personal` to adapter."

@@ -44,6 +44,5 @@ class FedLC(Algorithm):
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:
-        super().__init__(
-            FedLCClient(Work.of(epochs, steps), tau, absent_count), Averaging("all", reducer, server_optimizer)
-        )
+        client = FedLCClient(Work.of(epochs, steps), tau, absent_count)
+        super().__init__(client, Averaging("all", reducer, server_optimizer))

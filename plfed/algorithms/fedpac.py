@@ -48,13 +48,8 @@ class FedPACClient(ClientCallback):
             own = w[batch.rows]
             own.load(own.select("head") - self.head_lr * cohort.grad(own, batch, "head"))
         cohort.fit(w, cohort.batches(self.work), "body", loss=alignment(message, self.lam))
-        statistics = {
-            "variance": variance,
-            "moments": moments,
-            "sums": counts * cohort.class_means(w),
-            "counts": counts,
-        }
-        return {"model": w.select("body"), "head": w.select("head"), **statistics}
+        statistics = {"variance": variance, "moments": moments, "sums": counts * cohort.class_means(w)}
+        return {"model": w.select("body"), "head": w.select("head"), **statistics, "counts": counts}
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
         return cohort.model(message["model"], message["head"])

@@ -34,7 +34,8 @@ class FedPer(Algorithm):
         server_optimizer: Applies the combined update with a torch optimizer.
     """
 
-    alike = ("body",)
+    alike: tuple[str, ...] | None = ("body",)
+    _client, _shared, _private = SplitClient, "body", "head"
 
     def __init__(
         self,
@@ -43,4 +44,5 @@ class FedPer(Algorithm):
         reducer: Reducer | None = None,
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:
-        super().__init__(SplitClient(Work.of(epochs, steps), "head"), Averaging("body", reducer, server_optimizer))
+        client = self._client(Work.of(epochs, steps), self._private)
+        super().__init__(client, Averaging(self._shared, reducer, server_optimizer))

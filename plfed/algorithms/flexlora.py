@@ -4,19 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.algorithms.api import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Cohort,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-    lora_layers,
-)
-from plfed.algorithms.averaging import FedAvgClient
+from plfed.algorithms.api import Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work, lora_layers
+from plfed.algorithms.averaging import Averaging, FedAvgClient
 
 
 def factors(w: Weights) -> list[tuple[Tensor, Tensor, float]]:
@@ -53,8 +42,10 @@ class FlexLoRAClient(FedAvgClient):
         return self.personalize(cohort, message)
 
 
-class FlexLoRAServer(Aggregator):
-    weighting, stacked, sparse = "samples", ("factors",), ("factors",)
+class FlexLoRAServer(Averaging):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stacked = self.sparse = ("factors",)
 
     def initial_state(self, server: Server) -> State:
         whole, layers = server.initial.part, lora_layers(server.initial.part)
@@ -76,7 +67,8 @@ class FlexLoRAServer(Aggregator):
         pairs = ((a.flatten(0, 1), (p * b).flatten(0, 1)) for a, b in zip(pieces[::2], pieces[1::2], strict=True))
         found = [rows for a, b in pairs for rows in leading_directions(a, b, server.state["rank"])]
         server.state["factors"] = torch.cat(found, 1)
-        server.state |= {"model": uploads.mean("model")} if server.state["model"].part.size else {}
+        if server.state["model"].part.size:
+            super().aggregate(server, uploads)
 
 
 class FlexLoRA(Algorithm):

@@ -5,19 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plfed.algorithms.api import (
-    Algorithm,
-    Amount,
-    ClientCallback,
-    Cohort,
-    Evaluation,
-    Objective,
-    Server,
-    State,
-    Weights,
-    Work,
-)
+from plfed.algorithms.api import Algorithm, Amount, Cohort, Evaluation, Objective, Server, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer, shared_part
+from plfed.algorithms.local import LocalClient
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_range
 
@@ -41,7 +31,7 @@ def both_logits(module: Any, data: Any) -> Tensor:
     return torch.stack([module.head(inputs), module.body(inputs)])
 
 
-class FMLClient(ClientCallback):
+class FMLClient(LocalClient):
     needs = ("classes",)
 
     def __init__(self, work: Work, alpha: float, beta: float) -> None:

@@ -76,9 +76,6 @@ class KNNPerClient(FedAvgClient):
             rules.append(self.rule(store, self.choose_lam(rest, held)))
         return RuledWeights(cohort.model(w), rules)
 
-    def adapt(self, cohort: Cohort, message: State, work: Work | None) -> Weights:
-        return self.personalize(cohort, message)
-
 
 class KNNPer(Algorithm):
     """Training is FedAvg. A client stores the features z_i and labels y_i of its training data, and predicts::

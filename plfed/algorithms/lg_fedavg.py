@@ -1,12 +1,9 @@
 """LG-FedAvg: a private body and a shared head."""
 
-from plfed.algorithms.api import Algorithm, Amount, Work
-from plfed.algorithms.averaging import Averaging, ServerOptimizer
-from plfed.algorithms.fedper import SplitClient
-from plfed.algorithms.reducers import Reducer
+from plfed.algorithms.fedper import FedPer
 
 
-class LGFedAvg(Algorithm):
+class LGFedAvg(FedPer):
     """FedPer with the roles swapped: the lower layers stay with each client, and the server averages the head.
 
     Liang et al., "Think Locally, Act Globally", 2020. It starts from the initial weights, as the FedRep paper runs it,
@@ -20,12 +17,4 @@ class LGFedAvg(Algorithm):
     """
 
     alike = ("head",)
-
-    def __init__(
-        self,
-        epochs: Amount | None = None,
-        steps: Amount | None = None,
-        reducer: Reducer | None = None,
-        server_optimizer: ServerOptimizer | None = None,
-    ) -> None:
-        super().__init__(SplitClient(Work.of(epochs, steps), "body"), Averaging("head", reducer, server_optimizer))
+    _shared, _private = "head", "body"

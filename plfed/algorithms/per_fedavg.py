@@ -1,7 +1,5 @@
 """Per-FedAvg: a global model that is one gradient step from each client's."""
 
-from collections.abc import Collection
-
 from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.reducers import Mean, Reducer
@@ -10,7 +8,7 @@ from plfed.utils.checks import check_positive, check_range
 
 class PerFedAvgClient(ClientCallback):
     plain_steps = True
-    privacy_levels: Collection[str] = ("client", "sample")
+    privacy_levels: tuple[str, ...] = ("client", "sample")
 
     def __init__(self, work: Work, inner_lr: float, hessian_free: bool, delta: float) -> None:
         self.work, self.hessian_free = work, hessian_free

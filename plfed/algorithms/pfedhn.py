@@ -60,9 +60,8 @@ class PFedHNServer(Aggregator):
         """The last layer starts with zero weights and the model as its bias, so everyone starts from the model."""
         initial, random = server.initial.params, server.random("hypernetwork")
         widths = [self.embedding_size or 1 + server.num_clients // 4, *self.hidden]
-        server.check_memory(
-            3 * (widths[-1] + 1) * initial.nbytes, "Narrow the last of `hidden`, or use a smaller model"
-        )
+        needed = 3 * (widths[-1] + 1) * initial.nbytes
+        server.check_memory(needed, "Narrow the last of `hidden`, or use a smaller model")
         network = []
         for inputs, outputs in pairwise(widths):
             weight = random.standard_normal((outputs, inputs)) * (2 / inputs) ** 0.5

@@ -17,22 +17,15 @@ class PFedMacClient(PFedMeClient):
     privacy_levels = ("client", "sample")
 
     def __init__(
-        self,
-        work: Work,
-        lam: float,
-        inner_steps: int,
-        inner_lr: float,
-        ridge: float,
-        l1: float,
-        outer_rate: float | None = None,
+        self, work: Work, lam: float, inner_steps: int, inner_lr: float, ridge: float, l1: float, rho: float | None
     ) -> None:
         super().__init__(work, lam, inner_steps, inner_lr, "inner")
         self.ridge, self.l1 = check_range("ridge", ridge), check_range("l1", l1)
         check_inner_step(inner_lr, "ridge", ridge)
-        self.outer_rate = None if outer_rate is None else check_range("outer_rate", outer_rate, 0, 1, "(]")
+        self.rho = None if rho is None else check_range("outer_rate", rho, 0, 1, "(]")
 
     def outer_share(self, cohort: Cohort) -> Tensor | float:
-        return super().outer_share(cohort) if self.outer_rate is None else self.outer_rate
+        return super().outer_share(cohort) if self.rho is None else self.rho
 
     def inner_step(self, v: Weights, w: Weights, gradient: Tensor) -> None:
         v -= self.inner_lr * (gradient - self.lam * w.params + self.ridge * v.params)
@@ -43,8 +36,8 @@ class PFedMacClient(PFedMeClient):
 class EdgeAveraging(Averaging):
     """Averages at each edge for some rounds, then over the edges. Each edge serves a block of consecutive clients."""
 
-    def __init__(self, edges: int, edge_rounds: int, edge_lr: float, **cloud: Any) -> None:
-        super().__init__(**cloud)
+    def __init__(self, edges: int, edge_rounds: int, edge_lr: float, *cloud: Any) -> None:
+        super().__init__(*cloud)
         self.edges, self.edge_rounds = check_count("edges", edges), check_count("edge_rounds", edge_rounds)
         self.edge_lr = check_positive("edge_lr", edge_lr)
 
@@ -119,15 +112,10 @@ class PFedMac(Algorithm):
     ) -> None:
         if ridge is None:
             ridge = 0.0 if outer_rate is None else lam
-        client = PFedMacClient(
-            Work.of(epochs, steps, Work(steps=20)), lam, inner_steps, inner_lr, ridge, l1, outer_rate
-        )
-        cloud: dict[str, Any] = {
-            "reducer": reducer or Mean("uniform"),
-            "server_optimizer": server_optimizer,
-            "server_lr": server_lr,
-        }
+        work = Work.of(epochs, steps, Work(steps=20))
+        client = PFedMacClient(work, lam, inner_steps, inner_lr, ridge, l1, outer_rate)
+        cloud = "all", reducer or Mean("uniform"), server_optimizer, server_lr
         if edges is None and (edge_rounds, edge_lr) != (1, 1):
             raise ValueError("`edge_rounds` and `edge_lr` apply to the three-level form. Set `edges` too.")
-        server = Averaging(**cloud) if edges is None else EdgeAveraging(edges, edge_rounds, edge_lr, **cloud)
+        server = Averaging(*cloud) if edges is None else EdgeAveraging(edges, edge_rounds, edge_lr, *cloud)
         super().__init__(client, server)

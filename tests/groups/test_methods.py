@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from plfed import algorithms as a
-from plfed.algorithms.fedkd import truncated
-from plfed.algorithms.fedtgp import widest_gap
+from plfed.algorithms.fedproto import widest_gap
+from plfed.algorithms.paired import truncated
 from plfed.compression import TopK
 from plfed.core.weights import Part, Slot, Weights
 from plfed.privacy import ClientPrivacy
