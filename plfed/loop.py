@@ -15,9 +15,8 @@ from plfed.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBa
 from plfed.cluster.interruption import Interrupted, StopRequest
 from plfed.core.messages import DivergenceError
 from plfed.data import FederatedDataModule
-from plfed.runs.results import mean_of_last_rounds
-from plfed.runs.run import Run
-from plfed.runs.saving import Saver
+from plfed.runs.checkpoint import Saver
+from plfed.runs.run import Run, mean_of_last_rounds
 from plfed.scoring.scoring import Scores, score
 
 if TYPE_CHECKING:

@@ -29,8 +29,7 @@ from plfed.metrics import directions
 from plfed.models.split import as_client_module
 from plfed.privacy import Privacy
 from plfed.runs.checkpoint import Checkpoint, find_checkpoint
-from plfed.runs.folder import RunFolder
-from plfed.runs.locking import lock_run_dir, private_folder
+from plfed.runs.folder import RunFolder, lock_run_dir, private_folder
 from plfed.runs.run import Run, require_split
 from plfed.scoring import accumulation
 from plfed.scoring.adaptation import prepare_new_clients

@@ -26,7 +26,7 @@ from plfed.data.overview import show_partition
 from plfed.export import export_adapters, export_models, load_export, write_predictions
 from plfed.export.manifest import MANIFEST
 from plfed.export.rows import write_rows
-from plfed.runs.locking import locked
+from plfed.runs.folder import locked
 from plfed.sites import joining, messages, roster, serving, terms
 from plfed.study.holdings import write_class_counts
 from plfed.trainer import FederatedTrainer

@@ -1,31 +1,41 @@
-"""The files of a run's folder that people read."""
+"""A run's folder: the files in it that people read, and which one ``fit`` takes, so that no run is overwritten."""
 
+import hashlib
 import json
 import logging
 import math
+import shutil
+import sys
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from plfed.cluster.environment import job_names, was_restarted
+from plfed.cluster.ranks import Ranks
+from plfed.runs.checkpoint import Checkpoint, find_checkpoint, list_checkpoints
 from plfed.runs.csv_files import columns_of, csv_text, parse_csv
+from plfed.site.store import remove_abandoned_spills
 from plfed.utils.atomic import naming, replace_file
+from plfed.utils.locks import file_lock
 
-FORMAT_VERSION = 2
-RUN_FILES = ("config.yaml", "metrics.csv", "clients.csv", "summary.json", "checkpoints")
-RUNS = Path("runs")
+RUNS, LOCK, JOB = Path("runs"), ".lock", ".job"
 _RESULTS = ("clients.csv", "summary.json")
 _TESTED_ON = "test_fingerprint"
 PYTHON_NOTE = "# This run was started from Python. These are its settings; run that program to repeat it.\n"
 
 Rows = Iterable[Mapping[str, Any]]
 
+_unnamed_runs = count()
+
 
 def is_run_folder(path: Path) -> bool:
-    return any((path / name).exists() for name in RUN_FILES[1:])
+    return any((path / name).exists() for name in ("metrics.csv", "checkpoints", *_RESULTS))
 
 
 def new_run_folder(label: str) -> Path:
@@ -44,13 +54,9 @@ class RunFolder:
     """Rank 0 alone calls the methods that write."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.checkpoints = path, path / "checkpoints"
         self._columns: list[str] = []
         self._metrics_behind = False
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
 
     def check_vacant(self, restarting: bool) -> None:
         """Refuse a folder with another run in it. With ``restarting``, one that never finished may be started again."""
@@ -67,8 +73,10 @@ class RunFolder:
         for name in _RESULTS:
             (self.path / name).unlink(missing_ok=True)
 
-    def start(self, config: str, history: Sequence[Mapping[str, Any]], goes_on: bool = True) -> None:
+    def start(self, config: str, history: Sequence[Mapping[str, Any]], goes_on: bool) -> None:
         """Write the config, and the rounds up to the checkpoint, so that none is listed twice."""
+        if goes_on:
+            self._retire_results()
         for leftover in self.path.glob(".*.*.*.partial"):
             leftover.unlink(missing_ok=True)
         self._write_config(config, len(history), goes_on)
@@ -91,11 +99,11 @@ class RunFolder:
                 replace_file(next(name for name in names if not name.exists()), found)
         replace_file(path, config)
 
-    def retire_results(self) -> None:
+    def _retire_results(self) -> None:
         """Move the final scores to ``scores/round-N/``, as the run is about to go on past them."""
         if summary := self._summary():
             (other := self._of_round(summary["round"]).path).mkdir(parents=True, exist_ok=True)
-            for name in ("clients.csv", "summary.json"):
+            for name in _RESULTS:
                 with suppress(FileNotFoundError):
                     (self.path / name).replace(other / name)
 
@@ -181,8 +189,98 @@ def _on_top_of(earlier: Iterator[dict[str, str]], clients: Rows) -> Iterator[dic
     for row in clients:
         while row["client"] not in passed and (old := next(earlier, None)) is not None:
             passed[old.get("client", "")] = old
-        yield _numbers(passed.pop(row["client"], {})) | dict(row)
+        cells = passed.pop(row["client"], {})
+        yield {name: float(cell) if "/" in name else cell for name, cell in cells.items()} | dict(row)
 
 
-def _numbers(row: Mapping[str, str]) -> dict[str, Any]:
-    return {name: float(value) if "/" in name else value for name, value in row.items()}
+@contextmanager
+def lock_run_dir(
+    run_dir: Path | None, ckpt_path: str | Path | None, label: str, ranks: Ranks
+) -> Iterator[tuple[RunFolder, Checkpoint | None]]:
+    """Hold a run's folder against other jobs. A restarted job gets the folder it had, and its last checkpoint."""
+    reports = ranks.gather((job_names(), was_restarted()))
+    names, restarted = {name for own, _ in reports for name in own}, any(again for _, again in reports)
+    with ExitStack() as held:
+
+        def take() -> tuple[Path, set[str], bool]:
+            path, marks = run_dir, names
+            if path is None:
+                command = hashlib.sha256(repr((sys.argv, next(_unnamed_runs))).encode()).hexdigest()[:16]
+                marks = {f"{name} {command}" for name in names}
+                marked = (own for own in sorted(RUNS.glob("*"), reverse=True) if _is_marked(own, marks))
+                path = next(marked, None) if restarted else None
+            if path is None:
+                held.callback(_remove_if_unused, path := new_run_folder(label))
+            held.enter_context(locked(path))
+            return path, marks | names, restarted and _is_marked(path, marks)
+
+        path, marks, own = ranks.on_first(take)
+        folder = RunFolder(path)
+        if own:
+            checkpoint = find_checkpoint("last", path, ranks)
+            if checkpoint is None and ckpt_path:
+                checkpoint = find_checkpoint(ckpt_path, path, ranks)
+        else:
+            checkpoint = _checkpoint_to_continue(ckpt_path, folder, ranks)
+        if marks:
+            ranks.on_first(lambda: replace_file(path / JOB, "".join(f"{mark}\n" for mark in sorted(marks))))
+        ranks.on_first(lambda: remove_abandoned_spills(path))
+        yield folder, checkpoint
+
+
+def private_folder(run_dir: Path | None) -> Path:
+    """What stands in for ``run_dir`` in a process that only repeats another's work. It is removed at exit."""
+    root = Path(_scratch().name)
+    if run_dir is None:
+        return Path(tempfile.mkdtemp(dir=root))
+    return run_dir if root in run_dir.parents else root / hashlib.sha256(bytes(run_dir.resolve())).hexdigest()[:16]
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="plfed-")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The system releases the lock if its holder dies. Its file stays, or two jobs could each lock their own."""
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"{path} is not a folder. Choose another `run_dir`.")
+    with ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            free = stack.enter_context(file_lock(path / LOCK, wait=False))
+        except OSError as error:
+            raise type(error)(f"Cannot write in {path}: {error.strerror}. Choose another `run_dir`.") from error
+        if not free:
+            raise FileExistsError(f"Another job is using {path}. Stop it, or choose another `run_dir`.")
+        yield
+
+
+def _remove_if_unused(path: Path) -> None:
+    if {entry.name for entry in path.glob("*")} <= {LOCK, JOB}:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_marked(path: Path, marks: set[str]) -> bool:
+    with suppress(OSError):
+        return not marks.isdisjoint((path / JOB).read_text(encoding="utf-8", errors="replace").splitlines())
+    return False
+
+
+def _checkpoint_to_continue(ckpt_path: str | Path | None, folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
+    checkpoint = None if ckpt_path is None else find_checkpoint(ckpt_path, folder.path, ranks)
+    if checkpoint is None or checkpoint.path.resolve().parent != folder.checkpoints.resolve():
+        if checkpoint is not None and ranks.on_first(lambda: bool(list_checkpoints(folder.checkpoints))):
+            raise FileExistsError(
+                f"{folder.path} holds a run already. Resume it from `last`, or choose another `run_dir`."
+            )
+        ranks.on_first(lambda: folder.check_vacant(restarting=ckpt_path == "last"))
+    elif ckpt_path != "last":
+        newest = find_checkpoint("last", folder.path, ranks)
+        if newest is not None and newest.path.name != checkpoint.path.name:
+            raise FileExistsError(
+                f"Continuing from {checkpoint.path} would overwrite the later rounds of its run. Give its path with "
+                "another `run_dir`, or resume from `last`."
+            )
+    return checkpoint

@@ -1,12 +1,17 @@
-"""A run that is open: its simulation, its folder and how far it has come."""
+"""A run that is open: its simulation, its folder, how far it has come, and its results."""
 
+import platform
+import statistics
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import lightning
+import torch
 import yaml
 
+from plfed import __version__
 from plfed.backends.group import GroupSimulation, is_group
 from plfed.backends.simulation import Simulation
 from plfed.client import ClientModule
@@ -14,18 +19,19 @@ from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
 from plfed.core.options import Options
 from plfed.data import FederatedDataModule
+from plfed.data.clients import outside_sites
 from plfed.data.leaks import report_leaks
-from plfed.runs.checkpoint import Checkpoint, Progress
+from plfed.data.samples.fingerprint import fingerprint
+from plfed.runs.checkpoint import FORMAT_VERSION, Checkpoint, Progress, Saver
 from plfed.runs.folder import PYTHON_NOTE, RunFolder
 from plfed.runs.identity import check_same_run, identify
 from plfed.runs.migration import Migration, migrate_server
-from plfed.runs.results import client_rows, mean_of_last_rounds, summarize
-from plfed.runs.saving import Saver
 from plfed.scoring.client_models import ClientModels
 from plfed.scoring.output_formats import check_default_loss
 from plfed.scoring.scoring import Scores, score
 from plfed.site.preparation import adopt_state, build_model, prepare_data
 from plfed.utils.configured import describe
+from plfed.utils.devices import determinism
 
 
 @dataclass
@@ -86,7 +92,7 @@ class Run:
                 check_default_loss(own)
             return cls(simulation, folder, migration=migration)
         changes = check_same_run(checkpoint.identity, simulation, training)
-        progress = checkpoint.progress
+        progress = checkpoint.progress()
         simulation.load_state_dict(checkpoint.simulation_state(ranks), progress.history)
         for channel in simulation.channels if changes else ():
             channel.branch(changes)
@@ -100,7 +106,8 @@ class Run:
         model = old.module if model is old.model.module else model
         if model is old.module and data is old.data:
             return self
-        self.keep_settings(model, data)
+        self.migration.attributes(model)
+        self.migration.attributes(data)
         if data is not old.data and type(data) is type(old.data):
             data.read_as_stored(old.data.state_dict())
         data.keep_text(model.reads_text)
@@ -111,11 +118,6 @@ class Run:
         check_same_run(identify(old), new, training=False)
         new.load_state_dict(old.state_dict(), self.progress.history)
         return Run(new, self.folder, self.progress)
-
-    def keep_settings(self, model: ClientModule, data: FederatedDataModule) -> None:
-        """Give other instances of the model and the data any former defaults that this run keeps."""
-        self.migration.attributes(model)
-        self.migration.attributes(data)
 
     def models(self, client: str | None = None, new: bool = False) -> ClientModels:
         """The trained clients' models; or the adapted clients', if ``new`` or if only they include ``client``."""
@@ -132,15 +134,9 @@ class Run:
         config = config and self.migration.config_text(config)
         saver = Saver(folder.checkpoints, self.simulation, identity, self.checkpoint)
         settings = identity["fixed"] | identity["advisory"]
-
-        def begin() -> None:
-            if goes_on:
-                folder.retire_results()
-            text = config or PYTHON_NOTE + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-            folder.start(text, self.progress.scored, goes_on)
-            saver.prepare_folder()
-
-        self.simulation.ranks.on_first(begin)
+        text = config or PYTHON_NOTE + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        self.simulation.ranks.on_first(lambda: folder.start(text, self.progress.scored, goes_on))
+        self.simulation.ranks.on_first(saver.prepare_folder)
         return saver
 
     def score(self, split: str, last_rounds: int) -> dict[str, float]:
@@ -165,7 +161,7 @@ class Run:
 
     def results(self, scores: Scores) -> tuple[dict[str, Any], Iterable[dict[str, Any]]]:
         """The summary, and the clients' rows."""
-        return summarize(self.simulation, self.progress, scores), client_rows(self.simulation, self.progress, scores)
+        return _summary(self.simulation, self.progress, scores), _client_rows(self.simulation, self.progress, scores)
 
 
 def require_split(simulation: Simulation, split: str) -> None:
@@ -184,3 +180,69 @@ def prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, ra
         if model is not None and not is_group(model, data):
             ranks.on_first(model.prepare_data)
             ranks.on_each(lambda: build_model(model, data, seed))
+
+
+def mean_of_last_rounds(history: Sequence[Mapping[str, Any]], rounds: int) -> dict[str, float]:
+    """The ``test_last`` scores: absent unless each of the last ``rounds`` was tested."""
+    rows = history[-rounds:] if rounds else []
+    names = [
+        name for name in (rows[-1] if rows else ()) if name.startswith("test/") and all(name in row for row in rows)
+    ]
+    return {f"test_last/{name.removeprefix('test/')}": statistics.fmean(row[name] for row in rows) for name in names}
+
+
+def _summary(simulation: Simulation, progress: Progress, scores: Scores) -> dict[str, Any]:
+    totals = {name: sum(row[name] for row in progress.history) for name in ("seconds", "bytes_up", "bytes_down")}
+    choices = [own.runtime.selector.choice for own in simulation.each]
+    tested = any(name.startswith("test/") for name in scores.overall)
+    return {
+        "format_version": FORMAT_VERSION,
+        "algorithm": type(simulation.algorithm).__name__,
+        "round": simulation.round,
+        **scores.overall,
+        **totals,
+        **{name: value for channel in simulation.channels for name, value in channel.summary().items()},
+        "clients": len(simulation.ids),
+        "seed": simulation.options.seed,
+        "fingerprint": simulation.data.fingerprint,
+        **({"test_fingerprint": fingerprint(simulation.clients.test)} if tested else {}),
+        "world_size": simulation.ranks.world.size,
+        "device": simulation.ranks.device.type,
+        "precision": simulation.model.precision.name,
+        "deterministic": determinism(),
+        "executor": ", ".join(dict.fromkeys(choice.executor.name for choice in choices)),
+        "executor_reason": "; ".join(dict.fromkeys(choice.reason for choice in choices)),
+        "plfed_version": __version__,
+        "torch_version": str(torch.__version__),
+        "lightning_version": lightning.__version__,
+        "python_version": platform.python_version(),
+    }
+
+
+def _client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> "ClientRows":
+    columns: dict[str, Sequence[Any]] = {"client": simulation.ids, "train_samples": simulation.sizes}
+    if names := simulation.member_names():
+        columns["member"] = [names[client] for client in simulation.ids]
+    columns |= simulation.algorithm.aggregator.describe_clients(simulation.server)
+    for channel in simulation.channels:
+        columns |= channel.describe_clients()
+    if simulation.site.attackers is not None:
+        columns["corrupt"] = [int(client in simulation.site.attackers.clients) for client in range(len(simulation.ids))]
+    if progress.skipped:
+        columns["skipped_rounds"] = [" ".join(map(str, progress.skipped.get(client, ()))) for client in simulation.ids]
+    if outside := outside_sites(simulation.clients):
+        added: dict[str, Any] = {"client": outside, "train_samples": [0] * len(outside)}
+        columns = {name: [*own, *added.get(name, [""] * len(outside))] for name, own in columns.items()}
+    return ClientRows(columns, scores)
+
+
+@dataclass
+class ClientRows:
+    """The rows of ``clients.csv``. They are made anew whenever they are read, as there may be millions."""
+
+    columns: Mapping[str, Sequence[Any]]
+    scores: Scores
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        rows = (dict(zip(self.columns, values, strict=True)) for values in zip(*self.columns.values(), strict=True))
+        return map(dict.__or__, rows, self.scores.rows(len(self.columns["client"])))

@@ -14,7 +14,7 @@ from plfed import DivergenceError, FederatedDataModule, algorithms
 from plfed.algorithms import Ditto
 from plfed.cluster import interruption
 from plfed.data.io.cache import cached
-from plfed.runs import saving
+from plfed.runs import checkpoint
 from tests.runs.federation import Acting, After, Net, federation, fit, outcome, trainer
 
 CASES = {
@@ -104,7 +104,7 @@ def failing(where):
 
 def killed_while_saving(devices, step):
     """Dies with SIGKILL in the save of round 3, as it comes to ``step``."""
-    original = getattr(saving.Saver, step)
+    original = getattr(checkpoint.Saver, step)
 
     def dying(self, *arguments):
         if self._simulation.round == 3:
@@ -112,7 +112,7 @@ def killed_while_saving(devices, step):
         return original(self, *arguments)
 
     if rank() == (devices - 1 if step == "_put" else 0):
-        setattr(saving.Saver, step, dying)
+        setattr(checkpoint.Saver, step, dying)
     ditto(6, options={"devices": devices, "checkpoint_every_n_rounds": 1})
 
 

@@ -13,7 +13,7 @@ import torch
 
 from plfed.algorithms import Ditto
 from plfed.cli.configs import shipped_configs
-from plfed.runs import locking
+from plfed.runs import folder
 from tests.cluster import jobs
 from tests.cluster.forks import Job
 from tests.runs.federation import assert_same, checkpoints, contents, fit, rounds, summary, trainer
@@ -36,7 +36,7 @@ def enter(monkeypatch):
     """Sets variables, and forgets what a new process would not know."""
 
     def enter(environment):
-        monkeypatch.setattr(locking, "_unnamed_runs", itertools.count())
+        monkeypatch.setattr(folder, "_unnamed_runs", itertools.count())
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from plfed.algorithms import Ditto
-from plfed.runs import saving
+from plfed.runs import checkpoint
 from tests.runs.federation import After, Net, assert_same, checkpoints, contents, federation, fit, outcome, trainer
 
 FOLDER = Path("run/checkpoints")
@@ -83,14 +83,14 @@ def test_a_missing_checkpoint_is_an_error(ckpt_path):
 @pytest.mark.parametrize("name", ["clients", "server", "manifest"])
 def test_a_failed_write_leaves_the_last_good_checkpoint(monkeypatch, code, name):
     saved(2)
-    before, write = contents(FOLDER), saving.write_synced
+    before, write = contents(FOLDER), checkpoint.write_synced
 
     def failing(path, data):
         write(path, data[:100] if path.name.startswith(name) else data)
         if path.name.startswith(name):
             raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(saving, "write_synced", failing)
+    monkeypatch.setattr(checkpoint, "write_synced", failing)
     with pytest.raises(OSError, match=f"Could not save round 3 .*{os.strerror(code)}"):
         saved(4, "run", "last")
     assert contents(FOLDER) == before and load().current_round == 2
@@ -129,7 +129,7 @@ def test_a_file_system_without_hard_links_will_do(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"state_memory": 0}, {"held": 0}])
 def test_a_best_round_that_is_written_late_is_still_that_round(monkeypatch, options):
     options = options | {"participation": 0.4}
-    monkeypatch.setattr(saving, "HELD_BYTES", options.pop("held", saving.HELD_BYTES))
+    monkeypatch.setattr(checkpoint, "HELD_BYTES", options.pop("held", checkpoint.HELD_BYTES))
     best = [After(round, lambda fitted: fitted.keep_as_best()) for round in (1, 2, 4)]
     expected = outcome(saved(7, callbacks=best, checkpoint_every_n_rounds=100, **options))
     assert checkpoints() == ["round-000004", "round-000007"]
@@ -139,15 +139,15 @@ def test_a_best_round_that_is_written_late_is_still_that_round(monkeypatch, opti
 
 def test_by_default_saves_are_spaced_by_their_cost(monkeypatch):
     """On a clock where a round takes 1 and a save 0.1, a share of 2% is a save every fifth round."""
-    now, written, write = [0.0], [], saving.Saver._write
+    now, written, write = [0.0], [], checkpoint.Saver._write
 
     def slow_write(self, snapshot):
         now[0] += 0.1
         written.append(snapshot.round)
         write(self, snapshot)
 
-    monkeypatch.setattr(saving, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
-    monkeypatch.setattr(saving.Saver, "_write", slow_write)
+    monkeypatch.setattr(checkpoint, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
+    monkeypatch.setattr(checkpoint.Saver, "_write", slow_write)
     ticks = [After(round, lambda _: now.__setitem__(0, now[0] + 1)) for round in range(1, 14)]
     saved(13, checkpoint_every_n_rounds=None, callbacks=ticks)
     assert written == [1, 6, 11, 13]
