@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from plfed.metrics.base import CohortMetric
-from plfed.metrics.classification import AUROC, F1, Accuracy, AveragePrecision, BalancedAccuracy, CalibrationError
 from plfed.metrics.outputs import IGNORED_LABEL
-from plfed.metrics.regression import MAE, R2, RMSE
+from plfed.metrics.own import AUROC, F1, MAE, R2, RMSE, Accuracy, AveragePrecision, BalancedAccuracy, CalibrationError
 from plfed.utils.checks import check_choice
 
 __all__ = [

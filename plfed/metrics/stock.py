@@ -1,11 +1,13 @@
-"""torchmetrics' own metrics, computed so that an undefined score is NaN and a macro average skips absent classes.
+"""torchmetrics' own metrics: what they are updated with, their exact scores, and those of many clients at once.
 
 torchmetrics reports 0 for what it cannot compute, and divides its counts in float32. Here the score is worked out anew
-from the metric's state. A subclass with a ``compute`` of its own is left alone.
+from the metric's state, so that an undefined one is NaN and a macro average skips absent classes. A subclass with a
+``compute`` of its own is left alone.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,13 +15,10 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from plfed.metrics.classification import mean_where
-from plfed.metrics.outputs import widest_float
-from plfed.metrics.ranking import curve_areas
+from plfed.metrics.base import CohortMetric, CollectedMetric, sum_by
+from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat, Predictions, widest_float
+from plfed.metrics.own import MAE, R2, RMSE, CountedByClass, curve_areas, mean_where, rank_by_class
 from plfed.utils.internals import tree_map_only
-
-Counts = tuple[Tensor, Tensor, Tensor, Tensor]
-"""True positives, false positives, true negatives and false negatives, with a class in each of the last columns."""
 
 RATIOS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
     "Accuracy": lambda tp, fp, tn, fn, b: (tp + tn, tp + fp + tn + fn),
@@ -42,7 +41,39 @@ def stock_kind(metric: Metric, method: str = "compute") -> tuple[str, str]:
     return found[1].lower(), found[2]
 
 
-def is_ratio(metric: Metric) -> bool:
+def format_for(metric: Metric, form: OutputFormat) -> OutputFormat:
+    """``form`` as ``metric`` reads it: its class says what the task is, and it may ignore a label of its own."""
+    task, ignored = stock_kind(metric, "update")[0], getattr(metric, "ignore_index", None)
+    form = form if ignored is None else replace(form, ignored=ignored)
+    if task and (task == "multilabel" or form.task == "regression"):
+        return replace(form, task=task)  # type: ignore[arg-type]
+    return form
+
+
+def arguments_for(metric: Metric, output: Any, target: Any, form: OutputFormat | None) -> tuple[Any, Any]:
+    """What to update ``metric`` with. A metric that the user wrote gets the output and the target as they are.
+
+    torchmetrics' classifiers get probabilities, since they take a batch of logits for such if all lie in [0, 1].
+    """
+    task, name = stock_kind(metric, "update")
+    if form is None or not name or not isinstance(target, Tensor):
+        return output, target
+    batch = Predictions(output, target, form := format_for(metric, form))
+    if not task or not batch.output.is_floating_point():
+        is_regression = type(metric).__module__.startswith("torchmetrics.regression")
+        same_size = is_regression and batch.output.numel() == target.numel()
+        return batch.output, target.reshape(batch.output.shape).contiguous() if same_size else target
+    if getattr(metric, "multidim_average", "global") != "global" or name == "ExactMatch":
+        return form.to_probabilities(output), target
+    chances, labels = batch.probabilities[0], batch.labels[0].where(~batch.weights[0].isnan(), -1)
+    if task == "multilabel":
+        return chances[..., 1], labels
+    if task == "binary" and chances.shape[2] == 2:
+        return chances[..., 1].flatten(), labels.flatten()
+    return (chances[:, 0], labels[:, 0]) if chances.shape[1] == 1 else (batch.output, target)
+
+
+def _is_ratio(metric: Metric) -> bool:
     """Whether the score is one ratio of counts for each class, over all samples."""
     return stock_kind(metric)[1] in RATIOS and getattr(metric, "multidim_average", "global") == "global"
 
@@ -58,8 +89,8 @@ def depends_on_batches(metric: Metric) -> bool:
 def exact_value(metric: Any) -> Any:
     """The metric's score, or ``None`` if its own ``compute`` is as good."""
     task, name = stock_kind(metric)
-    if is_ratio(metric):
-        return ratio_score(metric, _counts(metric, task))
+    if _is_ratio(metric):
+        return _ratio_score(metric, _counts(metric, task))
     if name in AREAS and task:
         return _area(metric, task, name)
     if name in ("MatthewsCorrCoef", "CohenKappa"):
@@ -75,22 +106,21 @@ def _without_marks(values: Tensor) -> Tensor:
     return values.where(values != -1, torch.nan) if values.is_floating_point() else values
 
 
-def _counts(metric: Any, task: str) -> Counts:
+def _counts(metric: Any, task: str) -> Sequence[Tensor]:
     if not hasattr(metric, "confmat"):
         tp, fp, tn, fn = metric.tp, metric.fp, metric.tn, metric.fn
     elif task == "multiclass":
         tp, predictions, targets = metric.confmat.diag(), metric.confmat.sum(0), metric.confmat.sum(1)
-        counted = torch.arange(len(tp), device=tp.device) != (
-            -1 if metric.ignore_index is None else metric.ignore_index
-        )
+        ignored = -1 if metric.ignore_index is None else metric.ignore_index
+        counted = torch.arange(len(tp), device=tp.device) != ignored
         fp, tn, fn = (predictions - tp) * counted, targets.sum() - predictions - targets + tp, targets - tp
     else:
         tn, fp, fn, tp = metric.confmat.reshape(-1, 4).unbind(1)
-    return torch.stack([tp, fp, tn, fn]).reshape(4, -1).to(widest_float(tp.device)).unbind()  # type: ignore[return-value]
+    return torch.stack([tp, fp, tn, fn]).reshape(4, -1).to(widest_float(tp.device)).unbind()
 
 
-def ratio_score(metric: Any, counts: Counts) -> Tensor:
-    """The score of a metric for which :func:`is_ratio` holds. Leading dimensions, such as clients, are kept."""
+def _ratio_score(metric: Any, counts: Sequence[Tensor]) -> Tensor:
+    """A ratio's score from ``tp, fp, tn, fn``, each ``[..., classes]``. Leading dimensions, such as clients, stay."""
     (task, name), average = stock_kind(metric), getattr(metric, "average", "micro")
     formula = RATIOS["Recall" if (task, name) == ("multiclass", "Accuracy") else name]
     part, whole = formula(*counts, getattr(metric, "beta", 1))
@@ -107,19 +137,10 @@ def ratio_score(metric: Any, counts: Counts) -> Tensor:
     return mean_where(each, (support if average == "weighted" else support != 0) * (whole != 0))
 
 
-def is_exact_area(metric: Any) -> bool:
+def _is_exact_area(metric: Any) -> bool:
     """Whether the score is the whole area under a curve through every sample."""
     task, name = stock_kind(metric)
     return bool(task) and name in AREAS and metric.thresholds is None and getattr(metric, "max_fpr", None) in (None, 1)
-
-
-def area_score(metric: Any, scores: Tensor, positive: Tensor, negative: Tensor, owners: Tensor, clients: int) -> Tensor:
-    """Each client's score of a metric for which :func:`is_exact_area` holds. The arguments are ``curve_areas``'s."""
-    if getattr(metric, "average", "micro") == "micro":
-        owners = owners.repeat_interleave(scores.shape[1])
-        scores, positive, negative = (tensor.reshape(-1, 1) for tensor in (scores, positive, negative))
-    each = curve_areas(scores, positive, negative, owners, clients)[AREAS.index(stock_kind(metric)[1])]
-    return _averaged(metric, each, each.new_zeros(each.shape).index_add_(0, owners, positive))
 
 
 def _averaged(metric: Any, each: Tensor, support: Tensor) -> Tensor:
@@ -140,8 +161,8 @@ def _area(metric: Any, task: str, name: str) -> Tensor:
         labels = labels.reshape(scores.shape)
         counted = labels != (-1 if metric.ignore_index is None or task == "multiclass" else metric.ignore_index)
         positive, negative = (((labels == value) & counted).to(scores.dtype) for value in (1, 0))
-        if is_exact_area(metric):
-            return area_score(metric, scores, positive, negative, labels.new_zeros(len(labels)).long(), 1)[0]
+        if _is_exact_area(metric):
+            return _Area(metric).score_together(torch.stack([scores, positive, negative], 1))
         negatives, positives = negative.sum(0), positive.sum(0)
     average = getattr(metric, "average", "micro")
     if average == "micro":
@@ -179,3 +200,66 @@ def _r2(metric: Any) -> Tensor:
         each = mean_where(each, varies * (spread if metric.multioutput == "variance_weighted" else 1))
     freedom = count - metric.adjusted - 1
     return (1 - (1 - each) * (count - 1) / freedom).where(freedom > 0, torch.nan) if metric.adjusted else each
+
+
+def as_cohort_metric(metric: Any, first: Predictions) -> CohortMetric | None:
+    """A metric that gives the scores of ``metric`` for many clients at once, if there is one for such a batch."""
+    if isinstance(metric, CohortMetric):
+        return metric
+    task, name = stock_kind(metric)
+    if not stock_kind(metric, "update")[1] or not first.output.is_floating_point():
+        return None
+    if not task:
+        return _for_numbers(metric, name) if first.output.numel() == first.target.numel() else None
+    _, _, labels, classes = first.scores.shape
+    wanted = {"multiclass": (1, getattr(metric, "num_classes", 0)), "multilabel": (getattr(metric, "num_labels", 0), 2)}
+    if (labels, classes) != wanted.get(task, (1, 2)):
+        return None
+    plain = getattr(metric, "threshold", 0.5) == 0.5 and getattr(metric, "top_k", 1) == 1
+    if (
+        _is_ratio(metric)
+        and plain
+        and not (name == "JaccardIndex" and metric.ignore_index not in (None, IGNORED_LABEL))
+    ):
+        return _Ratio(metric)
+    return _Area(metric) if _is_exact_area(metric) else None
+
+
+def _for_numbers(metric: Any, name: str) -> CohortMetric | None:
+    if name == "R2Score":
+        return R2() if metric.multioutput == "uniform_average" and not metric.adjusted else None
+    if name not in ("MeanSquaredError", "MeanAbsoluteError") or metric.num_outputs != 1:
+        return None
+    return MAE() if name == "MeanAbsoluteError" else _MSE() if metric.squared else RMSE()
+
+
+class _MSE(RMSE):
+    def score(self, totals: Tensor) -> Tensor:
+        return totals[:, 0] / totals[:, 1]
+
+
+class _Ratio(CountedByClass):
+    def __init__(self, stock: Metric) -> None:
+        super().__init__()
+        self.stock = stock
+
+    def score(self, totals: Tensor) -> Tensor:
+        samples, is_multiclass = totals[:, 1].sum(2), stock_kind(self.stock)[0] == "multiclass"
+        hits, targets, predictions = (totals[:, :, 0, :-1] if is_multiclass else totals[..., 1]).unbind(1)
+        counts = hits, predictions - hits, samples - predictions - targets + hits, targets - hits
+        return _ratio_score(self.stock, counts)
+
+
+class _Area(CollectedMetric):
+    def __init__(self, stock: Metric) -> None:
+        super().__init__()
+        self.stock = stock
+
+    def measure(self, batch: Predictions) -> Tensor:
+        return rank_by_class(batch, every_class=stock_kind(self.stock)[0] == "multiclass")
+
+    def score(self, samples: Tensor, owners: Tensor, clients: int) -> Tensor:
+        if getattr(self.stock, "average", "micro") == "micro":
+            samples, owners = samples.mT.reshape(-1, 3, 1), owners.repeat_interleave(samples.shape[2])
+        each = curve_areas(samples, owners, clients)[AREAS.index(stock_kind(self.stock)[1])]
+        return _averaged(self.stock, each, sum_by(owners, samples[:, 1], clients))

@@ -14,9 +14,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from plfed.cluster.ranks import Ranks
-from plfed.metrics.adapters import arguments_for, as_cohort_metric, format_for
 from plfed.metrics.base import CohortMetric, CollectedMetric, SummedMetric
 from plfed.metrics.outputs import OutputFormat, Predictions, widened
+from plfed.metrics.stock import arguments_for, as_cohort_metric, format_for
 from plfed.scoring.accumulation import ScoreTable
 from plfed.scoring.borrowed_metrics import BorrowedMetrics, was_updated
 from plfed.utils.devices import download
