@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from plfed.data.io.files import read_text
+from plfed.data.io.text import read_text
 
 _PACKAGE = Path(__file__).parents[1]
 _MAX_BYTES = 16 * 2**20

@@ -27,7 +27,6 @@ from plfed.data.clients import (
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
-from plfed.data.raw_text import is_text_to_write
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.data.samples.labels import TargetReader, TrainingTargets, match_classes
 from plfed.data.samples.loaders import Batching, Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
@@ -275,7 +274,9 @@ class FederatedDataModule(LightningDataModule, Configured):
         """The shape of the task, for models that build themselves. Test data is not touched."""
         self._ensure_setup()
         with preserved_rng():  # A lazy dataset may augment from the global generators.
-            if self.raw_text and is_text_to_write(next(iter(self.clients.train.values()))[0]):
+            sample = next(iter(self.clients.train.values()))[0] if self.raw_text else None
+            # A language model's sample has a text as its target, or is a text alone.
+            if isinstance(sample[-1] if isinstance(sample, tuple | list) and sample else sample, str):
                 return DataInfo((), num_targets=0)
             inputs, target = self._first_sample()
             if (tensor := first_tensor(inputs)) is not None and self.transform is not None:

@@ -13,7 +13,8 @@ import torch
 from numpy.random import RandomState
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from plfed.data.io.files import natural_key, read_json
+from plfed.data.io.files import natural_key
+from plfed.data.io.text import read_json
 from plfed.data.splits import HoldOut, Rows, apportion, deal, deal_in_proportion, divide, group_rows
 from plfed.utils.atomic import replace_file
 from plfed.utils.checks import check_count, check_positive, check_range

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from plfed.data.inputs import NewInput, Request, check_pixel_range, read_inputs
 from plfed.data.io.tables.folders import SUFFIXES
 from plfed.data.sources.arrays import add_one
-from plfed.data.sources.table_inputs import read_new_rows, read_table_input
+from plfed.data.sources.table_encoder import read_new_rows, read_table_input
 from plfed.data.sources.texts import as_ids, last_windows
 from plfed.data.transforms import Normalize
 from plfed.data.words import Tokenizer, encode_words, read_lines

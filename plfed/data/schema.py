@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from plfed.data.io.files import read_json
 from plfed.data.io.tables.sheet import Column, column_key
 from plfed.data.io.tables.targets import Targets, report_unlabelled
 from plfed.data.io.tables.values import Values
+from plfed.data.io.text import read_json
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,8 @@ def _item(name: str, entry: Any, where: str) -> dict[str, Any]:
         if entry.keys() == {"categories"} and isinstance(listed := entry["categories"], list) and listed:
             return {"name": name, "kind": "category", "categories": ["" if own is None else str(own) for own in listed]}
         dated, flag = isinstance(entry["low"], str), entry.get("flag_missing", False)
-        low, high = (_days(entry[end]) if dated else float(entry[end]) for end in ("low", "high"))
+        ends = entry["low"], entry["high"]
+        low, high = (float((date.fromisoformat(end) - date(1970, 1, 1)).days if dated else end) for end in ends)
         if entry.keys() <= {"low", "high", "flag_missing"} and isinstance(flag, bool) and -1e30 < low < high < 1e30:
             scale = {"mean": (low + high) / 2, "std": (high - low) / 2, "min": low, "max": high, "clip": True}
             return {"name": name, "kind": "date" if dated else "number", **scale, "flag_missing": flag}
@@ -106,7 +107,3 @@ def _item(name: str, entry: Any, where: str) -> dict[str, Any]:
         pass
     forms = " or ".join(map(json.dumps, _EXAMPLES.values()))
     raise ValueError(f"{where} has {json.dumps(entry):.80} for {name!r}. Write {forms}, with `low` below `high`.")
-
-
-def _days(text: str) -> float:
-    return float((date.fromisoformat(text) - date(1970, 1, 1)).days)

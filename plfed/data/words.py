@@ -1,9 +1,14 @@
-"""Turns texts into rows of token ids, and reads the words' vectors. The only module that imports torchtext."""
+"""Turns texts into samples: rows of token ids, or the texts as they are for a model that has its own tokenizer.
 
+The only module that imports torchtext.
+"""
+
+import hashlib
 import html
+import textwrap
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
@@ -11,13 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from plfed.data.encoded import EncodedDataModule, Rule
 from plfed.data.inputs import Inputs
-from plfed.data.io.files import check_size, decoded, existing_file, read_json, read_text
+from plfed.data.io.files import check_size
+from plfed.data.io.text import decoded, existing_file, read_json, read_text
 from plfed.data.partitions import Samples
-from plfed.data.raw_text import text_samples
 from plfed.utils.checks import check_count
 
 Tokenizer = Callable[[str], list[str]]
@@ -284,3 +289,51 @@ def _read_leaf(file: Path, words: Collection[str]) -> dict[str, np.ndarray]:
         return dict(zip((word for word, _ in pairs), np.array([row for _, row in pairs], np.float32), strict=True))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{file} is not LEAF's embs.json, with `vocab` and `emba` ({error!r}).") from None
+
+
+class TextSamples(Dataset):
+    """Texts as they are. A sample is ``(text, target)`` or ``((text, other), target)``.
+
+    Without targets it is ``(prompt, text)``, where a language model learns to write the text. The prompt may be empty.
+    """
+
+    def __init__(self, texts: Any, others: Any = None, targets: np.ndarray | None = None) -> None:
+        self._texts, self._others, self._targets = texts, others, targets
+        digest = hashlib.sha256()
+        for row in range(len(texts)):
+            digest.update(ascii(self[row]).encode())
+        self.fingerprint = digest.hexdigest()
+
+    @property
+    def targets(self) -> Any:
+        return () if self._targets is None else self._targets
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, row: int) -> tuple[Any, Any]:
+        text = self._texts[row]
+        if self._targets is None:
+            return ("", text) if self._others is None else (text, self._others[row])
+        return text if self._others is None else (text, self._others[row]), self._targets[row].item()
+
+
+def text_samples(
+    texts: Any, others: Any, targets: np.ndarray | None, owners: Sequence[str] | None, training: int
+) -> tuple[Samples, Samples | None]:
+    """The first ``training`` texts as samples to deal, and any further ones as the source's test set."""
+    dataset = TextSamples(texts, others, targets)
+    labels = targets if targets is not None and targets.dtype.kind == "i" else None
+
+    def samples(rows: slice) -> Samples:
+        subset = Subset(dataset, range(len(dataset))[rows])
+        return Samples(subset, None if labels is None else labels[rows], owners and owners[rows])
+
+    return samples(slice(training)), samples(slice(training, None)) if training < len(dataset) else None
+
+
+def passage_samples(passages: Sequence[tuple[str, str]], length: int) -> Samples:
+    """Each owner's text for a language model, cut between words into pieces of at most ``length`` characters."""
+    wrap = textwrap.TextWrapper(length, break_on_hyphens=False).wrap
+    pieces = [(owner, piece) for owner, text in passages for piece in wrap(text)]
+    return text_samples([piece for _, piece in pieces], None, None, [owner for owner, _ in pieces], len(pieces))[0]

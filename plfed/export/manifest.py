@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from plfed.data.io.files import existing, read_text
+from plfed.data.io.files import existing
+from plfed.data.io.text import read_text
 from plfed.runs.migration import migrate_export
 
 FORMAT_VERSION = 2

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from plfed.data.io.files import existing_file
+from plfed.data.io.text import existing_file
 
 
 def weight_files(path: str | Path) -> list[Path]:

@@ -2,8 +2,8 @@ import codecs
 
 import pytest
 
-from plfed.data.io import files as text_files
-from plfed.data.io.files import read_text
+from plfed.data.io import text as text_files
+from plfed.data.io.text import read_text
 
 TEXT = "site,price\nZürich,3 €\n“Århus”,4\n"
 

@@ -36,7 +36,6 @@ def read_idx(file: Path) -> np.ndarray:
 
 
 def read_idx_pair(files: Sequence[Path]) -> Arrays:
-    """A file of images and a file of labels."""
     images, labels = map(read_idx, files)
     if images.ndim != 3 or labels.shape != images.shape[:1]:
         raise ValueError(f"{files[0]} has the shape {images.shape} and {files[1]} {labels.shape}. Fetch both again.")
@@ -109,5 +108,4 @@ def pack_ids(ids: list[str]) -> np.ndarray:
 
 
 def unpack_ids(packed: np.ndarray) -> list[str]:
-    """The reverse of :func:`pack_ids`."""
     return json.loads(packed.tobytes())

@@ -17,17 +17,9 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from plfed.data.info import DataInfo
-from plfed.data.io.files import (
-    check_size,
-    existing,
-    natural_key,
-    read_json,
-    subfolder,
-    tidy_name,
-    unpickle_arrays,
-    visible_files,
-)
+from plfed.data.io.files import check_size, existing, natural_key, subfolder, tidy_name, unpickle_arrays, visible_files
 from plfed.data.io.tables.folders import SPLITS
+from plfed.data.io.text import read_json
 from plfed.data.partitioned import MAX_CLASSES, PartitionedDataModule
 from plfed.data.partitions import Samples
 from plfed.data.samples.labels import check_class_names, class_indices

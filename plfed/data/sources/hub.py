@@ -17,9 +17,9 @@ from torch.utils.data import Dataset, StackDataset, Subset, TensorDataset
 
 from plfed.data.inputs import PixelRange, check_pixel_range, is_grey, open_image, range_of_bits, read_image
 from plfed.data.io.files import FIRST_RULES, visible_files
-from plfed.data.io.tables.files import arrow_column, read_sheets
+from plfed.data.io.tables.files import read_sheets
 from plfed.data.io.tables.rows import Wanted
-from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, TableFile, column_key, listed
+from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, TableFile, arrow_column, column_key, listed
 from plfed.data.io.tables.targets import Targets, Task, read_owners, read_targets, report_unlabelled
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Samples

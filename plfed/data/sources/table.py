@@ -19,9 +19,8 @@ from plfed.data.io.tables.targets import Task, read_owners, read_splits, read_ta
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Natural, Samples
 from plfed.data.schema import SchemaLike, schema_hint
-from plfed.data.sources.table_encoder import OwnColumnsEncoder, TableEncoder, with_all_columns
+from plfed.data.sources.table_encoder import OwnColumnsEncoder, TableEncoder, read_table_input, with_all_columns
 from plfed.data.sources.table_groups import Groups, cell_ids, copies, ignored_groups, named_groups, refuse_ids
-from plfed.data.sources.table_inputs import read_table_input
 from plfed.data.splits import positions_of
 from plfed.utils.checks import check_choice, check_count
 
@@ -242,9 +241,9 @@ class Table(EncodedDataModule):
         read = {key for part in parts for key in part.columns}
         self._unread = [name for key, name in wanted.met.items() if key and key not in read]
         self._ownerless = set()
-        for position, part in enumerate(parts if self.client_column is not None else ()):
-            if (key := column_key(self.client_column)) not in part.columns:
-                part.columns[key] = Column.of_values(str(self.client_column), [""] * len(part))
+        for position, part in enumerate(parts):
+            if self.client_column is not None and (key := column_key(self.client_column)) not in part.columns:
+                part.columns[key] = Column.of_values(self.client_column, [""] * len(part))
                 self._ownerless.add(position)
         parts = with_all_columns(parts) if self._own_columns else parts
         return Sheet.join(parts), [Column.join(list(filter(None, own))) for own in ignored if all(own)]

@@ -1,9 +1,10 @@
-"""Turns a table's columns into a model's inputs: standardised numbers and one-hot categories."""
+"""Turns a table's rows, for training or to predict on, into inputs: standardised numbers and one-hot categories."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,17 @@ from torch.utils.data import TensorDataset
 
 from plfed.data.clients import Clients, outside_sites
 from plfed.data.encoded import Rule, standardisation
+from plfed.data.inputs import NewInput, Request
 from plfed.data.io.files import CURRENT_RULES, check_size
-from plfed.data.io.tables.folders import SPLITS
-from plfed.data.io.tables.sheet import Column, Sheet, column_key, matches, refuse
+from plfed.data.io.tables.files import read_sheets
+from plfed.data.io.tables.folders import SPLITS, table_files
+from plfed.data.io.tables.rows import Wanted
+from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, column_key, expectation, matches, refuse
+from plfed.data.io.tables.targets import read_owners
 from plfed.data.io.tables.values import Values, examples
 from plfed.data.schema import Schema
 from plfed.data.sources.table_groups import row_numbers
+from plfed.data.splits import group_rows
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +41,7 @@ CLIPPING = "With clip, a number is first limited to the range from min to max."
 Statistics = dict[str, float]
 # Under `scaling: client`: each client's rows, with its statistics by column.
 OwnScales = list[tuple[np.ndarray, dict[str, Statistics]]] | None
+_FAR_IN_DEVIATIONS = 6
 
 
 @dataclass(eq=False)
@@ -125,7 +132,7 @@ class TableEncoder:
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
         if rule.get("scaling") != "client":
-            return encode_rows(self.values, rule["columns"])
+            return _encode_rows(self.values, rule["columns"])
         trained, own = {}, []
         for group in self.holders:
             for client, dataset in group.train.items():
@@ -137,7 +144,7 @@ class TableEncoder:
             for client, rows in trained.items():
                 if (found := _statistics(numbers[rows])) is not None:
                     self.statistics[client][name] = found
-        return encode_rows(self.values, rule["columns"], own)
+        return _encode_rows(self.values, rule["columns"], own)
 
     def details(self, rule: Rule) -> dict[str, Any]:
         return {}
@@ -153,12 +160,12 @@ def _in_words(item: dict[str, Any]) -> str:
         names = ["(empty)" if name is None else name[:20] for name in item["categories"]]
         count = f"{len(names):,} categories" if len(names) > 1 else "1 category"
         return f"{count}: {', '.join(names[:6])}{', ...' * (len(names) > 6)}"
-    span = " from {} to {}".format(*(show(item, item[end]) for end in ("min", "max"))) if "min" in item else ""
+    span = " from {} to {}".format(*(_show(item, item[end]) for end in ("min", "max"))) if "min" in item else ""
     scaled = "" if "mean" in item else ", scaled by each client"
     return f"a {item['kind']}{span}{scaled}{', with a flag for gaps' * item['flag_missing']}"
 
 
-def show(item: dict[str, Any], value: float) -> str:
+def _show(item: dict[str, Any], value: float) -> str:
     """A value of a column of numbers or dates, as a person reads it."""
     return str(np.datetime64(int(value // 1), "D")) if item["kind"] == "date" else f"{value:g}"
 
@@ -170,7 +177,7 @@ def _statistics(numbers: np.ndarray) -> Statistics | None:
     return {"mean": float(mean), "std": float(std), "min": float(present.min()), "max": float(present.max())}
 
 
-def scales_of(item: dict[str, Any], own: OwnScales) -> list[tuple[Any, Statistics]]:
+def _scales_of(item: dict[str, Any], own: OwnScales) -> list[tuple[Any, Statistics]]:
     """Some rows of a column of numbers, with the statistics that scale them. Rows without any count as the mean."""
     if own is None:
         return [(slice(None), item)]
@@ -183,7 +190,7 @@ def _trained_column(sheet: Sheet, name: str) -> Column:
     return sheet.column(name)
 
 
-def encode_rows(values: Values, items: list[dict[str, Any]], own: OwnScales = None) -> Tensor:
+def _encode_rows(values: Values, items: list[dict[str, Any]], own: OwnScales = None) -> Tensor:
     """The model's inputs for all rows of ``values``, by a rule's columns."""
     sheet = values.sheet
     widths = [len(item["categories"]) if "categories" in item else 1 + item["flag_missing"] for item in items]
@@ -202,7 +209,7 @@ def encode_rows(values: Values, items: list[dict[str, Any]], own: OwnScales = No
         if "unit" in item:
             values.unit(column, item["unit"])
         numbers = numbers.clip(item["min"], item["max"]) if item.get("clip") else numbers
-        for rows, scale in scales_of(item, own):
+        for rows, scale in _scales_of(item, own):
             block[rows, 0] = np.nan_to_num((numbers[rows] - scale["mean"]) / scale["std"])
         block[:, 1:] = np.isnan(numbers)[:, None]
     return torch.from_numpy(inputs)
@@ -251,7 +258,7 @@ class OwnColumnsEncoder(TableEncoder):
                 columns = [values.sheet.columns[key] for key in self.features]
                 own.features = [c.key for c in columns if c.uses(first)[~values.category_gaps(c)].any()]
                 known[client] = known.get(client) or TableEncoder.learn(own, first)["columns"]
-                inputs = encode_rows(values, known[client]).split(list(map(len, rows)))
+                inputs = _encode_rows(values, known[client]).split(list(map(len, rows)))
                 for split, *tensors in zip(splits, inputs, targets, strict=True):
                     split[client] = TensorDataset(*tensors)
         return rule | {"own_columns": known}
@@ -259,3 +266,82 @@ class OwnColumnsEncoder(TableEncoder):
     def describe(self, rule: Rule) -> dict[str, str]:
         used = [column_key(item["name"]) for own in rule["own_columns"].values() for item in own]
         return {key: f"used by {used.count(key)} of {len(rule['own_columns'])} clients" for key in self.features}
+
+
+def read_table_input(rule: Rule, reader: Mapping[str, Any], request: Request) -> NewInput:
+    """Read and encode the rows of ``request`` by the training data's ``rule``."""
+    items = rule["columns"]
+    if "own_columns" in rule:
+        client = request.client or (request.known[0] if len(request.known) == 1 else None)
+        if (items := rule["own_columns"].get(client)) is None:
+            raise ValueError(f"Each client has its own columns. Give `--client`, such as {list(request.known[:5])}.")
+    missing = request.options.get("missing_values", reader.get("missing_values", ()))
+    exact = [item["name"] for item in items if item.get("exact")]
+    found, inputs = read_new_rows([item["name"] for item in items], reader, request), []
+    for sheet, clients in found.dataset:
+        values = Values(sheet, missing if isinstance(missing, list | tuple) else [missing], exact)
+        own = _own_scales(rule["clients"], sheet, clients) if rule.get("scaling") == "client" else None
+        inputs.append(_encode_rows(values, items, own))
+        for item in items:
+            _warn_of_novelties(values, item, own)
+    return found._replace(dataset=TensorDataset(torch.cat(inputs)))
+
+
+def read_new_rows(columns: list[str], reader: Mapping[str, Any], request: Request) -> NewInput:
+    """Read ``columns`` as the training files were read. The dataset has each file's sheet, with any rows' clients."""
+    client, known, options = request.client, request.known, dict(request.options)
+    owner_column = options.pop("client_column", reader.get("client_column"))
+    options.pop("missing_values", None)
+    files, named = table_files(request.path), [*columns, *request.keep]
+    for file in files:
+        file.owner = client or (file.owner if file.owner in known else known[0] if len(known) == 1 else None)
+        stored = reader.get("own_formats", {}).get(file.owner, reader.get("format", {}))
+        file.format = FileFormat().updated(stored).updated(options)
+        file.expected = expectation(reader.get("shown", {}), file.owner)
+    owner_key, parts, names = column_key(owner_column if owner_column and client is None else ""), [], []
+    wanted = Wanted(named, [*named, owner_key], to_predict=True, label=reader.get("label_column"))
+    for sheet in read_sheets(files, wanted, Path(request.path).expanduser().is_dir()):
+        (file,), owners = sheet.files, sheet.columns.get(owner_key)
+        names += np.char.add(f"{file.path.name}:" * (len(files) > 1), sheet.lines.astype(str)).tolist()
+        by_name = [] if file.owner is None else [file.owner] * len(sheet)
+        parts.append((sheet, by_name if owners is None else read_owners(sheet, owners)))
+    clients = [client for _, own in parts for client in own]
+    kept = {name: [cell for sheet, _ in parts for cell in sheet.column(name).texts()] for name in request.keep}
+    return NewInput(parts, names, clients if len(clients) == len(names) else None, kept)
+
+
+def _own_scales(statistics: Mapping[str, Any], sheet: Sheet, clients: list[str]) -> OwnScales:
+    begin, groups = f"The ids begin {list(statistics)[:5]}.", group_rows(clients)
+    if not clients:
+        cause = f"Each client scales its own numbers, and {sheet.name} does not say whose its rows are."
+        raise ValueError(f"{cause} Add the client column, or give `--client`. {begin}")
+    if unknown := [client for client in groups if client not in statistics]:
+        raise KeyError(f"There is no client {unknown[0]!r}. {begin} A new client needs `adapt`.")
+    return [(rows, statistics[client]) for client, rows in groups.items()]
+
+
+def _warn_of_novelties(values: Values, item: dict[str, Any], own: OwnScales) -> None:
+    """Warn of a column's unseen categories, or of its gaps and its numbers far outside the training range."""
+    column = values.sheet.column(item["name"])
+
+    def warn(rows: np.ndarray, what: str, advice: str) -> None:
+        first, others = int(rows.argmax()), int(rows.sum()) - 1
+        more = f" So do {others:,} more rows." if others > 1 else " So does one more row." * others
+        log.warning("%s, %s.%s %s", values.sheet.quote(column, column.codes[first], first), what, more, advice)
+
+    if item["kind"] == "category":
+        if (unseen := values.positions(column, item["categories"], item.get("exact", False)) < 0).any():
+            effect = f"The unseen categories {examples(column, unseen)} count as none of the known ones."
+            warn(unseen[column.codes], "a category that the model does not know", effect)
+        return
+    numbers = values.required_numbers(column)
+    low, high = np.full((2, len(numbers)), np.nan)
+    for rows, scale in _scales_of(item, own):
+        spread = _FAR_IN_DEVIATIONS / 2 * scale["std"]  # An export of format 1 does not hold the range.
+        low[rows], high[rows] = scale.get("min", scale["mean"] - spread), scale.get("max", scale["mean"] + spread)
+    if (far := np.maximum(low - numbers, numbers - high) > (high - low) / 2).any():
+        about = "about " * (own is None and "min" not in item)
+        span = " to ".join(_show(item, end[far.argmax()]) for end in (low, high))
+        warn(far, f"far outside the training range of {about}{span}", "Check the unit.")
+    if not item["flag_missing"] and (gaps := np.isnan(numbers)).any():
+        warn(gaps, "a gap, which no training row had", "It counts as the mean.")

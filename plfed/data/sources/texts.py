@@ -23,21 +23,12 @@ from torch.utils.data import TensorDataset
 
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs
-from plfed.data.io.files import (
-    CURRENT_RULES,
-    MAX_TEXT_BYTES,
-    check_size,
-    decoded,
-    existing,
-    is_stray,
-    read_text,
-    visible_files,
-)
+from plfed.data.io.files import CURRENT_RULES, check_size, existing, is_stray, visible_files
+from plfed.data.io.text import MAX_TEXT_BYTES, decoded, read_text
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import IID, Dirichlet, Samples, Shards
-from plfed.data.raw_text import passage_samples
 from plfed.data.sources.arrays import Block, leaf_blocks, leaf_files
-from plfed.data.words import Texts, WordDataModule, read_lines
+from plfed.data.words import Texts, WordDataModule, passage_samples, read_lines
 from plfed.utils.checks import check_count
 
 log = logging.getLogger(__name__)

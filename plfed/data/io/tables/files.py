@@ -6,7 +6,6 @@ import logging
 import re
 import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import date
 from itertools import islice
 from pathlib import Path
@@ -15,31 +14,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from plfed.data.io.files import (
-    CURRENT_RULES,
-    FIRST_RULES,
-    MAX_TEXT_BYTES,
-    check_size,
-    existing_file,
-    read_text,
-    text_and_encoding,
-)
+from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, check_size
 from plfed.data.io.tables.folders import is_loose
 from plfed.data.io.tables.rows import MAX_CELLS, TITLE_ROWS, NoSuchTable, Rows, Wanted, check_cells, collect, filled
-from plfed.data.io.tables.sheet import (
-    Column,
-    Sheet,
-    TableFile,
-    as_cell,
-    as_text,
-    change,
-    column_key,
-    matches,
-    refuse,
-    tidy,
-)
+from plfed.data.io.tables.sheet import Column, Sheet, TableFile, arrow_column, as_cell, column_key, refuse, tidy
+from plfed.data.io.text import MAX_TEXT_BYTES, existing_file, read_text, text_and_encoding
 from plfed.utils.checks import import_extra
 
 log = logging.getLogger(__name__)
@@ -78,7 +58,7 @@ def read_sheet(file: TableFile, wanted: Wanted) -> Sheet:
         raise ValueError(f"{file.path} is an old or password-protected Excel file. Save it as plain xlsx or CSV.")
     if file.path.suffix.lower() == ".jsonl":
         return _read_json_lines(file, wanted)
-    return {b"PAR1": _read_parquet, b"PK\3\4": read_workbook}.get(start, read_delimited)(file, wanted)
+    return {b"PAR1": _read_parquet, b"PK\3\4": _read_workbook}.get(start, _read_delimited)(file, wanted)
 
 
 def _read_json_lines(file: TableFile, wanted: Wanted) -> Sheet:
@@ -116,33 +96,7 @@ def _read_parquet(file: TableFile, wanted: Wanted) -> Sheet:
     return Sheet.of(file, columns, np.arange(1, length + 1))
 
 
-def arrow_column(file: TableFile, name: str, values: pa.ChunkedArray) -> Column:
-    """The cells of an Arrow column."""
-    if pa.types.is_dictionary(values.type):
-        values = values.cast(values.type.value_type)
-    kind = values.type
-    if pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
-        raise ValueError(f"{file.path}: column {name!r} holds {kind}, not single values. Leave it out.")
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        return Column.of_texts(name, values.fill_null(""))
-    if pa.types.is_float16(kind):
-        values = values.cast(pa.float32())
-    encoded = values.combine_chunks().dictionary_encode(null_encoding="encode")
-    distinct, codes = encoded.dictionary, encoded.indices.to_numpy()
-    if pa.types.is_floating(kind) or pa.types.is_integer(kind):
-        numbers = distinct.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        cells = pc.if_else(np.isnan(numbers), "", distinct.cast(pa.large_string()))
-        return Column(name, change(cells, matches(cells, "e"), lambda text: as_text(float(text))), codes, numbers)
-    if pa.types.is_timestamp(kind) and kind.tz is None:
-        cells = pc.replace_substring_regex(distinct.cast(pa.large_string()), r"\.0+$", "")
-        return Column(name, cells.fill_null(""), codes)
-    convert = float if pa.types.is_decimal(kind) else str
-    column = Column.of_values(name, ["" if cell is None else convert(cell) for cell in distinct.to_pylist()])
-    return replace(column, codes=column.codes[codes])
-
-
-def read_delimited(file: TableFile, wanted: Wanted) -> Sheet:
-    """Read a CSV or TSV file."""
+def _read_delimited(file: TableFile, wanted: Wanted) -> Sheet:
     text, encoding = text_and_encoding(file.path, file.format.encoding)
     encoding = "ascii" if text.isascii() and not encoding.startswith(("utf-16", "utf-32")) else encoding
     if file.format.encoding is None and not encoding.startswith(("utf", "ascii")):
@@ -214,7 +168,7 @@ def _unquoted(file: TableFile, text: str, wanted: Wanted) -> bool:
     return whole and any('"' in line and not _cells(line, "\t", strict=True) for line in lines[header.end :])
 
 
-def read_workbook(file: TableFile, wanted: Wanted) -> Sheet:
+def _read_workbook(file: TableFile, wanted: Wanted) -> Sheet:
     """Read the sheet that is named, or the one that has the required columns."""
     calamine = import_extra("python_calamine", "excel", f"Reading {file.path}")
     try:
@@ -234,9 +188,9 @@ def read_workbook(file: TableFile, wanted: Wanted) -> Sheet:
     file.layout += [f"sheet {page.name!r}", *["merged cells count in each of their rows"] * bool(merged)]
     sheet = collect(file, enumerate((row if row.count("") < len(row) else [] for row in rows), 1), wanted)
     for own in (own for key, own in sheet.columns.items() if not wanted.ignores(key)):
-        if (found := matches(own.cells, f"^{re.escape(_UNCOMPUTED)}$")).any():
+        if (cell := own.cells.index(_UNCOMPUTED).as_py()) >= 0:
             advice = "Open the workbook in a spreadsheet program, and save it there."
-            raise ValueError(f"{sheet.quote(own, int(found.argmax()))}, a formula with no stored value. {advice}")
+            raise ValueError(f"{sheet.quote(own, cell)}, a formula with no stored value. {advice}")
     return sheet
 
 

@@ -50,7 +50,6 @@ class FileFormat:
             raise ValueError(f"`encoding` is {self.encoding!r}. Give a name such as utf-8 or cp1251.") from None
 
     def updated(self, options: Mapping[str, Any]) -> "FileFormat":
-        """This format with ``options`` on top."""
         if unknown := [name for name in options if name not in vars(self)]:
             raise ValueError(f"A file's format has no option {unknown[0]!r}. Choose from: {', '.join(vars(self))}.")
         return replace(self, **options)
@@ -186,8 +185,7 @@ class Column:
         return Column(name, change(cells, unusual, tidy), encoded.indices.to_numpy())
 
     @staticmethod
-    def of_values(name: str, values: Sequence[Any]) -> "Column":
-        """A column of texts and numbers."""
+    def of_values(name: str, values: Sequence[str | float]) -> "Column":
         positions = {value: position for position, value in enumerate(dict.fromkeys(values))}
         cells = pa.array([tidy(as_text(value)) for value in positions], pa.large_string())
         numbers = np.array([value if isinstance(value, int | float) else math.nan for value in positions], float)
@@ -210,8 +208,31 @@ class Column:
         return np.bincount(self.codes[rows], minlength=len(self.cells))
 
     def texts(self) -> list[str]:
-        """Each row's text."""
         return np.array(self.cells.to_pylist(), dtype=object)[self.codes].tolist()
+
+
+def arrow_column(file: TableFile, name: str, values: pa.ChunkedArray) -> Column:
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
+    kind = values.type
+    if pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        raise ValueError(f"{file.path}: column {name!r} holds {kind}, not single values. Leave it out.")
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return Column.of_texts(name, values.fill_null(""))
+    if pa.types.is_float16(kind):
+        values = values.cast(pa.float32())
+    encoded = values.combine_chunks().dictionary_encode(null_encoding="encode")
+    distinct, codes = encoded.dictionary, encoded.indices.to_numpy()
+    if pa.types.is_floating(kind) or pa.types.is_integer(kind):
+        numbers = distinct.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        cells = pc.if_else(np.isnan(numbers), "", distinct.cast(pa.large_string()))
+        return Column(name, change(cells, matches(cells, "e"), lambda text: as_text(float(text))), codes, numbers)
+    if pa.types.is_timestamp(kind) and kind.tz is None:
+        cells = pc.replace_substring_regex(distinct.cast(pa.large_string()), r"\.0+$", "")
+        return Column(name, cells.fill_null(""), codes)
+    convert = float if pa.types.is_decimal(kind) else str
+    column = Column.of_values(name, ["" if cell is None else convert(cell) for cell in distinct.to_pylist()])
+    return replace(column, codes=column.codes[codes])
 
 
 @dataclass
@@ -248,7 +269,6 @@ class Sheet:
         return f"{where}: column {column.name!r} holds {column.cells[cell].as_py()[:60]!r}"
 
     def take(self, rows: np.ndarray | slice) -> "Sheet":
-        """The sheet with these rows only."""
         columns = {key: replace(column, codes=column.codes[rows]) for key, column in self.columns.items()}
         return replace(self, columns=columns, sources=self.sources[rows], lines=self.lines[rows])
 

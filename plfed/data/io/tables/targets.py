@@ -29,10 +29,8 @@ class Targets(NamedTuple):
 
 def read_targets(values: Values, column: Column, task: Task, known: Sequence[str] | None = None) -> Targets:
     """Read the label column. If all its classes are among ``known``, they keep those numbers."""
-    if task == "regression":
-        numbers: np.ndarray | None = values.required_numbers(column)
-    else:
-        numbers = None if task == "classification" else values.numbers(column)
+    read = values.required_numbers if task == "regression" else values.numbers
+    numbers = None if task == "classification" else read(column)
     numeric = numbers is not None and not np.isnan(numbers).all() and not values.first_rules
     gaps = values.number_gaps(column) if numeric else values.category_gaps(column)
     values.report_gaps(column, gaps, numeric)

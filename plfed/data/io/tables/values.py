@@ -13,20 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES
-from plfed.data.io.tables.numbers import (
-    COMMA,
-    DATE_FORMATS,
-    DATE_LIKE,
-    PLAIN,
-    POINT,
-    UNCLEAR,
-    Readings,
-    have_units,
-    read_days,
-    read_numbers,
-    units_of,
-    without_units,
-)
+from plfed.data.io.tables import notation
+from plfed.data.io.tables.notation import COMMA, POINT, UNCLEAR, Readings, read_days, read_numbers
 from plfed.data.io.tables.sheet import MIXED, Column, Sheet, TableFile, agreed, column_key, matches, refuse
 
 log = logging.getLogger(__name__)
@@ -185,7 +173,7 @@ class Values:
     def unit(self, column: Column, trained: str | None = None) -> str:
         """The one unit of a column of numbers, if any. It must agree with the one that the model was ``trained`` on."""
         cells = np.flatnonzero(~self.number_gaps(column) & (abs(self._read(column).values) > 0))  # No date, no zero.
-        units = units_of(column.cells.take(cells))
+        units = notation.units_of(column.cells.take(cells))
         quotes, unit = [self.sheet.quote(column, cells[at]) for at in units.values()], next(iter(units), trained or "")
         if len(units) > 1:
             advice = "Write one unit in all cells, or list a column of codes in `categorical_columns`."
@@ -197,22 +185,18 @@ class Values:
         return unit
 
     def holds_dates(self, column: Column) -> bool:
-        """Whether most of a column's first cells are dates. A plain number never is, as 20240131 may be an amount."""
+        """Whether most of a column's first cells are dates."""
         if column.name not in self._dated:
-            given = {file.format.date_format for file in self.sheet.files}
             first = column.cells.take(np.flatnonzero(~self.number_gaps(column))[:100])
-            texts, like, own = np.array(first, object), matches(first, DATE_LIKE), list(filter(None, given))
-            days = [read_days(texts[like], [*own, *DATE_FORMATS * (None in given)])]
-            days.append(read_days(texts[~like & ~matches(first, PLAIN) & bool(own)], own))
-            self._dated[column.name] = 2 * np.isfinite(np.concatenate(days)).sum() > len(texts)
+            self._dated[column.name] = notation.are_dates(first, {file.format.date_format for file in self.sheet.files})
         return self._dated[column.name]
 
     def _read(self, column: Column) -> Readings:
         if column.name not in self._readings:
             readings = read_numbers(column.cells, column.numbers)
             words = np.isnan(readings.values) & ~_among(column, self.missing | _ANY_GAP)
-            if self.rules == CURRENT_RULES and have_units(column.cells.filter(words)):
-                readings = read_numbers(without_units(column.cells), column.numbers)
+            if self.rules == CURRENT_RULES and (bare := notation.without_units(column.cells, words)) is not None:
+                readings = read_numbers(bare, column.numbers)
             self._readings[column.name] = readings
         return self._readings[column.name]
 
@@ -295,7 +279,7 @@ class Values:
         if not np.isnan(read_days(texts[:1])[0]) and not np.isnan(days := read_days(texts)).any():
             return days
         fitting: dict[str, np.ndarray] = {}
-        for candidate in [file.format.date_format] if file.format.date_format else DATE_FORMATS:
+        for candidate in [file.format.date_format] if file.format.date_format else notation.DATE_FORMATS:
             days = read_days(texts[:100], [candidate])
             days = days if np.isnan(days).any() else read_days(texts, [candidate])
             if (failed := np.isnan(days)).any():

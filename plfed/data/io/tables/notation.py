@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -15,8 +15,8 @@ from plfed.data.io.tables.sheet import change, matches
 
 # What a cell shows of the decimal mark: 12 is the same with EITHER, 1.5 needs a POINT, and 1.234 is UNCLEAR.
 EITHER, POINT, COMMA, UNCLEAR = range(4)
-PLAIN = r"^[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))$"
-CURRENCY = r"R\$|[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b"
+_PLAIN = r"^[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))$"
+_CURRENCY = r"R\$|[$€£¥₹]|\b(?:USD|EUR|GBP|CHF)\b"
 _SPACE = r"[\s\p{Z}]"
 _MAY_BE_A_NUMBER = r"^[^:/a-df-zAI-OQTV-Z]+$"
 _WIDE_OR_FOREIGN = r"[\x{FF01}-\x{FF5E}]|[^\P{Nd}0-9]"
@@ -28,7 +28,7 @@ DATE_FORMATS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
 )
-DATE_LIKE = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}\b|[A-Za-z]{3,9} \d{1,2}, \d{4}|\d{4}-\d\d-\d\dT)"
+_DATE_LIKE = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}\b|[A-Za-z]{3,9} \d{1,2}, \d{4}|\d{4}-\d\d-\d\dT)"
 _TIMES = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
 _EPOCH, _EPOCH_IN_UTC = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -86,7 +86,7 @@ def _bare(texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
         return texts, np.ones(len(texts))
     texts = pc.replace_substring(change(texts, matches(texts, _WIDE_OR_FOREIGN), _narrow), "−", "-")
     for pattern, replacement in (
-        (rf"^'|{_SPACE}*(?:{CURRENCY}){_SPACE}*", ""),
+        (rf"^'|{_SPACE}*(?:{_CURRENCY}){_SPACE}*", ""),
         (r"^\((.*)\)$", r"-\1"),
         (r"^([^-]*\d)-$", r"-\1"),
     ):
@@ -103,32 +103,29 @@ def _with_mark(texts: pa.Array, decimal: str) -> np.ndarray:
     grouped = rf"^[+-]?[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}}([{decimal}]\d*)?$"
     valid = ~matches(texts, f"[{group}]") | matches(texts, grouped)
     texts = pc.replace_substring(pc.replace_substring(texts, group, ""), decimal, ".")
-    valid &= matches(texts, PLAIN)
+    valid &= matches(texts, _PLAIN)
     values = np.full(len(texts), np.nan)
     values[valid] = _floats(texts.filter(valid))
     return values
 
 
-def without_units(cells: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(cells, _NAMED, r"\1")
-
-
-def have_units(texts: pa.Array) -> bool:
-    """Whether all are amounts such as ``72 kg``. ``1st`` and ``2nd`` are not, nor ``1 low``, ``2 mid``, ``3 high``."""
-    if not len(texts) or not matches(texts, _NAMED).all():
-        return False
+def without_units(cells: pa.Array, words: np.ndarray) -> pa.Array | None:
+    """The cells as bare numbers, if all ``words`` are like ``72 kg``, and not ``1st`` or ``1 low, 2 mid, 3 high``."""
+    if not len(texts := cells.filter(words)) or not matches(texts, _NAMED).all():
+        return None
     units = len(units_of(texts))
-    return units == 1 or (all(matches(texts, r"[\s\p{Z}]")) and not 2 < units == len(pc.unique(texts)))
+    amounts = units == 1 or (all(matches(texts, _SPACE)) and not 2 < units == len(pc.unique(texts)))
+    return pc.replace_substring_regex(cells, _NAMED, r"\1") if amounts else None
 
 
 def units_of(amounts: pa.Array) -> dict[str, int]:
     """Each unit with the position of an amount that has it. A bare number has ``""``, except beside a currency."""
-    found = pc.extract_regex(amounts, f"(?P<unit>[%％]|{CURRENCY}|{_NAME}$)").flatten()[0].fill_null("")
+    found = pc.extract_regex(amounts, f"(?P<unit>[%％]|{_CURRENCY}|{_NAME}$)").flatten()[0].fill_null("")
     units = {
         _SAME.get(unit, re.sub(r"(?<=\w\w)s$", "", unit)): found.index(unit).as_py()
         for unit in pc.unique(found).to_pylist()
     }
-    return {unit: at for unit, at in units.items() if unit or not any(re.fullmatch(CURRENCY, own) for own in units)}
+    return {unit: at for unit, at in units.items() if unit or not any(re.fullmatch(_CURRENCY, own) for own in units)}
 
 
 def read_days(texts: np.ndarray, formats: Iterable[str] = ()) -> np.ndarray:
@@ -143,6 +140,14 @@ def read_days(texts: np.ndarray, formats: Iterable[str] = ()) -> np.ndarray:
                 moments = pd.to_datetime(texts[left], format=written, errors="coerce", utc=True, cache=False)
                 seconds[left] = (moments - _EPOCH_IN_UTC).total_seconds()
     return seconds / 86_400
+
+
+def are_dates(cells: pa.Array, formats: Collection[str | None]) -> bool:
+    """Whether most cells are dates. ``None`` is any usual format. A number is none, as 20240131 may be an amount."""
+    texts, like, given = np.array(cells, object), matches(cells, _DATE_LIKE), list(filter(None, formats))
+    usual = read_days(texts[like], [*given, *DATE_FORMATS * (None in formats)])
+    others = read_days(texts[~like & ~matches(cells, _PLAIN) & bool(given)], given)
+    return 2 * np.isfinite([*usual, *others]).sum() > len(texts)
 
 
 def _iso_seconds(text: str) -> float:
