@@ -64,13 +64,6 @@ def outside_sites(clients: Clients) -> list[str]:
     return [client for client in clients.test if client not in clients.train]
 
 
-def ids_at(site: str | None, clients: Clients) -> list[str]:
-    """All clients that train; or at a real ``site``, that one alone."""
-    if site is not None and site not in clients.train:
-        raise ValueError(f"The kit is for {site!r}, but the data's clients are {list(clients.train)[:5]}. Match them.")
-    return list(clients.train) if site is None else [site]
-
-
 class TensorRows(NamedTuple):
     """The rows ``index`` (``None``: all) of ``columns``; with ``keys``, a sample is a dict."""
 
@@ -151,17 +144,6 @@ def as_class_target(target: Any, output: Any) -> Any:
     if target.is_floating_point():  # A number that is no class becomes -1, which cross-entropy refuses.
         target = target.where(target == target.round(), -1)
     return target.long()
-
-
-def as_class_indices(target: Tensor) -> Tensor:
-    """One batch's labels as ``[N]`` in int64, from labels of any type, a column of them or one-hot rows.
-
-    >>> as_class_indices(torch.tensor([[False, True], [True, False]])), as_class_indices(torch.tensor([[2.0], [0.0]]))
-    (tensor([1, 0]), tensor([2, 0]))
-    """
-    if target.ndim == 2 and target.shape[1] > 1:
-        return (target if target.is_floating_point() else target.long()).argmax(1)
-    return target.flatten().long()
 
 
 def with_blank_target(batch: Any, labelled: Any, size: int) -> Any:

@@ -11,26 +11,14 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from plfed.data.clients import (
-    Clients,
-    Collate,
-    Datasets,
-    Split,
-    check_clients,
-    first_tensor,
-    ids_at,
-    only,
-    outside_sites,
-    split_batch,
-    take,
-)
+from plfed.data.clients import Clients, Collate, Datasets, Split, first_tensor, only, outside_sites, split_batch, take
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.data.samples.labels import TargetReader, TrainingTargets, match_classes
-from plfed.data.samples.loaders import Batching, Unpacked, check_datamodules, unpack_datamodules, unpack_loaders
-from plfed.data.splits import GroupsOf, HoldOut, check_fold, split_fold, split_validation
+from plfed.data.samples.loaders import LOADER_METHODS, Batching, adopt_loaders, is_own, loaders_of
+from plfed.data.splits import GroupsOf, HoldOut, split_fold, split_validation
 from plfed.data.transforms import Normalize
 from plfed.utils.checks import check_count, check_range
 from plfed.utils.configured import Configured
@@ -110,8 +98,9 @@ class FederatedDataModule(LightningDataModule, Configured):
             if isinstance(new_clients, list | tuple)
             else check_count("new_clients", new_clients, 0)
         )
-        self.stratify = stratify
-        self.folds, self.fold = check_fold(folds, fold)
+        if check_count("fold", fold) > (1 if folds is None else check_count("folds", folds, 2)):
+            raise ValueError(f"`fold` is {fold} and `folds` is {folds}. Set `folds`, and a `fold` from 1 to that.")
+        self.stratify, self.folds, self.fold = stratify, folds, fold
         self.num_workers = None if num_workers is None else check_count("num_workers", num_workers, 0)
         self.prefetch_factor = None if prefetch_factor is None else check_count("prefetch_factor", prefetch_factor)
         self.seed = 0
@@ -140,9 +129,8 @@ class FederatedDataModule(LightningDataModule, Configured):
         ``num_classes`` spares a model that builds itself from the data a pass over lazy datasets' labels.
         """
         data = FederatedDataModule(batch_size, **options)
-        splits = [train, {} if val is None else val, {} if test is None else test]
-        data._given = data._adopt(unpack_loaders(splits, collate_fn, {}))
-        data.augment, data.transform = augment, transform
+        data.augment, data.transform, data.collate_fn = augment, transform, collate_fn
+        data._given = adopt_loaders(data, Clients(train, {} if val is None else val, {} if test is None else test))
         data.eval_batch_size = options.get("eval_batch_size", data.eval_batch_size)
         data.num_classes = None if num_classes is None else check_count("num_classes", num_classes)
         return data
@@ -150,16 +138,14 @@ class FederatedDataModule(LightningDataModule, Configured):
     @staticmethod
     def from_datamodules(datamodules: Mapping[str, Any], **options: Any) -> "FederatedDataModule":
         """Wrap a ``LightningDataModule`` for each client id. ``options`` are the arguments of the class."""
+        if not isinstance(datamodules, Mapping) or not datamodules:
+            raise ValueError("There are no clients. Give a dict from client id to LightningDataModule.")
+        for client, own in datamodules.items():
+            if not hasattr(own, "train_dataloader") or not any(is_own(own, name) for name in LOADER_METHODS):
+                raise TypeError(f"Client {client!r} has a {type(own).__name__}, which has no `train_dataloader`.")
         data = FederatedDataModule(**options)
-        data.datamodules = check_datamodules(datamodules)
+        data.datamodules = dict(datamodules)
         return data
-
-    def _adopt(self, found: Unpacked) -> Clients:
-        self.collate_fn, self.batchings, self.scoring_batchings = found.collate_fn, found.batchings, found.scoring
-        self._loaders_workers = found.workers
-        self.batch_size = found.batch_size or self.batch_size
-        self.eval_batch_size = found.eval_batch_size or self.eval_batch_size
-        return check_clients(Clients(*found.splits))
 
     @property
     def workers(self) -> tuple[int, int]:
@@ -175,7 +161,7 @@ class FederatedDataModule(LightningDataModule, Configured):
     def load_clients(self) -> Clients:
         """Read or make the clients' datasets. Runs on every rank, after ``prepare_data`` has run on one."""
         if self.datamodules:
-            self._given = self._adopt(unpack_datamodules(self.datamodules, self.seed))
+            return loaders_of(self.datamodules, self.seed)
         if self._given is None:
             raise NotImplementedError(
                 f"{type(self).__name__} has no data. Use `FederatedDataModule.from_clients`, or implement "
@@ -229,12 +215,14 @@ class FederatedDataModule(LightningDataModule, Configured):
         if self._seed_in_use == self.seed:
             return
         self._forget_setup()
-        loaded = self.load_clients()
-        if loaded is not self._given:
-            loaded = self._adopt(unpack_loaders([loaded.train, loaded.val, loaded.test], self.collate_fn, {}))
+        if (loaded := self.load_clients()) is not self._given:
+            loaded = adopt_loaders(self, loaded)
         if self._matches_classes and (matched := match_classes(loaded)):
             loaded, self.class_names = matched
-        ids = sorted(ids_at(self.site, loaded), key=natural_key)
+        ids = sorted(loaded.train, key=natural_key)
+        if self.site is not None and self.site not in ids:
+            raise ValueError(f"The kit is for {self.site!r}, but the data's clients are {ids[:5]}. Match them.")
+        ids = ids if self.site is None else [self.site]
         held = set(self.choose_newcomers(ids))
         if len(held) == len(ids):
             raise ValueError(f"`new_clients` holds out all {len(ids)} clients. Leave at least one to train.")
@@ -246,8 +234,9 @@ class FederatedDataModule(LightningDataModule, Configured):
         if self.folds:
             if self.window_gap is not None:
                 raise ValueError("`folds` would train on what comes after the test data in time or text. Leave it out.")
-            own.train, own.test = split_fold(own.train, own.test, self.folds, self.fold, self.seed, read, groups)
-            outside = split_fold(outside, {}, self.folds, self.fold, self.seed, read)[1]  # No sample counts twice.
+            own.train, own.test = split_fold(own, self.folds, self.fold, self.seed, read, groups)
+            # Sites that only test give one fold too, so that no sample counts twice.
+            outside = split_fold(Clients(outside), self.folds, self.fold, self.seed, read, None)[1]
         if self.val_fraction and not own.val:
             hold_out = HoldOut(self.val_fraction, self.seed, "val", self.window_gap, self.stratify)
             own.train, own.val = split_validation(own.train, hold_out, read, groups)
@@ -297,9 +286,8 @@ class FederatedDataModule(LightningDataModule, Configured):
         return self._batch_rule(take(next(iter(self.clients.train.values())), [0], self.collate_fn))
 
     def _count_classes(self) -> int:
-        groups = [self.clients] if self.newcomers is None else [self.clients, self.newcomers]
+        groups, read = filter(None, (self.clients, self.newcomers)), self.target_reader()
         datasets = [dataset for group in groups for split in (group.train, group.val) for dataset in split.values()]
-        read = self.target_reader()
         return max(2, 1 + max(int(read(dataset).max()) for dataset in datasets if len(dataset)))
 
     @cached_property

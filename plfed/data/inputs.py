@@ -1,6 +1,6 @@
 """Reads new, unlabelled input for prediction: NumPy arrays and image files."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,17 +69,23 @@ class NewInput(NamedTuple):
     kept: Mapping[str, list[str]] = {}
 
 
-class LazyInputs(Dataset):
-    """Files that are decoded when they are asked for."""
+@dataclass(eq=False, repr=False)
+class Images(Dataset):
+    """Files that are decoded when they are asked for, each with its target if there are any."""
 
-    def __init__(self, files: list[Path], decode: Callable[[Path], Tensor]) -> None:
-        self.files, self.decode = files, decode
+    files: list[Path]
+    shape: tuple[int, ...]
+    pixel_range: PixelRange
+    white: int = 255
+    targets: Any = ()
+    fingerprint: str | None = None
 
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, index: int) -> tuple[Tensor]:
-        return (self.decode(self.files[index]),)
+    def __getitem__(self, row: int) -> tuple[Any, ...]:
+        image = read_image(self.files[row], self.shape, white=self.white, pixel_range=self.pixel_range)
+        return (image, int(self.targets[row])) if len(self.targets) else (image,)
 
 
 def read_inputs(path: str | Path, like: Tensor, white: int = 255, pixel_range: PixelRange = None) -> Inputs:
@@ -100,7 +106,7 @@ def read_inputs(path: str | Path, like: Tensor, white: int = 255, pixel_range: P
             f"The training inputs are {like.dtype} of shape {tuple(like.shape)}, not 8-bit images, so it is not known "
             f"how to scale {path}. Give a .npy file of inputs prepared as the training data was."
         )
-    return Inputs(LazyInputs(files, lambda file: read_image(file, tuple(like.shape), white, pixel_range)), names)
+    return Inputs(Images(files, tuple(like.shape), pixel_range, white), names)
 
 
 def check_pixel_range(pixel_range: Sequence[float] | None) -> tuple[float, float] | None:

@@ -120,9 +120,7 @@ def _draw(holdings: list[_Holding], names: dict[int, str], file: Path) -> None:
         title += f" ({_DRAWN_CLIENTS} of {len(holdings):,}, evenly spaced by size)"
         ranked = sorted(holdings, key=lambda held: -held.sizes[0])
         holdings = [ranked[rank] for rank in np.linspace(0, len(ranked) - 1, _DRAWN_CLIENTS, dtype=int)]
-    totals: Counter[int] = Counter()
-    for held in holdings:
-        totals.update(held.classes)
+    totals = sum((held.classes for held in holdings), Counter[int]())
     labels = sorted(label for label, _ in totals.most_common(_DRAWN_CLASSES))
     colours = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
     positions, bottom = np.arange(len(holdings)), np.zeros(len(holdings))

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from plfed.data.io.files import natural_key
 from plfed.data.io.text import read_json
-from plfed.data.splits import HoldOut, Rows, apportion, deal, deal_in_proportion, divide, group_rows
+from plfed.data.splits import HoldOut, Rows, apportion, deal, divide, group_rows
 from plfed.utils.atomic import replace_file
 from plfed.utils.checks import check_count, check_positive, check_range
 from plfed.utils.configured import Configured
@@ -75,7 +75,19 @@ class Partition(Configured):
 
     def assign_test(self, train: Samples, held: Rows, test: Samples, rng: RandomState) -> Rows:
         """Deal an official test set, disjointly and in each client's own class proportions."""
-        return deal_in_proportion(_strata(train), held, _strata(test), rng)
+        ids, holders, owners = list(held), np.full(len(train), -1), np.full(len(test), -1)
+        for position, rows in enumerate(held.values()):
+            holders[rows] = position
+        trained, tested = (group_rows(np.zeros(len(s), int) if s.labels is None else s.labels) for s in (train, test))
+        owed = np.zeros(len(ids))
+        for label, rows in tested.items():
+            among = holders[trained.get(label, np.arange(0))]
+            if (weights := np.bincount(among[among >= 0], minlength=len(ids))).any():
+                owners[rng.permutation(rows)] = np.repeat(np.arange(len(ids)), apportion(len(rows), weights, owed))
+        dealt = group_rows(owners)
+        if (unwanted := dealt.pop("-1", None)) is not None:
+            log.warning("Left out %d test samples of classes that no client trains on.", len(unwanted))
+        return {ids[int(position)]: rows for position, rows in dealt.items()}
 
     def split(self, train: Samples, test: Samples | None, hold_out: HoldOut, seed: int) -> tuple[Rows, Rows]:
         """Each client's training rows, and its test rows: of ``test``, or without one, held out of ``train``."""
@@ -83,7 +95,7 @@ class Partition(Configured):
         held = {client: np.asarray(rows, dtype=np.int64) for client, rows in self._assign_groups(train, rng).items()}
         if held and np.bincount(np.concatenate(list(held.values())), minlength=1).max() > 1:
             raise ValueError(f"{type(self).__name__}.assign deals a sample twice. Give each to one client at most.")
-        return self._with_test(train, held, test, hold_out, rng)
+        return _set_aside(train, held, hold_out) if test is None else (held, self.assign_test(train, held, test, rng))
 
     def _assign_groups(self, samples: Samples, rng: RandomState) -> Rows:
         """Deal each group whole, as one sample of the class of its first."""
@@ -93,23 +105,7 @@ class Partition(Configured):
         first = [int(rows[0]) for rows in groups]
         labels, owners = (None if own is None else np.asarray(own)[first] for own in (samples.labels, samples.owners))
         dealt = self.assign(Samples(Subset(samples.dataset, first), labels, owners), rng)
-        return {
-            client: np.sort(np.concatenate([groups[at] for at in own])) for client, own in dealt.items() if len(own)
-        }
-
-    def _with_test(
-        self, train: Samples, held: Rows, test: Samples | None, hold_out: HoldOut, rng: RandomState
-    ) -> tuple[Rows, Rows]:
-        if test is not None:
-            return held, self.assign_test(train, held, test, rng)
-
-        def split(client: str, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return hold_out(client, len(some), None if train.labels is None else train.labels[held[client][some]])
-
-        groups = None if train.groups is None else {client: train.groups[rows] for client, rows in held.items()}
-        parts = divide({client: len(rows) for client, rows in held.items()}, split, groups)
-        kept, aside = ({client: held[client][own[side]] for client, own in parts.items()} for side in (0, 1))
-        return kept, aside
+        return {c: np.sort(np.concatenate([groups[at] for at in own])) for c, own in dealt.items() if len(own)}
 
 
 class IID(Partition):
@@ -150,7 +146,6 @@ class Shards(Partition):
 
     def assign(self, samples: Samples, rng: RandomState) -> Rows:
         classes = _classes(samples, self)
-        _check_enough(samples, self.num_clients)
         if self.classes_per_client > len(classes):
             raise ValueError(f"`classes_per_client` is {self.classes_per_client}. Give at most {len(classes)}.")
         total = self.num_clients * self.classes_per_client
@@ -205,7 +200,6 @@ class Dirichlet(Partition):
 
     def assign(self, samples: Samples, rng: RandomState) -> Rows:
         classes = _classes(samples, self)
-        _check_enough(samples, self.num_clients)
         mean_size = len(samples) // self.num_clients
         least = self.min_size or min(10, mean_size)
         if least > mean_size:
@@ -254,7 +248,7 @@ class Natural(Partition):
             )
         if small := [client for client in everyone if client not in held]:
             message = "Left out %d of %d clients, which have fewer than %d samples: %s"
-            log.warning(message, len(small), len(everyone), self.min_samples, _some(small))
+            log.warning(message, len(small), len(everyone), self.min_samples, small[:5])
         if self.num_clients is None:
             return held
         ids = sorted(held, key=natural_key)
@@ -267,26 +261,26 @@ class Natural(Partition):
         strangers = [client for client in owned if client not in known]
         if strangers and len(strangers) == len(owned):
             raise ValueError(
-                f"No client of the test data ({_some(strangers)}) is in the training data, so no personal model can "
+                f"No client of the test data {strangers[:5]} is in the training data, so no personal model can "
                 "be scored. Give each test sample the id of a client that trains. To score clients that do not train, "
                 "give the test data to `plfed adapt`."
             )
         if strangers:
-            log.warning("Left out %d clients that have test data only: %s", len(strangers), _some(strangers))
+            log.warning("Left out %d clients that have test data only: %s", len(strangers), strangers[:5])
         return {client: owned[client] for client in held if client in owned}
 
 
-def _some(ids: list[str]) -> str:
-    return ", ".join(map(repr, ids[:5])) + (", ..." if len(ids) > 5 else "")
+def _set_aside(train: Samples, held: Rows, hold_out: HoldOut) -> tuple[Rows, Rows]:
+    labels = train.labels
+    groups = None if train.groups is None else {c: train.groups[rows] for c, rows in held.items()}
+    kept, aside = divide(held, lambda c, rows: hold_out(c, len(rows), None if labels is None else labels[rows]), groups)
+    return kept, aside
 
 
-def _strata(samples: Samples) -> np.ndarray:
-    return np.zeros(len(samples), dtype=np.int64) if samples.labels is None else samples.labels
-
-
-def _classes(samples: Samples, partition: Partition) -> list[np.ndarray]:
+def _classes(samples: Samples, partition: Shards | Dirichlet) -> list[np.ndarray]:
     if samples.labels is None:
         raise ValueError(f"{type(partition).__name__} deals by class, and this data has none. Use IID or Natural.")
+    _check_enough(samples, partition.num_clients)
     return list(group_rows(samples.labels).values())
 
 
@@ -310,9 +304,10 @@ class Saved(Partition):
         stored = read_json(self.path)
         if isinstance(stored, dict) and stored.keys() & {"format_version", "fingerprint"}:
             return self._own_rows(stored, train, test)
-        held, aside = listed_rows(self.path, stored, train, test)
-        rng = numpy_generator(seed, "partition")
-        return self._with_test(train, held, test, hold_out, rng) if aside is None else (held, aside)
+        held, aside = _listed_rows(self.path, stored, train, test)
+        if aside is None and test is not None:
+            aside = self.assign_test(train, held, test, numpy_generator(seed, "partition"))
+        return _set_aside(train, held, hold_out) if aside is None else (held, aside)
 
     def _own_rows(self, stored: dict[str, Any], train: Samples, test: Samples | None) -> tuple[Rows, Rows]:
         try:
@@ -328,10 +323,7 @@ class Saved(Partition):
                 f"{self.path} was made for other samples, or for these in another order. Give the same data options "
                 "(such as `classes` and `merge_splits`) as when it was written."
             )
-        kept, aside = (
-            {client: np.array(rows, dtype=np.int64) for client, rows in stored[split].items()}
-            for split in ("train", "test")
-        )
+        kept, aside = ({c: np.array(rows, np.int64) for c, rows in stored[name].items()} for name in ("train", "test"))
         return kept, aside
 
     def assign_test(self, train: Samples, held: Rows, test: Samples, rng: RandomState) -> Rows:
@@ -353,34 +345,28 @@ def write_partition(path: Path, samples: tuple[Samples, Samples | None], rows: t
 
 
 def _samples_digest(*parts: Samples | None) -> str:
-    return _digest(
-        [
-            [len(part), *(None if column is None else list(map(str, column)) for column in (part.labels, part.owners))]
-            for part in parts
-            if part is not None
-        ]
-    )
+    found = [(len(part), part.labels, part.owners) for part in parts if part is not None]
+    return _digest([[size, *(None if own is None else list(map(str, own)) for own in rest)] for size, *rest in found])
 
 
 def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def listed_rows(path: Path, stored: Any, train: Samples, test: Samples | None) -> tuple[Rows, Rows | None]:
+def _listed_rows(path: Path, stored: Any, train: Samples, test: Samples | None) -> tuple[Rows, Rows | None]:
     """Each client's training rows, and its test rows if the file lists any: of ``test``, or else of ``train``."""
     splits = _by_split(path, stored)
     kept = _checked(path, splits["train"], train, "training")
     aside = _checked(path, splits["test"], test or train, "test") if splits.get("test") else None
     if strangers := [client for client in aside or () if client not in kept]:
         raise ValueError(f"{path} gives client {strangers[0]!r} test rows only. Give it training rows, or remove it.")
-    for groups in [[kept, aside or {}]] if test is None else [[kept], [aside or {}]]:
+    by_source = [[kept, aside or {}]] if test is None else [[kept], [aside or {}]]
+    for groups in by_source:
         rows = np.concatenate([np.arange(0), *(own for group in groups for own in group.values())])
         if len(rows) and (uses := np.bincount(rows)).max() > 1:
             holders = [client for group in groups for client, own in group.items() if uses.argmax() in own]
             raise ValueError(f"{path} lists a row more than once, under {holders}. Give each to one client and split.")
-    if unused := len(train) - sum(
-        len(own) for group in (kept, aside if test is None else None) for own in (group or {}).values()
-    ):
+    if unused := len(train) - sum(len(own) for group in by_source[0] for own in group.values()):
         log.warning("%s gives %d of the %d samples to no client, and they are left out.", path, unused, len(train))
     return kept, aside
 

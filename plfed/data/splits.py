@@ -1,25 +1,21 @@
 """The arithmetic of dividing rows: among clients, and each client's into splits and folds."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.random import RandomState
-from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
-from plfed.data.clients import TensorRows, tensor_rows
+from plfed.data.clients import Clients, Datasets, tensor_rows
 from plfed.data.samples.labels import TargetReader
-from plfed.utils.checks import check_count
 from plfed.utils.seeding import derive_seed, numpy_generator
 
-log = logging.getLogger(__name__)
-
 Rows = dict[str, np.ndarray]
+Sides = tuple[np.ndarray, np.ndarray]  # The positions that are kept and those set aside, each in rising order.
 GroupsOf = Callable[[Any], np.ndarray] | None  # Gives the group of each sample of a dataset.
-Halves = tuple[dict[str, Subset], dict[str, Subset]]
+Halves = list[dict[str, Subset]]
 
 
 def group_rows(keys: Sequence[str] | np.ndarray) -> Rows:
@@ -64,23 +60,6 @@ def deal(groups: list[np.ndarray], counts: np.ndarray, rng: RandomState) -> Rows
     return group_rows(owners)
 
 
-def deal_in_proportion(labels: np.ndarray, held: Rows, test_labels: np.ndarray, rng: RandomState) -> Rows:
-    """Give each client the share of every class of ``test_labels`` that it holds of that class in ``labels``."""
-    ids = list(held)
-    holders, owners = np.full(len(labels), -1), np.full(len(test_labels), -1)
-    for position, rows in enumerate(held.values()):
-        holders[rows] = position
-    classes, owed = group_rows(labels), np.zeros(len(ids))
-    for label, rows in group_rows(test_labels).items():
-        among = holders[classes.get(label, np.arange(0))]
-        if (weights := np.bincount(among[among >= 0], minlength=len(ids))).any():
-            owners[rng.permutation(rows)] = np.repeat(np.arange(len(ids)), apportion(len(rows), weights, owed))
-    dealt = group_rows(owners)
-    if (unwanted := dealt.pop("-1", None)) is not None:
-        log.warning("Left out %d test samples of classes that no client trains on.", len(unwanted))
-    return {ids[int(position)]: rows for position, rows in dealt.items()}
-
-
 class HoldOut:
     """Splits clients' rows in two. A client's split depends on the seed, its id and the purpose, and on nothing else.
 
@@ -88,17 +67,15 @@ class HoldOut:
     With ``stratify``, each class gives its share of the rows that are set aside.
     """
 
-    def __init__(
-        self, fraction: float, seed: int, purpose: str, gap: int | None = None, stratify: bool = False
-    ) -> None:
+    def __init__(self, fraction: float, seed: int, purpose: str, gap: int | None, stratify: bool) -> None:
         if stratify and gap is not None:
             raise ValueError("`stratify` cannot be combined with splits in order of time or text. Leave it out.")
         self.stratify = stratify
         self._fraction, self._seed, self._purpose, self._gap = fraction, seed, purpose, gap
         self._rng = numpy_generator(seed)  # Seeding a generator again is far cheaper than making one.
 
-    def __call__(self, client: str, size: int, labels: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The positions that are kept, at least one, and those that are set aside, each in rising order."""
+    def __call__(self, client: str, size: int, labels: np.ndarray | None) -> Sides:
+        """Divide ``size`` positions. At least one is kept."""
         usable = size - (self._gap or 0)
         if not self._fraction or usable < 2:
             return np.arange(size), np.arange(0)
@@ -108,29 +85,29 @@ class HoldOut:
         self._rng.seed(derive_seed(self._seed, client, self._purpose) % 2**32)
         order = self._rng.permutation(size)
         if self.stratify:
-            if labels is None or labels.dtype.kind not in "iub" or labels.size != size:
+            if labels is None or labels.dtype.kind not in "iub":
                 raise ValueError("`stratify` needs one class for each sample, and this data has none. Leave it out.")
-            order = order[_by_turns(labels.ravel()[order])]
+            order = order[_by_turns(labels[order])]
         return np.sort(order[held:]), np.sort(order[:held])
 
 
-def divide(
-    sizes: Mapping[str, int], split: Callable[[str, np.ndarray], tuple[np.ndarray, np.ndarray]], groups: Rows | None
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The positions that each client keeps and sets aside, as ``split(client, positions)`` divides some of them.
+def divide(held: Rows, split: Callable[[str, np.ndarray], Sides], groups: Rows | None) -> list[Rows]:
+    """The rows that each client keeps and those that it sets aside, as ``split(client, rows)`` divides some of them.
 
-    With each position's group, ``split`` is given a group's first position, and the others follow it. A group that
-    several clients share is decided by the smallest of them. Each client keeps a group.
+    With each row's group, ``split`` is given a group's first row, and the others follow it. A group that several
+    clients share is decided by the smallest of them. Each client keeps a group.
     """
-    if not groups:
-        return {client: split(client, np.arange(size)) for client, size in sizes.items()}
-    decided, aside = np.zeros((2, 1 + max(own.max(initial=0) for own in groups.values())), bool)
-    for client, own in sorted(groups.items(), key=lambda item: (len(item[1]), item[0])):
-        first = np.sort(np.unique(own, return_index=True)[1])
-        first = first[~decided[own[first]]]
-        aside[own[first[split(client, first)[1]]]], decided[own] = True, True
-        aside[own[:1]] &= not aside[own].all()
-    return {client: (np.flatnonzero(~aside[own]), np.flatnonzero(aside[own])) for client, own in groups.items()}
+    if groups:
+        decided, aside = np.zeros((2, 1 + max(own.max(initial=0) for own in groups.values())), bool)
+        for client, own in sorted(groups.items(), key=lambda item: (len(item[1]), item[0])):
+            first = np.sort(np.unique(own, return_index=True)[1])
+            first = first[~decided[own[first]]]
+            aside[own[first[split(client, held[client][first])[1]]]], decided[own] = True, True
+            aside[own[:1]] &= not aside[own].all()
+        sides = {client: (~aside[own], aside[own]) for client, own in groups.items()}
+    else:
+        sides = {client: split(client, rows) for client, rows in held.items()}
+    return [{client: rows[sides[client][side]] for client, rows in held.items()} for side in (0, 1)]
 
 
 def _by_turns(labels: np.ndarray) -> np.ndarray:
@@ -142,40 +119,27 @@ def _by_turns(labels: np.ndarray) -> np.ndarray:
     return np.argsort(turns, kind="stable")
 
 
-def check_fold(folds: int | None, fold: int) -> tuple[int | None, int]:
-    """Return the two if ``fold`` is one of ``folds``, counted from 1."""
-    if check_count("fold", fold) > (1 if folds is None else check_count("folds", folds, 2)):
-        raise ValueError(f"`fold` is {fold} and `folds` is {folds}. Set `folds`, and a `fold` from 1 to that number.")
-    return folds, fold
-
-
-def split_validation(train: Mapping[str, Any], hold_out: HoldOut, read: TargetReader, groups_of: GroupsOf) -> Halves:
+def split_validation(train: Datasets, hold_out: HoldOut, read: TargetReader, groups_of: GroupsOf) -> Halves:
     """Divide each client's training samples into those that remain so and those for validation."""
 
-    def split(client: str, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return hold_out(client, len(some), read(train[client]).numpy()[some] if hold_out.stratify else None)
+    def split(client: str, rows: np.ndarray) -> Sides:
+        labels = read(train[client]).numpy() if hold_out.stratify else np.arange(0)
+        return hold_out(client, len(rows), labels[rows] if len(labels) == len(train[client]) else None)
 
     return _halves(train, split, groups_of)
 
 
-def split_fold(
-    train: Mapping[str, Any],
-    test: Mapping[str, Any],
-    folds: int,
-    fold: int,
-    seed: int,
-    read: TargetReader,
-    groups_of: GroupsOf = None,
-) -> Halves:
+def split_fold(own: Clients, folds: int, fold: int, seed: int, read: TargetReader, groups_of: GroupsOf) -> Halves:
     """Divide each client's training and test samples anew, so that ``fold`` is its test data.
 
     Over the folds, each sample is tested on once. A client with a single sample or group always trains on it.
     """
-    joined = {client: join([own, test[client]]) if len(test.get(client, ())) else own for client, own in train.items()}
+    joined = {c: join([train, own.test[c]]) if len(own.test.get(c, ())) else train for c, train in own.train.items()}
 
-    def split(client: str, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        targets, rng = read(joined[client]), numpy_generator(seed, client, "folds")
-        order = _stratified_order(targets[some] if len(targets) == len(joined[client]) else targets[:0], len(some), rng)
+    def split(client: str, rows: np.ndarray) -> Sides:
+        order, targets = numpy_generator(seed, client, "folds").permutation(len(rows)), read(joined[client])
+        if len(targets) == len(joined[client]):  # Sorted by class or amount, every k-th sample is a stratified fold.
+            order = order[np.argsort(targets.double().numpy()[rows[order]], kind="stable")]
         first = (fold + numpy_generator(seed, client, "first fold").randint(folds)) % folds
         tested = np.sort(order[first::folds] if len(joined[client]) > 1 else order[:0])
         return np.setdiff1d(order, tested), tested
@@ -183,20 +147,10 @@ def split_fold(
     return _halves(joined, split, groups_of)
 
 
-def _halves(datasets: Mapping[str, Any], split: Callable[..., Any], groups_of: GroupsOf) -> Halves:
+def _halves(datasets: Datasets, split: Callable[[str, np.ndarray], Sides], groups_of: GroupsOf) -> Halves:
     groups = None if groups_of is None else {client: groups_of(own) for client, own in datasets.items()}
-    parts = divide({client: len(own) for client, own in datasets.items()}, split, groups)
-    kept, held = (
-        {client: Subset(datasets[client], own[side].tolist()) for client, own in parts.items() if len(own[side])}
-        for side in (0, 1)
-    )
-    return kept, held
-
-
-def _stratified_order(targets: Tensor, size: int, rng: np.random.RandomState) -> np.ndarray:
-    """The samples by class or amount, with ties shuffled. Every k-th of them is a stratified fold."""
-    order = rng.permutation(size)
-    return order[np.argsort(targets.double().numpy()[order], kind="stable")] if len(targets) == size else order
+    halves = divide({client: np.arange(len(own)) for client, own in datasets.items()}, split, groups)
+    return [{c: Subset(datasets[c], rows.tolist()) for c, rows in half.items() if len(rows)} for half in halves]
 
 
 def join(datasets: Sequence[Any]) -> Any:
@@ -208,9 +162,6 @@ def join(datasets: Sequence[Any]) -> Any:
     forms = {(rows.keys, *((column.shape[1:], column.dtype) for column in rows.columns)) for rows in tensors}
     if len(tensors) < len(datasets) or len(forms) > 1:
         return ConcatDataset(datasets)
-    columns = tensors[0].sample([torch.cat(pieces) for pieces in zip(*map(_columns, tensors), strict=True)])
+    parts = [[column if rows.index is None else column[rows.index] for column in rows.columns] for rows in tensors]
+    columns = tensors[0].sample([torch.cat(pieces) for pieces in zip(*parts, strict=True)])
     return StackDataset(**columns) if tensors[0].keys else TensorDataset(*columns)
-
-
-def _columns(rows: TensorRows) -> list[Tensor]:
-    return [column if rows.index is None else column[rows.index] for column in rows.columns]

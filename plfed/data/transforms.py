@@ -25,12 +25,8 @@ class Normalize:
 
     def describe(self) -> dict[str, Any]:
         """The rule and its numbers, for use outside plfed."""
-        return {
-            "formula": "(pixel / scale - mean) / std",
-            "scale": self.scale,
-            "mean": [*self.mean],
-            "std": [*self.std],
-        }
+        numbers = {"scale": self.scale, "mean": [*self.mean], "std": [*self.std]}
+        return {"formula": "(pixel / scale - mean) / std", **numbers}
 
 
 class CropAndFlip:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, StackDataset, Subset, TensorDataset
 
 from plfed import FederatedTrainer
 from plfed.algorithms import FedAvg
@@ -115,6 +115,23 @@ def test_validation_is_carved_by_seed_whatever_other_clients_there_are():
     assert tags(ready(from_clients({"b": train["b"]}, val_fraction=0.25)).clients.val)["b"] == first["b"]
     assert tags(ready(data, seed=1).clients.val) != first
     assert tags(ready(data, seed=0).clients.val) == first
+
+
+def test_several_labels_a_sample_are_not_stratified():
+    data = from_clients({"a": TensorDataset(torch.zeros(8, 1), torch.eye(8).long())}, val_fraction=0.5, stratify=True)
+    with pytest.raises(ValueError, match="one class for each sample"):
+        ready(data)
+
+
+def test_each_loader_keeps_its_collate_fn_under_another_seed():
+    class Own(FederatedDataModule):
+        def load_clients(self):
+            return Clients({"a": DataLoader([1, 2]), "b": DataLoader([3, 4], collate_fn=sum)})
+
+    data = Own()
+    for seed in (0, 1):
+        a, b = (data.collate_fn([own[0], own[1]]) for own in ready(data, seed).clients.train.values())
+        assert (str(a), b) == ("tensor([1, 2])", 7)
 
 
 def test_windows_are_split_contiguously_with_a_gap():

@@ -4,8 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from plfed.data import IID, ImageFolder
-from plfed.data.sources import folders
+from plfed.data import IID, ImageFolder, inputs
 from tests.data.samples import columns, ready
 
 
@@ -43,8 +42,8 @@ def test_split_folders_before_or_after_the_client(pattern):
 
 def test_one_tree_is_partitioned_without_decoding_it(monkeypatch):
     write(*(f"{label}/{index}.png" for label in "ab" for index in range(10)))
-    decoded, decode = [], folders.read_image
-    monkeypatch.setattr(folders, "read_image", lambda file, shape, **_: decoded.append(file) or decode(file, shape))
+    decoded, decode = [], inputs.read_image
+    monkeypatch.setattr(inputs, "read_image", lambda file, shape, **_: decoded.append(file) or decode(file, shape))
     data = ready(ImageFolder("top", partition=IID(2), label_groups=2, image_size=(2, 3), grayscale=True))
     assert (data.info.input_shape, len(data.fingerprint), len(decoded)) == ((1, 2, 3), 16, 1)
     shades = []

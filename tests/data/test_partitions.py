@@ -94,8 +94,8 @@ def test_natural_joins_by_id_and_reports_who_is_left_out(caplog):
     data = ready(Tagged([0] * 6, [0] * 4, owners, test_owners, partition=Natural(min_samples=2)))
     assert list(tags(data.clients.train).items()) == [("9", [1, 4]), ("10", [0, 2, 5])]
     assert tags(data.clients.test) == {"9": [TEST_OFFSET], "10": [TEST_OFFSET + 2]}
-    assert "1 of 3 clients, which have fewer than 2 samples: 'small'" in caplog.text
-    assert "test data only: 'stranger'" in caplog.text
+    assert "1 of 3 clients, which have fewer than 2 samples: ['small']" in caplog.text
+    assert "test data only: ['stranger']" in caplog.text
 
 
 def test_natural_draws_the_same_clients_whatever_the_order_of_the_rows():

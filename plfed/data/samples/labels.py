@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from plfed.data.clients import Clients, Collate, Split, as_class_indices, split_batch, take, tensor_rows
+from plfed.data.clients import Clients, Collate, Split, split_batch, take, tensor_rows
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.data.samples.loaders import OwnSample, OwnSamples
 from plfed.utils.seeding import preserved_rng
@@ -46,14 +46,14 @@ class TargetReader:
         self._listings: dict[int, tuple[Any, Tensor | None]] = {}
 
     def __call__(self, dataset: Any) -> Tensor:
-        if (listed := self._listed(dataset)) is not None:
-            return _flat(listed)
-        rows = range(len(dataset))
-        chunks = [self._read(dataset, rows[start : start + _CHUNK]) for start in rows[::_CHUNK]]
-        return torch.cat(chunks) if chunks else torch.empty(0, dtype=torch.long)
+        if (targets := self._listed(dataset)) is None:
+            rows = range(len(dataset))
+            chunks = [self._read(dataset, rows[start : start + _CHUNK]) for start in rows[::_CHUNK]]
+            targets = torch.cat(chunks) if chunks else torch.empty(0, dtype=torch.long)
+        return targets.flatten() if targets.is_floating_point() else targets.flatten().long()
 
     def _read(self, dataset: Any, rows: range) -> Tensor:
-        return _flat(torch.as_tensor(self._split(take(dataset, rows, self._collate_fn))[1]))
+        return torch.as_tensor(self._split(take(dataset, rows, self._collate_fn))[1]).flatten()
 
     def _listed(self, dataset: Any) -> Tensor | None:
         """One target a sample, if they can be had without loading the inputs."""
@@ -84,10 +84,6 @@ class TargetReader:
         largest = int(values.argmax())
         agrees = self._read(dataset, range(largest, largest + 1)).tolist() == [values[largest]]
         return torch.from_numpy(values.astype(np.int64)) if agrees else None
-
-
-def _flat(targets: Tensor) -> Tensor:
-    return targets.flatten() if targets.is_floating_point() else targets.flatten().long()
 
 
 class TrainingTargets:
@@ -122,9 +118,10 @@ class TrainingTargets:
     def class_counts(self, classes: int) -> Tensor:
         """The samples of each class, or its pixels or tokens."""
         self.counted = True
-        counts, one_hot = torch.zeros(classes, dtype=torch.long), self.shape == (classes,) and self.indicators
+        counts = torch.zeros(classes, dtype=torch.long)
+        one_hot = classes > 1 and self.shape == (classes,) and self.indicators
         for rows in self._rows():
-            labels = as_class_indices(rows if one_hot else rows.flatten())
+            labels = rows.argmax(1) if one_hot else rows.flatten().long()
             counts += labels[(labels >= 0) & (labels < classes)].bincount(minlength=classes)
         return counts
 

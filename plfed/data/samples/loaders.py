@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, Subset, default_collate
 
-from plfed.data.clients import Collate
+from plfed.data.clients import Clients, Collate, check_clients
 from plfed.data.samples.contents import contents, generators_of, reseed, state_of
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 LATE_EPOCH = 1000  # By which a curriculum shows whether it keeps to its first rows.
-_METHODS = ("train_dataloader", "val_dataloader", "test_dataloader")
+LOADER_METHODS = ("train_dataloader", "val_dataloader", "test_dataloader")
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -39,6 +39,9 @@ class Batching:
     rows: Sequence[int] = ()
     remembers: bool = False
     _reached: tuple[int, Any] = (0, None)
+
+    def is_plain(self, size: int, shuffles: bool) -> bool:
+        return self.size == size and self.shuffles == shuffles and not self.drop_last and self.sampler is None
 
     def passes(self, dataset: Any, seed: int, epoch: int) -> Iterator[list[list[int]]]:
         """Passes in the round ``epoch``, from 0, as positions in ``dataset``: the loader's, or a ``Subset`` of that."""
@@ -136,22 +139,6 @@ def _draw(batches: Any, seed: int, epoch: int) -> list[list[int]]:
         return [[int(row) for row in batch] for batch in batches]
 
 
-@dataclass
-class Unpacked:
-    """Datasets by split and client, with what their loaders add.
-
-    ``batchings`` is empty if all simply shuffle alike. ``scoring`` has those that do not simply go in order, by split.
-    """
-
-    splits: list[dict[str, Any]]
-    batchings: dict[str, Batching] = field(default_factory=dict)
-    scoring: dict[tuple[str, str], Batching] = field(default_factory=dict)
-    workers: tuple[int, int] = (0, 2)
-    batch_size: int | None = None
-    eval_batch_size: int | None = None
-    collate_fn: Collate | None = None
-
-
 class OwnSample(NamedTuple):
     """A sample of a loader that has a ``collate_fn``, an ``__iter__`` or a data module with hooks of its own."""
 
@@ -188,6 +175,7 @@ class _CollateOwn:
     """Collates samples as their client does. Any others, such as new inputs to predict on, go the last one's way."""
 
     sources: list[OwnSamples]
+    default: Collate
 
     def __call__(self, samples: list[Any]) -> Any:
         if not isinstance(samples[0], OwnSample):
@@ -244,74 +232,57 @@ class _OwnIteration:
         )
 
 
-def unpack_loaders(splits: Sequence[Any], collate_fn: Collate | None, hooked: Mapping[str, Any]) -> Unpacked:
-    """Read the training, validation and test data of the clients. Each may be a dataset or a ``DataLoader``.
+def adopt_loaders(data: Any, clients: Clients) -> Clients:
+    """``clients`` with datasets in place of loaders, whose other settings are given to the data module ``data``.
 
-    ``hooked`` holds the clients' data modules, if those have hooks for their batches.
+    Its ``batchings`` are empty if all simply shuffle alike. ``scoring_batchings`` are those that do not go in order.
     """
-    given = [(s, c, own) for s, split in enumerate(splits) if isinstance(split, Mapping) for c, own in split.items()]
-    for _, client, own in given:
+    splits = {"train": clients.train, "val": clients.val, "test": clients.test}
+    given = {(name, c): own for name, split in splits.items() if isinstance(split, Mapping) for c, own in split.items()}
+    for (_, client), own in given.items():
         if isinstance(own.dataset if isinstance(own, DataLoader) else own, IterableDataset):
             raise TypeError(f"Client {client!r} has an IterableDataset. Give a map-style dataset, such as `list(it)`.")
-    loaders = [(split, client, own) for split, client, own in given if isinstance(own, DataLoader)]
-    if not loaders:
-        return Unpacked(list(splits), collate_fn=collate_fn)
+    if not (loaders := {place: own for place, own in given.items() if isinstance(own, DataLoader)}):
+        return check_clients(Clients(**splits))
 
-    found, uses = Unpacked([dict(split) for split in splits]), Counter(id(own.dataset) for *_, own in loaders)
-    collates: dict[tuple[int, str], Collate] = {
-        (split, client): own.collate_fn
-        if isinstance(own, DataLoader) and own.collate_fn is not default_collate
-        else collate_fn or default_collate
-        for split, client, own in given
-    }
-    batchings = {(s, c): batching_of(c, own, uses[id(own.dataset)] > 1) for s, c, own in loaders}
-    finishes = {(s, c): _OwnIteration(own, c) for s, c, own in loaders if type(own).__iter__ is not DataLoader.__iter__}
+    uses = Counter(id(own.dataset) for own in loaders.values())
+    batchings = {place: batching_of(place[1], own, uses[id(own.dataset)] > 1) for place, own in loaders.items()}
+    finishes = {p: _OwnIteration(own, p[1]) for p, own in loaders.items() if type(own).__iter__ != DataLoader.__iter__}
     for place, finish in finishes.items():
         finish.check(batchings[place])
+    hooked = {c: own for c, own in data.datamodules.items() if any(is_own(own, hook) for hook in TRANSFER_HOOKS)}
+    default = (data.collate_fn.default if type(data.collate_fn) is _CollateOwn else data.collate_fn) or default_collate
+    collates = dict.fromkeys(given, default)
+    collates |= {place: own.collate_fn for place, own in loaders.items() if own.collate_fn is not default_collate}
     last, sources = list(collates.values())[-1], list[OwnSamples]()
     differ = bool(hooked or finishes) or any(own != last for own in collates.values())
-    found.collate_fn = _CollateOwn(sources) if differ else None if last is default_collate else last
-    for split, client, own in given:
-        place = split, client
+    data.collate_fn = _CollateOwn(sources, default) if differ else None if last is default_collate else last
+    found = {name: dict(split) for name, split in splits.items()}
+    for place, own in given.items():
+        split, client = place
         dataset = batchings[place].dataset if place in batchings else own
         if differ:
-            sources.append(
-                dataset := OwnSamples(dataset, collates[place], finishes.get(place), hooked.get(client), len(sources))
-            )
-        found.splits[split][client] = dataset
+            dataset = OwnSamples(dataset, collates[place], finishes.get(place), hooked.get(client), len(sources))
+            sources.append(dataset)
+        found[split][client] = dataset
         if place in batchings:
             batchings[place].dataset = dataset
 
-    found.workers = max((own.num_workers, own.prefetch_factor or 2) for *_, own in loaders)
-    training = {client: own for (split, client), own in batchings.items() if split == 0}
-    found.batch_size = max((own.size for own in training.values()), default=None)
-    found.eval_batch_size = min((own.size for (split, _), own in batchings.items() if split), default=None)
-    usual = all(
-        b.shuffles and not b.drop_last and b.sampler is None and b.size == found.batch_size for b in training.values()
-    )
-    found.batchings = {} if usual else training
-    found.scoring = {
-        (("val", "test")[split - 1], client): own
-        for (split, client), own in batchings.items()
-        if split and (own.shuffles or own.drop_last or own.sampler is not None or own.size != found.eval_batch_size)
-    }
-    return found
+    training = {client: own for (split, client), own in batchings.items() if split == "train"}
+    scoring = {place: own for place, own in batchings.items() if place[0] != "train"}
+    data._loaders_workers = max((own.num_workers, own.prefetch_factor or 2) for own in loaders.values())
+    data.batch_size = max((own.size for own in training.values()), default=data.batch_size)
+    data.eval_batch_size = min((own.size for own in scoring.values()), default=data.eval_batch_size)
+    data.batchings = {} if all(own.is_plain(data.batch_size, True) for own in training.values()) else training
+    data.scoring_batchings = {p: own for p, own in scoring.items() if not own.is_plain(data.eval_batch_size, False)}
+    return check_clients(Clients(**found))
 
 
-def check_datamodules(datamodules: Any) -> dict[str, Any]:
-    if not isinstance(datamodules, Mapping) or not datamodules:
-        raise ValueError("There are no clients. Give a dict from client id to LightningDataModule.")
-    for client, datamodule in datamodules.items():
-        if not hasattr(datamodule, "train_dataloader") or not any(is_own(datamodule, name) for name in _METHODS):
-            raise TypeError(f"Client {client!r} has a {type(datamodule).__name__}, which has no `train_dataloader`.")
-    return dict(datamodules)
-
-
-def unpack_datamodules(datamodules: Mapping[str, Any], seed: int) -> Unpacked:
-    """Set up each client's ``LightningDataModule``, and read the loaders that it defines."""
+def loaders_of(datamodules: Mapping[str, Any], seed: int) -> Clients:
+    """Set up each client's ``LightningDataModule``, and collect the loaders that it defines."""
     splits: list[dict[str, Any]] = [{}, {}, {}]
     for client, datamodule in datamodules.items():
-        for split, stage, method in zip(splits, ("fit", None, "test"), _METHODS, strict=True):
+        for split, stage, method in zip(splits, ("fit", None, "test"), LOADER_METHODS, strict=True):
             if not is_own(datamodule, method):
                 continue
             with preserved_rng():  # The same seed for each stage, in case `setup` draws its splits anew every time.
@@ -327,8 +298,7 @@ def unpack_datamodules(datamodules: Mapping[str, Any], seed: int) -> Unpacked:
                 raise TypeError(
                     f"`{method}` of client {client!r} gave a {type(loader).__name__}. Return one DataLoader."
                 )
-    hooked = {c: own for c, own in datamodules.items() if any(is_own(own, hook) for hook in TRANSFER_HOOKS)}
-    return unpack_loaders(splits, None, hooked)
+    return Clients(*splits)
 
 
 def is_own(datamodule: Any, method: str) -> bool:

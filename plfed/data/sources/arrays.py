@@ -4,7 +4,8 @@ import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,7 @@ from plfed.data.samples.labels import check_class_names, class_indices
 from plfed.data.transforms import Normalize
 from plfed.utils.checks import check_choice, check_count
 
+_SPLIT_WORDS = (r"(?<![a-z])(my)?train", r"(?<![a-z])(my)?test")  # In the names of LEAF's files.
 _USUAL_NAMES = {
     "input_key": ("images", "image", "x", "inputs", "features", "data"),
     "label_key": ("labels", "label", "y", "targets", "target"),
@@ -34,32 +36,29 @@ _USUAL_NAMES = {
 
 
 class Block(NamedTuple):
-    """Some samples of one client, and the file that they come from."""
+    """Some samples of one client, or of these ``owners`` (empty: unknown), and the file that they come from."""
 
     file: Path
     client: str
     x: Any
     y: Any
+    owners: list[str] | None = None
 
     def error(self, cause: str) -> ValueError:
         """An error that says where the fault is."""
         return ValueError(f"{self.file}, client {self.client!r}: {cause}")
 
 
+@np.errstate(over="ignore")
 def as_numbers(block: Block, name: str, dtype: type = np.float32) -> np.ndarray:
     """The field ``name`` of a block as finite numbers, or an error that names the first sample that is not."""
     values = getattr(block, name)
-    try:
-        with np.errstate(over="ignore"):
-            array: np.ndarray = np.asarray(values, dtype=dtype)
-        if np.isfinite(array).all():
+    with suppress(ValueError, TypeError, OverflowError):
+        if np.isfinite(array := np.asarray(values, dtype)).all():
             return array
-    except (ValueError, TypeError, OverflowError):
-        pass
     for row, value in enumerate(values):
         try:
-            with np.errstate(over="ignore"):
-                sample: np.ndarray = np.asarray(value, dtype=dtype)
+            sample: np.ndarray = np.asarray(value, dtype)
         except (ValueError, TypeError, OverflowError) as error:
             raise block.error(f"`{name}` of sample {row} is not an array of numbers ({error}). Correct it.") from None
         if not np.isfinite(sample).all():
@@ -109,24 +108,26 @@ class ArrayDataModule(PartitionedDataModule):
         self.num_classes, self.class_names = state_dict["num_classes"], None
         self.task = "classification" if self.num_classes else "regression"
 
-    def _join(self, train: Iterable[Block], test: Iterable[Block]) -> tuple[Samples, Samples | None]:
-        """Join blocks, whose ``x`` is an array already, in the order of their clients' ids."""
-        splits = [sorted(blocks, key=lambda block: natural_key(block.client)) for blocks in (train, test)]
-        if not splits[0]:
+    def _join(self, train: list[Block], test: list[Block], val: Sequence[Block] = ()) -> tuple[Samples, Samples | None]:
+        if not train:
             raise ValueError(f"{self.path} holds no training samples.")
-        blocks = splits[0] + splits[1]
+        blocks = [*train, *test, *val]
         inputs, targets = self._inputs(blocks), self._targets(blocks)
-        owners = [block.client for block in blocks for _ in range(len(block.x))]
 
-        def part(rows: slice) -> Samples:
+        def part(split: Sequence[Block], start: int) -> Samples:
+            rows = slice(start, start + sum(len(block.x) for block in split))
             dataset = TensorDataset(torch.from_numpy(inputs[rows]), torch.from_numpy(targets[rows]))
-            return Samples(dataset, targets[rows] if targets.dtype == np.int64 else None, owners[rows])
+            owners = [own for b in split for own in ([b.client] * len(b.x) if b.owners is None else b.owners)]
+            labels = targets[rows] if targets.dtype == np.int64 else None
+            return Samples(dataset, labels, owners if len(owners) == len(dataset) else None)
 
-        cut = sum(len(block.x) for block in splits[0])
-        return part(slice(cut)), part(slice(cut, None)) if splits[1] else None
+        trained = part(train, 0)
+        tested = part(test, len(trained))
+        self._val = part(val, len(trained) + len(tested)) or None
+        return trained, tested or None
 
     def _inputs(self, blocks: list[Block]) -> np.ndarray:
-        inputs = concatenate(blocks, "x", [block.x for block in blocks])
+        inputs = _concatenate(blocks, "x", [block.x for block in blocks])
         if not inputs.size:
             raise blocks[0].error("the inputs are empty.")
         if self.input_shape and np.prod(self.input_shape) != inputs[0].size:
@@ -137,7 +138,7 @@ class ArrayDataModule(PartitionedDataModule):
         """Class indices ``[N]``, or float32 ``[N, targets]``."""
         if self.task != "regression" and all(_is_name(value) for block in blocks for value in block.y):
             return self._number([tidy_name(value) for block in blocks for value in block.y])
-        values = concatenate(blocks, "y", [as_numbers(block, "y", np.float64) for block in blocks])
+        values = _concatenate(blocks, "y", [as_numbers(block, "y", np.float64) for block in blocks])
         values = values.reshape(len(values), -1)
         if not values.size:
             raise blocks[0].error("the targets are empty.")
@@ -161,6 +162,10 @@ class ArrayDataModule(PartitionedDataModule):
         return class_indices(map(str, labels), self.class_names, self.path)
 
 
+def _by_client(blocks: Iterable[Block]) -> list[Block]:
+    return sorted(blocks, key=lambda block: natural_key(block.client))
+
+
 def _is_name(value: Any) -> bool:
     if not isinstance(value, str) or not value.strip():
         return False
@@ -171,7 +176,7 @@ def _is_name(value: Any) -> bool:
     return False
 
 
-def concatenate(blocks: list[Block], name: str, arrays: list[np.ndarray]) -> np.ndarray:
+def _concatenate(blocks: list[Block], name: str, arrays: list[np.ndarray]) -> np.ndarray:
     """The blocks' ``arrays`` in a row, if their samples have one shape."""
     for block, array in zip(blocks, arrays, strict=True):
         if array.shape[1:] != arrays[0].shape[1:]:
@@ -209,73 +214,55 @@ class NPZ(ArrayDataModule):
         top = existing(self.path)
         if not (files := visible_files(top, [".npz"], recursive=False) if top.is_dir() else [top]):
             raise FileNotFoundError(f"{top} holds no .npz file. Give one, or a folder with one a client.")
-        found = [part for file in files for part in self._read(file, tidy_name(file.stem) if top.is_dir() else None)]
-        found.sort(key=lambda part: ("train", "test", "val").index(part[0]))
-        blocks = [block for _, block, _ in found]
-        inputs, targets = torch.from_numpy(self._arranged(blocks)), self._targets(blocks)
-        parts: dict[str, Samples] = {}
-        start = 0
-        for split in dict.fromkeys(split for split, _, _ in found):
-            own = [(len(block.x), owners) for name, block, owners in found if name == split]
-            rows = slice(start, start := start + sum(size for size, _ in own))
-            ids = [client for _, owners in own for client in owners or ()]
-            dataset = TensorDataset(inputs[rows], torch.from_numpy(targets[rows]))
-            labels = targets[rows] if targets.dtype == np.int64 else None
-            parts[split] = Samples(dataset, labels, ids if len(ids) == len(dataset) else None)
-        self._val = parts.get("val")
-        return parts["train"], parts.get("test")
+        found = [self._read(file, tidy_name(file.stem) if top.is_dir() else None) for file in files]
+        return self._join(*([own[split] for own in found if split in own] for split in ("train", "test", "val")))
 
-    def _read(self, file: Path, client: str | None) -> list[tuple[str, Block, list[str] | None]]:
-        """Each split of an archive, with its samples and their owners."""
+    def _read(self, file: Path, client: str | None) -> dict[str, Block]:
         try:
-            with zipfile.ZipFile(file) as archive:
+            with zipfile.ZipFile(file) as archive, np.load(file, allow_pickle=False) as stored:
                 check_size(file, sum(member.file_size for member in archive.infolist()))
-            with np.load(file, allow_pickle=False) as stored:
                 names = self._names(file, stored.files)
-                arrays = {
-                    split: {role: _array(stored, n, file) for role, n in own.items()} for split, own in names.items()
-                }
+                arrays = {name: _array(stored, name, file) for own in names.values() for name in own}
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
             raise ValueError(f"Cannot read {file}: {error}. Write it with `numpy.savez`, or fetch it again.") from None
-        parts = []
-        for split, own in arrays.items():
-            if len(sizes := {len(array) for array in own.values()}) > 1:
-                raise ValueError(f"{file}: {list(names[split].values())} differ in length. Give each a row a sample.")
-            owners = [client] * max(sizes) if client else None
-            if "client_key" in own:
-                owners = [tidy_name(owner) for owner in own["client_key"].ravel().tolist()]
-            if max(sizes):
-                parts.append((split, Block(file, client or split, own["input_key"], own["label_key"]), owners))
-        if "train" not in [split for split, _, _ in parts]:
+        blocks = {}
+        for split, own in names.items():
+            inputs, labels, *ids = (arrays[name] for name in own)
+            if any(len(array) != len(inputs) for array in (labels, *ids)):
+                raise ValueError(f"{file}: {own} differ in length. Give each a row a sample.")
+            owners = [tidy_name(owner) for array in ids for owner in array.ravel().tolist()]
+            if len(inputs):
+                blocks[split] = Block(file, client or split, inputs, labels, None if client and not ids else owners)
+        if "train" not in blocks:
             raise ValueError(f"{file} has no training samples. Name them as in `train_images` and `train_labels`.")
-        return parts
+        return blocks
 
-    def _names(self, file: Path, members: list[str]) -> dict[str, dict[str, str]]:
-        """By split, the member that plays each role. A name that mentions no split is of training samples."""
+    def _names(self, file: Path, members: list[str]) -> dict[str, list[str]]:
+        """By split, the members with the inputs, the labels and any ids. A name without a split is for training."""
         splits: dict[str, dict[str, str]] = {}
         for member in members:
             words = member.lower().split("_")
             split = next((word for word in (words[0], words[-1]) if word in SPLITS), None)
             splits.setdefault(SPLITS[split or "train"], {})["_".join(w for w in words if w != split)] = member
-        chosen: dict[str, dict[str, str]] = {}
+        chosen: dict[str, list[str]] = {}
         for split, own in splits.items():
             for role, given in self.keys.items():
                 matching = [own[name] for name in ([given.lower()] if given else _USUAL_NAMES[role]) if name in own]
                 optional = role == "client_key" and (given is None or split != "train")
                 if len(matching) > 1 or not (matching or optional):
                     raise ValueError(f"{file} has the arrays {members[:20]}. Set `{role}` to one, without its split.")
-                chosen.setdefault(split, {}).update(dict.fromkeys([role] * len(matching), *matching))
+                chosen.setdefault(split, []).extend(matching)
         return chosen
 
-    def _arranged(self, blocks: list[Block]) -> np.ndarray:
+    def _inputs(self, blocks: list[Block]) -> np.ndarray:
         """Images as bytes with their channels first, and anything else as float32."""
         if not all(block.x.dtype == np.uint8 and len(self.input_shape or block.x.shape[1:]) > 1 for block in blocks):
             self.transform = None
-            return self._inputs([block._replace(x=as_numbers(block, "x")) for block in blocks])
+            return super()._inputs([block._replace(x=as_numbers(block, "x")) for block in blocks])
         self.transform = Normalize([0.5], [0.5])
         if self.input_shape:
-            return self._inputs(blocks)
-        images = concatenate(blocks, "x", [block.x for block in blocks])
+            return super()._inputs(blocks)
+        images = _concatenate(blocks, "x", [block.x for block in blocks])
         if images.ndim == 4 and images.shape[3] in (1, 3):
             return np.ascontiguousarray(images.transpose(0, 3, 1, 2))
         return images if images.ndim > 3 and images.shape[1] in (1, 3) else images[:, None]
@@ -299,8 +286,7 @@ class LEAF(ArrayDataModule):
     """Numeric data in LEAF's format: one JSON file, a folder of them, or a folder with ``train`` and ``test``."""
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
-        train, test = leaf_files(self.path)
-        return self._join(map(_numeric, leaf_blocks(train)), map(_numeric, leaf_blocks(test)))
+        return self._join(*(_by_client(map(_numeric, leaf_blocks(files))) for files in leaf_files(self.path)))
 
 
 def leaf_files(path: str | Path) -> tuple[list[Path], list[Path]]:
@@ -313,7 +299,7 @@ def leaf_files(path: str | Path) -> tuple[list[Path], list[Path]]:
         if train:
             return train, test
         files = _json_files(folder) or _json_files(subfolder(folder, "all_data"))
-        train, test = ([file for file in files if _names_split(file, split)] for split in ("train", "test"))
+        train, test = ([file for file in files if re.search(word, file.stem.lower())] for word in _SPLIT_WORDS)
         if train and test and (unsure := [file for file in files if (file in train) == (file in test)]):
             raise ValueError(f"Is {unsure[0]} training or test data? Move the files into folders `train` and `test`.")
         if files:
@@ -355,10 +341,6 @@ def _json_files(folder: Path | None) -> list[Path]:
     return [] if folder is None else visible_files(folder, [".json"], recursive=False)
 
 
-def _names_split(file: Path, split: str) -> bool:
-    return re.search(rf"(?<![a-z])(my)?{split}", file.stem.lower()) is not None
-
-
 def _fields(value: Any) -> dict[str, Any]:
     return {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
 
@@ -377,7 +359,7 @@ class PFLlib(ArrayDataModule):
         if not path.is_dir() or subfolder(path, "train") is None:
             raise FileNotFoundError(f"{path} has no folder `train`. Give the data set's folder, such as dataset/MNIST.")
         self._padded = False
-        samples = self._join(self._blocks(subfolder(path, "train")), self._blocks(subfolder(path, "test")))
+        samples = self._join(*(_by_client(self._blocks(subfolder(path, split))) for split in ("train", "test")))
         inputs = [part.dataset.tensors[0] for part in samples if part is not None]
         if not inputs[0].is_floating_point():
             self.transform = None if self._padded else add_one

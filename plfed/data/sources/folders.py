@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from torch import Tensor
-from torch.utils.data import Dataset
 
 from plfed.data.inputs import (
     FIRST_IMAGE_SUFFIXES,
     IMAGE_SUFFIXES,
+    Images,
     PixelRange,
     check_pixel_range,
     open_image,
     range_of_bits,
-    read_image,
 )
 from plfed.data.io.files import FIRST_RULES, existing, natural_key, tidy_name, visible_files
 from plfed.data.partitioned import PartitionedDataModule
@@ -106,20 +104,23 @@ class ImageFolder(PartitionedDataModule):
         if len(names) < 2:
             raise ValueError(f"{top} has the one class {names[0]!r}. Give a folder for each class.")
         if self._surveys_images and self._pixel_range is None:
-            self._pixel_range = range_of_bits(
-                e.file for e in splits["train"] if e.file.suffix.lower() in _DEEP_SUFFIXES
-            )
+            deep = (entry.file for entry in splits["train"] if entry.file.suffix.lower() in _DEEP_SUFFIXES)
+            self._pixel_range = range_of_bits(deep)
             self._found_range = self._pixel_range is not None
         pixel_range: PixelRange = "clip" if self._rules == FIRST_RULES else self._pixel_range
         first = open_image(splits["train"][0].file, pixel_range)
         width, height = self.image_size[::-1] if self.image_size else first.size
         if not self.image_size and max(width, height) > 224:
             width = height = 224
+        shape = self.channels, height, width
         self.augment = CropAndFlip(max(min(width, height) // 8, 1)) if self._augments else None
 
         def samples(part: list[_Entry]) -> Samples:
-            labels = class_indices((entry.label for entry in part), names, top)
-            images = _Images(top, [entry.file for entry in part], labels, (self.channels, height, width), pixel_range)
+            files, labels = [entry.file for entry in part], class_indices((entry.label for entry in part), names, top)
+            listing = [(file.relative_to(top).as_posix(), file.stat().st_size) for file in files]
+            scale = pixel_range if isinstance(pixel_range, tuple) else ()
+            digest = hashlib.sha256(ascii((shape, listing, *scale)).encode()).hexdigest()
+            images = Images(files, shape, pixel_range, targets=labels, fingerprint=digest)
             return Samples(images, labels, [entry.client for entry in part] if part[0].client else None)
 
         self._val, test = (samples(splits[split]) if splits[split] else None for split in ("val", "test"))
@@ -193,19 +194,3 @@ def _one_spelling(entries: list[_Entry]) -> list[_Entry]:
     if merged := [name for name in names if spelling[name.casefold()] != name]:
         log.warning("Class folders that differ only in letter case are one class: %s", ", ".join(merged[:5]))
     return [entry._replace(label=spelling[entry.label.casefold()]) for entry in entries]
-
-
-class _Images(Dataset):
-    def __init__(
-        self, top: Path, files: list[Path], targets: np.ndarray, shape: tuple[int, int, int], pixel_range: PixelRange
-    ) -> None:
-        self.files, self.targets, self.shape, self.pixel_range = files, targets, shape, pixel_range
-        listing = [(file.relative_to(top).as_posix(), file.stat().st_size) for file in files]
-        scale = pixel_range if isinstance(pixel_range, tuple) else ()
-        self.fingerprint = hashlib.sha256(ascii((shape, listing, *scale)).encode()).hexdigest()
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return read_image(self.files[index], self.shape, pixel_range=self.pixel_range), int(self.targets[index])

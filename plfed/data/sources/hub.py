@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from itertools import compress
 from pathlib import Path
@@ -19,7 +19,7 @@ from plfed.data.inputs import PixelRange, check_pixel_range, is_grey, open_image
 from plfed.data.io.files import FIRST_RULES, visible_files
 from plfed.data.io.tables.files import read_sheets
 from plfed.data.io.tables.rows import Wanted
-from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, TableFile, arrow_column, column_key, listed
+from plfed.data.io.tables.sheet import FileFormat, Sheet, TableFile, arrow_column, column_key, listed
 from plfed.data.io.tables.targets import Targets, Task, read_owners, read_targets, report_unlabelled
 from plfed.data.io.tables.values import Values
 from plfed.data.partitions import Samples
@@ -104,13 +104,10 @@ class HuggingFace(WordDataModule):
         if not Path(self.path).expanduser().exists() and self._seed_in_use is None:
             self._load()
 
-    def _load(self) -> tuple[Any, int]:
-        return load_rows(self.path, self.name, self.revision, self.split, self.test_split)
-
     def load_samples(self) -> tuple[Samples, Samples | None]:
         file, wanted = TableFile(Path(self.path).expanduser()), Wanted(self._roles, rules=self._rules)
         # The library would read the client id 007 as 7, and take a quotation mark in a TSV file for quoting.
-        if files := plain_tables(file.path, self.split, self.test_split, self._rules):
+        if files := self._plain_tables(file.path):
             return self._load_tables(files, wanted)
         rows, training = self._load()
         names = {key: rows.column_names[position] for key, position in wanted.select(file, rows.column_names).items()}
@@ -119,25 +116,20 @@ class HuggingFace(WordDataModule):
         columns = {key: arrow_column(file, name, table.select_columns(name)[:][name]) for key, name in scalars.items()}
         sheet, self._input = Sheet.of(file, columns, np.arange(1, len(rows) + 1)), source
         label = None if self.label_column is None else rows.features[scalars[column_key(self.label_column)]]
-        classes = getattr(label, "names", None)
-        targets, owners, training = self._targets_and_owners(sheet, training, classes)
+        targets = self._targets(sheet, getattr(label, "names", None))
         rows = rows.select_columns(source)
         rows = rows if targets.present.all() else rows.select(np.flatnonzero(targets.present), keep_in_memory=True)
-        inputs = rows.with_format("arrow")[:][source]
+        inputs, where = rows.with_format("arrow")[:][source], f"{file.path}: column {source!r}"
         if inputs.null_count:
             row = np.flatnonzero(targets.present)[inputs.is_null().to_numpy().argmax()]
             raise ValueError(f"{sheet.where(row)}: column {source!r} is empty. Fill it in, or delete the row.")
         if pa.types.is_string(inputs.type) or pa.types.is_large_string(inputs.type):
-            return self._texts(inputs.to_pylist(), sheet, targets, owners, training)
+            return self._samples(sheet, targets, training, inputs.to_pylist())
         if self.label_column is None or self.pair_column is not None:
-            raise ValueError(
-                f"{file.path}: column {source!r} holds no texts. Give a `label_column`, and no `pair_column`."
-            )
-        train, test = _placed(
-            self.numbered(targets.values[targets.present], owners, training), targets, self._first_test
-        )
+            raise ValueError(f"{where} holds no texts. Give a `label_column`, and no `pair_column`.")
+        train, test = self._samples(sheet, targets, training)
         pictured = pa.types.is_struct(inputs.type) and inputs.type.get_field_index("bytes") >= 0
-        stored = self._images(inputs, training) if pictured else _arrays(inputs, f"{file.path}: column {source!r}")
+        stored = self._images(inputs, len(train)) if pictured else _arrays(inputs, where)
         for samples in filter(None, (train, test)):
             numbers, values = samples.dataset.tensors
             if isinstance(stored, Tensor):
@@ -146,17 +138,52 @@ class HuggingFace(WordDataModule):
                 samples.dataset = StackDataset(Subset(stored, numbers.tolist()), values)
         return train, test
 
+    def _load(self) -> tuple[Any, int]:
+        """The training rows followed by any test rows, and the number of the former."""
+        path, datasets = Path(self.path).expanduser(), import_extra("datasets", "hub", "HuggingFace")
+        reader = _READERS.get(path.suffix.lower())
+        if not path.exists() and (reader or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(self.path))):
+            raise FileNotFoundError(f"{self.path} is no file or folder, nor a Hub id such as owner/name.")
+        if path.is_file() and not reader:
+            raise ValueError(f"Cannot read {path}. Give a .parquet, .jsonl, .json, .arrow or .csv file, or a folder.")
+        try:
+            if reader and path.is_file():
+                loaded = getattr(datasets.Dataset, reader)(str(path))
+            elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+                loaded = datasets.load_from_disk(str(path))
+            else:
+                loaded = datasets.load_dataset(path.as_posix(), self.name, revision=self.revision)
+        except (datasets.exceptions.DatasetsError, OSError, RuntimeError, ValueError) as error:
+            cause = error.__cause__ or error
+            raise ValueError(f"Cannot load {path}: {cause}. Check the path, or the id and the connection.") from error
+        splits = loaded if isinstance(loaded, dict) else {self.split: loaded}
+        chosen = _chosen(path, splits, self.split, self.test_split)
+        return datasets.concatenate_datasets(chosen), len(chosen[0])
+
+    def _plain_tables(self, path: Path) -> list[TableFile]:
+        """The files to read, if ``path`` is a table, or a folder of tables that are named after their splits."""
+        if path.suffix.lower() in (*_TABLES, ".xlsx"):
+            return [TableFile(path, format=self.format)]
+        if self._rules == FIRST_RULES or not path.is_dir() or visible_files(path, [*_READERS, ".png", ".jpg", ".jpeg"]):
+            return []
+        splits: dict[str, list[Path]] = {}
+        for file in visible_files(path, _TABLES, recursive=False):
+            splits.setdefault(_split_named(file.stem), []).append(file)
+        if "train" not in splits:
+            return []
+        chosen = _chosen(path, splits, _split_named(self.split), self.test_split and _split_named(self.test_split))
+        roles = zip(("train", "test"), chosen, strict=False)
+        return [TableFile(file, split=role, format=self.format) for role, files in roles for file in files]
+
     def _load_tables(self, files: list[TableFile], wanted: Wanted) -> tuple[Samples, Samples | None]:
-        for file in files:
-            file.format = self.format
         parts = read_sheets(files, wanted, in_folder=False)
         sheet = Sheet.join(parts)
         column = sheet.columns[self._input_key(list(sheet.columns))]
         if self._values(sheet).numbers(column) is not None:
             raise ValueError(f"{sheet.name}: column {column.name!r} holds numbers, not texts. Read it with `Table`.")
         self._input, training = column.name, sum(len(part) for part in parts if part.files[0].split == "train")
-        targets, owners, training = self._targets_and_owners(sheet, training)
-        return self._texts(_as_texts(column, targets), sheet, targets, owners, training)
+        targets = self._targets(sheet)
+        return self._samples(sheet, targets, training, compress(column.texts(), targets.present))
 
     def _describe_reader(self) -> dict[str, Any] | None:
         reader = super()._describe_reader()
@@ -192,35 +219,39 @@ class HuggingFace(WordDataModule):
     def _values(self, sheet: Sheet) -> Values:
         return Values(sheet, self.missing_values, self.exact_columns, self._rules)
 
-    def _targets_and_owners(
-        self, sheet: Sheet, training: int, classes: Sequence[str] | None = None
-    ) -> tuple[Targets, list[str] | None, int]:
-        """The targets; and of the rows that have one, the owners and how many are for training."""
-        column = None if self.label_column is None else sheet.columns[column_key(self.label_column)]
+    def _targets(self, sheet: Sheet, classes: Sequence[str] | None = None) -> Targets:
         self._read_schema(self.schema, self.label_column)
-        self._reads_labels = column is not None and not self._schema and (classes is None or self.task == "regression")
-        if column is None:
-            targets = Targets(np.zeros(len(sheet)), None, np.ones(len(sheet), dtype=bool))
-        elif self._schema and (classes is None or "categories" not in self._schema.label):
-            targets = self._schema.targets(self._values(sheet), column)
-        elif classes is None or self.task == "regression":
-            targets = read_targets(self._values(sheet), column, *self.known_task(self.task))
-        else:  # The Hub marks a withheld label with -1.
-            labels = np.array([int(cell or -1) for cell in column.cells.to_pylist()], dtype=np.int64)[column.codes]
-            targets = Targets(labels, tuple(classes), labels >= 0)
-            report_unlabelled(sheet, targets)
-        self._first_test = training
+        self._reads_labels = False
+        if self.label_column is None:
+            return Targets(np.zeros(len(sheet)), None, np.ones(len(sheet), dtype=bool))
+        column = sheet.columns[column_key(self.label_column)]
+        if self._schema and (classes is None or "categories" not in self._schema.label):
+            return self._schema.targets(self._values(sheet), column)
+        if classes is None or self.task == "regression":
+            self._reads_labels = not self._schema
+            return read_targets(self._values(sheet), column, *self.known_task(self.task))
+        labels = np.array([int(cell or -1) for cell in column.cells.to_pylist()], dtype=np.int64)[column.codes]
+        targets = Targets(labels, tuple(classes), labels >= 0)  # The Hub marks a withheld label with -1.
+        report_unlabelled(sheet, targets)
+        return targets
+
+    def _samples(
+        self, sheet: Sheet, targets: Targets, training: int, texts: Iterable[str] | None = None
+    ) -> tuple[Samples, Samples | None]:
+        """The rows that have a target, as ``texts`` or else as row numbers. Each sample knows its row in its split."""
         self.class_names, sheet = targets.class_names, sheet.take(targets.present)
         owner = None if self.client_column is None else sheet.columns[column_key(self.client_column)]
         owners = None if owner is None else read_owners(sheet, owner, self._values(sheet))
-        return targets, owners, int(targets.present[:training].sum())
-
-    def _texts(
-        self, texts: list[str], sheet: Sheet, targets: Targets, owners: list[str] | None, training: int
-    ) -> tuple[Samples, Samples | None]:
-        others = self.pair_column and Texts(_as_texts(sheet.columns[column_key(self.pair_column)], targets))
-        values = None if self.label_column is None else targets.values[targets.present]
-        return _placed(self.from_texts(Texts(texts), values, owners, training, others), targets, self._first_test)
+        values, kept = targets.values[targets.present], int(targets.present[:training].sum())
+        if texts is None:
+            parts = self.numbered(values, owners, kept)
+        else:
+            others = self.pair_column and Texts(sheet.columns[column_key(self.pair_column)].texts())
+            parts = self.from_texts(Texts(texts), None if self.label_column is None else values, owners, kept, others)
+        for samples, present in zip(parts, np.split(targets.present, [training]), strict=True):
+            if samples is not None:
+                samples.positions = positions_of(np.flatnonzero(present), len(present))
+        return parts
 
     def state_dict(self) -> dict[str, Any]:
         """Beside the vocabulary, the colours and the range that images were read with."""
@@ -266,18 +297,6 @@ class _Images(Dataset):
             raise ValueError(f"Row {row + 1} of the data set holds no readable image. {cause}") from error
 
 
-def _as_texts(column: Column, targets: Targets) -> list[str]:
-    return list(compress(column.texts(), targets.present))
-
-
-def _placed(parts: tuple[Samples, Samples | None], targets: Targets, first_test: int) -> tuple[Samples, Samples | None]:
-    """The samples, each knowing its row in its split, although rows without a label are left out."""
-    for samples, present in zip(parts, np.split(targets.present, [first_test]), strict=True):
-        if samples is not None:
-            samples.positions = positions_of(np.flatnonzero(present), len(present))
-    return parts
-
-
 def _image_file(cell: Any) -> Any:
     stored = cell.as_py()
     return io.BytesIO(stored["bytes"]) if stored["bytes"] else Path(stored["path"])
@@ -294,67 +313,15 @@ def _arrays(cells: Any, where: str) -> Tensor:
     return torch.from_numpy(values)
 
 
-def plain_tables(path: Path, split: str, test_split: str | None, rules: int) -> list[TableFile]:
-    """The files to read, if ``path`` is a table, or a folder of tables that are named after their splits."""
-    if path.suffix.lower() in (*_TABLES, ".xlsx"):
-        return [TableFile(path)]
-    if rules == FIRST_RULES or not path.is_dir() or visible_files(path, [*_READERS, ".png", ".jpg", ".jpeg"]):
-        return []
-    splits: dict[str, list[Path]] = {}
-    for file in visible_files(path, _TABLES, recursive=False):
-        splits.setdefault(_split_named(file.stem), []).append(file)
-    if "train" not in splits:
-        return []
-    chosen = _chosen(path, list(splits), _split_named(split), test_split and _split_named(test_split))
-    return [
-        TableFile(file, split=role)
-        for role, own in zip(("train", "test"), chosen, strict=False)
-        for file in splits[own]
-    ]
-
-
 def _split_named(name: str) -> str:
     """The split that a name mentions, as the library calls it; or else the name."""
     words = set(re.split(r"[-._ \d]+", name.lower()))
     return next((split for split, known in _SPLIT_WORDS.items() if words & set(known.split("|"))), name)
 
 
-def _chosen(path: str | Path, splits: list[str], split: str, test_split: str | None) -> list[str]:
+def _chosen(path: Path, splits: dict[str, Any], split: str, test_split: str | None) -> list[Any]:
     """The split to deal, and the one to test on if the set has it."""
     for own in (split, test_split):
         if own not in splits and (own == split or own not in (None, "test")):
             raise ValueError(f"{path} has no split {own!r}. Choose one of: {', '.join(splits)}.")
-    return [own for own in dict.fromkeys((split, test_split)) if own in splits]
-
-
-def load_rows(
-    path: str | Path, name: str | None, revision: str | None, split: str, test_split: str | None
-) -> tuple[Any, int]:
-    """The training rows followed by any test rows, and the number of the former."""
-    local, datasets = Path(path).expanduser(), import_extra("datasets", "hub", "HuggingFace")
-    if not local.exists() and (
-        local.suffix.lower() in _READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(path))
-    ):
-        raise FileNotFoundError(f"{path} is no file or folder, nor a Hub id such as owner/name.")
-    if local.is_file() and local.suffix.lower() not in _READERS:
-        raise ValueError(f"Cannot read {local}. Give a .parquet, .jsonl, .json, .arrow or .csv file, or a folder.")
-    try:
-        if local.is_file():
-            loaded = getattr(datasets.Dataset, _READERS[local.suffix.lower()])(str(local))
-        elif (local / "dataset_dict.json").exists() or (local / "state.json").exists():
-            loaded = datasets.load_from_disk(str(local))
-        else:
-            loaded = datasets.load_dataset(str(local if local.exists() else path), name, revision=revision)
-    except (
-        datasets.exceptions.DatasetsError,
-        datasets.exceptions.DatasetBuildError,
-        OSError,
-        RuntimeError,
-        ValueError,
-    ) as error:
-        raise ValueError(
-            f"Cannot load {path}: {error.__cause__ or error}. Check the path, or the id and the connection."
-        ) from error
-    splits = loaded if isinstance(loaded, dict) else {split: loaded}
-    chosen = [splits[own] for own in _chosen(path, list(splits), split, test_split)]
-    return datasets.concatenate_datasets(chosen), len(chosen[0])
+    return [splits[own] for own in dict.fromkeys((split, test_split)) if own in splits]

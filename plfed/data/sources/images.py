@@ -63,10 +63,7 @@ class ImageSet(PartitionedDataModule):
                 f"The labels run from {labels.min()} to {labels.max()}, but {type(self).__name__} has "
                 f"{len(self._names)} classes. Check that `root` holds this data set."
             )
-        numbers = np.full(len(self._names), -1)
-        numbers[self.classes] = np.arange(len(self.classes))
-        labels = numbers[labels]
-        positions = None
+        labels, positions = positions_of(np.array(self.classes), len(self._names))[labels], None
         if len(kept := np.flatnonzero(labels >= 0)) < len(labels):
             positions = positions_of(kept, len(labels))
             images, labels, owners = images[kept], labels[kept], owners and [owners[row] for row in kept]

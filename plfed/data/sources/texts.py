@@ -170,7 +170,6 @@ class Shakespeare(PartitionedDataModule):
             raise ValueError("Dealing overlapping windows at random puts test text in training. Use `Natural`.")
         self.root = root
         self.window, self.stride = check_count("window", window), check_count("stride", stride)
-        self.window_gap = self.window // self.stride
         self.transform = as_ids
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
