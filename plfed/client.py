@@ -253,14 +253,6 @@ def context_of(module: ClientModule) -> StepContext:
     return module._context
 
 
-def check_before_training(module: ClientModule) -> None:
-    module._check_before_training()
-
-
-def loss_is_cross_entropy(module: ClientModule) -> bool:
-    return module._loss_is_cross_entropy
-
-
 def overrides(module: nn.Module, *methods: str) -> list[str]:
     """Those of ``methods`` that ``module`` does not take from :class:`ClientModule`."""
     return [

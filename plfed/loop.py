@@ -31,6 +31,7 @@ class FitLoop:
     def __init__(self, trainer: FederatedTrainer, run: Run, loggers: Callback, config: str | None) -> None:
         self.trainer, self.run, self.folder, self.config = trainer, run, run.folder, config
         self.simulation, self.progress, self.ranks = run.simulation, run.progress, run.simulation.ranks.world
+        self.server, self.validates = run.simulation.server, trainer.validates
         callbacks = _with_defaults(trainer, [w for own in self.simulation.each for w in own.model.hooks.watching])
         self.callbacks = _by_key([*callbacks, *([] if trainer.barebones else [loggers])])
         self.saver: Saver | None = None
@@ -63,7 +64,7 @@ class FitLoop:
     def _train(self) -> dict[str, float]:
         if self.progress.unscored:
             self._finish_round()
-        while self.simulation.round < self.trainer.max_rounds and not self.progress.stopped:
+        while self.server.round < self.trainer.max_rounds and not self.progress.stopped:
             self._call("on_round_start")
             self._train_round()
             self._finish_round()
@@ -71,13 +72,13 @@ class FitLoop:
         return self._finish()
 
     def _start(self) -> None:
-        done = self.simulation.round
+        done = self.server.round
         if done > self.trainer.max_rounds:
             warnings.warn(f"The run is past `max_rounds` already, so its results are of round {done}.", stacklevel=1)
         if self.folder is not None:
             self._say(f"Run folder: {self.folder.path}{f', from round {done}' if done else ''}")
         for name, own in (self.simulation.members or {"": self.simulation}).items():
-            choice, own.model.trainer.validates = own.runtime.selector.choice, self.trainer.validates
+            choice, own.model.trainer.validates = own.runtime.selector.choice, self.validates
             self._say(f"Executor{name and f' of member {name}'}: {choice.executor.name}, as {choice.reason}.")
         if not self.simulation.members and (shared := self.simulation.model.shared):
             layout = self.simulation.model.layout
@@ -98,15 +99,14 @@ class FitLoop:
             self.saver = self.run.begin(self.config, done < self.trainer.max_rounds and not self.progress.stopped)
 
     def _train_round(self) -> None:
-        simulation, history = self.simulation, self.progress.history
-        start = time.perf_counter()
+        history, start = self.progress.history, time.perf_counter()
         with self._interruptible():
-            figures = simulation.server.run_round(history)
-        history.append({"round": simulation.round, "seconds": time.perf_counter() - start, **figures})
+            figures = self.server.run_round(history)
+        history.append({"round": self.server.round, "seconds": time.perf_counter() - start, **figures})
         self.progress.unscored = True
-        for client in simulation.server.diverged:
-            self.progress.skipped.setdefault(client, []).append(simulation.round)
-            message = f"In round {simulation.round}, the update of client {client!r} was not finite and was skipped."
+        for client in self.server.diverged:
+            self.progress.skipped.setdefault(client, []).append(self.server.round)
+            message = f"In round {self.server.round}, the update of client {client!r} was not finite and was skipped."
             self._say(message, logging.WARNING)
 
     def _finish_round(self) -> None:
@@ -122,33 +122,33 @@ class FitLoop:
 
         # A signal, or a callback's decision, on any one rank holds for all.
         signalled, stopped, best, affordable = zip(*self.ranks.on_each(record), strict=True)
-        progress.stopped = any(stopped) or len(self.simulation.server.stopped) == len(self.simulation.ids)
+        progress.stopped = any(stopped) or len(self.server.stopped) == len(self.simulation.ids)
         progress.best_round = max(best) or None
-        if progress.stopped or self.simulation.round == self.trainer.max_rounds:
+        if progress.stopped or self.server.round == self.trainer.max_rounds:
             self.run.models().end_training()
-        if saver is not None and progress.best_round == self.simulation.round:
+        if saver is not None and progress.best_round == self.server.round:
             self._keep(saver.hold)
         if any(signalled):
             raise Interrupted
-        if affordable[0] if every is None else self.simulation.round % every == 0:
+        if affordable[0] if every is None else self.server.round % every == 0:
             self._save()
 
     def _score_round(self) -> dict[str, float]:
         trainer, simulation = self.trainer, self.simulation
         self.run.models().check_for_divergence(self.progress.history[-1])
-        scores = simulation.channel_figures()
+        scores = self.server.channel_figures()
         self._validation = None
         if type(simulation.data).diagnose is not FederatedDataModule.diagnose:
             scores |= simulation.data.diagnose(trainer.global_state_dict())
-        if trainer.validates and simulation.round % (trainer.check_val_every_n_rounds or 1) == 0:
+        if self.validates and self.server.round % (trainer.check_val_every_n_rounds or 1) == 0:
             self._validation = self._score("val", keep=True)
             scores |= self._validation.overall
-        if simulation.round > trainer.max_rounds - trainer.test_last_n_rounds:
+        if self.server.round > trainer.max_rounds - trainer.test_last_n_rounds:
             scores |= self._score("test").overall
         return scores
 
     def _finish(self) -> dict[str, float]:
-        scores = self._validation or (self._score("val") if self.trainer.validates else Scores())
+        scores = self._validation or (self._score("val") if self.validates else Scores())
         scores.overall |= mean_of_last_rounds(self.progress.history, self.trainer.test_last_n_rounds)
         if (folder := self.folder) is not None:
             self.ranks.on_first(lambda: folder.update_results(*self.run.results(scores)))
@@ -177,13 +177,13 @@ class FitLoop:
     def _save(self) -> None:
         if self.saver is None:
             return
-        if self.simulation.server.intact:
+        if self.server.intact:
             self._keep(self.saver.save)
         else:
             self.saver.write_held()
 
     def _keep(self, how: Callable[..., None]) -> None:
-        if self.trainer.enable_checkpointing and (self.simulation.round or not self.trainer.max_rounds):
+        if self.trainer.enable_checkpointing and (self.server.round or not self.trainer.max_rounds):
             states = {key: state for key, callback in self.callbacks.items() if (state := callback.state_dict())}
             how(self.progress, states)
 
@@ -194,7 +194,7 @@ class FitLoop:
     def _say_how_to_continue(self) -> None:
         resume = f"Continue with `--trainer.run_dir {self.trainer.run_dir} --ckpt_path last`."
         hint = resume if self.trainer.enable_checkpointing else "Checkpoints are switched off."
-        self._say(f"Stopped after round {self.simulation.round}. {hint}")
+        self._say(f"Stopped after round {self.server.round}. {hint}")
 
     def _say(self, message: str, level: int = logging.INFO) -> None:
         if self.trainer.is_global_zero and (level > logging.INFO or not self.trainer.barebones):

@@ -22,7 +22,7 @@ from plfed.data.clients import only, outside_sites
 from plfed.data.sources.table_encoder import inputs_of
 from plfed.models.group import ModelGroup
 from plfed.models.paired import PairedModel, PooledModel
-from plfed.server.server import Server, make_sampler
+from plfed.server.server import Sampler, Server
 from plfed.site.preparation import build_model
 from plfed.site.site import Site
 from plfed.site.store import fields
@@ -137,8 +137,7 @@ class GroupBackend:
     def __init__(self, sites: list[Site]) -> None:
         self._sites, self._backends, self._requests = sites, list(map(RanksBackend, sites)), list[Request]()
         self.ids, self.sizes = sites[0].ids, list(map(sum, zip(*(site.sizes for site in sites), strict=True)))
-        self.specs = [backend.spec for backend in self._backends]
-        self.spec, self.submit = self.specs[0], self._requests.append
+        self.specs, self.submit = [backend.specs[0] for backend in self._backends], self._requests.append
 
     def ask(self, question: str, *arguments: Any) -> Any:
         answers = (backend.ask(question, *arguments) for backend in self._backends)
@@ -212,7 +211,7 @@ class GroupSimulation(Simulation):
         self._refuse(named := (trained or self).algorithm)
         kinds = [need for need in named.callback.needs if isinstance(need, type)] or [PairedModel]
         paired = kinds[0] if "shared" in (named.alike or ()) else None
-        rate, sites = make_sampler(options, len(clients.train)).rate, list[tuple[str, Member, Site]]()
+        rate, sites = Sampler(options, len(clients.train)).rate, list[tuple[str, Member, Site]]()
         before = [] if trained is None else [(f"{n} of the run", m.member, m.site) for n, m in trained.members.items()]
         info = vars(before[0][2].runtime.loader.data).get("info") if before else None
         for name, member in sort_clients(as_group(module), data, list(clients.train), chosen).items():

@@ -14,7 +14,7 @@ class RanksBackend:
 
     def __init__(self, site: Site) -> None:
         self._site, self._ranks, self._requests = site, site.ranks, list[Request]()
-        self.ids, self.sizes, self.spec = site.ids, site.sizes, Spec(site.model.layout.initial)
+        self.ids, self.sizes, self.specs = site.ids, site.sizes, [Spec(site.model.layout.initial)]
         self.start, self.commit, self.abort = site.start, site.commit, site.abort
         self.begin = partial(site.begin, attach=True)
 
@@ -41,7 +41,7 @@ class RanksBackend:
 
         replies, forms = zip(*site.interruption.on_each(work), strict=True)
         site.interruption.deferred = True  # The server is about to act.
-        zeros, fullest = self.spec.initial.params.new_zeros, max(replies, key=lambda reply: len(reply.dtypes))
+        zeros, fullest = site.model.layout.initial.params.new_zeros, max(replies, key=lambda reply: len(reply.dtypes))
         floats = {
             name: totals[name] if name in totals else zeros(shape, dtype=dtype)
             for name, (shape, dtype) in sorted(max(forms, key=len).items())

@@ -17,7 +17,7 @@ from plfed.core.options import Options
 from plfed.core.packing import pack, unpack
 from plfed.core.weights import Weights
 from plfed.data import Clients, FederatedDataModule
-from plfed.server.server import Server, make_sampler
+from plfed.server.server import Sampler, Server
 from plfed.site.site import Site
 from plfed.site.store import ClientStore, Record
 
@@ -54,7 +54,7 @@ class Simulation:
     ) -> None:
         self.data, self.clients, self.algorithm, self.options, self.ranks = data, clients, algorithm, options, ranks
         self.module, seat = module, options.seat or {}
-        rate = seat.get("rate") or make_sampler(options, len(clients.train)).rate
+        rate = seat.get("rate") or Sampler(options, len(clients.train)).rate
         self.site = Site(module, data, clients, algorithm, options, ranks, rate, folder, initial)
         self.model, self.runtime = self.site.model, self.site.runtime
         self.ids, self.sizes = self.site.ids, self.site.sizes
@@ -71,7 +71,7 @@ class Simulation:
     @property
     def round(self) -> int:
         """The number of completed rounds."""
-        return self.server.rounds.completed
+        return self.server.round - self.model.rounds.running
 
     @property
     def each(self) -> list["Simulation"]:
@@ -92,8 +92,9 @@ class Simulation:
         return found or self.model.layout.values()
 
     def go_to(self, completed: int, running: bool = False) -> None:
-        for rounds in (self.server.rounds, *(own.model.rounds for own in self.each)):
-            rounds.completed, rounds.running = completed, running
+        self.server.round = completed + running
+        for own in self.each:
+            own.model.rounds.current, own.model.rounds.running = completed + running, running
 
     def plan(self, rounds: int) -> list[str]:
         """Get the channels ready for a run of ``rounds`` in all. Returns what they have to tell the user."""
@@ -105,10 +106,6 @@ class Simulation:
         """End the workers that read data."""
         for own in self.each:
             own.runtime.loader.close()
-
-    def channel_figures(self) -> dict[str, float]:
-        """What the channels add to the last round's figures, such as ε. Like a score, it may take a while."""
-        return {name: value for channel in self.channels for name, value in channel.figures().items()}
 
     def state_dict(self) -> SimulationState:
         """The state after the last round. The server's is a copy; the clients' store is the one in use."""

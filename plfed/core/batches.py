@@ -141,6 +141,11 @@ class Batch:
             own = {"pieces": [self.piece(position)], "extras": extras, "positions": positions}
             yield replace(self, rows=slice(row, row + 1), data=None, **own)  # type: ignore[arg-type]
 
+    def in_turn(self) -> Iterator[Batch]:
+        """As :meth:`singles`. What they have been given as ``outputs`` then becomes this batch's."""
+        yield from (singles := list(self.singles()))
+        self.outputs = {name: torch.cat([own.outputs[name] for own in singles]) for name in singles[0].outputs}
+
 
 def _row(data: Any, position: int) -> Any:
     if type(data) is tuple and all(isinstance(leaf, Tensor) for leaf in data):  # The usual case, without the tree walk.

@@ -7,11 +7,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from plfed.core.messages import RoundCounter
 from plfed.core.uploads import Uploads
 from plfed.core.weights import State, Weights
 from plfed.utils.configured import Configured
-from plfed.utils.seeding import derive_seed
 
 
 @dataclass
@@ -122,15 +120,3 @@ class ChannelSetting(Configured, ABC):
     @abstractmethod
     def open(self, simulation: Any) -> Any:
         """Both halves of the channel, for a ``Simulation``. The place to refuse what cannot work."""
-
-
-class DropOuts(Channel):
-    """Each client fails to answer with the probability ``rate``, independently in each round."""
-
-    def __init__(self, rate: float, seed: int, ids: Sequence[str], rounds: RoundCounter) -> None:
-        super().__init__()
-        self._rate, self._seed, self._ids, self._rounds = rate, seed, ids, rounds
-
-    def deliver(self, clients: list[int], message: State, personal: State, task: str) -> list[int]:
-        draws = (derive_seed(self._seed, self._rounds.current, self._ids[client], "drop") for client in clients)
-        return [client for client, draw in zip(clients, draws, strict=True) if draw >= self._rate * 2**63]

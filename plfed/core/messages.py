@@ -38,15 +38,10 @@ class DivergenceError(FloatingPointError):
 
 @dataclass
 class RoundCounter:
-    """How far the server, or a site, has come."""
+    """How far a site has come. ``current`` is the round that is running, from 1, or else the last that was completed."""
 
-    completed: int = 0
+    current: int = 0
     running: bool = False
-
-    @property
-    def current(self) -> int:
-        """The round that is running, from 1, or else the last that was completed."""
-        return self.completed + self.running
 
 
 @dataclass
@@ -105,7 +100,7 @@ class Backend(Protocol):
 
     ids: list[str]
     sizes: list[int]
-    spec: Spec
+    specs: list[Spec]
 
     def ask(self, question: str, *arguments: Any) -> Any:
         """The answer of a site's ``Services`` to what only a module or data can tell."""

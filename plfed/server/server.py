@@ -12,8 +12,8 @@ from torch import Tensor
 
 from plfed.core.algorithm import Algorithm
 from plfed.core.batches import Work
-from plfed.core.channels import Channel, DropOuts
-from plfed.core.messages import Backend, DivergenceError, Request, RoundCounter, Task
+from plfed.core.channels import Channel
+from plfed.core.messages import Backend, DivergenceError, Request, Task
 from plfed.core.options import Options
 from plfed.core.uploads import Uploads, join_replies
 from plfed.core.weights import PartLike, State, Weights, count_bytes, finite_rows, take_rows
@@ -28,6 +28,7 @@ class Sampler:
     Attributes:
         rate: The share of the clients that was asked for.
         count: That share as a whole number of clients, and at least one.
+        poisson: Whether it takes each independently with the probability ``rate`` instead, as client privacy needs.
     """
 
     def __init__(self, options: Options, total: int) -> None:
@@ -36,29 +37,19 @@ class Sampler:
             raise ValueError(f"`clients_per_round` is {wanted}, but there are {total} clients. Lower it.")
         self.rate = options.participation if wanted is None else wanted / total
         self.count = wanted or max(1, int(self.rate * total + 0.5))
+        self.poisson = options.privacy is not None and options.privacy.poisson_sampling
 
     def __call__(self, random: np.random.RandomState) -> list[int]:
-        """The clients' indices in order, in time that follows their number."""
+        """The clients' indices in order."""
+        if self.poisson:
+            return np.flatnonzero(random.random_sample(self.total) < self.rate).tolist()
         if self.count == self.total:
             return list(range(self.total))
-        chosen: set[int] = set()  # Floyd's algorithm.
+        chosen: set[int] = set()  # Floyd's algorithm, whose time follows the number that is drawn.
         for last, draw in enumerate(random.random_sample(self.count), start=self.total - self.count):
             pick = int(draw * (last + 1))
             chosen.add(last if pick in chosen else pick)
         return sorted(chosen)
-
-
-class PoissonSampler(Sampler):
-    """Takes each client independently with the probability ``rate``, so a round may have any number, or none."""
-
-    def __call__(self, random: np.random.RandomState) -> list[int]:
-        return np.flatnonzero(random.random_sample(self.total) < self.rate).tolist()
-
-
-def make_sampler(options: Options, total: int) -> Sampler:
-    """The sampler that the trainer's settings ask for."""
-    poisson = options.privacy is not None and options.privacy.poisson_sampling
-    return (PoissonSampler if poisson else Sampler)(options, total)
 
 
 @dataclass
@@ -79,6 +70,7 @@ class Server:
 
     Attributes:
         state: What the server keeps between rounds: tensors, weights, and numbers, lists and dicts of them.
+        round: The round that is running, from 1, or else the last that was completed.
         ids: Every client's id.
         sizes: Every client's number of training samples.
         logged: The figures recorded in this round.
@@ -89,8 +81,8 @@ class Server:
 
     def __init__(self, algorithm: Algorithm, backend: Backend, options: Options) -> None:
         self._aggregator, self._backend, self._options = algorithm.aggregator, backend, options
-        self.ids, self.sizes, self.rounds, self._round = backend.ids, backend.sizes, RoundCounter(), _Round()
-        self.sampler, self.intact, self.stopped = make_sampler(options, len(self.ids)), True, set[int]()
+        self.ids, self.sizes, self.round, self._round = backend.ids, backend.sizes, 0, _Round()
+        self.sampler, self.intact, self.stopped = Sampler(options, len(self.ids)), True, set[int]()
         self.sampling: Callable[[], np.random.RandomState] = lambda: self.random("sample")
         check_choice("weighting", self._aggregator.weighting, ("samples", "uniform"))
         loses_clients = self.sampler.rate < 1 or options.dropout_rate or options.on_divergence == "skip"
@@ -100,8 +92,6 @@ class Server:
                 "`participation=1`, `dropout_rate=0` and `on_divergence='stop'`."
             )
         self.channels: list[Channel] = []
-        if options.dropout_rate:
-            self.channels.append(DropOuts(options.dropout_rate, options.seed, self.ids, self.rounds))
         self.logged: dict[str, float] = {}
         self.state: State = {}
         self.state = self._aggregator.initial_state(self)
@@ -111,7 +101,7 @@ class Server:
         """Run the round after those of ``history``, and return its figures. All its changes last, or none does."""
         done = self._round = _Round()
         before, kept, self.logged = dict(self.state), [dict(channel.state) for channel in self.channels], {}
-        self.rounds.running = True
+        self.round += 1
         try:
             self._backend.begin(self.round, history)
             with torch.no_grad():
@@ -119,15 +109,13 @@ class Server:
             if not finite_rows({key: value for key, value in self.state.items() if key == "model"}, 1)[0]:
                 raise DivergenceError(f"The global model is not finite after round {self.round}. Lower its step size.")
         except BaseException:
-            self.state, self.intact = before, not done.exchanges
+            self.state, self.round, self.intact = before, self.round - 1, not done.exchanges
             for channel, state in zip(self.channels, kept, strict=True):
                 channel.state = state
             self._backend.abort()
             raise
-        finally:
-            self.rounds.running = False
         self._backend.commit(list(done.visits))
-        self.rounds.completed, self.stopped = self.rounds.completed + 1, self.stopped | done.stopped
+        self.stopped |= done.stopped
         figures: dict[str, Any] = {name: done.figures[name] for name in ("bytes_up", "bytes_down")}
         figures |= {f"train/{name}": done.sums[name] / count for name, count in done.counts.items() if count}
         figures["trained_samples"] = done.counts["loss"]
@@ -165,22 +153,29 @@ class Server:
         return uploads
 
     def _request(self, clients: list[int], message: State, personal: State, task: str) -> Request:
-        """The request to those of ``clients`` that the channels reach."""
+        """The request to those of ``clients`` that the channels reach, and that do not drop out."""
         done, aggregator = self._round, self._aggregator
         if len(set(clients)) < len(clients) or not all(0 <= client < len(self.ids) for client in clients):
             raise ValueError(f"An exchange needs distinct client indices below {len(self.ids)}, not {clients[:10]}.")
         present, weighting = clients, aggregator.weighting
         for channel in reversed(self.channels):
             present, weighting = channel.deliver(present, message, personal, task), channel.weighting or weighting
+        if rate := self._options.dropout_rate:
+            key = self._options.seed, self.round
+            present = [client for client in present if derive_seed(*key, self.ids[client], "drop") >= rate * 2**63]
         nbytes = len(clients) * count_bytes(message) + count_bytes(personal)
         done.figures.update(bytes_down=nbytes, dropped=len(clients) - len(present))
         if personal and present != clients:
             rows = {client: row for row, client in enumerate(clients)}
             personal = take_rows(personal, [rows[client] for client in present])
-        asked = self.sampler.count if isinstance(self.sampler, PoissonSampler) else len(clients)
+        asked = self.sampler.count if self.sampler.poisson else len(clients)
         uploads = list(aggregator.stacked), list(aggregator.summed), list(aggregator.sparse)
         visits = dict(done.visits)
         return Request(self.round, done.exchanges, task, present, visits, message, personal, asked, weighting, *uploads)
+
+    def channel_figures(self) -> dict[str, float]:
+        """What the channels add to the last round's figures, such as ε. Like a score, it may take a while."""
+        return {name: value for channel in self.channels for name, value in channel.figures().items()}
 
     @property
     def _skips_divergence(self) -> bool:
@@ -195,11 +190,6 @@ class Server:
     def global_model(self) -> Weights | None:
         model = self.state.get("model")
         return model if isinstance(model, Weights) else None
-
-    @property
-    def round(self) -> int:
-        """The round, from 1."""
-        return self.rounds.current
 
     @property
     def num_clients(self) -> int:
@@ -218,12 +208,12 @@ class Server:
     @property
     def initial(self) -> Weights:
         """The weights that everyone starts from. Clone them before changing them."""
-        return self._backend.spec.initial
+        return self._backend.specs[0].initial
 
     @property
     def members(self) -> list[Weights]:
         """The initial weights of each member of a group, of which :attr:`initial` is the first; or those alone."""
-        return [spec.initial for spec in getattr(self._backend, "specs", [self._backend.spec])]
+        return [spec.initial for spec in self._backend.specs]
 
     @property
     def lr(self) -> Tensor:

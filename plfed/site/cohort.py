@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,10 +19,10 @@ from plfed.core.batches import Batch, Work
 from plfed.core.messages import Task
 from plfed.core.weights import PartLike, State, Weights
 from plfed.site.inference import Inference, Reading, count_classes, extract_features, task_of
-from plfed.training.batched import Correction, Differentiator, Fit
-from plfed.training.executors import Loss, Request
-from plfed.training.learners import LocalTraining
-from plfed.training.loader import BatchStream, LazySamples, Samples, count_updates, plan_batches
+from plfed.training.batched import BatchedLearner, Differentiator
+from plfed.training.eager import EagerLearner
+from plfed.training.executors import Correction, Fit, Loss, Request
+from plfed.training.loader import BatchStream, LazySamples, Samples, count_steps, count_updates, plan_batches
 from plfed.training.objective import Evaluation, Features
 from plfed.training.optimization.steppers import Outer, multiplied_if_small
 from plfed.training.runtime import Runtime
@@ -47,12 +48,14 @@ class Cohort:
         datasets: Sequence[Any],
         keys: Sequence[tuple[int | str, ...]],
         state: State,
-        training: LocalTraining,
+        kept: list[dict[str, Any]] | None,
+        steps: list[dict[str, int]],
         check_interrupt: Callable[[], None],
     ) -> None:
         self.ids, self.state, self.round = ids, state, runtime.model.rounds.current
         self._runtime, self._initial, self._datasets, self._keys = runtime, runtime.layout.initial, datasets, keys
-        self._training, self._differentiate, self._check_interrupt = training, training.differentiate, check_interrupt
+        self._kept, self._steps, self._check_interrupt = kept, steps, check_interrupt
+        self._differentiate = Differentiator(runtime, ids)
         self._is_slice, self._streams = False, 0
         self._later: Iterable[Any] | None = None
 
@@ -158,18 +161,18 @@ class Cohort:
         ``weights`` are the whole models of ``batch.rows``, or one model for all. With ``fn``, the result is that of
         ``fn(module, data)`` for each client, stacked.
         """
-        self._check(weights, len(batch), "those of the batch, as in `w[batch.rows]`", shared=True)
+        self._check(weights, batch, shared=True)
         return self._inference.on_batch(weights, batch, fn)
 
     def evaluate_all(self, weights: Weights) -> list[Evaluation]:
         """Each client's :class:`Evaluation` on all its training data, un-augmented and in order."""
-        self._check(weights, len(self), "one for each client, or one for all", shared=True)
+        self._check(weights, shared=True)
         self._check_interrupt()
         return self._inference.on_samples(weights, self._training_samples, self._seeds("evaluate"))
 
     def losses(self, weights: Weights) -> Tensor:
         """Each client's mean loss on all its training data, ``[C]``, in eval mode."""
-        self._check(weights, len(self), "one for each client, or one for all", shared=True)
+        self._check(weights, shared=True)
         self._check_interrupt()
         return self._inference.losses(weights, self._training_samples, self._seeds("evaluate"))
 
@@ -190,7 +193,7 @@ class Cohort:
 
     def refresh_statistics(self, weights: Weights) -> Weights:
         """Recompute the BatchNorm statistics of ``weights`` in one pass over the training data, and return them."""
-        self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
+        self._check(weights)
         self._inference.refresh_statistics(weights, self.batches(Work(epochs=1), "statistics"))
         return weights
 
@@ -210,7 +213,7 @@ class Cohort:
         ``train/loss``. Afterwards ``batch.outputs["loss"]`` holds each client's loss.
         """
         part = weights.part.resolve(part)
-        self._check(weights, len(batch), "those of the batch, as in `w[batch.rows]`")
+        self._check(weights, batch)
         if (optimizers := self._runtime.optimizers).hooks and optimizers.strict:
             raise ValueError(
                 f"The module uses {', '.join(optimizers.hooks)}, but this algorithm steps by a rule of its own, "
@@ -253,13 +256,11 @@ class Cohort:
             name: Tells a client's optimizers apart, where their state is kept between visits.
         """
         part = weights.part.resolve(part)
-        self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
-        if not part:
-            return weights
-        self._training.fit(Fit(weights, part, correction, loss, name), batches)
+        self._check(weights)
+        if part:
+            self._fit(Fit(weights, part, correction, loss, name, self._kept, self._steps), batches)
         return weights
 
-    @contextmanager
     def stepping(
         self,
         weights: Weights,
@@ -267,11 +268,10 @@ class Cohort:
         correction: Correction | None = None,
         loss: Loss | None = None,
         name: str = "model",
-    ) -> Iterator[Callable[[Batch], None]]:
+    ) -> AbstractContextManager[Callable[[Batch], None]]:
         """:meth:`fit` a batch at a time: gives ``step(batch)``, so that several models can take turns on a batch."""
-        self._check(weights, len(self), "one for each client, as `cohort.model(...)` gives")
-        with self._training.stepping(Fit(weights, weights.part.resolve(part), correction, loss, name)) as step:
-            yield step
+        self._check(weights)
+        return self._stepping(Fit(weights, weights.part.resolve(part), correction, loss, name, self._kept, self._steps))
 
     def fit_part(self, weights: Weights, work: Work, part: PartLike, cache_features: bool = True) -> Weights:
         """:meth:`fit` for an amount of ``work``; if ``part`` is the head, on :meth:`feature_batches` where allowed."""
@@ -286,7 +286,7 @@ class Cohort:
 
     def log(self, name: str, values: Tensor, batch: Batch) -> None:
         """Record a value for each client of ``batch``. Its mean over samples is the round's ``train/<name>``."""
-        self._differentiate.record(name, values, batch)
+        self._differentiate.log.record(name, values, [batch.rows], batch.size)
 
     @cached_property
     def _training_samples(self) -> Samples:
@@ -299,6 +299,57 @@ class Cohort:
     @cached_property
     def _unlogged(self) -> Differentiator:
         return Differentiator(self._runtime, self.ids)
+
+    def _fit(self, fit: Fit, batches: Iterable[Batch]) -> None:
+        """Nothing of the algorithm's runs within a stream, so there a learner may choose the order of the steps."""
+        runtime, plan = self._runtime, None
+        if isinstance(batches, BatchStream):
+            if fit.loss is None and runtime.frozen_features.applies:
+                runtime.frozen_features.serve(batches)
+            if self._is_batched(batches.samples.holds_features):
+                with BatchedLearner(runtime, fit, self._differentiate).active(batches.remaining) as learner:
+                    return learner.take_all(batches)
+            rows = [batch.rows.start for batch in batches.remaining()]
+            if rows == sorted(rows) and all(len(batch) == 1 for batch in batches.remaining()):
+                for row, own in groupby(batches.remaining(), lambda batch: batch.rows.start):
+                    self._eager(fit, row, planned := list(own)).take_all(planned, batches)
+                return
+        if runtime.model.trainer.counts_steps:
+            batches = plan = list(batches)
+        with self._stepping(fit, plan) as step:
+            for batch in batches:
+                step(batch)
+
+    @contextmanager
+    def _stepping(self, fit: Fit, plan: list[Batch] | None = None) -> Iterator[Callable[[Batch], None]]:
+        batched, eager = list[BatchedLearner](), dict[int, EagerLearner]()
+
+        def step(batch: Batch) -> None:
+            if not (batched or eager) and self._is_batched(batch.holds_features):
+                learner = BatchedLearner(self._runtime, fit, self._differentiate)
+                batched.append(exits.enter_context(learner.active(lambda: plan)))
+            if batched:
+                return batched[0].take(batch)
+            for single in batch.in_turn():
+                if (row := single.rows.start) not in eager:
+                    eager[row] = self._eager(fit, row, [b for b in plan or () if b.rows.start <= row < b.rows.stop])
+                with eager[row].active():
+                    eager[row].take(single)
+
+        with ExitStack() as exits:
+            yield step
+            for learner in eager.values():
+                learner.take_all([], iter(()))
+
+    def _is_batched(self, features: bool) -> bool:
+        """Gradients that are made in a way of their own, as private ones are, need the stacked optimizers too."""
+        selector, is_plain = self._runtime.selector, type(self._differentiate) is Differentiator
+        return not is_plain or selector.executor_of_many(features) is not selector.loop
+
+    def _eager(self, fit: Fit, row: int, plan: list[Batch]) -> EagerLearner:
+        client, loader = self.ids[row], self._runtime.loader
+        batches = plan or count_steps(loader, client, self._datasets[row], Work(epochs=1), self.round)
+        return EagerLearner(self._runtime, fit, row, client, self._differentiate.log, batches)
 
     def _on(self, datasets: list[Any]) -> Cohort:
         twin = copy(self)
@@ -329,7 +380,13 @@ class Cohort:
     def _column(self, values: list[int]) -> Tensor:
         return self._initial.params.new_tensor(values).unsqueeze(1)
 
-    def _check(self, weights: Weights, rows: int, wanted: str, shared: bool = False) -> None:
+    def _check(self, weights: Weights, batch: Batch | None = None, shared: bool = False) -> None:
+        rows = len(batch or self)
+        wanted = (
+            "those of the batch, as in `w[batch.rows]`"
+            if batch
+            else "one for each client, as `cohort.model(...)` gives"
+        )
         if weights.params.shape not in ((rows, size := self._initial.part.size), (size,) if shared else None):
             raise ValueError(
                 f"Got weights of shape {list(weights.params.shape)}, not {[rows, size]}. Pass whole models: {wanted}."

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from plfed.client import ClientModule, Fallback, loss_is_cross_entropy, overrides
+from plfed.client import ClientModule, Fallback, overrides
 from plfed.core.batches import Batch
 from plfed.core.lora import lora_layers
 from plfed.core.messages import Task
@@ -195,7 +195,7 @@ class Inference:
                 self._model.reset_metrics()
 
     def _loss(self, weights: Weights, seen: Evaluation, row: int, seed: int) -> Tensor:
-        if loss_is_cross_entropy(self._model.module) and seen.target.shape == seen.logits.shape[:1]:
+        if self._model.module._loss_is_cross_entropy and seen.target.shape == seen.logits.shape[:1]:
             return F.cross_entropy(seen.logits, seen.labels)
         self._begin(row, seed)
         with self._model.evaluating(weights):  # The loss may read the weights.

@@ -83,9 +83,8 @@ class Services:
         if pooled.ranks.world.size > 1:  # Each rank has done the same work, up to rounding.
             buffers = pooled.ranks.broadcast({"": trained.params, **trained.buffers})
             trained = Weights(trained.part, buffers.pop(""), buffers)
-        totals = visit.training.differentiate.totals([True])
-        figures = {f"train/{name}": total / count for name, (total, count) in totals.items() if count}
-        return trained, figures | {"trained_samples": totals.get("loss", (0, 0))[1]}, pooled.store.get(0) or {}
+        figures = visit.figures() | {"trained_samples": visit.totals().get("loss", (0, 0))[1]}
+        return trained, figures, pooled.store.get(0) or {}
 
     @cached_property
     def _pooled(self) -> Visits:

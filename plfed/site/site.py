@@ -83,7 +83,7 @@ class Site:
     def begin(self, round: int, history: Sequence[Mapping[str, Any]], attach: bool = False) -> None:
         """With ``attach``, the module is borrowed once for the whole round. No other site of the process may do so."""
         self.advance(history)
-        self.model.rounds.completed, self.model.rounds.running = round - 1, True
+        self.model.rounds.current, self.model.rounds.running = round, True
         if attach:
             self._round.enter_context(self.model.attached())
 
@@ -125,7 +125,7 @@ class Site:
             reply.nbytes += transfer.nbytes
             reply.diverged += [client for client, keep in zip(members, kept, strict=True) if not keep]
             reply.stopped += members if visit.stopped else []
-            for name, (total, count) in visit.training.differentiate.totals(kept).items():
+            for name, (total, count) in visit.totals(kept).items():
                 sums[name] += total
                 counts[name] += count
         reply.sums, reply.counts = dict(sums), dict(counts)
@@ -138,9 +138,9 @@ class Site:
     def commit(self, clients: list[int]) -> None:
         self._end_round()
         self.visits.store.commit(clients if self.visits.has_state else ())
-        self.model.rounds.completed += 1
 
     def abort(self) -> None:
+        self.model.rounds.current -= self.model.rounds.running
         self._end_round()
         self.visits.store.roll_back()
 

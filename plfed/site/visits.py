@@ -30,7 +30,6 @@ from plfed.site.store import (
     layer,
     with_fields,
 )
-from plfed.training.learners import LocalTraining
 from plfed.training.module.snapshot import Snapshot, label
 from plfed.training.module.storable import encode
 from plfed.training.runtime import Runtime
@@ -57,11 +56,19 @@ class Visit:
 
     members: list[int]
     cohort: Cohort
-    training: LocalTraining
+    optimizers: list[dict[str, Any]] | None
+    steps: list[dict[str, int]]
     memory: list[Record]
     records: list[Record]
     changes: Record = field(default_factory=dict)
     stopped: bool = False
+
+    def totals(self, kept: Sequence[bool] | None = None) -> dict[str, tuple[float, int]]:
+        """For each name that the steps logged, its sum over the samples of the ``kept`` members, and their number."""
+        return self.cohort._differentiate.totals(kept or [True] * len(self.members))
+
+    def figures(self) -> dict[str, float]:
+        return {f"train/{name}": total / count for name, (total, count) in self.totals().items() if count}
 
 
 class Visits:
@@ -87,9 +94,7 @@ class Visits:
         self._parts = parts_of(template)
         if self._parts.keys() - self._template.keys():
             raise TypeError("A client's initial state holds a plain value. Keep tensors and weights alone.")
-        self._typical_bytes = (
-            count_bytes(template) + options.keep_optimizer_state * 2 * self.runtime.layout.initial.nbytes
-        )
+        self._typical_bytes = count_bytes(template) + options.keep_optimizer_state * 2 * runtime.layout.initial.nbytes
         self._has_state = bool(template) or options.keep_optimizer_state or bool(runtime.optimizers.hooks)
         self.trains_alone, self.check_changes = False, lambda what: None
         self.pool: dict[str, Record] = {}
@@ -196,14 +201,9 @@ class Visits:
 
     def _identify(self, members: list[int], visits: Mapping[int, int] | None) -> tuple[list[str], list[Any], list[Any]]:
         """A cohort's ids, datasets and the keys of its seeds."""
-        ids, occasions = (
-            [self.ids[c] for c in members],
-            ["score" if visits is None else visits.get(c, 0) for c in members],
-        )
-        keys = [
-            (self.options.seed, self.runtime.model.rounds.current, *key) for key in zip(ids, occasions, strict=True)
-        ]
-        return ids, [self.training_data(client) for client in members], keys
+        round = self.options.seed, self.runtime.model.rounds.current
+        keys = [(*round, self.ids[client], "score" if visits is None else visits.get(client, 0)) for client in members]
+        return [self.ids[client] for client in members], [self.training_data(client) for client in members], keys
 
     def _open(self, members: list[int], visits: Mapping[int, int] | None) -> Visit:
         runtime, records = self.runtime, [self._record(client) for client in members]
@@ -211,9 +211,9 @@ class Visits:
         lasts = visits is not None and self.has_state
         optimizers = [self._optimizer_state(record) for record in records] if lasts else None
         steps = [{slot: int(n) for slot, n in fields(record, STEPS).items()} if lasts else {} for record in records]
-        training = LocalTraining(runtime, ids, datasets, optimizers, steps)
-        cohort = self.make_cohort(runtime, ids, datasets, keys, self._stack(records), training, self.interruption.check)
-        return Visit(members, cohort, training, [fields(own, MEMORY) if lasts else {} for own in records], records)
+        state, memory = self._stack(records), [fields(own, MEMORY) if lasts else {} for own in records]
+        cohort = self.make_cohort(runtime, ids, datasets, keys, state, optimizers, steps, self.interruption.check)
+        return Visit(members, cohort, optimizers, steps, memory, records)
 
     @contextmanager
     def scoring(
@@ -285,11 +285,9 @@ class Visits:
             )
         if not self.has_state:
             return
-        if self._keeps_scores and visit.training.optimizer_states:
-            totals = visit.training.differentiate.totals([True]).items()
-            figures = {f"train/{name}": total / count for name, (total, count) in totals if count}
-            visit.training.optimizer_states[0]["scores"] = {self.runtime.model.rounds.current: figures}
-        optimizers, memory, runtime = visit.training.optimizer_states, visit.memory, self.runtime
+        if self._keeps_scores and visit.optimizers:
+            visit.optimizers[0]["scores"] = {self.runtime.model.rounds.current: visit.figures()}
+        optimizers, memory, runtime = visit.optimizers, visit.memory, self.runtime
         if not is_host(runtime.model.device):
             flat, optimizers, memory = _download_all((flat, optimizers, memory))
         is_alone = runtime.selector.one_at_a_time
@@ -298,7 +296,7 @@ class Visits:
                 record = {name: to_host(tensor[row]) for name, tensor in flat.items()}
                 record |= {MEMORY + name: to_host(tensor) for name, tensor in memory[row].items()}
                 if runtime.model.has_own_code or is_alone:
-                    record |= {STEPS + slot: torch.full((), n) for slot, n in visit.training.steps[row].items()}
+                    record |= {STEPS + slot: torch.full((), n) for slot, n in visit.steps[row].items()}
                 if optimizers and optimizers[row]:
                     record |= pack(optimizers[row], OPTIMIZERS)
                 if is_alone:

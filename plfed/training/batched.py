@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -11,43 +12,39 @@ from torch import Tensor
 
 from plfed.client import Fallback, LocalProgress, StepContext
 from plfed.core.batches import Batch
-from plfed.core.weights import Part, Weights
+from plfed.training.deferred_metrics import deferring
 from plfed.training.dense import DenseExecutor
-from plfed.training.executors import Loss, Request, Result, as_fallback
-from plfed.training.log import TrainingLog
+from plfed.training.executors import Fit, Request, Result, TrainingLog, as_fallback
+from plfed.training.optimization.client_optimizers import StepSchedule
 from plfed.training.optimization.loss_scale import LossScale
-from plfed.training.optimization.steppers import AdaptiveStepper, Gradient, SgdStepper, TorchStepper, as_tensor
+from plfed.training.optimization.steppers import Gradient, as_tensor
 from plfed.training.runtime import Runtime
 from plfed.utils.internals import tree_map
 
+LARGEST_DENSE = 20_000  # Trainable values. A larger stack of linear layers takes longer to copy than to call again.
+
 
 class Differentiator:
-    """Computes gradients for the clients of one cohort, and keeps what their steps logged."""
+    """Computes scaled and clipped gradients for the clients of one cohort, and keeps what their steps logged."""
 
     def __init__(self, runtime: Runtime, ids: Sequence[str]) -> None:
-        self._model, self._selector = runtime.model, runtime.selector
-        self.ids, self._clip_norm = ids, runtime.clip_norm
+        self._model, self._selector, self._clip_norm = runtime.model, runtime.selector, runtime.clip_norm
         zeros = runtime.layout.initial.params.new_zeros(len(ids))
-        self._scale = LossScale(runtime.model, zeros)
-        self._scales = self._scale.values
-        self.log = TrainingLog(zeros)
+        self._scale = LossScale(runtime.model, zeros) if runtime.model.precision.scales_loss else None
+        self.ids, self.log = ids, TrainingLog(zeros)
 
     def groups(self, batch: Batch) -> Iterator[Batch]:
         """``batch`` in the pieces that its executor can take."""
-        if len(batch) == 1 or self._selector.executor(batch) is not self._selector.loop:
-            yield batch
-            return
-        singles = list(batch.singles())
-        yield from singles
-        batch.outputs = {name: torch.cat([single.outputs[name] for single in singles]) for name in singles[0].outputs}
+        is_whole = len(batch) == 1 or self._selector.executor(batch) is not self._selector.loop
+        return iter([batch]) if is_whole else batch.in_turn()
 
     def __call__(self, request: Request, clip: bool = True) -> Result:
         batch = request.batch
-        result = self._run(request) if self._scales is None else self._run_scaled(request, self._scales[batch.rows])
+        result = self._run(request) if self._scale is None else self._run_scaled(request, self._scale)
         if clip:
             self.clip(result)
         for name, values in result.logged.items():
-            self.record(name, values, batch)
+            self.log.record(name, values, [batch.rows], batch.size)
         if self._model.deferred:
             owners = [(row, batch.epoch) for row in range(batch.rows.start, batch.rows.stop)]
             self._model.deferred.add(result.outputs, owners, batch.size)
@@ -62,9 +59,6 @@ class Differentiator:
             factors = (self._clip_norm / (norms + 1e-6)).clamp(max=1)
             result.gradients = {name: g * _by_row(factors, g) for name, g in gradients.items()}
 
-    def record(self, name: str, values: Tensor, batch: Batch) -> None:
-        self.log.record(name, values, batch.rows, batch.size)
-
     def totals(self, kept: Sequence[bool]) -> dict[str, tuple[float, int]]:
         return self.log.totals(kept)
 
@@ -73,8 +67,6 @@ class Differentiator:
         if (executor := selector.executor(batch)) is not selector.loop:
             try:
                 return executor.differentiate(request)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
                 raise as_fallback(error) from error
         if len(batch) == 1:
@@ -89,21 +81,20 @@ class Differentiator:
             return result
         results = []
         for row, single in enumerate(batch.singles()):
-            scale = None if request.scale is None else request.scale[row : row + 1]
-            results.append(
-                self._run(replace(request, weights=request.weights[row : row + 1], batch=single, scale=scale))
-            )
+            weights, scale = request.weights[row : row + 1], request.scale
+            scale = None if scale is None else scale[row : row + 1]
+            results.append(self._run(replace(request, weights=weights, batch=single, scale=scale)))
         fields = zip(*((result.gradients, result.logged, result.outputs) for result in results), strict=True)
         gradients, logged, outputs = map(_join_rows, fields)
         return Result(gradients, logged, outputs, [set(result.gradients) for result in results])
 
-    def _run_scaled(self, request: Request, scales: Tensor) -> Result:
+    def _run_scaled(self, request: Request, scale: LossScale) -> Result:
         """Where a client's float16 gradients overflow, lower its scale and repeat the step, so that none is skipped."""
         buffers = {name: buffer.clone() for name, buffer in request.weights.buffers.items()}
         while True:
-            result = self._run(replace(request, scale=scales))
+            result = self._run(replace(request, scale=(scales := scale.values[request.batch.rows])))
             gradients = {name: as_tensor(gradient) for name, gradient in result.gradients.items()}
-            if not self._scale.lower(request.batch.rows, gradients.values()):
+            if not scale.lower(request.batch.rows, gradients.values()):
                 result.gradients = {name: g / _by_row(scales, g) for name, g in gradients.items()}
                 return result
             for name, buffer in buffers.items():
@@ -120,85 +111,148 @@ def _by_row(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 1))
 
 
-Correction = Callable[[Weights, Batch], Tensor]
-
-
-@dataclass
-class Fit:
-    """What a learner is asked to train, in place. See ``Cohort.fit``."""
-
-    weights: Weights
-    part: Part
-    correction: Correction | None
-    loss: Loss | None
-    name: str
-
-    @property
-    def slot(self) -> str:
-        """The key of the optimizer's state in a client's record."""
-        return f"{self.name}:{self.part.params[:1]}:{self.part.size}"
-
-
 class BatchedLearner:
-    """Trains all rows of ``fit``.
+    """Trains all rows of ``fit``, while it is :meth:`active`."""
 
-    Attributes:
-        taken: The steps that each has taken.
-        schedule: The ``StepSchedule``, if the clients have settings of their own at each step.
-    """
-
-    def __init__(
-        self, fit: Fit, differentiate: Differentiator, stepper: SgdStepper | AdaptiveStepper | TorchStepper
-    ) -> None:
-        self.differentiate, self.stepper, self.weights, self.part = differentiate, stepper, fit.weights, fit.part
-        self.correction, self.loss, self.taken = fit.correction, fit.loss, np.zeros(len(fit.weights.params), np.int64)
-        self.schedule: Any = None
+    def __init__(self, runtime: Runtime, fit: Fit, differentiate: Differentiator) -> None:
+        self._runtime, self._fit, self._differentiate = runtime, fit, differentiate
+        self._stepper = runtime.optimizers.stepper(fit.weights, fit.part)
+        self._taken = np.zeros(len(fit.steps), np.int64)
+        self._schedule: StepSchedule | None = None
         self._requests: dict[tuple[int, int], Request] = {}
 
+    @contextmanager
+    def active(self, plan: Callable[[], list[Batch] | None]) -> Iterator["BatchedLearner"]:
+        """Take up what the clients have kept, and keep it again afterwards. ``plan`` gives the batches, if known."""
+        model, optimizers, fit, log = self._runtime.model, self._runtime.optimizers, self._fit, self._differentiate.log
+        kept = optimizers.keep_state and fit.kept
+        for row, states in enumerate(kept or ()):
+            if fit.slot in states:
+                self._stepper.load_state_dict(row, states[fit.slot])
+        if optimizers.stacks_schedule:
+            if (batches := plan()) is None:
+                raise Fallback("it uses a scheduler of steps")
+            before = [steps.get(fit.slot, 0) for steps in fit.steps]
+            self._schedule = StepSchedule(optimizers, fit.slot, batches, fit.kept, before)
+        defers = model.metrics and type(self._differentiate) is Differentiator
+        with deferring(model) if defers else nullcontext() as metrics:
+            yield self
+        if metrics is not None:
+            metrics.settle(log, fit.kept)
+        for row, states in enumerate(kept or ()):
+            states[fit.slot] = self._stepper.state_dict(row)
+        for steps, taken in zip(fit.steps, self._taken.tolist(), strict=True):
+            steps[fit.slot] = steps.get(fit.slot, 0) + taken
+        log.end_epoch()
+
     def take(self, batch: Batch) -> None:
-        check_part(batch, self.part)
-        for group in self.differentiate.groups(batch):
-            result, term = self.differentiate(self._request(group)), self.term(group)
+        self._fit.check(batch)
+        for group in self._differentiate.groups(batch):
+            result, term = self._differentiate(self._request(group)), self._term(group)
             if result.used is None:
-                self.step(group.rows, result.gradients, term)
+                self._step(group.rows, result.gradients, term)
             for position, names in enumerate(result.used or ()):
                 own, row = slice(position, position + 1), group.rows.start + position
                 gradients = {name: as_tensor(result.gradients[name])[own] for name in names}
-                self.step(slice(row, row + 1), gradients, None if term is None else term[own])
+                self._step(slice(row, row + 1), gradients, None if term is None else term[own])
 
-    def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
-        self.stepper.step(rows, gradients, correction, self.schedule and self.schedule.at(rows, self.taken))
-        self.taken[rows] += 1
+    def take_all(self, batches: Iterable[Batch]) -> None:
+        """Steps of different clients commute, so a short batch can wait until one of its clients has another."""
+        full, rows, waiting = 0, set[int](), list[Batch]()
+        for batch in batches:
+            own = range(batch.rows.start, batch.rows.stop)
+            if not rows.isdisjoint(own):
+                self._take_together(waiting)
+                rows, waiting = set(), []
+            if batch.size < (full := max(full, batch.size)) and self._can_wait(batch):
+                waiting.append(batch)
+                rows.update(own)
+            else:
+                self.take(batch)
+        self._take_together(waiting)
 
-    def term(self, batch: Batch) -> Tensor | None:
+    def _step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None) -> None:
+        self._stepper.step(rows, gradients, correction, self._schedule and self._schedule.at(rows, self._taken))
+        self._taken[rows] += 1
+
+    def _term(self, batch: Batch) -> Tensor | None:
         """The correction for the clients of ``batch``, at their present weights."""
-        if self.correction is None:
+        if self._fit.correction is None:
             return None
-        return self.correction(self._request(batch).weights.select(self.part), batch).expand(len(batch), -1)
+        return self._fit.correction(self._request(batch).weights.select(self._fit.part), batch).expand(len(batch), -1)
 
     def _request(self, batch: Batch) -> Request:
         if (span := (batch.rows.start, batch.rows.stop)) not in self._requests:
-            self._requests[span] = Request(self.weights[batch.rows], batch, self.part, self.loss)
+            self._requests[span] = Request(self._fit.weights[batch.rows], batch, self._fit.part, self._fit.loss)
         self._requests[span].batch = batch
         return self._requests[span]
 
+    def _can_wait(self, batch: Batch) -> bool:
+        selector = self._runtime.selector
+        if not selector.merges or batch.data is None or self._runtime.model.precision.scales_loss:
+            return False
+        executor = selector.executor_of_many(batch.holds_features)
+        is_large = isinstance(executor, DenseExecutor) and self._fit.weights.part.size > LARGEST_DENSE
+        return executor is not selector.loop and not is_large
 
-def check_part(batch: Batch, part: Part) -> None:
-    if batch.holds_features and part.params != part.resolve("head").params:
-        raise ValueError('Feature batches can train the head alone. Pass `part="head"`, or use `cohort.batches`.')
+    def _take_together(self, waiting: list[Batch]) -> None:
+        """Differentiate short batches in one pass for each size, and step neighbouring clients at once."""
+        by_size: dict[int, list[Batch]] = defaultdict(list)
+        for batch in waiting:
+            by_size[batch.size].append(batch)
+        params, part = self._fit.weights.params, self._fit.part
+        gradients, done = dict[str, Tensor](), list[tuple[Batch, tuple[str, ...]]]()
+        for batches in by_size.values():
+            if len(batches) == 1:
+                self.take(batches[0])
+                continue
+            index = torch.tensor([row for batch in batches for row in range(batch.rows.start, batch.rows.stop)])
+            result = self._differentiate_merged(batches, index := self._runtime.loader.upload(index))
+            gradients = gradients or part.split(params.new_empty(len(params), part.size))
+            for name, gradient in result.gradients.items():
+                gradients[name][index] = as_tensor(gradient)
+            done += [(batch, tuple(result.gradients)) for batch in batches]
+        for batches, names in _neighbours(done):
+            rows = slice(batches[0].rows.start, batches[-1].rows.stop)
+            terms = [term for batch in batches if (term := self._term(batch)) is not None]
+            self._step(rows, {name: gradients[name][rows] for name in names}, torch.cat(terms) if terms else None)
+
+    def _differentiate_merged(self, batches: list[Batch], index: Tensor) -> Result:
+        model, fit, first = self._runtime.model, self._fit, batches[0]
+        fit.check(first)
+        weights = fit.weights.map(lambda tensor: tensor.index_select(0, index))
+        merged = _Merged(slice(0, len(index)), first.size, first.epoch, _UnknownIndex(model.context), ())  # type: ignore[arg-type]
+        merged.owners = [(batch, position) for batch in batches for position in range(len(batch))]
+        merged.holds_features = first.holds_features
+        try:
+            merged.data = tree_map(lambda *leaves: torch.cat(leaves), *(batch.data for batch in batches))
+            executor = self._runtime.selector.executor_of_many(first.holds_features)
+            result = executor.differentiate(Request(weights, merged, fit.part, fit.loss))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise Fallback(str(error), "merging") from error
+        for name, buffer in weights.buffers.items():
+            fit.weights.buffers[name][index] = buffer
+        if model.has_own_code:  # Its step may have changed a weight in place.
+            fit.weights.params[index] = weights.params
+        if model.deferred:
+            owners = [(own.rows.start + row, own.epoch) for own, row in merged.owners]
+            model.deferred.add(result.outputs, owners, first.size)
+        self._differentiate.clip(result)
+        for name, values in result.logged.items():
+            self._differentiate.log.record(name, values, [batch.rows for batch in batches], first.size, index)
+        return result
 
 
-LARGEST_DENSE = 20_000  # Trainable values. A larger stack of linear layers takes longer to copy than to call again.
-
-
+@dataclass(eq=False, repr=False)
 class _UnknownIndex:
     """The ``batch_idx`` of merged batches, which falls back at any use."""
 
-    def __init__(self, context: StepContext) -> None:
-        self._context = context
+    context: StepContext
 
     def _refuse(self, *_: Any) -> NoReturn:
-        self._context.fall_back("it reads `batch_idx`", "merging")
+        self.context.fall_back("it reads `batch_idx`", "merging")
 
     __bool__ = __eq__ = __ne__ = __hash__ = __index__ = __str__ = __repr__ = __format__ = _refuse  # type: ignore[assignment]
 
@@ -210,92 +264,6 @@ class _Merged(Batch):
     def seed(self, position: int, purpose: str) -> int:
         batch, own = self.owners[position]
         return batch.seed(own, purpose)
-
-
-class ShortBatches:
-    """Steps of different clients commute, so a short batch can wait until one of its clients has another.
-
-    Those that wait are then differentiated in one pass for each size, and stepped together.
-    """
-
-    def __init__(self, runtime: Runtime, steps: BatchedLearner) -> None:
-        self._runtime, self._steps = runtime, steps
-        self._waiting: list[Batch] = []
-
-    def run(self, batches: Iterable[Batch]) -> None:
-        full, rows = 0, set[int]()
-        for batch in batches:
-            own = range(batch.rows.start, batch.rows.stop)
-            if not rows.isdisjoint(own):
-                self._flush()
-                rows.clear()
-            if batch.size < (full := max(full, batch.size)) and self._can_wait(batch):
-                self._waiting.append(batch)
-                rows.update(own)
-            else:
-                self._steps.take(batch)
-        self._flush()
-
-    def _can_wait(self, batch: Batch) -> bool:
-        selector = self._runtime.selector
-        if not selector.merges or batch.data is None or self._runtime.model.precision.scales_loss:
-            return False
-        executor = selector.executor_of_many(batch.holds_features)
-        is_large = isinstance(executor, DenseExecutor) and self._steps.weights.part.size > LARGEST_DENSE
-        return executor is not selector.loop and not is_large
-
-    def _flush(self) -> None:
-        by_size: dict[int, list[Batch]] = defaultdict(list)
-        for batch in self._waiting:
-            by_size[batch.size].append(batch)
-        self._waiting, steps = [], self._steps
-        gradients: dict[str, Tensor] = {}
-        done: list[tuple[Batch, tuple[str, ...]]] = []
-        for batches in by_size.values():
-            index = torch.tensor([row for batch in batches for row in range(batch.rows.start, batch.rows.stop)])
-            index = self._runtime.loader.upload(index)
-            if len(batches) == 1:
-                for batch in batches:
-                    steps.take(batch)
-                continue
-            result = self._differentiate(batches, index)
-            gradients = gradients or steps.part.split(
-                steps.weights.params.new_empty(len(steps.weights.params), steps.part.size)
-            )
-            for name, gradient in result.gradients.items():
-                gradients[name][index] = as_tensor(gradient)
-            done += [(batch, tuple(result.gradients)) for batch in batches]
-        for batches, names in _neighbours(done):
-            rows = slice(batches[0].rows.start, batches[-1].rows.stop)
-            terms = [term for batch in batches if (term := steps.term(batch)) is not None]
-            steps.step(rows, {name: gradients[name][rows] for name in names}, torch.cat(terms) if terms else None)
-
-    def _differentiate(self, batches: list[Batch], index: Tensor) -> Result:
-        selector, steps, first = self._runtime.selector, self._steps, batches[0]
-        check_part(first, steps.part)
-        weights = steps.weights.map(lambda tensor: tensor.index_select(0, index))
-        unknown = _UnknownIndex(self._runtime.model.context)
-        merged = _Merged(slice(0, len(index)), first.size, first.epoch, unknown, ())  # type: ignore[arg-type]
-        merged.owners = [(batch, position) for batch in batches for position in range(len(batch))]
-        merged.holds_features = first.holds_features
-        try:
-            merged.data = tree_map(lambda *leaves: torch.cat(leaves), *(batch.data for batch in batches))
-            executor = selector.executor_of_many(first.holds_features)
-            result = executor.differentiate(Request(weights, merged, steps.part, steps.loss))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise Fallback(str(error), "merging") from error
-        for name, buffer in weights.buffers.items():
-            steps.weights.buffers[name][index] = buffer
-        if self._runtime.model.has_own_code:  # Its step may have changed a weight in place.
-            steps.weights.params[index] = weights.params
-        if deferred := self._runtime.model.deferred:
-            deferred.add(result.outputs, [(own.rows.start + row, own.epoch) for own, row in merged.owners], first.size)
-        steps.differentiate.clip(result)
-        for name, values in result.logged.items():
-            steps.differentiate.log.record_scattered(name, values, [b.rows for b in batches], index, first.size)
-        return result
 
 
 def _neighbours(done: list[tuple[Batch, tuple[str, ...]]]) -> list[tuple[list[Batch], tuple[str, ...]]]:

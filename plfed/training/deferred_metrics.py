@@ -1,11 +1,12 @@
 """Metric objects in a batched step: their calls are noted, and made afterwards for each client on its own state."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, NoReturn
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torchmetrics import MaxMetric, MeanMetric, Metric, MetricCollection, MinMet
 from torchmetrics.classification import MulticlassStatScores
 
 from plfed.client import Fallback
-from plfed.training.log import TrainingLog, as_scalar, is_batch_mean
+from plfed.training.executors import TrainingLog, as_scalar, is_batch_mean
 from plfed.training.module.binding import BoundModule
 from plfed.utils.internals import tree_flatten
 
@@ -79,10 +80,8 @@ class DeferredMetrics:
 
         with ExitStack() as restore:
             for metric in self._targets:
-                restore.callback(_replace, vars(metric), dict(vars(metric)))
-                vars(metric).update(
-                    {name: partial(note, metric, name) for name in ("update", "forward", "compute", "reset")}
-                )
+                methods = {name: partial(note, metric, name) for name in ("update", "forward", "compute", "reset")}
+                restore.enter_context(patch.dict(vars(metric), methods))
             yield tensors
         self._logged = {
             n: context.logged.pop(n) for n, v in list(context.logged.items()) if isinstance(v, Metric | _BatchValue)
@@ -120,23 +119,18 @@ class DeferredMetrics:
             context.logged = {name: _resolved(value, values) for name, value in step.logged.items()}
             for name, value in context.logged.items():
                 if is_batch_mean(value, context.log_options.get(name, {}), step.size):
-                    log.record(name.removeprefix("train/"), as_scalar(value, self._model.device), rows, step.size)
+                    log.record(name.removeprefix("train/"), as_scalar(value, self._model.device), [rows], step.size)
             log.hold(context, step.size)
 
 
 @contextmanager
-def deferring(model: BoundModule, wanted: bool = True) -> Iterator[DeferredMetrics | None]:
+def deferring(model: BoundModule) -> Iterator[DeferredMetrics | None]:
     """Within the block, the module's steps leave its metric objects alone."""
-    earlier, model.deferred = model.deferred, DeferredMetrics(model) if wanted and model.metrics else None
+    earlier, model.deferred = model.deferred, DeferredMetrics(model) if model.metrics else None
     try:
         yield model.deferred
     finally:
         model.deferred = earlier
-
-
-def _replace(attributes: dict[str, Any], earlier: Mapping[str, Any]) -> None:
-    attributes.clear()
-    attributes.update(earlier)
 
 
 def _resolved(value: Any, returned: list[Any]) -> Any:

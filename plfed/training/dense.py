@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plfed.client import loss_is_cross_entropy
 from plfed.metrics import IGNORED_LABEL
 from plfed.training.executors import Request, Result, VmapExecutor, backward, leaves_of, logged_means, stacked
 from plfed.training.module.binding import BoundModule
@@ -118,7 +117,7 @@ class DenseExecutor(VmapExecutor):
     def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any, dict[str, Tensor]]:
         """What each client logged, and its loss's gradient for ``output`` and for any weights that it read."""
         rows, model = output.unflatten(0, (len(request.batch), -1)), self.model
-        is_plain = loss_is_cross_entropy(model.module) and output.dim() == 2
+        is_plain = model.module._loss_is_cross_entropy and output.dim() == 2
         if is_plain and isinstance(target, Tensor) and target.dim() == 2 and not target.is_floating_point():
             losses, delta = _cross_entropy(rows.to(request.weights.params.dtype), target.long(), request.scale)
             return {"loss": losses}, delta.to(output.dtype).reshape(output.shape), {}

@@ -1,7 +1,7 @@
 """The eager learner, which defines the result: one client, trained as Lightning's own loop would train it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +11,7 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from plfed.client import LocalProgress
 from plfed.core.batches import Batch
-from plfed.training.batched import Fit, check_part
-from plfed.training.executors import Request, logged_means
-from plfed.training.log import TrainingLog
+from plfed.training.executors import Fit, Request, TrainingLog, logged_means
 from plfed.training.module.hooks import BATCH_HOOKS, START_HOOKS
 from plfed.training.module.stand_in import clip_gradients
 from plfed.training.optimization.client_optimizers import ClientOptimizers
@@ -30,22 +28,14 @@ class EagerLearner:
     It is also the strategy through which a module with manual optimization takes its backward passes and steps.
 
     Args:
-        kept: What the client's optimizers keep between visits, or ``None`` if nothing lasts.
         plan: The batches that it will get, if they are known, or else their number in an epoch.
     """
 
     def __init__(
-        self,
-        runtime: Runtime,
-        fit: Fit,
-        row: int,
-        client: str,
-        log: TrainingLog,
-        kept: dict[str, Any] | None,
-        steps: int,
-        plan: Sequence[Batch] | int,
+        self, runtime: Runtime, fit: Fit, row: int, client: str, log: TrainingLog, plan: Sequence[Batch] | int
     ) -> None:
         self._runtime, self._model, self._hooks = runtime, runtime.model, runtime.model.hooks
+        kept, steps = fit.kept[row] if fit.kept else None, fit.steps[row].get(fit.slot, 0)
         self._fit, self._rows, self._client, self._log, self._kept = fit, slice(row, row + 1), client, log, kept
         self._weights, self._tensors = fit.weights[self._rows], fit.weights[row].named()
         self._last = {} if isinstance(plan, int) else {batch.epoch: batch.index for batch in plan}
@@ -54,8 +44,7 @@ class EagerLearner:
         self.progress = LocalProgress(sum(batches), sum(-(-n // self._every) for n in batches), kept is None, steps)
         self.progress.learner = self
         self.lightning_module = self._hooks.target
-        self._scale = LossScale(self._model, self._weights.params.new_zeros(1))
-        self._optimizers: ClientOptimizers | None = None
+        self._scale = self._model.precision.scales_loss and LossScale(self._model, fit.weights.params.new_zeros(1))
         self._gradients: dict[Tensor, Tensor] = {}
         self._batch = Batch(self._rows, 1, -1, 0, ())
         self._in_epoch = self._skipping = self._unstepped = False
@@ -69,7 +58,7 @@ class EagerLearner:
         model.context.progress, model.context.logged = self.progress, {}
         try:
             with torch.enable_grad():
-                if self._optimizers is None:
+                if not self.progress.optimizers:
                     self._start()
                 model.load(self._tensors, self._runtime.selector.loop.channels_last and fit.correction is None)
                 model.train(fit.part)
@@ -82,7 +71,7 @@ class EagerLearner:
         finally:
             model.context.progress = None
 
-    def turn_to(self, batch: Batch | None) -> None:
+    def _turn_to(self, batch: Batch | None) -> None:
         """Get ready for ``batch``, ending and beginning epochs on the way. It need not be loaded yet."""
         if self._in_epoch and (batch is None or batch.epoch != self._batch.epoch):
             if self._unstepped:
@@ -98,8 +87,8 @@ class EagerLearner:
                 self._call(batch.size, "on_train_epoch_start")
 
     def take(self, batch: Batch) -> None:
-        check_part(batch, self._fit.part)
-        self.turn_to(batch)
+        self._fit.check(batch)
+        self._turn_to(batch)
         if self._skipping or self._model.trainer.should_stop:
             return
         self._batch, self.progress.is_last_batch = batch, self._last.get(batch.epoch) == batch.index
@@ -120,16 +109,20 @@ class EagerLearner:
         self._call(batch.size, "on_train_batch_end", returned, batch.piece(0), batch.index)
         self._samples += batch.size
 
-    def finish(self) -> None:
-        """End the last epoch, and keep what lasts. The learner must be :meth:`active`."""
-        self.turn_to(None)
-        assert self._optimizers is not None
-        self._optimizers.finish()
+    def take_all(self, plan: Sequence[Batch], batches: Iterator[Batch]) -> None:
+        """Take the remaining steps without a break, end the last epoch, and keep what lasts."""
+        with self.active():
+            for batch in plan:
+                self._turn_to(batch)  # An epoch begins before its first batch is loaded, as in Lightning.
+                self.take(next(batches))
+            self._turn_to(None)
+            self._optimizers.finish()
+        self._fit.steps[self._rows.start][self._fit.slot] = self.progress.step
 
     def backward(self, loss: Tensor, _optimizer: Any = None, *arguments: Any, **options: Any) -> None:
         """Add the gradients of ``loss`` to the parameters'."""
         size = self._batch.size
-        with self._scale.scaled(loss) as scaled, self._model.backward_pass():
+        with self._scale.scaled(loss) if self._scale else nullcontext(loss) as scaled, self._model.backward_pass():
             self._call(size, "on_before_backward", scaled)
             if "backward" in self._hooks:
                 self._call(size, "backward", scaled, *arguments, **options)
@@ -199,7 +192,6 @@ class EagerLearner:
             progress.optimizers[0].step(closure=closure)
             for group in fused:
                 group["fused"] = None
-        assert self._optimizers is not None
         self._optimizers.count_step(batch.index)
         self._unstepped = False
 
@@ -283,5 +275,5 @@ class EagerLearner:
 
     def _record(self, values: Mapping[str, Tensor], size: int) -> None:
         for name, value in values.items():
-            self._log.record(name, value, self._rows, size)
+            self._log.record(name, value, [self._rows], size)
             self.progress.latest[f"train/{name}"] = value

@@ -1,36 +1,66 @@
-"""Executors compute a batch's loss and gradients: for one client at a time, or for several under ``vmap``."""
+"""Executors compute a batch's loss and gradients, for one client or under ``vmap``, and add up what its step logs."""
 
 import sysconfig
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
-from plfed.client import Fallback
+from plfed.client import Fallback, StepContext
 from plfed.core.batches import Batch
 from plfed.core.weights import Part, Weights
 from plfed.training.batching.rules import BatchingRules, PromoteLosses
 from plfed.training.batching.stack import Stack
 from plfed.training.loader import map_inputs
-from plfed.training.log import as_scalar, is_batch_mean
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import run_head
 from plfed.training.module.snapshot import is_same_glance
 from plfed.training.objective import Features, Objective
 from plfed.training.optimization.steppers import SMALLEST_TAPPED, Gradient
-from plfed.utils.devices import weights_left_in_place
+from plfed.utils.devices import download, has_float64, upload, weights_left_in_place
 from plfed.utils.seeding import python_rng_state
 
 _ENGINE = (str(Path(__file__).parents[1]), sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 Loss = Callable[..., Any]
 """``loss(module, batch, **extras)``, for one client. Returns what ``training_step`` may return."""
+
+Correction = Callable[[Weights, Batch], Tensor]
+
+
+@dataclass
+class Fit:
+    """What a learner is asked to train, in place. See ``Cohort.fit``.
+
+    Attributes:
+        kept: What each client keeps of its optimizers between visits, or ``None`` if nothing lasts.
+        steps: The steps that each has taken. Both hold this optimizer's under :attr:`slot`.
+    """
+
+    weights: Weights
+    part: Part
+    correction: Correction | None
+    loss: Loss | None
+    name: str
+    kept: list[dict[str, Any]] | None
+    steps: list[dict[str, int]]
+
+    @cached_property
+    def slot(self) -> str:
+        return f"{self.name}:{self.part.params[:1]}:{self.part.size}"
+
+    def check(self, batch: Batch) -> None:
+        if batch.holds_features and self.part.params != self.part.resolve("head").params:
+            raise ValueError('Feature batches can train the head alone. Pass `part="head"`, or use `cohort.batches`.')
 
 
 @dataclass
@@ -67,13 +97,12 @@ class Result:
     used: list[set[str]] | None = None
 
 
+@dataclass(eq=False)
 class Executor(ABC):
     """The one thing that differs between ways of running an algorithm."""
 
-    name: str
-
-    def __init__(self, model: BoundModule) -> None:
-        self.model = model
+    model: BoundModule
+    name: ClassVar[str]
 
     @abstractmethod
     def differentiate(self, request: Request) -> Result:
@@ -258,10 +287,93 @@ def stacked(model: BoundModule, batch: Batch | None = None) -> Iterator[Stack]:
         raise Fallback("it draws random numbers from NumPy or Python")
 
 
-def as_fallback(error: Exception) -> Fallback:
+def as_fallback(error: Exception) -> Exception:
     """The error of a batched step, with the line of the module that caused it."""
-    if isinstance(error, Fallback):
+    if isinstance(error, Fallback | torch.OutOfMemoryError):
         return error
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_ENGINE)]
     place = f" at `{frames[-1].line}`" if frames and frames[-1].line else ""
     return Fallback(f"its step cannot be batched{place} ({str(error).strip().partition(chr(10))[0][:120]})")
+
+
+def is_batch_mean(value: Any, options: Mapping[str, Any], size: int) -> bool:
+    """Whether a logged value is simply averaged over the samples, of which its batch has ``size``."""
+    return not isinstance(value, Metric) and _reduction(options) == "mean" and options.get("batch_size") in (None, size)
+
+
+def _reduction(options: Mapping[str, Any]) -> str:
+    function = options.get("reduce_fx", "mean")
+    return getattr(function, "__name__", function).lower().replace("avg", "mean")
+
+
+class TrainingLog:
+    """A name's figure is its mean over the samples of the round.
+
+    A metric object, or a value with a reduction of its own, is first reduced over each epoch of each client.
+    """
+
+    def __init__(self, zeros: Tensor) -> None:
+        self._zeros = zeros
+        self._sums: dict[str, Tensor] = {}
+        self._counts: dict[str, list[tuple[slice, int]]] = {}
+        self._epoch: tuple[slice, int] | None = None
+        self._pending: dict[str, list[tuple[Any, Mapping[str, Any], int]]] = defaultdict(list)
+
+    def record(self, name: str, values: Tensor, rows: list[slice], size: int, index: Tensor | None = None) -> None:
+        """Add the means of batches of ``size``. Several runs of ``rows`` need an ``index`` that lists them all."""
+        if name not in self._sums:
+            self._sums[name], self._counts[name] = self._zeros.clone(), []
+        if index is None:
+            self._sums[name][rows[0]].add_(values, alpha=size)
+        else:
+            self._sums[name].index_add_(0, index, values.to(self._zeros.dtype), alpha=size)
+        self._counts[name] += [(own, size) for own in rows]
+
+    def begin(self, rows: slice, epoch: int) -> None:
+        """Say whose step, of which epoch, is about to run."""
+        if self._pending and self._epoch != (rows, epoch):
+            self.end_epoch()
+        self._epoch = rows, epoch
+
+    def hold(self, context: StepContext, size: int) -> None:
+        """Keep what one client's step logged that cannot be averaged."""
+        for name, value in context.logged.items():
+            if not is_batch_mean(value, options := context.log_options.get(name, {}), size):
+                self._pending[name.removeprefix("train/")].append((value, options, size))
+
+    def end_epoch(self) -> None:
+        pending, self._pending = self._pending, defaultdict(list)
+        for name, entries in pending.items():
+            assert self._epoch is not None
+            self.record(name, self._reduce(entries), [self._epoch[0]], sum(size for *_, size in entries))
+        for value, *_ in (entries[-1] for entries in pending.values()):
+            if isinstance(value, Metric):
+                value.reset()
+
+    def _reduce(self, entries: list[tuple[Any, Mapping[str, Any], int]]) -> Tensor:
+        last, options, _ = entries[-1]
+        if isinstance(last, Metric):
+            return last.compute().to(self._zeros).reshape(())
+        values = [as_scalar(value, self._zeros.device) for value, *_ in entries]
+        if (reduction := _reduction(options)) != "mean":
+            return getattr(torch, reduction)(torch.stack(values))
+        sizes = [options.get("batch_size") or size for _, options, size in entries]
+        return torch.stack([value * size for value, size in zip(values, sizes, strict=True)]).sum() / sum(sizes)
+
+    def totals(self, kept: Sequence[bool]) -> dict[str, tuple[float, int]]:
+        """For each logged name, its sum over the samples of the ``kept`` clients, and their number."""
+        self.end_epoch()
+        return {
+            name: (
+                sum(value for value, keep in zip(sums.tolist(), kept, strict=True) if keep),
+                sum(size * sum(kept[rows]) for rows, size in self._counts[name]),
+            )
+            for name, sums in zip(self._sums, download(list(self._sums.values())), strict=True)
+        }
+
+
+def as_scalar(value: Any, device: torch.device) -> Tensor:
+    """A logged number as a tensor on ``device``. Filling one, unlike copying, does not make the host wait."""
+    if isinstance(value, Tensor):
+        return value.reshape(()) if value.device == device else upload(value, device).reshape(())
+    return torch.full((), float(value), dtype=torch.float64 if has_float64(device) else None, device=device)

@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 from plfed.client import is_lightning_module, overrides
 from plfed.data.clients import tensor_rows
-from plfed.training.loader import BatchLoader, Samples, TensorSamples
+from plfed.training.loader import BatchLoader, BatchStream, Samples, TensorSamples
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.hooks import TRAINING_HOOKS
 from plfed.training.selection import ExecutorSelector
@@ -72,6 +72,13 @@ class FrozenFeatures:
         finally:
             self._model.context.stage = stage
         return TensorSamples([torch.cat(own) for own in zip(*clients, strict=True)], None, samples.sizes, tuple)
+
+    def serve(self, batches: BatchStream) -> None:
+        """Put features in place of samples, unless the whole run reads fewer samples than the clients have."""
+        trainer, read = self._model.trainer, sum(len(batch) * batch.size for batch in batches.remaining())
+        pays = trainer.steps_in(trainer.max_rounds or 1, read) >= sum(batches.samples.sizes)
+        if pays and self._loader.data.augment is None:
+            batches.samples = self(batches.samples, "training_step") or batches.samples
 
     @cached_property
     def _is_training(self) -> dict[int, bool]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from plfed.client import ClientModule, check_before_training, context_of, is_lightning_module
+from plfed.client import ClientModule, context_of, is_lightning_module
 from plfed.core.messages import RoundCounter
 from plfed.core.options import Precision
 from plfed.core.weights import Part, Weights
@@ -125,7 +125,7 @@ class BoundModule(ModuleTensors):
             )
         if not self.rounds.running:
             return
-        check_before_training(self.module)
+        self.module._check_before_training()
         if changed := self._trainable ^ self._trainable_names():
             raise RuntimeError(
                 f"`requires_grad` of `{min(changed)}` changed during the run, which has settled what its clients train "

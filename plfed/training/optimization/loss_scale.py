@@ -13,15 +13,13 @@ SMALLEST_LOSS_SCALE = 2.0**-6
 
 
 class LossScale:
-    """A scale for each client, as many as ``zeros`` has, or ``None`` if the precision needs none."""
+    """A scale for each client, as many as ``zeros`` has."""
 
     def __init__(self, model: BoundModule, zeros: Tensor) -> None:
-        self._model = model
-        self.values = zeros + INITIAL_LOSS_SCALE if model.precision.scales_loss else None
+        self._model, self.values = model, zeros + INITIAL_LOSS_SCALE
 
     def lower(self, rows: slice, gradients: Iterable[Tensor]) -> bool:
         """Lower the scale of each of ``rows`` whose ``gradients`` overflowed, and say whether any did."""
-        assert self.values is not None
         scales = self.values[rows]
         total = sum((own.reshape(len(scales), -1).sum(1) for own in gradients), torch.zeros_like(scales))
         overflowed = ~total.isfinite() & (scales > SMALLEST_LOSS_SCALE)
@@ -31,9 +29,6 @@ class LossScale:
     @contextmanager
     def scaled(self, loss: Tensor) -> Iterator[Tensor]:
         """One client's ``loss``, scaled for the block's backward pass. What that adds to the gradients is unscaled."""
-        if self.values is None:
-            yield loss
-            return
         model, (scale,) = self._model, self.values
         earlier = model.take_gradients()
         found = self._try(loss * scale)
