@@ -301,7 +301,7 @@ class FederatedTrainer:
             self._run.newcomers = prepare_new_clients(self._simulation, model, datamodule, *how)
         self.adapted_scores = score(self._run.newcomers, "test", "new")
         self._show(self.adapted_scores.overall, verbose)
-        self.adapted_scores.overall |= self._run.newcomers.simulation.channel_figures()
+        self.adapted_scores.overall |= self._run.newcomers.simulation.server.channel_figures()
         return self.adapted_scores.overall
 
     def predict(self, client: str, inputs: Any) -> Any:

@@ -31,6 +31,10 @@ class RanksBackend:
     def _reply(self, request: Request) -> Reply:
         site, totals = self._site, dict[str, Any]()
         mine = site.visits.share_training(request.clients)
+        if self._ranks.size == 1:
+            site.interruption.check()
+            reply, site.interruption.deferred = site.handle(request, mine), True
+            return reply
 
         def work() -> tuple[Reply, dict[str, Any]]:
             """Integers travel with the reply, where they stay exact. An idle rank learns the others' shapes."""

@@ -1,6 +1,5 @@
 """The few collectives that a run needs. Every rank must make every call, with or without work of its own."""
 
-import heapq
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -132,17 +131,6 @@ class Ranks:
         received = sent.new_empty(sum(incoming))
         self._collective(dist.all_to_all_single, received, sent, incoming, lengths, group=self._groups.tensors)
         return [piece.numpy().tobytes() for piece in received.cpu().split(incoming)]
-
-    def balance(self, clients: Sequence[int], work: Callable[[int], float]) -> dict[int, int]:
-        """A rank for each client: the largest first, each to the rank with the least work so far."""
-        if self.size == 1:
-            return dict.fromkeys(clients, 0)
-        loads = [(0.0, rank) for rank in range(self.size)]
-        assigned = {}
-        for client in sorted(clients, key=lambda client: (-work(client), client)):
-            load, assigned[client] = loads[0]
-            heapq.heapreplace(loads, (load + work(client), assigned[client]))
-        return assigned
 
 
 class OutOfStep(ConnectionError):

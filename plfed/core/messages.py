@@ -38,7 +38,7 @@ class DivergenceError(FloatingPointError):
 
 @dataclass
 class RoundCounter:
-    """How far a site has come. ``current`` is the round that is running, from 1, or else the last that was completed."""
+    """``current`` is the round that a site is running, from 1, or else the last that it completed."""
 
     current: int = 0
     running: bool = False

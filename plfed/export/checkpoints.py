@@ -12,6 +12,7 @@ from plfed.backends.simulation import Simulation
 from plfed.client import overrides, users_module
 from plfed.data import FederatedDataModule
 from plfed.export.modules import arguments_in, fill_in_sizes, with_attributes
+from plfed.training.module.binding import lent
 from plfed.training.module.rules import holds_rule, load_client_state
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.utils.atomic import write_synced
@@ -62,7 +63,7 @@ class LightningCheckpoint:
         module = load_client_state(with_attributes(self._module, attributes), state)
         tensors = state if self._owner is self._module else with_base(module, state)
         checkpoint = self._entries | {"state_dict": dict(tensors)}
-        with TrainerStandIn(module, FederatedDataModule()).lent():
+        with lent(TrainerStandIn(module, FederatedDataModule())):
             users_module(module).on_save_checkpoint(checkpoint)
         torch.save(checkpoint, contents := io.BytesIO())
         write_synced(path, contents.getvalue())

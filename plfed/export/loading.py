@@ -28,9 +28,9 @@ from plfed.metrics.outputs import OutputFormat
 from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel
 from plfed.models.split import as_client_module
 from plfed.training.loader import map_inputs
-from plfed.training.module.hooks import Hooks
+from plfed.training.module.binding import lent
 from plfed.training.module.rules import PREFIX, load_client_state
-from plfed.training.module.stand_in import TrainerStandIn
+from plfed.training.module.stand_in import Hooks, TrainerStandIn
 from plfed.utils.atomic import is_inside
 from plfed.utils.frozen_base import check_same_base, copy_module, describe_base, with_base
 from plfed.utils.internals import tree_map, tree_map_only
@@ -193,7 +193,7 @@ class Export:
                 "In Python, pass the run's module as `load_export(folder, model=...)`."
             ) from None
         context = context_of(module)
-        context.client, context.rounds.completed = client, self.manifest["round"]
+        context.client, context.rounds.current = client, self.manifest["round"]
         return module.eval()
 
     def _run(self, client: str, dataset: Any, transform: Callable[[Tensor], Tensor] | None = None) -> Any:
@@ -204,7 +204,7 @@ class Export:
         cast = partial(tree_map_only, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         trainer, context_of(module).stage = TrainerStandIn(module, FederatedDataModule()), "predict"
         epoch = Hooks(module, trainer).predicting(module.predict_step)
-        with torch.no_grad(), preserved_rng(), trainer.lent(), epoch as step:
+        with torch.no_grad(), preserved_rng(), lent(trainer), epoch as step:
             for index, start in enumerate(range(0, len(dataset), _BATCH_SIZE)):
                 batch = module.on_before_batch_transfer(take(dataset, range(len(dataset))[start:][:_BATCH_SIZE]), 0)
                 batch = module.transfer_batch_to_device(batch, torch.device("cpu"), 0)

@@ -15,7 +15,7 @@ from plfed.export.modules import describe_module
 from plfed.export.programs import Program
 from plfed.export.writing import Writer, write_json
 from plfed.trainer import FederatedTrainer
-from plfed.training.module.hooks import TRANSFER_HOOKS
+from plfed.training.module.stand_in import TRANSFER_HOOKS
 from plfed.utils.atomic import write_synced
 from plfed.utils.checks import check_choice
 from plfed.utils.file_names import file_names

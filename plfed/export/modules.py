@@ -27,6 +27,7 @@ from plfed.models.split import SplitModel, as_client_module
 from plfed.runs.migration import Migration
 from plfed.scoring.output_formats import prediction_format
 from plfed.trainer import FederatedTrainer
+from plfed.training.module.binding import lent
 from plfed.training.module.snapshot import Snapshot
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.training.module.storable import decode
@@ -189,7 +190,7 @@ def make_module(manifest: dict[str, Any], given: nn.Module | None, trust_code: b
         module = as_client_module(_instantiate(manifest, trust_code) if given is None else given)
         Migration(manifest["revision"]).attributes(module)
         seed_globals(derive_seed(manifest["seed"], "model"))
-        with TrainerStandIn(module, FederatedDataModule()).lent():
+        with lent(TrainerStandIn(module, FederatedDataModule())):
             if overrides(module, "build"):
                 module.build(info_of(manifest))
             module.setup("fit")

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from plfed.client import loss_is_cross_entropy
 from plfed.core.weights import Weights
 from plfed.training.batching.stack import Grouped
 from plfed.training.dense import DenseExecutor
@@ -37,7 +36,7 @@ class PerSampleDense(DenseExecutor):
 
     def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any, dict[str, Tensor]]:
         model, shape = self.model, (len(request.batch), request.batch.size)
-        if loss_is_cross_entropy(model.module) and output.dim() == target.dim() == 2 and not target.is_floating_point():
+        if model.module._loss_is_cross_entropy and output.dim() == target.dim() == 2 and not target.is_floating_point():
             samples = replace(request.batch, rows=slice(0, len(output)), size=1)
             return super()._loss(replace(request, batch=samples), output, target.reshape(-1, 1))
 

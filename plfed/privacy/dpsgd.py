@@ -69,7 +69,7 @@ class PrivateDifferentiator(Differentiator):
         self, runtime: Runtime, ids: Sequence[str], datasets: Sequence[Any], keys: Sequence[Key], mechanism: Mechanism
     ) -> None:
         super().__init__(runtime, ids)
-        self._scales = None  # Each sample's own pass scales its loss.
+        self._scale = None  # Each sample's own pass scales its loss.
         self._runtime, self._datasets = runtime, datasets
         self._seeds = [derive_seed(*key, "private") for key in keys]
         self._mechanism, self.steps = mechanism, [0] * len(ids)
@@ -278,7 +278,7 @@ class PrivateCohort(Cohort):
         super().__init__(*arguments)
         self.mechanism = mechanism
         self.private = PrivateDifferentiator(self._runtime, self.ids, self._datasets, self._keys, mechanism)
-        self._training.differentiate = self._differentiate = self._unlogged = self.private
+        self._differentiate = self._unlogged = self.private
 
     def resolve(self, work: Work) -> list[Work]:
         """A rehearsal takes the most that a range allows."""

@@ -22,8 +22,8 @@ from plfed.site.cohort import Cohort
 from plfed.site.inference import predict
 from plfed.site.store import Record
 from plfed.site.visits import Visit
-from plfed.training.module.hooks import END_HOOKS
 from plfed.training.module.rules import PredictionRule, predicting_by, rule_of
+from plfed.training.module.stand_in import END_HOOKS
 from plfed.utils.seeding import derive_seed
 
 T = TypeVar("T")

@@ -24,7 +24,7 @@ def personalization_cost(simulation: Simulation) -> tuple[float, int]:
             callback.personalize(visit.cohort, message | aggregator.scoring_message(simulation.server, visit.members))
 
         for visit, _ in visits.each(visits.share_scoring(range(len(simulation.ids))), None, personalize):
-            samples += visit.training.differentiate.totals([True] * len(visit.members)).get("loss", (0, 0))[1]
+            samples += visit.totals().get("loss", (0, 0))[1]
         return time.perf_counter() - start, samples
 
     with simulation.model.attached():

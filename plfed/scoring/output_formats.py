@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from plfed.backends.simulation import Simulation
-from plfed.client import loss_is_cross_entropy, overrides
+from plfed.client import overrides
 from plfed.core.weights import Weights
 from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.metrics.outputs import IGNORED_LABEL, OUTPUT_KINDS, OutputFormat, Task, tensors_in
@@ -108,7 +108,7 @@ def prediction_format(simulation: Simulation) -> OutputFormat | None:
 def check_default_loss(simulation: Simulation) -> None:
     """Refuse to train with the default cross-entropy where a sample has several labels."""
     module, data = simulation.model.module, simulation.data
-    if not loss_is_cross_entropy(module) or overrides(module, "training_step"):
+    if not module._loss_is_cross_entropy or overrides(module, "training_step"):
         return
     with simulation.model.attached(), preserved_rng():
         batch = next(simulation.runtime.loader.samples([*data.clients.train.values()][:1]).in_order(slice(0, 1), 1))[1]

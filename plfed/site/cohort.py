@@ -312,7 +312,7 @@ class Cohort:
             rows = [batch.rows.start for batch in batches.remaining()]
             if rows == sorted(rows) and all(len(batch) == 1 for batch in batches.remaining()):
                 for row, own in groupby(batches.remaining(), lambda batch: batch.rows.start):
-                    self._eager(fit, row, planned := list(own)).take_all(planned, batches)
+                    self._eager(fit, row, planned := list(own)).finish(planned, batches)
                 return
         if runtime.model.trainer.counts_steps:
             batches = plan = list(batches)
@@ -339,7 +339,7 @@ class Cohort:
         with ExitStack() as exits:
             yield step
             for learner in eager.values():
-                learner.take_all([], iter(()))
+                learner.finish()
 
     def _is_batched(self, features: bool) -> bool:
         """Gradients that are made in a way of their own, as private ones are, need the stacked optimizers too."""
@@ -381,12 +381,9 @@ class Cohort:
         return self._initial.params.new_tensor(values).unsqueeze(1)
 
     def _check(self, weights: Weights, batch: Batch | None = None, shared: bool = False) -> None:
-        rows = len(batch or self)
-        wanted = (
-            "those of the batch, as in `w[batch.rows]`"
-            if batch
-            else "one for each client, as `cohort.model(...)` gives"
-        )
+        rows, wanted = len(self), "one for each client, as `cohort.model(...)` gives"
+        if batch is not None:
+            rows, wanted = len(batch), "those of the batch, as in `w[batch.rows]`"
         if weights.params.shape not in ((rows, size := self._initial.part.size), (size,) if shared else None):
             raise ValueError(
                 f"Got weights of shape {list(weights.params.shape)}, not {[rows, size]}. Pass whole models: {wanted}."

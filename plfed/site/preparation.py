@@ -18,7 +18,7 @@ from plfed.data.clients import split_batch
 from plfed.metrics.outputs import tensors_in
 from plfed.site.inference import task_of
 from plfed.training.loader import BatchLoader
-from plfed.training.module.binding import BoundModule
+from plfed.training.module.binding import BoundModule, lent
 from plfed.training.module.heads import head_layers
 from plfed.training.module.stand_in import TrainerStandIn
 from plfed.training.runtime import Runtime
@@ -62,7 +62,7 @@ def build_model(model: ClientModule, data: FederatedDataModule, seed: int) -> No
         if info is not None:
             if info.targets is not None:
                 info.targets.counted = False
-            with TrainerStandIn(model, data).lent():
+            with lent(TrainerStandIn(model, data)):
                 model.build(info)
         blank = copy_module(model) if overrides(model, "setup") and getattr(data, "datamodules", None) else None
         set_up = partial(_set_up, data=data, state=torch.get_rng_state())
@@ -77,7 +77,7 @@ def build_model(model: ClientModule, data: FederatedDataModule, seed: int) -> No
 def _set_up(model: ClientModule, client: str | None, data: FederatedDataModule, state: Tensor) -> ClientModule | None:
     """Call the hooks that build the module. Returns it if they asked for a client's own data module."""
     context_of(model).client = client
-    with preserved_rng(), (trainer := TrainerStandIn(model, data)).lent():
+    with preserved_rng(), lent(TrainerStandIn(model, data)) as trainer:
         torch.set_rng_state(state)
         model.setup("fit")
         model.configure_model()

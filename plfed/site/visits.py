@@ -1,5 +1,6 @@
 """How a site's clients become cohorts, and how what they change returns to their records."""
 
+import heapq
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -148,7 +149,7 @@ class Visits:
 
     def share_training(self, clients: Sequence[int]) -> list[int]:
         """This rank's share of ``clients``, balanced by size. Their state is brought here."""
-        assigned = self.ranks.balance(clients, self.sizes.__getitem__)
+        assigned = self._balance(clients)
         if self.has_state:
             self.store.move(assigned, self._typical_bytes)
         return [client for client in clients if assigned[client] == self.ranks.rank]
@@ -156,8 +157,16 @@ class Visits:
     def share_scoring(self, clients: Sequence[int]) -> list[int]:
         """This rank's share of ``clients``: those whose state is here, and a balanced share of those without any."""
         owners, clients = self.store.owners, list(filter(self.sizes.__getitem__, clients))
-        assigned = self.ranks.balance([client for client in clients if client not in owners], self.sizes.__getitem__)
+        assigned = self._balance([client for client in clients if client not in owners])
         return [client for client in clients if owners.get(client, assigned.get(client)) == self.ranks.rank]
+
+    def _balance(self, clients: Sequence[int]) -> dict[int, int]:
+        """A rank for each client: the largest first, each to the rank with the fewest samples so far."""
+        assigned, loads = dict.fromkeys(clients, 0), [(0, rank) for rank in range(self.ranks.size)]
+        for client in sorted(clients, key=lambda client: (-self.sizes[client], client)) if len(loads) > 1 else ():
+            load, assigned[client] = loads[0]
+            heapq.heapreplace(loads, (load + self.sizes[client], assigned[client]))
+        return assigned
 
     def each(
         self, clients: Sequence[int], visits: Mapping[int, int] | None, work: Callable[[Visit], T]

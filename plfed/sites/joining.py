@@ -117,7 +117,7 @@ class Member:
             scores = score(run.models(), "test", keep=True) if simulation.clients.test else Scores()
             self.folder.update_results(*run.results(scores))
             self._mark.touch()
-        return simulation.channel_figures()
+        return simulation.server.channel_figures()
 
     def _open(self, base: int, head: dict[str, Any]) -> None:
         """Go back to the checkpoint of round ``base``, which is the last that the server has counted."""

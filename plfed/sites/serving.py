@@ -122,7 +122,7 @@ class SitesBackend(RanksBackend):
         return replies
 
     def _checked(self, reply: Reply, request: Request, client: int) -> Reply:
-        initial, expected = self.spec.initial, dict[str, Any]()
+        initial, expected = self.specs[0].initial, dict[str, Any]()
         for key, names in reply.parts.items():
             form = flatten_state({key: reply.totals[key] if names is None else initial.select(initial.part.of(names))})
             rows = (1,) if key in request.stacked else ()

@@ -12,8 +12,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from plfed.client import LocalProgress
 from plfed.core.batches import Batch
 from plfed.training.executors import Fit, Request, TrainingLog, logged_means
-from plfed.training.module.hooks import BATCH_HOOKS, START_HOOKS
-from plfed.training.module.stand_in import clip_gradients
+from plfed.training.module.stand_in import BATCH_HOOKS, START_HOOKS, clip_gradients
 from plfed.training.optimization.client_optimizers import ClientOptimizers
 from plfed.training.optimization.loss_scale import LossScale
 from plfed.training.runtime import Runtime
@@ -109,8 +108,8 @@ class EagerLearner:
         self._call(batch.size, "on_train_batch_end", returned, batch.piece(0), batch.index)
         self._samples += batch.size
 
-    def take_all(self, plan: Sequence[Batch], batches: Iterator[Batch]) -> None:
-        """Take the remaining steps without a break, end the last epoch, and keep what lasts."""
+    def finish(self, plan: Sequence[Batch] = (), batches: Any = None) -> None:
+        """Take the ``batches`` of ``plan`` without a break, end the last epoch, and keep what lasts."""
         with self.active():
             for batch in plan:
                 self._turn_to(batch)  # An epoch begins before its first batch is loaded, as in Lightning.

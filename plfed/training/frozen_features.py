@@ -13,7 +13,7 @@ from plfed.client import is_lightning_module, overrides
 from plfed.data.clients import tensor_rows
 from plfed.training.loader import BatchLoader, BatchStream, Samples, TensorSamples
 from plfed.training.module.binding import BoundModule
-from plfed.training.module.hooks import TRAINING_HOOKS
+from plfed.training.module.stand_in import TRAINING_HOOKS
 from plfed.training.selection import ExecutorSelector
 from plfed.utils.devices import rounding_slack, total_memory
 from plfed.utils.internals import has_hooks, tree_map, version_of

@@ -18,8 +18,8 @@ from plfed.training.executors import Executor, LoopExecutor, Request, VmapExecut
 from plfed.training.loader import BatchLoader
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import HeadWatcher
-from plfed.training.module.hooks import BATCH_HOOKS
 from plfed.training.module.snapshot import has_own_code, label
+from plfed.training.module.stand_in import BATCH_HOOKS
 from plfed.training.optimization.steppers import as_tensor
 from plfed.utils.devices import is_host, rounding_slack
 from plfed.utils.internals import has_backward_hooks, has_hooks, has_tensor_hooks, tree_leaves, tree_map

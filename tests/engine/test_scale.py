@@ -50,7 +50,7 @@ def test_a_round_reads_only_its_own_clients():
 def test_sampling_is_uniform_without_replacement():
     trainer = fit(Net(), federation([1] * 10), FedAvg(), 0, participation=0.3)
     simulation, counts = trainer._simulation, Counter()
-    for simulation.server.rounds.completed in range(3000):
+    for simulation.server.round in range(3000):
         counts.update(sample := simulation.server.sample())
         assert len(set(sample)) == 3
     assert all(abs(counts[client] - 900) < 4 * (3000 * 0.3 * 0.7) ** 0.5 for client in range(10))

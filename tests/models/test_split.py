@@ -9,6 +9,7 @@ from torchvision.models import resnet18
 from plfed import FederatedDataModule
 from plfed.client import overrides
 from plfed.models import SplitModel
+from plfed.training.module.binding import lent
 from plfed.training.module.stand_in import TrainerStandIn
 from tests.models.networks import Lit, Plain
 
@@ -81,7 +82,7 @@ def test_a_lightning_module_brings_its_steps_logs_and_optimizer():
     logits = model.network.logits(BATCH[0])
     loss = model.training_step(BATCH, 0)
     assert loss == nn.functional.cross_entropy(logits, BATCH[1], label_smoothing=0.2)
-    with TrainerStandIn(model, FederatedDataModule()).lent():
+    with lent(TrainerStandIn(model, FederatedDataModule())):
         model.training_step(BATCH, 0)
         model.test_step((BATCH[0], (logits.argmax(1) + 1) % 3), 0)
         assert model._context.logged["acc"].compute() == 0

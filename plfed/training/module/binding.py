@@ -15,14 +15,13 @@ from plfed.client import ClientModule, context_of, is_lightning_module
 from plfed.core.messages import RoundCounter
 from plfed.core.options import Precision
 from plfed.core.weights import Part, Weights
-from plfed.training.module.hooks import Hooks
 from plfed.training.module.layout import Layout
 from plfed.training.module.snapshot import Changes, Snapshot, has_own_code, is_same_glance, label, names_of
-from plfed.training.module.stand_in import TrainerStandIn
+from plfed.training.module.stand_in import Hooks, TrainerStandIn, clip_gradients
 from plfed.training.module.storable import decode
 from plfed.training.module.tensors import Modes, ModuleTensors
 from plfed.utils.devices import recurrent_kernels
-from plfed.utils.internals import BatchNorm, keep_on_rank, load_metric, report_placement, saved_metric
+from plfed.utils.internals import BatchNorm, attached_trainer, keep_on_rank, load_metric, report_placement, saved_metric
 from plfed.utils.seeding import preserved_rng, seed_globals
 
 
@@ -87,7 +86,7 @@ class BoundModule(ModuleTensors):
             restore.enter_context(self.sharing.attached() if self.sharing else nullcontext())
             self.modes.begin()
             restore.callback(self.modes.end)
-            restore.enter_context(self.trainer.lent())
+            restore.enter_context(lent(self.trainer))
             for layer in filter(is_lightning_module, self._layers):
                 restore.callback(report_placement, layer, layer.device, layer.dtype)
                 report_placement(layer, self.device, self.layout.dtype)
@@ -344,6 +343,23 @@ class BoundModule(ModuleTensors):
                 "update them. The sample is still trained on.",
                 stacklevel=1,
             )
+
+
+@contextmanager
+def lent(trainer: TrainerStandIn) -> Iterator[TrainerStandIn]:
+    """Give ``trainer`` to its module, and to the ``LightningModule`` objects inside, which log through that."""
+    root, methods = trainer.module, {"optimizers": trainer.module_optimizers, "clip_gradients": clip_gradients}
+    layers: list[Any] = list(filter(is_lightning_module, root.modules()))
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.callback(setattr, layer, "trainer", attached_trainer(layer))
+        for layer in layers:
+            layer.trainer = trainer
+            for name, method in (methods | ({} if layer is root else {"log": root.log})).items():
+                if name not in vars(layer):
+                    vars(layer)[name] = method
+                    stack.callback(vars(layer).pop, name)
+        yield trainer
 
 
 def _metrics_in(layer: nn.Module) -> list[Metric]:

@@ -1,9 +1,10 @@
-"""What a module finds as ``self.trainer``."""
+"""Stands in for Lightning's ``Trainer``: what a module finds as ``self.trainer``, and the calls of its hooks."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerSta
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.data import DataLoader
 
-from plfed.client import ClientModule, LocalProgress, context_of, is_lightning_module
+from plfed.client import HOOKS, ClientModule, LocalProgress, context_of, defines, is_lightnings, overrides, users_module
 from plfed.data import FederatedDataModule
-from plfed.utils.internals import attached_trainer
+from plfed.data.samples.loaders import TRANSFER_HOOKS
 
 
 class TrainerStandIn:
@@ -44,7 +45,7 @@ class TrainerStandIn:
         self.module, self._context, self._data = module, context_of(module), data
         self.max_rounds, self.participation, self.gradient_clip_val = max_rounds, participation, clip_norm
         self.refuse_scores: Callable[[str, str, str], Exception] | None = None
-        self._every, self.limits, self.logger = accumulate_grad_batches, limits or {}, DummyLogger()
+        self.accumulate_grad_batches, self.limits, self.logger = accumulate_grad_batches, limits or {}, DummyLogger()
         self.loggers, self.strategy = [self.logger], _Strategy(self)
         self.counts_steps = self.read_data = False
         self.validates = True
@@ -52,28 +53,11 @@ class TrainerStandIn:
         self.hooks: Any = None
         self.datamodules: Mapping[str, Any] = getattr(data, "datamodules", {})
 
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        """Be the trainer of the module and of the ``LightningModule`` objects inside it, which log through it."""
-        root = self.module
-        with ExitStack() as stack:
-            for layer in filter(is_lightning_module, root.modules()):
-                stack.callback(setattr, layer, "trainer", attached_trainer(layer))
-            for layer in filter(is_lightning_module, root.modules()):
-                layer.trainer = self  # type: ignore[assignment]
-                lent = {"optimizers": self._optimizers, "clip_gradients": clip_gradients}
-                for name, method in (lent | ({} if layer is root else {"log": root.log})).items():
-                    if name not in vars(layer):
-                        vars(layer)[name] = method
-                        stack.callback(vars(layer).pop, name)
-            yield
-
     @property
     def lightning_module(self) -> Any:
         return self.module if self.hooks is None else self.hooks.target
 
     model = lightning_module
-    accumulate_grad_batches = property(lambda self: self._every)
     limit_train_batches = property(lambda self: self.limits.get("train", 1.0))
 
     def limited(self, split: str, batches: int) -> int:
@@ -213,7 +197,7 @@ class TrainerStandIn:
             "for what concerns the whole run."
         )
 
-    def _optimizers(self, use_pl_optimizer: bool = True) -> Any:
+    def module_optimizers(self, use_pl_optimizer: bool = True) -> Any:
         found = self._learner("optimizers").lightning_optimizers if use_pl_optimizer else self.optimizers
         return found[0] if len(found) == 1 else found
 
@@ -260,3 +244,88 @@ def clip_gradients(optimizer: Any, gradient_clip_val: float | None = None, gradi
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if gradient_clip_val:
         (clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_)(parameters, gradient_clip_val)
+
+
+START_HOOKS = ("on_fit_start", "on_train_start")
+END_HOOKS = ("on_train_end", "on_fit_end")
+BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", *TRANSFER_HOOKS)
+TRAINING_HOOKS = (
+    *(*START_HOOKS, *BATCH_HOOKS, "on_train_epoch_start", "on_train_epoch_end"),
+    *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
+    *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
+)
+_SHOWING = "ProgressBar ModelSummary LearningRateMonitor DeviceStatsMonitor ThroughputMonitor OnExceptionCheckpoint"
+_REFUSED = "StochasticWeightAveraging GradientAccumulationScheduler LearningRateFinder BatchSizeFinder SpikeDetection"
+
+
+class Hooks:
+    """The hooks of ``module`` and of ``callbacks``, which get ``trainer`` and the user's own module as arguments.
+
+    Attributes:
+        callbacks: Copies of those given and of the module's own. What a client changes in them is in its record.
+        watching: Those that follow a score, by the name of Lightning's class. They belong to the whole run.
+    """
+
+    def __init__(self, module: ClientModule, trainer: Any, callbacks: Sequence[Any] = ()) -> None:
+        self.target = users_module(module)
+        own = module.configure_callbacks()
+        own = list(own) if isinstance(own, Sequence) else [own] if own else []
+        given = [callback for callback in callbacks if not any(isinstance(other, type(callback)) for other in own)]
+        roles = [(_role(callback), callback) for callback in given + own]
+        self.watching = [pair for pair in roles if pair[0] in ("EarlyStopping", "ModelCheckpoint")]
+        acting = [callback for role, callback in roles if role is None]
+        self.callbacks = deepcopy(acting, {id(held): held for held in (*module.modules(), *module.parameters())})
+        self._found: dict[str, list[Callable[..., Any]]] = {}
+        for name in HOOKS:
+            found: list[Callable[..., Any]] = [
+                partial(getattr(callback, name), trainer, self.target)
+                for callback in self.callbacks
+                if _overrides(callback, name)
+            ]
+            if found := found + [getattr(module, name) for _ in overrides(module, name) if name != "setup"]:
+                self._found[name] = found
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._found
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self._found]
+
+    def __call__(self, name: str, *arguments: Any, **options: Any) -> Any:
+        """Call the callbacks and then the module, and return what the last of them returned."""
+        result = None
+        for hook in self._found.get(name, ()):
+            result = hook(*arguments, **options)
+        return result
+
+    @contextmanager
+    def predicting(self, step: Callable[[Any, int], Any]) -> Iterator[Callable[[Any, int], Any]]:
+        """One epoch of prediction. Gives ``step`` with the hooks around it."""
+
+        def hooked(batch: Any, index: int) -> Any:
+            self("on_predict_batch_start", batch, index)
+            self("on_predict_batch_end", output := step(batch, index), batch, index)
+            return output
+
+        for event in ("model_eval", "start", "epoch_start"):
+            self(f"on_predict_{event}")
+        yield hooked
+        self("on_predict_epoch_end")
+        self("on_predict_end")
+
+
+def _role(callback: Any) -> str | None:
+    """The name of Lightning's class, for a callback that does not act on one client's training."""
+    names, kind = {own.__name__ for own in type(callback).__mro__ if is_lightnings(own)}, type(callback).__name__
+    is_timed = "Timer" in names and callback.time_remaining() is not None
+    if is_timed or names & {*_REFUSED.split(), "BasePredictionWriter"}:
+        raise TypeError(f"{kind} drives Lightning's own loop, which a client does not have. Leave it out.")
+    for name in names & {"EarlyStopping", "ModelCheckpoint"}:
+        if changed := [hook for hook in dir(callback) if hook.startswith("on_") and defines(callback, hook)]:
+            raise TypeError(f"{kind} overrides `{changed[0]}`, which cannot run. Subclass `plfed.callbacks.{name}`.")
+    return min(names & {"EarlyStopping", "ModelCheckpoint", "Timer", *_SHOWING.split()}, default=None)
+
+
+def _overrides(callback: Any, name: str) -> bool:
+    owner = next((kind for kind in type(callback).__mro__ if name in vars(kind)), None)
+    return name in vars(callback) or (owner is not None and owner.__name__ != "Callback")

@@ -16,8 +16,8 @@ from plfed.client import ClientModule, Fallback
 from plfed.core.weights import Part, Weights
 from plfed.data.samples.loaders import TRANSFER_HOOKS
 from plfed.training.module.binding import BoundModule
-from plfed.training.module.hooks import TRAINING_HOOKS
 from plfed.training.module.snapshot import Changes, Snapshot
+from plfed.training.module.stand_in import TRAINING_HOOKS
 from plfed.training.module.storable import is_storable
 from plfed.training.optimization.steppers import AdaptiveStepper, SgdStepper, TorchStepper, is_adaptive
 from plfed.utils.internals import has_step_hooks, note_step
