@@ -1,26 +1,44 @@
-"""Passes each round to Lightning's loggers."""
+"""Passes each round to Lightning's loggers. A run stays in one W&B or MLflow run, however often it is resumed."""
 
 from __future__ import annotations
 
+import json
 import sys
+import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from lightning.fabric.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 
 from plfed.callbacks.base import Callback
-from plfed.callbacks.tracking import TrackedRuns
+from plfed.cluster.environment import slurm_job
 from plfed.cluster.interruption import Interrupted
 from plfed.runs.folder import is_run_folder
+from plfed.utils.atomic import replace_file
 from plfed.utils.configured import describe
+from plfed.utils.internals import is_in_run, leave_run, mlflow_client, suggest_run_id
 
 if TYPE_CHECKING:
     from plfed.trainer import FederatedTrainer
 
+_IDS = "loggers.json"
+_KINDS = {MLFlowLogger: "mlflow", WandbLogger: "wandb"}
+Tracker = MLFlowLogger | WandbLogger
+# Like `wandb.run`, these belong to the process: the runs that plfed opened, and the MLflow loggers that it led there.
+_STARTED: set[str] = set()
+_OPENED: WeakSet[Tracker] = WeakSet()
+
 
 class LogToLoggers(Callback):
-    """Logs with the round as the step. ``True`` means TensorBoard, in the run's folder."""
+    """Logs with the round as the step. ``True`` means TensorBoard, in the run's folder.
+
+    The ids of the trackers' runs lie in the run's folder and not in its checkpoints, so that a job which is killed in
+    its first round finds them, and a branch in another folder does not.
+    """
 
     def __init__(self, logger: Logger | Iterable[Logger] | bool | None) -> None:
         self._default = logger is True
@@ -28,63 +46,128 @@ class LogToLoggers(Callback):
         self.loggers = list(given) if isinstance(given, Iterable) else [given]
         if wrong := [own for own in self.loggers if not isinstance(own, Logger)]:
             raise TypeError(f"`logger` is {wrong[0]!r:.40}. Give Lightning loggers, or `True` for TensorBoard.")
-        self._fitting, self._tracked = False, TrackedRuns([], {})
+        self._fitting = False
+        self._folder: Path | None = None
+        self._ids: dict[str, str] = {}  # Of the trackers' runs for that folder.
+        self._logged: dict[Logger, int] = {}  # The last round that each has from before a kill.
 
     def on_fit_start(self, trainer: FederatedTrainer) -> None:
         assert trainer.run_dir is not None
-        self._fitting = True
+        self._fitting, self._logged = True, {}
         if self._default:
             self.loggers = [_tensorboard(trainer.run_dir, trainer.is_global_zero)]
-        self._track(trainer)
-        for logger in self._writers(trainer):
-            replay = self._default
+        if not (writers := self._writers(trainer)):
+            return
+        self._enter(trainer, saved := _saved_ids(trainer))
+        for key, logger in writers.items():
+            continues = key in self._ids and self._ids[key] == saved.get(key)
+            lacking = trainer.history if self._default else []
             if isinstance(logger, CSVLogger):
                 if Path(logger.log_dir).resolve() == trainer.run_dir.resolve():
                     raise ValueError("The CSVLogger would replace the run's own metrics.csv. Give it a `name`.")
-                replay = not logger.experiment.metrics_keys  # It deletes its file when it is opened again.
-            if type(logger) is not CSVLogger and not self._tracked.continues(logger):
-                logger.log_hyperparams(self._tracked.settings)
-            for row in trainer.history if replay else self._tracked.lacking(logger, trainer.history):
+                lacking = [] if logger.experiment.metrics_keys else trainer.history  # Reopening deletes its file.
+            if type(logger) is not CSVLogger and not continues:
+                logger.log_hyperparams(_settings(trainer))
+            if isinstance(logger, MLFlowLogger):
+                logger.experiment.update_run(logger.run_id, status="RUNNING")
+                if continues:  # Only MLflow can be asked offline what it has.
+                    logged = logger.experiment.get_metric_history(logger.run_id, "round")
+                    self._logged[logger] = max((metric.step for metric in logged), default=len(trainer.history))
+                    lacking = trainer.history[self._logged[logger] :]
+            for row in lacking:
                 logger.log_metrics(dict(row), row["round"])
-        self._tracked.remember(trainer.run_dir)
+        if self._ids:
+            contents = {"runs": saved | self._ids, "settings": _settings(trainer)}
+            replace_file(trainer.run_dir / _IDS, json.dumps(contents, indent=2))
 
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
-        for logger in self._writers(trainer):
-            if not self._tracked.holds(logger, trainer.current_round):
+        for logger in self._writers(trainer).values():
+            if trainer.current_round > self._logged.get(logger, 0):
                 logger.log_metrics(dict(metrics), trainer.current_round)
 
     def log_scores(self, trainer: FederatedTrainer, scores: Mapping[str, float]) -> None:
         """Log the scores of ``validate`` or ``test``."""
-        if not self._fitting:
-            if self._tracked.folder is None or self._tracked.folder != trainer.run_dir:
-                self._track(trainer)
-            else:
-                self._tracked.enter()
-        for logger in self._writers(trainer):
+        if not self._fitting and self._writers(trainer) and trainer.run_dir is not None:
+            self._enter(trainer, self._ids if self._folder == trainer.run_dir else _saved_ids(trainer))
+        for logger in self._writers(trainer).values():
             logger.log_metrics(dict(scores), trainer.current_round)
             if not self._fitting:
                 logger.finalize("success")
 
     def teardown(self, trainer: FederatedTrainer) -> None:
         self._fitting = False
-        for logger in self._writers(trainer):
-            if isinstance(sys.exception(), Interrupted) and not trainer.finished:
-                self._tracked.suspend(logger)
-            else:
+        for logger in self._writers(trainer).values():
+            if trainer.finished or not isinstance(sys.exception(), Interrupted):
                 logger.finalize("success" if trainer.finished else "failed")
+                continue
+            logger.finalize("KILLED" if isinstance(logger, MLFlowLogger) else "finished")  # A signal is no failure.
+            if isinstance(logger, WandbLogger) and slurm_job():
+                logger.experiment.mark_preempting()
+                logger.experiment.finish(exit_code=1)  # With 0, W&B would take the run for complete.
 
-    def _track(self, trainer: FederatedTrainer) -> None:
-        if not self.loggers:
-            return
-        settings: dict[str, Any] = {"algorithm": describe(trainer.algorithm), "seed": trainer.seed}
-        if hyperparameters := trainer.client_models().simulation.model.module.hparams:
-            settings["model"] = describe(hyperparameters)
-        self._tracked = TrackedRuns(self._writers(trainer), settings)
-        if trainer.run_dir is not None:
-            self._tracked.reopen(trainer.run_dir, trainer.current_round)
+    def _writers(self, trainer: FederatedTrainer) -> dict[str, Logger]:
+        """The first rank's loggers, under keys such as ``wandb:1``."""
+        loggers = self.loggers if trainer.is_global_zero else []
+        kinds = [next((name for kind, name in _KINDS.items() if isinstance(own, kind)), "") for own in loggers]
+        return {f"{kind}:{kinds[: i + 1].count(kind)}": loggers[i] for i, kind in enumerate(kinds)}
 
-    def _writers(self, trainer: FederatedTrainer) -> list[Logger]:
-        return self.loggers if trainer.is_global_zero else []
+    def _enter(self, trainer: FederatedTrainer, ids: Mapping[str, str]) -> None:
+        """Point the trackers at these runs or at new ones, as another fit may have led them away."""
+        writers, self._folder = self._writers(trainer), trainer.run_dir
+        self._ids = {key: _point(own, ids.get(key)) for key, own in writers.items() if isinstance(own, Tracker)}
+
+
+def _settings(trainer: FederatedTrainer) -> dict[str, Any]:
+    settings = {"algorithm": describe(trainer.algorithm), "seed": trainer.seed}
+    hyperparameters = trainer.client_models().simulation.model.module.hparams
+    return settings | ({"model": describe(hyperparameters)} if hyperparameters else {})
+
+
+def _saved_ids(trainer: FederatedTrainer) -> dict[str, str]:
+    """The runs of the trainer's folder. With no round saved, other settings make new runs."""
+    assert trainer.run_dir is not None
+    with suppress(OSError, ValueError, KeyError, TypeError):  # So does a file that cannot be read.
+        saved = json.loads((trainer.run_dir / _IDS).read_bytes())
+        if trainer.current_round or saved["settings"] == json.loads(json.dumps(_settings(trainer))):
+            return dict(saved["runs"])
+    return {}
+
+
+def _point(logger: Tracker, run_id: str | None) -> str:
+    """Open the run ``run_id``, or a new one. Lightning's loggers would stay in whichever an earlier fit left open."""
+    if isinstance(logger, WandbLogger):
+        import wandb
+
+        if wandb.run is not None and wandb.run.id in _STARTED - {run_id}:
+            wandb.finish()
+        if is_in_run(logger) and _run_id(logger) in _STARTED and logger.experiment is not wandb.run:
+            leave_run(logger)
+        is_users = wandb.run is not None or is_in_run(logger)
+    elif not (is_users := is_in_run(logger) and logger not in _OPENED):
+        leave_run(logger)
+        _OPENED.add(logger)
+    if run_id is not None and (isinstance(logger, WandbLogger) or _exists(logger, run_id)):  # W&B makes any run.
+        suggest_run_id(logger, run_id)
+    if not is_users:
+        _STARTED.add(_run_id(logger))
+    return _run_id(logger)
+
+
+def _run_id(logger: Tracker) -> str:
+    return str(logger.run_id if isinstance(logger, MLFlowLogger) else logger.experiment.id)
+
+
+def _exists(logger: MLFlowLogger, run_id: str) -> bool:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        if mlflow_client(logger).get_run(run_id).info.lifecycle_stage == "active":
+            return True
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+    warnings.warn(f"MLflow does not have this run's earlier rounds (run {run_id}), so it gets a new run.", stacklevel=1)
+    return False
 
 
 def _tensorboard(run_dir: Path, writes: bool) -> Logger:

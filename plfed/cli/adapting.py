@@ -14,7 +14,7 @@ from plfed.cli.settings import Parts, Settings
 from plfed.cli.stored import run_of_checkpoint
 from plfed.export import export_adapters, export_models
 from plfed.export.adapters import has_adapters
-from plfed.export.rows import Row
+from plfed.export.predictions import Row
 from plfed.export.trust import refuse_remote_code
 from plfed.runs.csv_files import columns_of, csv_text
 from plfed.utils.atomic import replace_file

@@ -24,8 +24,8 @@ from plfed.client import ClientModule
 from plfed.data import FederatedDataModule
 from plfed.data.overview import show_partition
 from plfed.export import export_adapters, export_models, load_export, write_predictions
-from plfed.export.manifest import MANIFEST
-from plfed.export.rows import write_rows
+from plfed.export.models import MANIFEST
+from plfed.export.predictions import write_rows
 from plfed.runs.folder import locked
 from plfed.sites import joining, messages, roster, serving, terms
 from plfed.study.holdings import write_class_counts

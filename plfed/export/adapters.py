@@ -13,8 +13,7 @@ from torch import Tensor
 
 from plfed.backends.simulation import Simulation
 from plfed.core.lora import LoraLayer, lora_layers
-from plfed.export.manifest import ADAPTERS
-from plfed.export.writing import Writer
+from plfed.export.models import ADAPTERS, Writer
 from plfed.models.interop.lora import PREFIX, is_within
 from plfed.scoring.client_models import ClientModels
 from plfed.trainer import FederatedTrainer
@@ -22,7 +21,7 @@ from plfed.training.module.rules import holds_rule
 from plfed.utils.atomic import write_synced
 from plfed.utils.file_names import file_names
 
-WEIGHTS = "adapter_model.safetensors"
+_PLAIN = "Export without `format`."
 _TASKS = {"ForSequenceClassification": "SEQ_CLS", "ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
 
 
@@ -88,6 +87,7 @@ class AdapterWriter:
                 "with a `lora_rank`, or a PeftModel in SplitModel; or export without `format`."
             )
         self._heads, self._inner = getattr(module, "head_names", ()), self._network.get_base_model()
+        self._is_transformer = hasattr(self._inner, "base_model_prefix")
         self._active = list(self._network.base_model.active_adapters)
         self._layers: dict[str, list[LoraLayer]] = {}
         for layer in lora_layers(self._layout.whole):
@@ -96,16 +96,14 @@ class AdapterWriter:
         self._moved = self._layers.keys() & set(self._layout.whole.buffers)
         self._merges = bool(self._moved) or len(self._active) > 1
         if self._merges and not all(layer.plain for own in self._layers.values() for layer in own):
-            raise ValueError("Only plain LoRA adapters can be joined into one. Export without `format`.")
+            raise ValueError(f"Only plain LoRA adapters can be joined into one. {_PLAIN}")
         self._residuals: dict[str, tuple[Tensor, Tensor]] = {}
 
     def write(self, own: Mapping[str, Tensor], folder: Path) -> None:
         from peft import get_peft_model_state_dict
 
         if holds_rule(own):
-            raise ValueError(
-                "This algorithm predicts by a rule of its own, which an adapter cannot hold. Export without `format`."
-            )
+            raise ValueError(f"This algorithm predicts by a rule of its own, which an adapter cannot hold. {_PLAIN}")
         first = self._active[0]
         state, config = self._network.state_dict() | dict(own), replace(self._network.peft_config[first])
         if self._merges:
@@ -123,16 +121,12 @@ class AdapterWriter:
         folder.mkdir(exist_ok=True)
         config.save_pretrained(str(folder))
         copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
-        write_synced(folder / WEIGHTS, safetensors.torch.save(copies, {"format": "pt"}))
+        write_synced(folder / "adapter_model.safetensors", safetensors.torch.save(copies, {"format": "pt"}))
 
     @property
     def _stores_embeddings(self) -> bool:
         """Whether the embeddings are not the base's own, as when tokens were added."""
-        if (
-            not self._layout.base
-            or not hasattr(self._inner, "base_model_prefix")
-            or self._inner.main_input_name != "input_ids"
-        ):
+        if not (self._layout.base and self._is_transformer and self._inner.main_input_name == "input_ids"):
             return False
         weight = self._inner.get_input_embeddings().weight
         key = next(key for key, value in self._network.state_dict(keep_vars=True).items() if value is weight)
@@ -144,9 +138,7 @@ class AdapterWriter:
         ends = tuple(f".{owner.removeprefix(PREFIX)}" for owner in owners)
         modules = [name for name, _ in self._network.named_modules() if name.endswith(ends)]
         if inside := [m for m in modules if m.endswith(".base_layer") or any(is_within(w, [m]) for w in self._layers)]:
-            raise ValueError(
-                f"PEFT cannot store `{inside[0]}`, which is both adapted and trained. Export without `format`."
-            )
+            raise ValueError(f"PEFT cannot store `{inside[0]}`, which is both adapted and trained. {_PLAIN}")
         return modules
 
     def _merge(self, state: dict[str, Tensor], config: Any) -> Any:
@@ -155,16 +147,14 @@ class AdapterWriter:
         for weight, layers in self._layers.items():
             first = layers[0]
             if first.adapter != self._active[0]:
-                raise ValueError("The adapters lie in different layers, and cannot be joined. Export without `format`.")
+                raise ValueError(f"The adapters lie in different layers, and cannot be joined. {_PLAIN}")
             pairs = [(state[layer.b] * (layer.scale / first.scale), state[layer.a]) for layer in layers]
             if weight in self._moved:
                 pairs.append(self._residual(first, state))
             b, a = zip(*pairs, strict=True)
             state[first.b], state[first.a] = torch.cat(b, 1), torch.cat(a)
-            path, rank = (
-                "^" + re.escape(weight.removeprefix(PREFIX).removesuffix(".base_layer.weight")),
-                sum(map(len, a)),
-            )
+            path = "^" + re.escape(weight.removeprefix(PREFIX).removesuffix(".base_layer.weight"))
+            rank = len(state[first.a])
             ranks[path], alphas[path] = rank, first.scale * (math.sqrt(rank) if config.use_rslora else rank)
         if len({*zip(ranks.values(), alphas.values(), strict=True)}) == 1:
             return replace(config, r=rank, lora_alpha=alphas[path], rank_pattern={}, alpha_pattern={})
@@ -176,19 +166,15 @@ class AdapterWriter:
             weight, a, b = state[layer.weight], state[layer.a], state[layer.b]
             change = weight.double() - self._layout.initial.buffers[layer.weight].cpu().double()
             u, sigma, v = torch.linalg.svd((change.T if layer.transposed else change).flatten(1), full_matrices=False)
-            rank = int(
-                (sigma > 4 * torch.finfo(weight.dtype).eps * weight.square().mean().sqrt() * len(sigma) ** 0.5).sum()
-            )
-            left, right = (u * sigma)[:, :rank] / layer.scale, v[:rank]
-            self._residuals[layer.weight] = (
-                left.reshape(len(b), rank, *b.shape[2:]).to(b),
-                right.reshape(rank, *a.shape[1:]).to(a),
-            )
+            rounding = 4 * torch.finfo(weight.dtype).eps * weight.square().mean().sqrt() * len(sigma) ** 0.5
+            rank = int((sigma > rounding).sum())
+            left = ((u * sigma)[:, :rank] / layer.scale).reshape(len(b), rank, *b.shape[2:])
+            self._residuals[layer.weight] = left.to(b), v[:rank].reshape(rank, *a.shape[1:]).to(a)
         return self._residuals[layer.weight]
 
     def write_base_config(self, folder: Path, class_names: Sequence[str] | None) -> None:
         """The base's config with the number of outputs, the classes' names and the padding token of this run."""
-        if not hasattr(self._inner, "base_model_prefix"):
+        if not self._is_transformer:
             return
         config = type(self._inner.config).from_dict(self._inner.config.to_dict())
         if class_names and len(class_names) == config.num_labels:

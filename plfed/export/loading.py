@@ -1,5 +1,6 @@
 """Opens an export for prediction, with no run folder and no training data."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import cached_property, partial
@@ -17,16 +18,19 @@ from plfed.client import ClientModule, context_of
 from plfed.data import FederatedDataModule
 from plfed.data.clients import take
 from plfed.data.inputs import Request
+from plfed.data.io.files import existing
 from plfed.data.io.tables.sheet import listed
+from plfed.data.io.text import read_text
 from plfed.data.readers import read_new_input, transform_of
 from plfed.data.words import Tokenizer
-from plfed.export.manifest import SHARED, read_export
+from plfed.export.models import FORMAT_VERSION, MANIFEST, PREPROCESSING, SHARED
 from plfed.export.modules import info_of, layers_digest, make_module, with_attributes
-from plfed.export.rows import Describer, Row, check_clients, check_output, describer, predicted_rows, write_rows
+from plfed.export.predictions import Describer, Row, check_clients, check_output, predicted_rows, write_rows
 from plfed.export.trust import ASK
 from plfed.metrics.outputs import OutputFormat
 from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel
 from plfed.models.split import as_client_module
+from plfed.runs.migration import migrate_export
 from plfed.training.loader import map_inputs
 from plfed.training.module.binding import lent
 from plfed.training.module.rules import PREFIX, load_client_state
@@ -67,7 +71,7 @@ class Export:
     def __init__(self, folder: Path, model: nn.Module | None, tokenizer: Tokenizer | None, trust_code: bool) -> None:
         model = None if model is None else as_client_module(model)
         self.folder, self._given, self._tokenizer, self._trust_code = folder, model, tokenizer, trust_code
-        self.manifest, self.preprocessing = read_export(folder)
+        self.manifest, self.preprocessing = _read_export(folder)
         self._files: dict[str, str] = self.manifest["clients"] or {_GLOBAL: SHARED}
         self.clients: list[str] = list(self._files)
         self.info, self._members = info_of(self.manifest), dict[str, Export]()
@@ -124,7 +128,7 @@ class Export:
         def predict(datasets: Mapping[str, Any]) -> dict[str, Any]:
             return {owner: self._of(owner)._run(owner, dataset, transform) for owner, dataset in datasets.items()}
 
-        rows = predicted_rows(found, request, predict, lambda owner: self._of(owner)._describer)
+        rows = predicted_rows(found, request, predict, self._describer)
         if output is not None:
             write_rows(rows, output)
         return rows
@@ -141,15 +145,14 @@ class Export:
         """The client's tensors, with the shared ones if the export is compact."""
         return self._of(client)._shared | self._tensors(self._files[client])
 
-    @property
-    def _describer(self) -> Describer:
-        return describer(self._module, self.info, (form := self.manifest["output"]) and OutputFormat(**form))
-
     @cached_property
     def _shared(self) -> dict[str, Tensor]:
-        return (
-            self._tensors(self.manifest["shared"]) if self.manifest.get("compact") and self.manifest["shared"] else {}
-        )
+        name = self.manifest.get("compact") and self.manifest["shared"]
+        return self._tensors(name) if name else {}
+
+    def _describer(self, client: str) -> Describer:
+        own = self._of(client)
+        return Describer(own._module, own.info, (form := own.manifest["output"]) and OutputFormat(**form))
 
     def _tensors(self, name: str) -> dict[str, Tensor]:
         if not is_inside(name):
@@ -180,7 +183,8 @@ class Export:
         state = self.state_dict(client)
         with safe_open(self.folder / self._files[client], "pt") as file:
             module = with_attributes(module, (file.metadata() or {}).get("attributes", ""))
-        if _in_float64(state):
+        types = {own.dtype for key, own in state.items() if own.is_floating_point() and not key.startswith(PREFIX)}
+        if types == {torch.float64}:
             module.double()
         if not self.manifest["clients"] and module.state_dict().keys() - with_base(module, state).keys():
             raise ValueError(f"{self.folder} holds the shared part of the model alone. Export with `--clients`.")
@@ -213,6 +217,29 @@ class Export:
         return cast(tree_map(lambda *pieces: torch.cat(pieces), *outputs))
 
 
-def _in_float64(state: Mapping[str, Tensor]) -> bool:
-    types = {tensor.dtype for key, tensor in state.items() if tensor.is_floating_point() and not key.startswith(PREFIX)}
-    return types == {torch.float64}
+def _read_export(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The manifest and the preprocessing of the export in ``folder``, both as the current version has them."""
+    folder = existing(folder)
+    if not (folder / MANIFEST).is_file():
+        inner = next(folder.glob(f"*/{PREPROCESSING}"), None)
+        hint = f"Did you mean {inner.parent}?" if inner else "Give a folder that `plfed export` wrote."
+        raise FileNotFoundError(f"{folder} is no export: it has no {MANIFEST}. {hint}")
+    manifest = _read(folder / MANIFEST, "format_version", "clients", "model", "shared", "round")
+    if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"{folder} has format version {manifest['format_version']}, and this plfed reads up to {FORMAT_VERSION}. "
+            "Upgrade plfed."
+        )
+    if manifest.get("format", "safetensors") != "safetensors":
+        raise ValueError(f"{folder} holds {manifest['format']} files, for other programs. Export without `format`.")
+    return migrate_export(manifest, _read(folder / PREPROCESSING))
+
+
+def _read(file: Path, *keys: str) -> dict[str, Any]:
+    try:
+        contents = json.loads(read_text(file))
+    except (ValueError, RecursionError):
+        contents = None
+    if not isinstance(contents, dict) or not contents.keys() >= set(keys):
+        raise ValueError(f"{file} is damaged, or is not an export's. Copy the export again.")
+    return contents

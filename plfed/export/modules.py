@@ -43,7 +43,8 @@ def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
     """The entries of a manifest from which :func:`make_module` makes the module of ``simulation``."""
     module, info = simulation.model.module, known_info(simulation)
     trained = trainer.client_models().simulation
-    if info.num_classes and _shapes(trained) == _shapes(simulation):  # New clients may lack the last classes.
+    shapes = [{name: slot.shape for name, slot in own.model.layout.slots.items()} for own in (trained, simulation)]
+    if info.num_classes and shapes[0] == shapes[1]:  # New clients may lack the last classes.
         info = replace(info, num_classes=max(info.num_classes, known_info(trained).num_classes or 0))
     spec = None if trainer.config_text is None else yaml.safe_load(trainer.config_text)["model"]
     if simulation.member is not None:
@@ -53,7 +54,9 @@ def describe_module(trainer: FederatedTrainer, simulation: Simulation) -> dict[s
     fill_in_sizes(spec.get("init_args") or {}, getattr(module, "task_info", None) or info)
     if simulation.data.collate_fn is not None and not overrides(module, "build"):
         info = replace(info, input_shape=())  # It may be the first sample's own.
-    plain = {field.name: _plain(getattr(info, field.name)) for field in fields(info)}
+    plain = {field.name: getattr(info, field.name) for field in fields(info)}
+    # A tensor, such as word vectors, is known by its shape: the models' files hold its values.
+    plain |= {name: {"shape": list(value.shape)} for name, value in plain.items() if isinstance(value, Tensor)}
     return {
         "model": spec,
         "from_config": trainer.config_text is not None or is_nested,
@@ -125,15 +128,6 @@ class _StoredTargets(TrainingTargets):
 
     def label_counts(self) -> Tensor:
         return torch.tensor(self._counts or [[1] * self.width] * 2)
-
-
-def _shapes(simulation: Simulation) -> dict[str, Any]:
-    return {name: slot.shape for name, slot in simulation.model.layout.slots.items()}
-
-
-def _plain(value: Any) -> Any:
-    """A tensor, such as word vectors, is known by its shape: the models' files hold its values."""
-    return {"shape": list(value.shape)} if isinstance(value, Tensor) else value
 
 
 def _given_arguments(module: ClientModule) -> dict[str, Any]:

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from plfed.export.rows import write_rows
+from plfed.export.predictions import write_rows
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"], ids=["Linux", "Windows"])
