@@ -40,15 +40,11 @@ class Compression(Configured, ABC):
         return CompressedUploads(self, site)
 
 
-class _Sparsifier(Compression):
-    def __init__(self, fraction: float, error_feedback: bool) -> None:
-        self.fraction, self.error_feedback = check_range("fraction", fraction, 0, 1, "(]"), error_feedback
-
-    def _kept(self, size: int) -> int:
-        return max(1, int(self.fraction * size + 0.5))
+def _kept(fraction: float, size: int) -> int:
+    return max(1, int(fraction * size + 0.5))
 
 
-class TopK(_Sparsifier):
+class TopK(Compression):
     """Sends the k values of largest magnitude, with their positions as a list or a bitmap, whichever is shorter.
 
     >>> TopK(0.5)(torch.tensor([3.0, -4.0, 0.0, 1.0]), torch.Generator())
@@ -60,20 +56,20 @@ class TopK(_Sparsifier):
     """
 
     def __init__(self, fraction: float = 0.1, error_feedback: bool = True) -> None:
-        super().__init__(fraction, error_feedback)
+        self.fraction, self.error_feedback = check_range("fraction", fraction, 0, 1, "(]"), error_feedback
 
     def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        k, magnitudes = self._kept(len(x)), x.abs()
+        k, magnitudes = _kept(self.fraction, len(x)), x.abs()
         least = magnitudes.topk(k, sorted=False).values.min()
         above, tied = magnitudes > least, magnitudes == least
         return torch.where(above | (tied & (tied.cumsum(0) <= k - above.sum())), x, 0)
 
     def nbytes(self, size: int, value_bytes: int = 4) -> int:
-        k = self._kept(size)
+        k = _kept(self.fraction, size)
         return k * value_bytes + math.ceil(min(k * (size - 1).bit_length(), size) / 8)
 
 
-class RandK(_Sparsifier):
+class RandK(Compression):
     """Sends k values at random positions, which the server works out from a seed that both ends know.
 
     Args:
@@ -85,16 +81,16 @@ class RandK(_Sparsifier):
     def __init__(self, fraction: float = 0.1, unbiased: bool = False, error_feedback: bool | None = None) -> None:
         if unbiased and error_feedback:
             raise ValueError("Unbiased RandK can diverge under error feedback. Drop `unbiased` or `error_feedback`.")
-        super().__init__(fraction, not unbiased if error_feedback is None else error_feedback)
-        self.unbiased = unbiased
+        self.fraction, self.unbiased = check_range("fraction", fraction, 0, 1, "(]"), unbiased
+        self.error_feedback = not unbiased if error_feedback is None else error_feedback
 
     def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        positions = torch.randperm(len(x), generator=generator)[: self._kept(len(x))].to(x.device)
+        positions = torch.randperm(len(x), generator=generator)[: _kept(self.fraction, len(x))].to(x.device)
         scale = len(x) / len(positions) if self.unbiased else 1
         return torch.zeros_like(x).index_copy_(0, positions, scale * x[positions])
 
     def nbytes(self, size: int, value_bytes: int = 4) -> int:
-        return self._kept(size) * value_bytes
+        return _kept(self.fraction, size) * value_bytes
 
 
 class QSGD(Compression):

@@ -3,16 +3,22 @@
 import math
 from abc import ABC, abstractmethod
 from importlib.util import find_spec
+from itertools import chain, islice
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from plfed.backends.simulation import Simulation
+from plfed.client import ClientModule, overrides
 from plfed.core.channels import Channel, ChannelSetting
+from plfed.data import FederatedDataModule, PartitionedDataModule
+from plfed.data.clients import first_tensor, take
 from plfed.privacy.accounting import Schedule, find_noise_multiplier, largest_epsilon
-from plfed.privacy.public import check_public
 from plfed.privacy.randomness import derive, new_secret
 from plfed.utils.checks import check_count, check_positive, check_range
+from plfed.utils.seeding import preserved_rng
+
+COMPARED_SHAPES = 32
 
 
 class Privacy(ChannelSetting):
@@ -20,10 +26,10 @@ class Privacy(ChannelSetting):
 
     def __init__(
         self,
-        clip_norm: float,
-        delta: float | None,
-        noise_multiplier: float | None,
-        epsilon: float | None,
+        clip_norm: float = 1.0,
+        delta: float | None = None,
+        noise_multiplier: float | None = None,
+        epsilon: float | None = None,
         noise_seed: int | None = None,
     ) -> None:
         name = type(self).__name__
@@ -46,17 +52,21 @@ class PrivateChannel(Channel, ABC):
 
     Attributes:
         level: What is protected, ``client`` or ``sample``, as algorithms declare it in ``privacy_levels``.
+        coverage: A sentence on what ε covers.
+        rehearsing: Whether steps are only being counted, so that no data is read.
     """
 
-    name = "privacy"
+    name, rehearsing = "privacy", False
     level: str
+    coverage: str
 
     def __init__(self, privacy: Privacy, simulation: Simulation) -> None:
         super().__init__()
         self.privacy, self.simulation = privacy, simulation
         self.state = {"noise_multiplier": privacy.noise_multiplier or 0.0, "rounds": 0}
         self.state["secret"] = simulation.ranks.on_first(lambda: new_secret(privacy.noise_seed))
-        self.delta = privacy.delta or min(1e-5, 1 / 10 ** math.ceil(math.log10(10 * self.protected())))
+        self._protected = len(simulation.ids) if self.level == "client" else sum(simulation.sizes)
+        self.delta = privacy.delta or min(1e-5, 1 / 10 ** math.ceil(math.log10(10 * self._protected)))
         simulation.model.trainer.refuse_scores = self.refusal
         for half in (simulation.algorithm.callback, simulation.algorithm.aggregator):
             # A subclass may do anything, so it does not inherit the declaration.
@@ -67,9 +77,8 @@ class PrivateChannel(Channel, ABC):
                     f"conditions there, set `privacy_levels = [{self.level!r}]`",
                 )
         if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in simulation.runtime.optimizers.schedulers):
-            raise self.refusal(
-                "it sets the learning rate from scores that have no noise", "Use a fixed schedule", "ReduceLROnPlateau"
-            )
+            reason = "it sets the learning rate from scores that have no noise"
+            raise self.refusal(reason, "Use a fixed schedule", "ReduceLROnPlateau")
 
     def refusal(self, reason: str, hint: str, culprit: str | None = None) -> ValueError:
         """The error for something that would make ε untrue: the algorithm, unless ``culprit`` names another."""
@@ -112,7 +121,7 @@ class PrivateChannel(Channel, ABC):
             self.calibrate(self.planned_schedules(rounds))
             self.state["rounds"] = rounds
         covered = {
-            "secret": f"{self.coverage()} It does not cover scores, logs, checkpoints, or choices made by scores.",
+            "secret": f"{self.coverage} It does not cover scores, logs, checkpoints, or choices made by scores.",
             "repeatable": "Whoever knows `noise_seed` can take the noise out, so an export states no ε.",
             "public": "This run's noise follows its seed, so it has no ε. To protect the data, train afresh.",
         }
@@ -127,14 +136,6 @@ class PrivateChannel(Channel, ABC):
             noise = self.simulation.ranks.on_first(lambda: find_noise_multiplier(schedules, budget, self.delta))
             self.state["noise_multiplier"] = noise
 
-    @abstractmethod
-    def coverage(self) -> str:
-        """A sentence on what ε covers."""
-
-    @abstractmethod
-    def protected(self) -> int:
-        """The number of clients, or of samples, that are protected."""
-
     def check_rounds(self, rounds: int) -> None:
         if self.privacy.epsilon is not None and rounds > self.state["rounds"]:
             raise ValueError(
@@ -143,10 +144,34 @@ class PrivateChannel(Channel, ABC):
             )
 
     def check_data(self, known_head: bool = False) -> None:
-        if self.delta * (count := self.protected()) >= 1:
-            reason = f"it would allow one of the {count:,} {self.level}s to be given away whole"
+        """Refuse data, or a module that was built from it, that one protected client or sample could have changed.
+
+        With ``known_head``, the size of the head is public already, as it is for new clients of a trained run.
+        """
+        data, module, level, count = self.simulation.data, self.simulation.model.module, self.level, self._protected
+        if self.delta * count >= 1:
+            reason = f"it would allow one of the {count:,} {level}s to be given away whole"
             raise self.refusal(reason, f"Leave it out, or keep it well below {1 / count:.2g}", f"δ = {self.delta:g}")
-        check_public(self.simulation.data, self.simulation.model.module, self.level, self.refusal, known_head)
+        source, model = type(data).__name__, type(module).__name__
+        if undeclared := data.undeclared():
+            reason = f"it takes {' and '.join(undeclared)} from the clients' data, without noise"
+            raise self.refusal(reason, f"Declare what is public: {'; '.join(undeclared.values())}", source)
+        if not overrides(module, "build") or (targets := data.info.targets) is None:
+            return
+        if targets.counted:
+            reason = "it counts the clients' labels without noise, as `class_weights='balanced'` does"
+            raise self.refusal(reason, "Give weights that are public, as numbers", model)
+        if not module.reads_text and len(_input_shapes(data, module)) > 1:
+            reason = "it is built for the shape of the first sample, and the samples differ in shape"
+            raise self.refusal(reason, "Pad or crop them to one public shape", model)
+        if known_head:
+            return
+        stated = data.num_classes if not isinstance(data, PartitionedDataModule) else len(data.class_names or ())
+        if (classes := data.info.num_classes or 0) > max(2, stated or 0, getattr(module, "_least_classes", None) or 0):
+            holders = targets.holders(classes - 1)
+            if sum(map(bool, holders) if level == "client" else holders) == 1:
+                reason = f"its number of classes would give away the one {level} that has the largest label"
+                raise self.refusal(reason, "Give the model or `from_clients` a public `num_classes`", model)
 
     def branch(self, changes: list[str]) -> None:
         """Two continuations that shared their noise could be subtracted from one another."""
@@ -172,6 +197,15 @@ class PrivateChannel(Channel, ABC):
             "noise_multiplier": self.noise_multiplier,
             "clip_norm": self.state.get("clip_norm", privacy.clip_norm),
         }
+
+
+def _input_shapes(data: FederatedDataModule, module: ClientModule) -> set[tuple[int, ...]]:
+    """The shapes of the first client's first samples, and of the first sample of the next clients."""
+    first, *others = islice(data.clients.train.values(), COMPARED_SHAPES)
+    places = chain(((first, row) for row in range(min(len(first), COMPARED_SHAPES))), ((own, 0) for own in others))
+    with preserved_rng():  # A lazy dataset may augment from the global generators.
+        inputs = [first_tensor(module.split_batch(take(own, [row], data.collate_fn))[0]) for own, row in places]
+        return {tuple((data.transform(own) if data.transform else own).shape) for own in inputs if own is not None}
 
 
 def statement(*simulations: Simulation) -> dict[str, Any] | None:

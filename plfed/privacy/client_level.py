@@ -74,6 +74,7 @@ class NoisyMean(PrivateChannel):
     """Gives the aggregator the noisy mean of the clipped updates, and nothing else."""
 
     level, weighting, skips_divergence = "client", "uniform", True
+    coverage = "All clients weigh the same, and ε covers what the shared models tell of any one of them."
     privacy: ClientPrivacy
 
     def __init__(self, privacy: ClientPrivacy, simulation: Simulation) -> None:
@@ -127,12 +128,6 @@ class NoisyMean(PrivateChannel):
 
     def planned_schedules(self, rounds: int) -> list[Schedule]:
         return [(self.simulation.server.sampler.rate, rounds if self._publishes else 0)]
-
-    def protected(self) -> int:
-        return len(self.simulation.ids)
-
-    def coverage(self) -> str:
-        return "All clients weigh the same, and ε covers what the shared models tell of any one of them."
 
     def plan(self, rounds: int) -> str:
         note = super().plan(rounds)
@@ -232,6 +227,5 @@ class PrivateUploads(Uploads):
         """Everything else that ``Uploads`` offers needs one of the fields that this object lacks."""
         if name.startswith("__"):
             raise AttributeError(name)
-        raise self._channel.refusal(
-            "it reads single uploads, their sum, or who sent them", "Use `uploads.mean` and nothing else"
-        )
+        reason = "it reads single uploads, their sum, or who sent them"
+        raise self._channel.refusal(reason, "Use `uploads.mean` and nothing else")

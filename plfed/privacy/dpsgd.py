@@ -1,45 +1,39 @@
 """DP-SGD: cohorts whose every gradient is the clipped, noisy mean over a fresh Poisson sample."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from plfed.core.batches import Batch, Work
 from plfed.core.weights import Weights
 from plfed.data import FederatedDataModule
 from plfed.data.transforms import Normalize
-from plfed.privacy.clipping import PerSampleDense, WeightedMeans, add_clipped, per_sample
+from plfed.privacy.base import PrivateChannel
 from plfed.privacy.randomness import Key, PublicStreams, Streams
 from plfed.site.cohort import Cohort
 from plfed.training.batched import Differentiator
+from plfed.training.batching.stack import Grouped
 from plfed.training.dense import DenseExecutor, find_stages
-from plfed.training.executors import Request, Result, VmapExecutor
+from plfed.training.executors import Executor, Request, Result, VmapExecutor, backward, leaves_of, logged_means, stacked
 from plfed.training.loader import LazySamples, Samples, TensorSamples
 from plfed.training.objective import Features, Objective
+from plfed.training.optimization.steppers import Gradient, Outer, as_tensor
 from plfed.training.runtime import Runtime
 from plfed.utils.internals import tree_map
 from plfed.utils.seeding import derive_seed
 
 GRADIENT_BYTES = 64 * 2**20  # For the gradients of the samples that are differentiated at once.
 MOST_TOSSED = 4096
-
-
-@dataclass(frozen=True)
-class Mechanism:
-    """The settings of a step, and the site's secret. In a ``rehearsal`` steps are counted, and no data is read."""
-
-    clip_norm: float
-    noise_multiplier: float
-    secret: str | None = field(repr=False)
-    refusal: Callable[..., Exception]
-    rehearsal: bool = False
 
 
 @dataclass
@@ -66,17 +60,18 @@ class PrivateDifferentiator(Differentiator):
     """
 
     def __init__(
-        self, runtime: Runtime, ids: Sequence[str], datasets: Sequence[Any], keys: Sequence[Key], mechanism: Mechanism
+        self, channel: PrivateChannel, runtime: Runtime, ids: Sequence[str], datasets: Sequence[Any], keys: list[Key]
     ) -> None:
         super().__init__(runtime, ids)
         self._scale = None  # Each sample's own pass scales its loss.
         self._runtime, self._datasets = runtime, datasets
         self._seeds = [derive_seed(*key, "private") for key in keys]
-        self._mechanism, self.steps = mechanism, [0] * len(ids)
+        self._channel, self._bound, self.steps = channel, channel.privacy.clip_norm, [0] * len(ids)
         self._sizes = [len(dataset) for dataset in datasets]
         self.expected = [expected_batch(runtime.loader.data, *own) for own in zip(ids, self._sizes, strict=True)]
-        self._streams = PublicStreams.of_clients(keys) if mechanism.secret is None else Streams(mechanism.secret, keys)
-        self._logged: dict[str, Tensor] = {}
+        secret, noises = channel.secret, [(seed, "noise") for seed in self._seeds]
+        self._streams = PublicStreams(self._seeds, noises) if secret is None else Streams(secret, keys)
+        self._logged = defaultdict[str, Tensor](lambda: runtime.layout.initial.params.new_zeros(len(ids)))
         self._seen, self._weighted = [0] * len(ids), WeightedMeans()
         self._may_be_dense = runtime.model.precision.name.endswith("true") and runtime.selector.requested != "loop"
         self._may_group = self._may_be_dense
@@ -95,13 +90,13 @@ class PrivateDifferentiator(Differentiator):
         """The result holds no loss, as an algorithm or an optimizer could act on it."""
         turn, part = request.batch, request.part
         if not isinstance(turn, Turn):
-            raise self._mechanism.refusal("it makes batches of its own", "Take them from `cohort.batches`")
+            raise self._channel.refusal("it makes batches of its own", "Take them from `cohort.batches`")
         if turn.source.holds_features and part is not part.resolve("head"):
             raise ValueError('Feature batches can train the head alone. Pass `part="head"`, or use `cohort.batches`.')
         rows = range(turn.rows.start, turn.rows.stop)
         for row in rows:
             self.steps[row] += 1
-        if self._mechanism.rehearsal:
+        if self._channel.rehearsing:
             return Result({}, {})
         drawn, totals = [self._draw(row) for row in rows], part.split(self._noise(rows, part.size))
         if any(map(len, drawn)):
@@ -110,7 +105,7 @@ class PrivateDifferentiator(Differentiator):
             with apart as mine, nullcontext() if self._logged else self._weighted:  # The first step shows enough.
                 self._add_gradients(request, turn.source, [own[mine] for own in drawn], totals)
         if self._weighted.found:
-            raise self._mechanism.refusal(
+            raise self._channel.refusal(
                 "each sample has a loss of its own, and the weighted mean of one sample cancels its weight",
                 "Leave the weights out, or use a loss of your own that multiplies by them with `reduction='sum'`",
                 "Cross-entropy with `class_weights`",
@@ -145,7 +140,7 @@ class PrivateDifferentiator(Differentiator):
     def _noise(self, rows: range, size: int) -> Tensor:
         """The start of each client's gradient."""
         noise = self._streams.normal(rows, size, self._runtime.layout.initial.params)
-        deviation = self._mechanism.noise_multiplier * self._mechanism.clip_norm
+        deviation = self._channel.noise_multiplier * self._bound
         scales = torch.tensor([[deviation / self.expected[row]] for row in rows], dtype=noise.dtype)
         return noise.mul_(self._runtime.loader.upload(scales))
 
@@ -175,9 +170,9 @@ class PrivateDifferentiator(Differentiator):
             self._may_be_dense = False
             return False
         weights = runtime.loader.upload(torch.from_numpy(shares).to(request.weights.params.dtype))
-        add_clipped(totals, result.gradients, weights, self._mechanism.clip_norm)
+        add_clipped(totals, result.gradients, weights, self._bound)
         for name, values in result.logged.items():
-            self._sums(name)[rows] += torch.where(weights > 0, values.view_as(weights), 0).sum(1)
+            self._logged[name][rows] += torch.where(weights > 0, values.view_as(weights), 0).sum(1)
         return True
 
     def _add_together(
@@ -191,39 +186,31 @@ class PrivateDifferentiator(Differentiator):
             return self._may_group
         own, rows = slice(start, start + len(drawn)), np.arange(len(drawn)) + turn.rows.start + start
         owners, width = np.repeat(np.arange(len(drawn)), counts), int(counts.max())
-        pairs = list(zip(rows[owners].tolist(), np.concatenate(drawn).tolist(), strict=True))
-        seeds = [derive_seed(self._seeds[row], self.steps[row], index) for row, index in pairs]
-        batch = Batch(slice(0, len(pairs)), 1, turn.epoch, turn.index, seeds)
-        self._fill_apart(batch, samples, rows[owners], torch.from_numpy(np.concatenate(drawn)))
+        batch = self._singles(turn, samples, rows[owners].tolist(), np.concatenate(drawn))
         slots = owners * width + np.concatenate(list(map(np.arange, counts)))
         index, places = runtime.loader.upload(torch.from_numpy(np.stack([owners, slots])))
         try:
-            grouped, result = per_sample(
-                executor, replace(request, weights=request.weights[own], batch=batch), index, places, width
-            )
+            singles = replace(request, weights=request.weights[own], batch=batch)
+            grouped, result = per_sample(executor, singles, index, places, width)
         except Exception:  # One client at a time, it works or shows its fault.
             self._may_group = False
             return False
         shares = torch.tensor([[1 / self.expected[row]] * width for row in rows], dtype=request.weights.params.dtype)
         gradients = tree_map(lambda leaf: grouped.spread(leaf, len(drawn)), result.gradients)
-        bound = self._mechanism.clip_norm
-        add_clipped(
-            {name: total[own] for name, total in totals.items()}, gradients, runtime.loader.upload(shares), bound
-        )
+        sums = {name: total[own] for name, total in totals.items()}
+        add_clipped(sums, gradients, runtime.loader.upload(shares), self._bound)
         for name, values in result.logged.items():
-            self._sums(name)[int(rows[0]) :].index_add_(0, index, values.to(shares.dtype))
+            self._logged[name][int(rows[0]) :].index_add_(0, index, values.to(shares.dtype))
         return True
 
     def _add_apart(
         self, request: Request, samples: Samples, position: int, drawn: np.ndarray, totals: dict[str, Tensor]
     ) -> None:
-        """Add some of one client's gradients. Each sample is a batch of one, and stands where a client usually does."""
+        """Add some of one client's gradients."""
         turn, count = request.batch, len(drawn)
         row = turn.rows.start + position
-        seeds = [derive_seed(self._seeds[row], self.steps[row], index) for index in drawn.tolist()]
-        extras = {name: value[position].expand(count, *value.shape[1:]) for name, value in turn.extras.items()}
-        batch = Batch(slice(0, count), 1, turn.epoch, turn.index, seeds, extras=extras)
-        self._fill_apart(batch, samples, row, torch.from_numpy(drawn))
+        batch = self._singles(turn, samples, [row] * count, drawn)
+        batch.extras = {name: value[position].expand(count, *value.shape[1:]) for name, value in turn.extras.items()}
         if batch.holds_features and isinstance(request.loss, Objective):
             batch.data = Features(*batch.data)
         own = request.weights[position]
@@ -234,34 +221,30 @@ class PrivateDifferentiator(Differentiator):
         for name, buffer in own.buffers.items():
             if not torch.equal(buffers[name], buffer.expand_as(buffers[name])):
                 layer = own.part.slots[name].traits["class"]
-                raise self._mechanism.refusal(f"`{name}` follows the data without noise", "Replace the layer", layer)
+                raise self._channel.refusal(f"`{name}` follows the data without noise", "Replace the layer", layer)
         shares = own.params.new_full((1, count), 1 / self.expected[row])
-        add_clipped(totals, result.gradients, shares, self._mechanism.clip_norm)
+        add_clipped(totals, result.gradients, shares, self._bound)
         for name, (total, _) in differentiate.totals([True] * count).items():
-            self._sums(name)[row] += total
+            self._logged[name][row] += total
 
-    def _fill_apart(self, batch: Batch, samples: Samples, row: Any, positions: Tensor) -> None:
-        batch.holds_features = samples.holds_features
+    def _singles(self, turn: Batch, samples: Samples, rows: list[int], drawn: np.ndarray) -> Batch:
+        """Samples of the clients in ``rows``. Each is a batch of one, and stands where a client usually does."""
+        pairs, positions = zip(rows, drawn.tolist(), strict=True), torch.from_numpy(drawn)
+        seeds = [derive_seed(self._seeds[row], self.steps[row], index) for row, index in pairs]
+        batch = Batch(slice(0, len(rows)), 1, turn.epoch, turn.index, seeds, holds_features=samples.holds_features)
         if isinstance(samples, TensorSamples) and self.reads_apart(samples):
-            index = positions + torch.as_tensor(np.cumsum([0, *samples.sizes])[row])
+            index = positions + torch.as_tensor(np.cumsum([0, *samples.sizes])[rows])
             index = index if samples.index is None else samples.index[index]
             apart = TensorSamples(samples.columns, index, [1] * len(index), samples.arrange, samples.loader)
             apart.fill(batch, torch.zeros_like(index).unsqueeze(1))
         else:
-            LazySamples([self._datasets[row]] * len(positions), self._runtime.loader).fill(
-                batch, positions.unsqueeze(1)
-            )
+            LazySamples([self._datasets[row] for row in rows], self._runtime.loader).fill(batch, positions.unsqueeze(1))
+        return batch
 
     def reads_apart(self, samples: Samples) -> bool:
         """Whether a sample is known to be read the same whatever is beside it. A user's transform may mix them."""
         transform = self._runtime.loader.data.transform
         return isinstance(samples, TensorSamples) and (transform is None or type(transform) is Normalize)
-
-    def _sums(self, name: str) -> Tensor:
-        """What each client's samples have logged under ``name``."""
-        if name not in self._logged:
-            self._logged[name] = self._runtime.layout.initial.params.new_zeros(len(self.ids))
-        return self._logged[name]
 
 
 def _suits(stages: Sequence[Any], request: Request, totals: dict[str, Tensor]) -> bool:
@@ -274,16 +257,16 @@ def _suits(stages: Sequence[Any], request: Request, totals: dict[str, Tensor]) -
 class PrivateCohort(Cohort):
     """A cohort that reaches its data through private gradients alone."""
 
-    def __init__(self, mechanism: Mechanism, *arguments: Any) -> None:
+    def __init__(self, channel: PrivateChannel, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.mechanism = mechanism
-        self.private = PrivateDifferentiator(self._runtime, self.ids, self._datasets, self._keys, mechanism)
+        self._channel = channel
+        self.private = PrivateDifferentiator(channel, self._runtime, self.ids, self._datasets, list(self._keys))
         self._differentiate = self._unlogged = self.private
 
     def resolve(self, work: Work) -> list[Work]:
         """A rehearsal takes the most that a range allows."""
         amount = work.epochs if work.steps is None else work.steps
-        if self.mechanism.rehearsal and isinstance(amount, tuple | list | range):
+        if self._channel.rehearsing and isinstance(amount, tuple | list | range):
             work = Work(epochs=amount[-1]) if work.steps is None else Work(steps=amount[-1])
         return super().resolve(work)
 
@@ -294,7 +277,7 @@ class PrivateCohort(Cohort):
         """Features are cached only where the body's structure shows that it treats each sample by itself."""
         model, samples = self._runtime.model, self._training_samples
         cached = self._runtime.selector.splits("training_step") and find_stages(model, [model.module.body]) is not None
-        if cached and self.private.reads_apart(samples) and not self.mechanism.rehearsal:
+        if cached and self.private.reads_apart(samples) and not self._channel.rehearsing:
             return super().feature_batches(weights, work, purpose)
         return self.batches(work, purpose)
 
@@ -321,7 +304,7 @@ class PrivateCohort(Cohort):
 def _refused(name: str) -> property:
     def refuse(cohort: PrivateCohort) -> NoReturn:
         hint = "Learn from the data through `cohort.fit` and `cohort.grad` alone"
-        raise cohort.mechanism.refusal(f"`cohort.{name}` reads the data without noise", hint)
+        raise cohort._channel.refusal(f"`cohort.{name}` reads the data without noise", hint)
 
     return property(refuse)
 
@@ -333,3 +316,104 @@ _PRIVATE = {
 }
 for _name in {name for name in dir(Cohort) if not name.startswith("_")} - _PRIVATE:
     setattr(PrivateCohort, _name, _refused(_name))
+
+
+class PerSampleDense(DenseExecutor):
+    """The batched pass through a stack of linear layers, in which each sample has a loss of its own.
+
+    A sample's weight gradient is the outer product of two vectors, so it is never written out.
+    """
+
+    def per_sample(self, request: Request) -> Result:
+        """Gradients and losses with a row for each sample of each client."""
+        result, gradients = self.differentiate(request), dict[str, Gradient]()
+        samples = len(request.batch) * request.batch.size
+        for weight, bias in (stage for stage in self.stages if isinstance(stage, tuple)):
+            if isinstance(outer := result.gradients.get(weight), Outer):
+                delta, inputs = (factor.reshape(samples, -1, factor.shape[2]) for factor in outer)
+                shift = delta[:, 0] if delta.shape[1] == 1 else delta.sum(1)
+                gradients |= {weight: Outer(delta, inputs)} | ({} if bias is None else {bias: shift})
+        return Result({name: g for name, g in gradients.items() if name in request.part.names}, result.logged)
+
+    def _loss(self, request: Request, output: Tensor, target: Any) -> tuple[dict[str, Tensor], Any, dict[str, Tensor]]:
+        model, shape = self.model, (len(request.batch), request.batch.size)
+        if model.module._loss_is_cross_entropy and output.dim() == target.dim() == 2 and not target.is_floating_point():
+            samples = replace(request.batch, rows=slice(0, len(output)), size=1)
+            return super()._loss(replace(request, batch=samples), output, target.reshape(-1, 1))
+
+        def loss(output: Tensor, target: Tensor) -> dict[str, Tensor]:
+            model.context.logged = {}
+            return logged_means(model, 1, model.module.loss(output.unsqueeze(0), target.unsqueeze(0)))
+
+        def losses(tensors: dict[str, Tensor], outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+            model.bind(tensors)
+            return torch.vmap(loss)(outputs, targets)
+
+        leaves, leaf = leaves_of(request.tensors(), request.part), output.unflatten(0, shape).detach().requires_grad_()
+        model.train(request.part)
+        with torch.enable_grad(), stacked(model):
+            logged = torch.vmap(losses)(request.tensors() | leaves | request.weights.buffers, leaf, target)
+        found = backward(request, logged, leaves | {"": leaf})
+        if found.keys() != {""}:
+            raise NotImplementedError("The loss depends on the weights other than through the output.")
+        return logged, found[""].reshape(output.shape), {}
+
+
+def per_sample(
+    executor: Executor, request: Request, owners: Tensor, slots: Tensor, width: int
+) -> tuple[Grouped, Result]:
+    """Differentiate a batch whose rows are single samples, each with the weights of its client among ``owners``."""
+    weights, tensors, kinds = request.weights, request.tensors(), request.weights.part.slots
+    linear = {name: own for name, own in tensors.items() if own.dim() == 3 and kinds[name].traits["class"] == "Linear"}
+    buffers = {name: buffer.index_select(0, owners) for name, buffer in weights.buffers.items()}
+    apart = replace(request, weights=Weights(weights.part, weights.params, {n: b.clone() for n, b in buffers.items()}))
+    apart.memo["grouped"] = grouped = Grouped(linear, slots, width)
+    apart.memo["tensors"] = {
+        name: own[:1].expand(len(owners), -1, -1) if name in linear else own.index_select(0, owners)
+        for name, own in tensors.items()
+    }
+    result = executor.differentiate(apart)
+    if not all(torch.equal(buffer, apart.weights.buffers[name]) for name, buffer in buffers.items()):
+        raise NotImplementedError("A buffer follows the data.")
+    return grouped, result
+
+
+class WeightedMeans(TorchFunctionMode):
+    """Notices a loss that divides by its class weights' sum. For a single sample, that cancels the weight."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss) and kwargs.get("weight") is not None:
+            self.found |= kwargs.get("reduction") == "mean" and args[1].numel() == 1
+        return func(*args, **kwargs)
+
+
+def add_clipped(
+    totals: Mapping[str, Tensor], gradients: Mapping[str, Gradient], shares: Tensor, clip_norm: float
+) -> None:
+    """Add Σ_i share_i g_i min(1, C / ‖g_i‖) to each client's row of ``totals``. What is not finite counts as zero.
+
+    ``shares`` is ``[clients, samples]``, and ``gradients`` have a row for each of its entries.
+    """
+    if not gradients:
+        return
+    gradients = {
+        name: g if isinstance(g, Outer) and g.delta.shape[1] == 1 else as_tensor(g) for name, g in gradients.items()
+    }
+    norms = torch.stack([_norms(gradient) for gradient in gradients.values()]).norm(dim=0)
+    factors = (clip_norm / norms.clamp(min=clip_norm)).nan_to_num_(0).view_as(shares).mul_(shares)
+    for name, gradient in gradients.items():
+        if isinstance(gradient, Outer):
+            delta, inputs = (factor.reshape(*shares.shape, -1).nan_to_num(0, 0, 0) for factor in gradient)
+            totals[name].baddbmm_(delta.mul_(factors.unsqueeze(2)).mT, inputs)
+        else:
+            rows = gradient.reshape(*shares.shape, -1).nan_to_num(0, 0, 0)
+            totals[name].add_(torch.bmm(factors.unsqueeze(1), rows).view_as(totals[name]))
+
+
+def _norms(gradient: Gradient) -> Tensor:
+    if isinstance(gradient, Outer):
+        return _norms(gradient.delta) * _norms(gradient.inputs)
+    return gradient.reshape(len(gradient), -1).norm(dim=1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from plfed.utils.devices import upload
-from plfed.utils.seeding import derive_seed, torch_generator
+from plfed.utils.seeding import torch_generator
 
 Key = tuple[int | str, ...]
 
@@ -60,11 +60,6 @@ class PublicStreams:
     def __init__(self, samplers: Sequence[int], noises: Sequence[Key]) -> None:
         self.samplers = [np.random.default_rng(seed) for seed in samplers]
         self._noises = [torch_generator(*key) for key in noises]
-
-    @classmethod
-    def of_clients(cls, keys: Sequence[Key]) -> "PublicStreams":
-        seeds = [derive_seed(*key, "private") for key in keys]
-        return cls(seeds, [(seed, "noise") for seed in seeds])
 
     def normal(self, rows: range, size: int, like: Tensor) -> Tensor:
         draws = [torch.randn(size, generator=self._noises[row], dtype=like.dtype) for row in rows]

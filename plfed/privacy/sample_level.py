@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from plfed.core.uploads import Uploads
 from plfed.core.weights import State
 from plfed.privacy.accounting import Schedule, epsilon, largest_epsilon, renyi_epsilon
 from plfed.privacy.base import Privacy, PrivateChannel
-from plfed.privacy.dpsgd import Mechanism, PrivateCohort, expected_batch
+from plfed.privacy.dpsgd import PrivateCohort, expected_batch
 from plfed.utils.internals import BatchNorm
 
 MOST_TIGHT_ACCOUNTS = 200  # Each takes a tenth of a second or more.
@@ -39,16 +40,6 @@ class SamplePrivacy(Privacy):
 
     covers_new_clients = True
 
-    def __init__(
-        self,
-        clip_norm: float = 1.0,
-        delta: float | None = None,
-        noise_multiplier: float | None = None,
-        epsilon: float | None = None,
-        noise_seed: int | None = None,
-    ) -> None:
-        super().__init__(clip_norm, delta, noise_multiplier, epsilon, noise_seed)
-
     def open(self, simulation: Simulation) -> Channel:
         return PrivateTraining(self, simulation)
 
@@ -61,32 +52,25 @@ class PrivateTraining(PrivateChannel):
     were ``planned``.
     """
 
-    level = "sample"
+    level, coverage = "sample", "ε covers what the uploads and the models tell of any one training sample."
 
     def __init__(self, privacy: SamplePrivacy, simulation: Simulation) -> None:
         super().__init__(privacy, simulation)
         self._check_module()
-        sizes = dict(zip(simulation.ids, simulation.sizes, strict=True))
-        self._batch_sizes = [expected_batch(simulation.data, client, size) for client, size in sizes.items()]
+        self._batch_sizes = list(map(partial(expected_batch, simulation.data), simulation.ids, simulation.sizes))
         self._rates = [batch / size for batch, size in zip(self._batch_sizes, simulation.sizes, strict=True)]
         for client, batching in simulation.data.batchings.items():
             if batching.sampler is not None:
                 culprit = f"The sampler of client {client!r}"
                 raise self.refusal("ε holds for Poisson batches alone", "Give its loader `shuffle=True`", culprit)
         self.state |= {name: self._by_client({}) for name in ("steps", "finishing", "adapting", "planned")}
-        self._rehearsing, self._taken = False, dict[int, int]()
-        simulation.site.visits.make_cohort, simulation.site.visits.check_changes = self._make_cohort, self._refuse_state
+        self._taken: dict[int, int] = {}
+        simulation.site.visits.make_cohort = partial(PrivateCohort, self)
+        simulation.site.visits.check_changes = self._refuse_state
 
     def _refuse_state(self, what: str) -> None:
-        module = self.simulation.model.hooks.target
-        reason = f"{what}, which could carry data past the noise"
+        reason, module = f"{what}, which could carry data past the noise", self.simulation.model.hooks.target
         raise self.refusal(reason, "Keep nothing on `self` during a step", type(module).__name__)
-
-    def _make_cohort(self, *arguments: Any) -> PrivateCohort:
-        mechanism = Mechanism(
-            self.privacy.clip_norm, self.noise_multiplier, self.secret, self.refusal, self._rehearsing
-        )
-        return PrivateCohort(mechanism, *arguments)
 
     def _check_module(self) -> None:
         model, optimizers = self.simulation.model, self.simulation.runtime.optimizers
@@ -125,29 +109,21 @@ class PrivateTraining(PrivateChannel):
 
     def planned_schedules(self, rounds: int) -> list[Schedule]:
         """The sampled clients follow from the seed, so each client's visits are known beforehand."""
-        simulation, visits = self.simulation, Counter[int]()
+        algorithm, state, visits = self.simulation.algorithm, self.state, Counter[int]()
         for round in range(1, rounds + 1):
             with self._in_round(round):
-                visits.update(map(int, simulation.algorithm.aggregator.select(simulation.server)))
-        steps = self._rehearse(
-            simulation.algorithm.callback.local_update, simulation.algorithm.aggregator.personal_message
-        )
-        self.state["planned"] = self._by_client(visits) * steps
-        return self._schedules(self.state["planned"]) + self._schedules(
-            self.state["adapting"] - self.state["finishing"]
-        )
+                visits.update(map(int, algorithm.aggregator.select(self.simulation.server)))
+        steps = self._rehearse(algorithm.callback.local_update, algorithm.aggregator.personal_message)
+        state["planned"] = self._by_client(visits) * steps
+        return self._schedules(state["planned"]) + self._schedules(state["adapting"] - state["finishing"])
 
     def plan(self, rounds: int) -> str:
-        algorithm = self.simulation.algorithm
+        simulation, algorithm, options = self.simulation, self.simulation.algorithm, self.simulation.options
         self.state["finishing"] = self._rehearse(algorithm.callback.personalize, algorithm.aggregator.scoring_message)
-        simulation, options = self.simulation, self.simulation.options
-        if simulation.site.adapts_unvisited and (
-            simulation.server.sampler.rate < 1 or options.dropout_rate or options.on_divergence == "skip"
-        ):
-            message = algorithm.aggregator.newcomer_message(simulation.server)
-            self.state["adapting"] = self._rehearse(
-                lambda cohort, _: algorithm.callback.adapt(cohort, message, None), lambda *_: {}
-            )
+        may_miss = simulation.server.sampler.rate < 1 or options.dropout_rate or options.on_divergence == "skip"
+        if simulation.site.adapts_unvisited and may_miss:
+            adapt, message = algorithm.callback.adapt, algorithm.aggregator.newcomer_message(simulation.server)
+            self.state["adapting"] = self._rehearse(lambda cohort, _: adapt(cohort, message, None), lambda *_: {})
         return super().plan(rounds)
 
     def plan_adaptation(self, rule: Callable[..., Any], trained: "PrivateTraining") -> None:
@@ -163,7 +139,7 @@ class PrivateTraining(PrivateChannel):
         """The steps that each client takes in ``run``, where ``own`` gives its part of the message. Nothing is kept."""
         simulation, steps = self.simulation, dict[int, int]()
         server, aggregator = simulation.server, simulation.algorithm.aggregator
-        self._rehearsing = True
+        self.rehearsing = True
         try:
             with simulation.model.attached(), self._in_round(simulation.round + 1):
                 for visit, _ in simulation.site.visits.each(
@@ -173,7 +149,7 @@ class PrivateTraining(PrivateChannel):
                 ):
                     steps |= _steps_of(visit.members, visit.cohort)
         finally:
-            self._rehearsing = False
+            self.rehearsing = False
         return self._by_client(steps)
 
     @contextmanager
@@ -184,12 +160,6 @@ class PrivateTraining(PrivateChannel):
             yield
         finally:
             self.simulation.go_to(completed)
-
-    def protected(self) -> int:
-        return sum(self.simulation.sizes)
-
-    def coverage(self) -> str:
-        return "ε covers what the uploads and the models tell of any one training sample."
 
     def depends_on(self) -> dict[str, Any]:
         data = self.simulation.data
