@@ -27,7 +27,7 @@ from plfed.export import export_adapters, export_models, load_export, write_pred
 from plfed.export.models import MANIFEST
 from plfed.export.predictions import write_rows
 from plfed.runs.folder import locked
-from plfed.sites import joining, messages, roster, serving, terms
+from plfed.sites import joining, messages, serving, terms
 from plfed.study.holdings import write_class_counts
 from plfed.trainer import FederatedTrainer
 
@@ -343,7 +343,7 @@ class FederatedCLI(LightningCLI):
             sites: The sites' names, which are their client ids.
             output: The folder to write, with a kit for each end.
         """
-        _nvflare("kits").make_kits(server, sites, output)
+        _link().make_kits(server, sites, output)
         print(f"Wrote {output}. Give each site its own folder alone, in secret.")
 
     def serve(self, *, kit: Path, on_absence: Literal["wait", "skip"] = "wait") -> None:
@@ -354,7 +354,7 @@ class FederatedCLI(LightningCLI):
             on_absence: Whether to stop, or to go on, once a site has not answered for --trainer.timeout seconds.
         """
         with self._end(kit, "server") as (link, folder, settings):
-            sites = roster.Roster(link, folder, settings, self.settings.options.trainer.timeout, on_absence == "skip")
+            sites = serving.Roster(link, folder, settings, self.settings.options.trainer.timeout, on_absence == "skip")
             if scores := serving.serve(self._parts, sites):
                 print_scores(scores, f"After round {self._parts.trainer.current_round}")
 
@@ -375,9 +375,9 @@ class FederatedCLI(LightningCLI):
 
     @contextmanager
     def _end(self, path: Path, role: str) -> Iterator[tuple[Any, Path, dict[str, Any]]]:
-        kit = _nvflare("kits").Kit(path, role)
+        kit = _link().Kit(path, role)
         folder = self._parts.trainer.run_dir or Path("runs", kit.name)
-        with locked(folder), closing(_nvflare("link").Link(kit)) as link:
+        with locked(folder), closing(_link().Link(kit)) as link:
             yield link, folder, terms.common_settings({"plfed's version": __version__} | self.settings.config)
         print(f"The run is over. Its folder is {folder}.")
 
@@ -401,7 +401,7 @@ class FederatedCLI(LightningCLI):
         self.failed = not check_machine(accelerator, devices, folder, timeout)
 
 
-def _nvflare(module: str) -> Any:
+def _link() -> Any:
     if find_spec("nvflare") is None:
         raise ModuleNotFoundError("Real sites need NVFlare, on Linux. Run `pip install 'plfed[sites]'`.")
-    return import_module(f"plfed.sites.{module}")
+    return import_module("plfed.sites.link")

@@ -4,18 +4,18 @@ import logging
 import os
 import re
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 log = logging.getLogger("plfed")
 
 _OF_THE_JOB = ("SLURM_", "TORCHELASTIC_", "MASTER_", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "RANK", "WORLD_SIZE")
+_TASKS = re.compile(r"(\d+)(?:\(x(\d+)\))?")  # SLURM writes 3, 3 and 1 tasks on three nodes as 3(x2),1.
 _SHELLS = ("bash", "interactive")
 _SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers salloc's own shell, and the like, from here.
 
 
-@dataclass(frozen=True)
-class Launcher:
+class Launcher(NamedTuple):
     """A program that has started every rank already: ``size`` in all, and ``per_node`` on this node."""
 
     name: str
@@ -38,19 +38,11 @@ def find_launcher() -> Launcher | None:
         if size > 1:
             raise ValueError(f"The SLURM job has {size} tasks, and only one is running. Start it with `srun`.")
         return Launcher("SLURM", 1, 1, 1)
-    counts = _tasks_on_each_node(env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE", ""))
+    runs = _TASKS.findall(env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, times in runs for _ in range(int(times or 1))]
     if sum(counts) == size:  # `--ntasks` alone lets SLURM put a different number on each node.
         return Launcher("SLURM", size, len(counts), counts[int(env.get("SLURM_NODEID", 0))])
     return _evenly("SLURM", size, nodes)
-
-
-def _tasks_on_each_node(text: str) -> list[int]:
-    """SLURM's short form, written out.
-
-    >>> _tasks_on_each_node("3(x2),1")
-    [3, 3, 1]
-    """
-    return [int(tasks) for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(nodes or 1))]
 
 
 def _evenly(name: str, size: int, nodes: int) -> Launcher:

@@ -3,16 +3,20 @@
 import atexit
 import math
 import os
+import socket
 import sys
+import time
+import uuid
+from contextlib import suppress
 from copy import copy
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.fabric.strategies import DDPStrategy
 from lightning.fabric.utilities import rank_zero_warn
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -21,13 +25,13 @@ from plfed.cluster.environment import Launcher, find_launcher
 from plfed.cluster.interruption import requeue_on_signal
 from plfed.cluster.processes import GRACE_SECONDS, PARENT, Children, follow_parent
 from plfed.cluster.ranks import Groups, Mesh, Ranks
-from plfed.cluster.rendezvous import exchange_names, meet
-from plfed.cluster.slurm import SlurmStep
 from plfed.utils.checks import check_count
 from plfed.utils.devices import choose_accelerator, collective_backend, gpu_count, gpus, hardware_id, is_gpu, is_host
 
 STARTING_SECONDS = 120.0  # The least time that ranks get to import and to find each other.
 NO_TIMEOUT = timedelta(days=1)
+LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address.
 
 Devices = int | str | list[int]
 
@@ -162,10 +166,13 @@ class _Strategy(DDPStrategy):
         address, port = self.cluster_environment.main_address, self.cluster_environment.main_port
         store = meet(address, port, rank, size, self.num_nodes == 1, timeout)
         self.accelerator.setup_device(device)
-        names = [] if is_host(device) else exchange_names(store, rank, size, hardware_id(device))
+        names: list[str] = []
+        if not is_host(device):  # There is no process group yet to gather the GPUs' names with.
+            store.set(f"plfed/name/{rank}", hardware_id(device))
+            names = [own.decode() for own in store.multi_get([f"plfed/name/{other}" for other in range(size)])]
+            _own_gpu[:] = [device.index]
         backend = collective_backend(device, names)
         device_id = None if backend == "gloo" else device
-        _own_gpu[:] = [] if is_host(device) else [device.index]
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id)
         atexit.register(_leave, timeout.total_seconds())
 
@@ -194,3 +201,97 @@ def _leave(seconds: float) -> None:
             groups.objects = groups.tensors = groups.untimed = None
         dist.destroy_process_group()
     _children.finish(GRACE_SECONDS if broken or raised else seconds, raised)
+
+
+class SlurmStep(SLURMEnvironment):
+    """A step that srun started. Lightning's checks demand ``--ntasks-per-node``, so the launch makes its own."""
+
+    def __init__(self) -> None:
+        self.auto_requeue, self.requeue_signal = False, None
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        pass
+
+    @property
+    def main_address(self) -> str:
+        """The step's first node, which need not be the job's."""
+        if "MASTER_ADDR" not in os.environ and (nodes := os.environ.get("SLURM_STEP_NODELIST")):
+            return self.resolve_root_node_address(nodes)
+        return super().main_address
+
+    @property
+    def main_port(self) -> int:
+        """A port of the step's own, as a job may run several steps side by side."""
+        job, step = (int(os.environ.get(f"SLURM_{name}_ID", 0)) for name in ("JOB", "STEP"))
+        return int(os.environ.get("MASTER_PORT", 15000 + (job + 1009 * step) % 10000))
+
+    def use_own_cores(self) -> None:
+        """Take ``--cpus-per-task`` threads. Fabric would divide this task's cores among the node's tasks again."""
+        if "OMP_NUM_THREADS" not in os.environ and (cores := os.environ.get("SLURM_CPUS_PER_TASK")):
+            os.environ["OMP_NUM_THREADS"] = cores
+            torch.set_num_threads(int(cores))
+
+
+def meet(address: str, port: int, rank: int, size: int, one_node: bool, timeout: timedelta) -> dist.Store:
+    """The key-value store of this attempt at the job. A job on one machine listens on loopback alone."""
+    local = one_node or address in (LOOPBACK, "localhost")
+    choose_interface(local)
+    connect = partial(dist.TCPStore, world_size=size, timeout=timeout, use_libuv=os.name != "nt")  # Windows lacks it.
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = connect(address, port, is_master=False)
+        return dist.PrefixStore(_agree_on_attempt(store, rank, size, timeout), store)
+    if not local:
+        return connect(address, port, is_master=rank == 0)
+    listener = socket.create_server((LOOPBACK, port)).detach() if rank == 0 and os.name == "posix" else None
+    return connect(LOOPBACK, port, is_master=rank == 0, master_listen_fd=listener)
+
+
+def choose_interface(local: bool) -> None:
+    """Keep gloo and NCCL on loopback if the job is ``local``. Otherwise send gloo where the site has sent NCCL."""
+    names = [name for _, name in socket.if_nameindex()]
+    if local:
+        for loopback in {"lo", "lo0"}.intersection(names):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={loopback}")
+    elif (rule := os.environ.get("NCCL_SOCKET_IFNAME")) and sys.platform == "linux":
+        usable = [name for name in names if name != "lo" and _nccl_allows(rule, name) and _has_address(name)]
+        if usable:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", usable[0])
+
+
+def _nccl_allows(rule: str, name: str) -> bool:
+    """NCCL's rule is a list of prefixes, of whole names after ``=``, and of what to avoid after ``^``."""
+    listed = rule.lstrip("^=").split(",")
+    found = name in listed if rule.removeprefix("^").startswith("=") else name.startswith(tuple(filter(None, listed)))
+    return found != rule.startswith("^")
+
+
+def _has_address(name: str) -> bool:
+    import fcntl
+
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
+        return bool(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(256, b"\0")))
+    return False
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """A prefix that is new to ``store``.
+
+    torchrun's store outlives a restart, with the addresses of dead ranks in it, and its nodes count restarts
+    differently. So each rank asks under a fresh name, and rank 0 answers until all have confirmed.
+    """
+    fresh = uuid.uuid4().hex
+    if rank:
+        store.set(f"plfed/asking/{rank}", fresh)
+        attempt = store.get(f"plfed/answer/{fresh}").decode()
+        store.set(f"{attempt}/confirmed/{rank}", "")
+        return attempt
+    waiting, deadline = set(range(1, size)), time.monotonic() + timeout.total_seconds()
+    while waiting := {other for other in waiting if not store.check([f"{fresh}/confirmed/{other}"])}:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Rank {min(waiting)} has not joined the job. Look at its output, or raise `timeout`.")
+        for key in (f"plfed/asking/{other}" for other in waiting):
+            if store.check([key]):
+                store.set(f"plfed/answer/{store.get(key).decode()}", fresh)
+        time.sleep(0.02)
+    return fresh

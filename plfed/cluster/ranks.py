@@ -47,11 +47,7 @@ class Ranks:
         self.fabric, self._groups, self._untimed = fabric, groups or Groups(), False
         self.rank, self.size, self.device = fabric.global_rank, fabric.world_size, fabric.device
         self.world, self.mesh, self.replica = self, self, 0
-
-    @property
-    def _wire(self) -> torch.device:
-        """Where tensors must lie to be sent."""
-        return HOST if self._groups.on_host else self.device
+        self._wire = HOST if self._groups.on_host else self.device  # Where tensors must lie to be sent.
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:
@@ -89,16 +85,15 @@ class Ranks:
         if self.size == 1:
             return [function()]
         try:
-            outcome: tuple[Any, Exception | None] = function(), None
+            result = function()
         except Exception as error:
             with suppress(ConnectionError):
                 self.gather((None, _portable(error, f"On rank {self.rank}: {error}")))
             raise
-        outcomes = self.gather(outcome)
-        for _, failure in outcomes:
-            if failure is not None:
-                raise failure
-        return [result for result, _ in outcomes]
+        results, failures = zip(*self.gather((result, None)), strict=True)
+        if any(failures):
+            raise next(filter(None, failures))
+        return list(results)
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Run ``function`` on rank 0 alone, and give every rank its result or its error."""

@@ -90,7 +90,7 @@ def overhead(megabytes="0"):
     from plfed.algorithms import FedAvg
     from plfed.callbacks import Callback
     from plfed.models import MLP
-    from plfed.sites import joining, kits, link, roster, serving
+    from plfed.sites import joining, link, serving
 
     width, sites = max(16, int((float(megabytes) * 1e6 / 4) ** 0.5)), ["a", "b"]
 
@@ -114,15 +114,15 @@ def overhead(megabytes="0"):
         if name == "simulated":
             return trainer.fit(*parts[:3])
         Path(name).mkdir()
-        own = link.Link(kits.Kit(Path("kits", name), "server" if name == "server" else "client"))
+        own = link.Link(link.Kit(Path("kits", name), "server" if name == "server" else "client"))
         if name == "server":
-            serving.serve(parts, roster.Roster(own, Path(name), {}, 600, False))
+            serving.serve(parts, serving.Roster(own, Path(name), {}, 600, False))
         else:
             joining.Member(own, parts, {}, Path(name), (), 5).attend()
         return own.close()
 
     parent = os.getpid()
-    kits.make_kits(ADDRESS, sites, Path("kits"))
+    link.make_kits(ADDRESS, sites, Path("kits"))
     for names in (["simulated"], ["server", *sites]):
         ends = [End(name, run, name) for name in names]
         assert not any(end.wait() for end in ends), [end.output for end in ends]

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from plfed.cluster import launch, rendezvous
+from plfed.cluster import launch
 from plfed.utils import devices
 from tests.cluster import jobs
 from tests.cluster.forks import Job
@@ -140,13 +140,13 @@ def test_gloo_follows_nccls_interface(machine, monkeypatch, given, local, expect
         os.environ.pop(f"{library}_SOCKET_IFNAME", None)
     os.environ.update({f"{library}_SOCKET_IFNAME": value for library, value in given.items()})
     monkeypatch.setattr(socket, "if_nameindex", lambda: enumerate(["lo", "docker0", "eth10", "eth1", "ib0", "ib1"]))
-    monkeypatch.setattr(rendezvous, "_has_address", lambda name: name != "ib0")
-    rendezvous.choose_interface(local)
+    monkeypatch.setattr(launch, "_has_address", lambda name: name != "ib0")
+    launch.choose_interface(local)
     assert (os.environ.get("GLOO_SOCKET_IFNAME"), os.environ.get("NCCL_SOCKET_IFNAME")) == expected
 
 
 def test_an_interface_has_an_address_only_if_it_exists():
-    assert rendezvous._has_address("lo") and not rendezvous._has_address("absent0")
+    assert launch._has_address("lo") and not launch._has_address("absent0")
 
 
 V2 = "0::/slurm/job_41/step_0/task_1"

@@ -9,8 +9,7 @@ import torch
 from plfed import FederatedTrainer
 from plfed.sites.joining import Member
 from plfed.sites.messages import JOINED, from_bytes
-from plfed.sites.roster import Roster
-from plfed.sites.serving import serve
+from plfed.sites.serving import Roster, serve
 
 EVERYTHING = ("personal", "statistics")
 

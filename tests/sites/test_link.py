@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from plfed.sites.kits import Kit, make_kits
-from plfed.sites.link import Link
+from plfed.sites.link import Kit, Link, make_kits
 from plfed.sites.messages import JOINED, LEFT, OVERSIZED
 from tests.cluster.forks import wait_until
 from tests.sites.network import ADDRESS, End, on_loopback_alone
