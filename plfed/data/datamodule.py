@@ -76,6 +76,7 @@ class FederatedDataModule(LightningDataModule, Configured):
     _matches_classes = True
     _loaders_workers = (0, 2)
     _pixel_range: tuple[float, float] | None = None
+    _vocab_size: int | None = None
 
     def __init__(
         self,
@@ -93,11 +94,10 @@ class FederatedDataModule(LightningDataModule, Configured):
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.eval_batch_size = check_count("eval_batch_size", eval_batch_size)
         self.val_fraction = check_range("val_fraction", val_fraction, 0, 1)
-        self.new_clients: int | list[str] = (
-            [str(client) for client in new_clients]
-            if isinstance(new_clients, list | tuple)
-            else check_count("new_clients", new_clients, 0)
-        )
+        if isinstance(new_clients, list | tuple):
+            self.new_clients: int | list[str] = [str(client) for client in new_clients]
+        else:
+            self.new_clients = check_count("new_clients", new_clients, 0)
         if check_count("fold", fold) > (1 if folds is None else check_count("folds", folds, 2)):
             raise ValueError(f"`fold` is {fold} and `folds` is {folds}. Set `folds`, and a `fold` from 1 to that.")
         self.stratify, self.folds, self.fold = stratify, folds, fold
@@ -275,7 +275,7 @@ class FederatedDataModule(LightningDataModule, Configured):
                 raise TypeError(f"A target is {target!r:.40}. Give class indices, or floats for regression.")
             known = len(self.class_names) if self.class_names else self.num_classes
             targets = TrainingTargets(self.clients.train.values(), self.target_reader(), target.shape[1:])
-            info = DataInfo(shape, targets=targets)
+            info = DataInfo(shape, vocab_size=self._vocab_size, targets=targets)
             if isinstance(self.transform, Normalize):
                 info = replace(info, pixel_mean=self.transform.mean, pixel_std=self.transform.std)
             if known is None and target.is_floating_point():

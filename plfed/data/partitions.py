@@ -310,14 +310,10 @@ class Saved(Partition):
         return _set_aside(train, held, hold_out) if aside is None else (held, aside)
 
     def _own_rows(self, stored: dict[str, Any], train: Samples, test: Samples | None) -> tuple[Rows, Rows]:
-        try:
-            if (version := stored["format_version"]) != FORMAT_VERSION:
-                raise ValueError(f"it has format version {version!r}, and this plfed reads version {FORMAT_VERSION}")
-            if stored["fingerprint"] != _digest([stored["samples"], stored["train"], stored["test"]]):
-                raise ValueError("it was changed after it was written")
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"Cannot use {self.path}: {cause}. Write it again with `plfed partition`.") from error
+        if (version := stored.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(f"{self.path} has format version {version!r}, not {FORMAT_VERSION}. Write it again.")
+        if stored.get("fingerprint") != _digest([stored.get(key) for key in ("samples", "train", "test")]):
+            raise ValueError(f"{self.path} was changed after it was written. Write it again with `plfed partition`.")
         if stored["samples"] != _samples_digest(train, test):
             raise ValueError(
                 f"{self.path} was made for other samples, or for these in another order. Give the same data options "

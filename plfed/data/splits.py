@@ -87,7 +87,11 @@ class HoldOut:
         if self.stratify:
             if labels is None or labels.dtype.kind not in "iub":
                 raise ValueError("`stratify` needs one class for each sample, and this data has none. Leave it out.")
-            order = order[_by_turns(labels[order])]
+            turns = np.empty(size)  # Sorted by these, every beginning holds the classes in proportion.
+            for rows in group_rows(labels[order].astype(np.int64)).values():
+                turns[rows] = (np.arange(len(rows)) + 0.5) / len(rows)
+                turns[rows[-1]] += 1  # Each class's last sample comes at the end.
+            order = order[np.argsort(turns, kind="stable")]
         return np.sort(order[held:]), np.sort(order[:held])
 
 
@@ -108,15 +112,6 @@ def divide(held: Rows, split: Callable[[str, np.ndarray], Sides], groups: Rows |
     else:
         sides = {client: split(client, rows) for client, rows in held.items()}
     return [{client: rows[sides[client][side]] for client, rows in held.items()} for side in (0, 1)]
-
-
-def _by_turns(labels: np.ndarray) -> np.ndarray:
-    """An order of which every beginning holds the classes in proportion. Each class's last sample comes at the end."""
-    turns = np.empty(len(labels))
-    for rows in group_rows(labels.astype(np.int64)).values():
-        turns[rows] = (np.arange(len(rows)) + 0.5) / len(rows)
-        turns[rows[-1]] += 1
-    return np.argsort(turns, kind="stable")
 
 
 def split_validation(train: Datasets, hold_out: HoldOut, read: TargetReader, groups_of: GroupsOf) -> Halves:

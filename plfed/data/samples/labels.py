@@ -89,12 +89,8 @@ class TargetReader:
 class TrainingTargets:
     """What the training targets of all clients show. They are read only if a model asks.
 
-    Args:
-        datasets: The clients' training data.
-        read: Gives a dataset's targets.
-        shape: The shape of one target.
-
     Attributes:
+        shape: The shape of one target.
         counted: Whether a model has asked for counts, which privacy forbids.
     """
 

@@ -98,9 +98,7 @@ def batching_of(client: str, loader: DataLoader[Any], is_shared: bool) -> Batchi
     first, state = _draw(batches, 0, 0), state_of(batches)
     remembers = _draw(batches, 0, 0) != first or state_of(batches) != state
     if remembers and unused is None:
-        raise TypeError(
-            f"The sampler of client {client!r} changes with each pass, and cannot be copied. Make it picklable."
-        )
+        raise TypeError(f"The sampler of {client!r} changes with each pass, and cannot be copied. Make it picklable.")
     later = [_draw(batches, 1, 1)]
     with suppress(LookupError):  # A curriculum may list its epochs.
         later.append(_draw(batches, 1, LATE_EPOCH))
@@ -162,9 +160,6 @@ class OwnSamples:
     def __getitem__(self, row: int) -> OwnSample:
         return OwnSample(self.dataset[row], self)
 
-    def batch(self, samples: list[Any]) -> Any:
-        return self.finish(self.collate_fn(samples)) if self.finish else self.collate_fn(samples)
-
     @property
     def fingerprint(self) -> str:
         return fingerprint({"": self.dataset})
@@ -178,9 +173,10 @@ class _CollateOwn:
     default: Collate
 
     def __call__(self, samples: list[Any]) -> Any:
-        if not isinstance(samples[0], OwnSample):
-            return self.sources[-1].batch(samples)
-        return samples[0].source.batch([own.sample for own in samples])
+        source = self.sources[-1]
+        if isinstance(samples[0], OwnSample):
+            source, samples = samples[0].source, [own.sample for own in samples]
+        return source.finish(source.collate_fn(samples)) if source.finish else source.collate_fn(samples)
 
 
 @dataclass
@@ -191,8 +187,7 @@ class _OwnIteration:
     client: str
 
     def __call__(self, batch: Any) -> Any:
-        given = list(islice(self._twin([[]], lambda _: batch), 2))
-        if len(given) != 1:
+        if len(given := list(islice(self._twin([[]], lambda _: batch), 2))) != 1:
             raise self._refusal()
         return given[0]
 
@@ -295,9 +290,7 @@ def loaders_of(datamodules: Mapping[str, Any], seed: int) -> Clients:
             if isinstance(loader, DataLoader):
                 split[client] = loader
             elif loader is not None:
-                raise TypeError(
-                    f"`{method}` of client {client!r} gave a {type(loader).__name__}. Return one DataLoader."
-                )
+                raise TypeError(f"`{method}` of {client!r} gave a {type(loader).__name__}. Return one DataLoader.")
     return Clients(*splits)
 
 

@@ -6,8 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +15,6 @@ from numpy.lib import format as npy
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from plfed.data.info import DataInfo
 from plfed.data.io.files import check_size, existing, natural_key, subfolder, tidy_name, unpickle_arrays, visible_files
 from plfed.data.io.tables.folders import SPLITS
 from plfed.data.io.text import read_json
@@ -45,7 +42,6 @@ class Block(NamedTuple):
     owners: list[str] | None = None
 
     def error(self, cause: str) -> ValueError:
-        """An error that says where the fault is."""
         return ValueError(f"{self.file}, client {self.client!r}: {cause}")
 
 
@@ -352,8 +348,6 @@ class PFLlib(ArrayDataModule):
     integers are taken for token ids.
     """
 
-    _vocab_size: int | None = None
-
     def load_samples(self) -> tuple[Samples, Samples | None]:
         path = existing(self.path)
         if not path.is_dir() or subfolder(path, "train") is None:
@@ -368,11 +362,6 @@ class PFLlib(ArrayDataModule):
             if needed > self._vocab_size:
                 raise ValueError(f"{path} has token ids that the trained model lacks. Encode it as the training data.")
         return samples
-
-    @cached_property
-    def info(self) -> DataInfo:
-        """The shape of the task, with the number of token ids if the inputs are text."""
-        return replace(super().info, vocab_size=self._vocab_size)
 
     def undeclared(self) -> dict[str, str]:
         hint = "load the token ids with `from_clients`, and give the model a public `vocab_size`"

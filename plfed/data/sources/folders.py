@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import defaultdict
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -184,10 +183,8 @@ def _without_split(folders: tuple[str, ...]) -> tuple[str, list[str]]:
 
 def _one_spelling(entries: list[_Entry]) -> list[_Entry]:
     """Take `Cat` at one client and `cat` at another for one class, unless some folder tells classes apart by case."""
-    places = defaultdict(set)
-    for entry in entries:
-        places[entry.split, entry.client].add(entry.label)
-    if any(len({name.casefold() for name in names}) < len(names) for names in places.values()):
+    folders = {(entry.split, entry.client, entry.label) for entry in entries}
+    if len({(split, client, label.casefold()) for split, client, label in folders}) < len(folders):
         return entries
     names = sorted({entry.label for entry in entries})
     spelling = {name.casefold(): name for name in names}

@@ -4,11 +4,8 @@ import csv
 import logging
 import re
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
@@ -21,13 +18,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs
 from plfed.data.io.files import CURRENT_RULES, check_size, existing, is_stray, visible_files
 from plfed.data.io.text import MAX_TEXT_BYTES, decoded, read_text
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import IID, Dirichlet, Samples, Shards
 from plfed.data.sources.arrays import Block, leaf_blocks, leaf_files
+from plfed.data.splits import group_rows
 from plfed.data.words import Texts, WordDataModule, passage_samples, read_lines
 from plfed.utils.checks import check_count
 
@@ -170,7 +167,7 @@ class Shakespeare(PartitionedDataModule):
             raise ValueError("Dealing overlapping windows at random puts test text in training. Use `Natural`.")
         self.root = root
         self.window, self.stride = check_count("window", window), check_count("stride", stride)
-        self.transform = as_ids
+        self.transform, self._vocab_size = as_ids, len(ALPHABET) + 1
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         self.class_names, self.window_gap = (None, 0) if self.raw_text else (ALPHABET, self.window // self.stride)
@@ -209,11 +206,6 @@ class Shakespeare(PartitionedDataModule):
         labels = np.concatenate([view[:, -1] for view in views]).astype(np.int64) - 1
         owners = [speaker for (speaker, _), view in zip(long, views, strict=True) for _ in range(len(view))]
         return Samples(TensorDataset(torch.from_numpy(inputs), torch.from_numpy(labels)), labels, owners)
-
-    @cached_property
-    def info(self) -> DataInfo:
-        """Windows of token ids, and a class for each character."""
-        return replace(super().info, vocab_size=None if self.raw_text else len(ALPHABET) + 1)
 
     def preprocessing(self) -> dict[str, Any]:
         if self.raw_text:
@@ -294,11 +286,8 @@ def _passages(blocks: Iterable[Block]) -> Passages:
 
 def _overlapping(passages: Passages, gap: int) -> str | None:
     """A speaker whose passages begin within others more than ``gap`` away, more often than a refrain would explain."""
-    by_speaker = defaultdict(list)
-    for speaker, text in passages:
-        by_speaker[speaker].append(text)
-    for speaker, texts in by_speaker.items():
-        if len(texts) > gap:
+    for speaker, rows in group_rows([speaker for speaker, _ in passages]).items():
+        if len(texts := [passages[row][1] for row in rows]) > gap:
             size = min(SHARED_RUN, min(map(len, texts)) - 1)
             holder = {text[i : i + size]: row for row, text in enumerate(texts) for i in range(1, len(text) - size + 1)}
             if sum(abs(holder.get(text[:size], row) - row) > gap for row, text in enumerate(texts)) > len(texts) / 20:
