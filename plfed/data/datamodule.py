@@ -13,7 +13,7 @@ from torch import Tensor
 
 from plfed.data.clients import Clients, Collate, Datasets, Split, first_tensor, only, outside_sites, split_batch, take
 from plfed.data.info import DataInfo
-from plfed.data.inputs import Inputs, read_inputs
+from plfed.data.inputs import Inputs, PixelRange, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
 from plfed.data.samples.fingerprint import fingerprint
 from plfed.data.samples.labels import TargetReader, TrainingTargets, match_classes
@@ -328,6 +328,10 @@ class FederatedDataModule(LightningDataModule, Configured):
             return None
         dtype = str(like.dtype).removeprefix("torch.")
         return {"kind": "arrays", "shape": list(like.shape), "dtype": dtype, "pixel_range": self._pixel_range}
+
+    @property
+    def _reading_range(self) -> PixelRange:
+        return "clip" if self._rules == FIRST_RULES else self._pixel_range
 
     def _stored_input(self) -> Tensor | None:
         """A sample's input before any transform, if it is a plain tensor."""

@@ -7,15 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from plfed.data.inputs import (
-    FIRST_IMAGE_SUFFIXES,
-    IMAGE_SUFFIXES,
-    Images,
-    PixelRange,
-    check_pixel_range,
-    open_image,
-    range_of_bits,
-)
+from plfed.data.inputs import FIRST_IMAGE_SUFFIXES, IMAGE_SUFFIXES, Images, check_pixel_range, open_image, range_of_bits
 from plfed.data.io.files import FIRST_RULES, existing, natural_key, tidy_name, visible_files
 from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import Samples
@@ -106,8 +98,7 @@ class ImageFolder(PartitionedDataModule):
             deep = (entry.file for entry in splits["train"] if entry.file.suffix.lower() in _DEEP_SUFFIXES)
             self._pixel_range = range_of_bits(deep)
             self._found_range = self._pixel_range is not None
-        pixel_range: PixelRange = "clip" if self._rules == FIRST_RULES else self._pixel_range
-        first = open_image(splits["train"][0].file, pixel_range)
+        first = open_image(splits["train"][0].file, self._reading_range)
         width, height = self.image_size[::-1] if self.image_size else first.size
         if not self.image_size and max(width, height) > 224:
             width = height = 224
@@ -117,9 +108,9 @@ class ImageFolder(PartitionedDataModule):
         def samples(part: list[_Entry]) -> Samples:
             files, labels = [entry.file for entry in part], class_indices((entry.label for entry in part), names, top)
             listing = [(file.relative_to(top).as_posix(), file.stat().st_size) for file in files]
-            scale = pixel_range if isinstance(pixel_range, tuple) else ()
+            scale = self._reading_range if isinstance(self._reading_range, tuple) else ()
             digest = hashlib.sha256(ascii((shape, listing, *scale)).encode()).hexdigest()
-            images = Images(files, shape, pixel_range, targets=labels, fingerprint=digest)
+            images = Images(files, shape, self._reading_range, targets=labels, fingerprint=digest)
             return Samples(images, labels, [entry.client for entry in part] if part[0].client else None)
 
         self._val, test = (samples(splits[split]) if splits[split] else None for split in ("val", "test"))

@@ -270,10 +270,9 @@ class HuggingFace(WordDataModule):
         if not (self._pixel_range or self._surveyed or self._pinned):
             self._pixel_range = range_of_bits(_image_file(cells[row]) for row in rows)
             self._found += ("pixel_range",) * bool(self._pixel_range)
-        pixel_range: PixelRange = "clip" if self._rules == FIRST_RULES else self._pixel_range
-        size = open_image(_image_file(cells[0]), pixel_range).size[::-1]
+        size = open_image(_image_file(cells[0]), self._reading_range).size[::-1]
         shape = (1 if self.grayscale else 3, *(size if self.image_size is None else [self.image_size] * 2))
-        self.transform, images = Normalize([0.5], [0.5]), _Images(cells, shape, pixel_range)
+        self.transform, images = Normalize([0.5], [0.5]), _Images(cells, shape, self._reading_range)
         if len(images) * math.prod(shape) > MAX_HELD_BYTES:
             return images
         held = torch.empty(len(images), *shape, dtype=torch.uint8)

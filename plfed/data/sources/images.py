@@ -24,6 +24,8 @@ from plfed.utils.seeding import derive_seed, numpy_generator
 Source = tuple[list[Path], Callable[[list[Path]], Arrays]]
 
 DIGITS = tuple("0123456789")
+_IDX_KINDS = ("images-idx3-ubyte", "labels-idx1-ubyte")
+_IDX_FILES = {"train": [f"train-{kind}" for kind in _IDX_KINDS], "test": [f"t10k-{kind}" for kind in _IDX_KINDS]}
 _SHAPE = (1, 28, 28)
 _NEWCOMER = "digits-"
 
@@ -164,16 +166,10 @@ class TorchvisionSet(ImageSet):
         return (files, partial(read_parquet, shape=self._shape, label=self._label_column)) if files else None
 
 
-_IDX_FILES = {
-    split: [f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"]
-    for split, prefix in (("train", "train"), ("test", "t10k"))
-}
-
-
 class MNIST(TorchvisionSet):
     """70,000 handwritten digits of 28×28 pixels."""
 
-    _torchvision, _folder, _shape, _files = "MNIST", "MNIST/raw", (1, 28, 28), _IDX_FILES
+    _torchvision, _folder, _shape, _files = "MNIST", "MNIST/raw", _SHAPE, _IDX_FILES
     _names = DIGITS
     _normalize = Normalize([0.1307], [0.3081])
     _augmentation = CropAndFlip(flip=False)
@@ -182,7 +178,7 @@ class MNIST(TorchvisionSet):
 class FashionMNIST(TorchvisionSet):
     """70,000 pictures of clothes, of 28×28 pixels, mapped to [−1, 1]."""
 
-    _torchvision, _folder, _shape, _files = "FashionMNIST", "FashionMNIST/raw", (1, 28, 28), _IDX_FILES
+    _torchvision, _folder, _shape, _files = "FashionMNIST", "FashionMNIST/raw", _SHAPE, _IDX_FILES
     _names = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
     _normalize = Normalize([0.5], [0.5])
 
@@ -260,8 +256,9 @@ class FEMNIST(ImageSet):
             raise ValueError(f"The run was trained with `invert` {str(stored).lower()}. Set that, or start a new run.")
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
-        train, test = self._find()
-        return self._read(train), self._read(test) if test else None
+        splits = [cached("FEMNIST", files, partial(_decode, files)) for files in self._find() if files]
+        train, *test = (self._samples(own["images"], own["labels"], unpack_ids(own["owners"])) for own in splits)
+        return train, test[0] if test else None
 
     def _find(self) -> tuple[list[Path], list[Path]]:
         try:
@@ -278,10 +275,6 @@ class FEMNIST(ImageSet):
                 f"{self.root.absolute()} holds no FEMNIST, and it is not downloaded. Set `root` to a folder with "
                 "LEAF's JSON files, the Parquet files of flwrlabs/femnist, or fed_emnist_{train,test}.h5."
             ) from error
-
-    def _read(self, files: list[Path]) -> Samples:
-        arrays = cached("FEMNIST", files, partial(_decode, files))
-        return self._samples(arrays["images"], arrays["labels"], unpack_ids(arrays["owners"]))
 
 
 class FEMNISTLetters(FEMNIST):
@@ -316,8 +309,7 @@ class FEMNISTLetters(FEMNIST):
         self._is_digit = (labels >= 10).numpy()
         if self._is_digit.all():
             raise ValueError(f"{self.root} has none of the letters a to j (labels 36 to 45). Read it with `LEAF`.")
-        labels = torch.remainder(labels, 10)
-        return Samples(TensorDataset(images, labels), labels.numpy(), whole.owners), None
+        return Samples(TensorDataset(images, labels % 10), labels.numpy() % 10, whole.owners), None
 
     def _split(self, train: Samples, test: Samples | None, hold_out: HoldOut) -> tuple[Rows, Rows]:
         if isinstance(self.partition, Saved):
