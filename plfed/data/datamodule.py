@@ -15,7 +15,7 @@ from plfed.data.clients import Clients, Collate, Datasets, Split, first_tensor, 
 from plfed.data.info import DataInfo
 from plfed.data.inputs import Inputs, PixelRange, read_inputs
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
-from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.contents import fingerprint
 from plfed.data.samples.labels import TargetReader, TrainingTargets, match_classes
 from plfed.data.samples.loaders import LOADER_METHODS, Batching, adopt_loaders, is_own, loaders_of
 from plfed.data.splits import GroupsOf, HoldOut, split_fold, split_validation

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Subset
 
 from plfed.data.clients import Clients, only, tensor_rows
-from plfed.data.samples.fingerprint import raw_bytes, value_bytes
+from plfed.data.samples.contents import raw_bytes, value_bytes
 from plfed.utils.seeding import numpy_generator
 
 log = logging.getLogger(__name__)

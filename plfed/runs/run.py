@@ -21,7 +21,7 @@ from plfed.core.options import Options
 from plfed.data import FederatedDataModule
 from plfed.data.clients import outside_sites
 from plfed.data.leaks import report_leaks
-from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.contents import fingerprint
 from plfed.runs.checkpoint import FORMAT_VERSION, Checkpoint, Progress, Saver
 from plfed.runs.folder import PYTHON_NOTE, RunFolder
 from plfed.runs.identity import check_same_run, identify

@@ -11,7 +11,7 @@ from plfed.backends.group import is_group
 from plfed.backends.simulation import Simulation
 from plfed.data import FederatedDataModule, Natural
 from plfed.data.clients import take
-from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.contents import fingerprint
 from plfed.runs.identity import identify
 from plfed.training.loader import map_inputs
 from plfed.utils.internals import tree_leaves, tree_map

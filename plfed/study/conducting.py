@@ -22,7 +22,7 @@ import cloudpickle
 import torch
 
 from plfed.cluster.ranks import Ranks
-from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.contents import fingerprint
 from plfed.runs.checkpoint import find_checkpoint, list_checkpoints
 from plfed.runs.folder import RunFolder, new_run_folder
 from plfed.runs.migration import Migration, revision_of_study

@@ -30,7 +30,7 @@ from plfed.callbacks import Callback, ModelCheckpoint
 from plfed.client import ClientModule
 from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
-from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.contents import fingerprint
 from plfed.metrics.base import CohortMetric
 from plfed.metrics.directions import unknown_direction
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat

@@ -1,11 +1,12 @@
-"""Looks inside users' datasets, samplers and transforms, for their random generators and for signs of change."""
+"""Looks inside users' datasets, samplers and transforms: for their fingerprint, random generators and any change."""
 
 import gc
+import hashlib
 import logging
 import random
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -13,11 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
-from torch.utils.data import Dataset, Sampler
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Dataset, Sampler, Subset
 
+from plfed.data.clients import tensor_rows
 from plfed.utils.internals import version_of
 from plfed.utils.seeding import derive_seed
 
+_CHUNK_ROWS = 4096
 DEPTH, WIDTH = 10, 64  # A longer list holds samples, not settings.
 COMPARED_BYTES = 16 * 2**20
 
@@ -25,6 +29,65 @@ _PLAIN = (int, float, str, bytes, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _CLOSED = (*_GENERATORS, torch.Tensor, type, ModuleType, logging.Logger, LightningModule, LightningDataModule)
 _WITHOUT_GENERATORS = {*sys.stdlib_module_names, "plfed", "torch", "torchvision", "numpy", "PIL", "lightning"}
+
+
+def fingerprint(*splits: Mapping[str, Any]) -> str:
+    """A digest of each split's client ids and datasets, the same on every machine.
+
+    Tensors and lists count by content. A lazy dataset is not read: it counts by its length, by the indices of any
+    ``Subset`` around it, and by its own ``fingerprint`` attribute if it has one.
+    """
+    digest = hashlib.sha256()
+    for datasets in splits:
+        for client, dataset in datasets.items():
+            digest.update(f"{client!r}:{len(dataset)};".encode())
+            for piece in _dataset_bytes(dataset):
+                digest.update(piece)
+        digest.update(b"|")
+    return digest.hexdigest()[:16]
+
+
+def _dataset_bytes(dataset: Any) -> Iterator[Any]:
+    if (rows := tensor_rows(dataset)) is not None:
+        for column in rows.columns:
+            if rows.index is None:
+                yield raw_bytes(column)
+            elif rows.index.numel() <= _CHUNK_ROWS and column.is_cpu:  # Much quicker, for many small clients.
+                yield raw_bytes(column.index_select(0, rows.index))
+            else:
+                yield from (raw_bytes(column[index]) for index in rows.index.split(_CHUNK_ROWS))
+    elif isinstance(dataset, list | tuple):
+        yield from value_bytes(dataset)
+    elif isinstance(dataset, Subset) and isinstance(dataset.dataset, list | tuple):
+        yield from value_bytes([dataset.dataset[row] for row in dataset.indices])
+    elif isinstance(dataset, Subset):
+        yield raw_bytes(torch.as_tensor(dataset.indices, dtype=torch.long))
+        yield from _dataset_bytes(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _dataset_bytes(part)
+    elif isinstance(own := getattr(dataset, "fingerprint", None), str):
+        yield own.encode()
+
+
+def value_bytes(value: Any) -> Iterator[Any]:
+    """The contents of a tensor, a number or a text, or of those in a container."""
+    if isinstance(value, Tensor):
+        yield raw_bytes(value)
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        yield value.tobytes()
+    elif isinstance(value, str | bytes | int | float):
+        yield f"{value!r},".encode()
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from value_bytes(item)
+
+
+def raw_bytes(tensor: Tensor) -> Any:
+    """A tensor's values as a buffer, copied only if they are not laid out in order on the CPU."""
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.float()
+    return np.ascontiguousarray(tensor.numpy(force=True))
 
 
 def contents(*owners: Any) -> Iterator[Any]:

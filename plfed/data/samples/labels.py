@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from plfed.data.clients import Clients, Collate, Split, split_batch, take, tensor_rows
-from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.contents import fingerprint
 from plfed.data.samples.loaders import OwnSample, OwnSamples
 from plfed.utils.seeding import preserved_rng
 

@@ -14,8 +14,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, Subset, default_collate
 
 from plfed.data.clients import Clients, Collate, check_clients
-from plfed.data.samples.contents import contents, generators_of, reseed, state_of
-from plfed.data.samples.fingerprint import fingerprint
+from plfed.data.samples.contents import contents, fingerprint, generators_of, reseed, state_of
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 LATE_EPOCH = 1000  # By which a curriculum shows whether it keeps to its first rows.
