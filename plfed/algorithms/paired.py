@@ -8,7 +8,7 @@ from torch import Tensor
 from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import Averaging, shared_part
 from plfed.algorithms.fedper import SplitClient
-from plfed.models.paired import FedKDModel, FedMRLModel
+from plfed.models.group import FedKDModel, FedMRLModel
 from plfed.utils.checks import check_count, check_range
 
 

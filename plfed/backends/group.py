@@ -20,8 +20,7 @@ from plfed.core.weights import take_rows
 from plfed.data import Clients, FederatedDataModule
 from plfed.data.clients import only, outside_sites
 from plfed.data.sources.table_encoder import inputs_of
-from plfed.models.group import ModelGroup
-from plfed.models.paired import PairedModel, PooledModel
+from plfed.models.group import ModelGroup, PairedModel, PooledModel
 from plfed.server.server import Sampler, Server
 from plfed.site.preparation import build_model
 from plfed.site.site import Site

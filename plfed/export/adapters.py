@@ -14,7 +14,7 @@ from torch import Tensor
 from plfed.backends.simulation import Simulation
 from plfed.core.lora import LoraLayer, lora_layers
 from plfed.export.models import ADAPTERS, Writer
-from plfed.models.interop.lora import PREFIX, is_within
+from plfed.models.interop import PREFIX, is_within
 from plfed.scoring.client_models import ClientModels
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.rules import holds_rule

@@ -28,7 +28,7 @@ from plfed.export.modules import info_of, layers_digest, make_module, with_attri
 from plfed.export.predictions import Describer, Row, check_clients, check_output, predicted_rows, write_rows
 from plfed.export.trust import ASK
 from plfed.metrics.outputs import OutputFormat
-from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel
+from plfed.models.group import FedKDModel, FedMRLModel, PairedModel
 from plfed.models.split import as_client_module
 from plfed.runs.migration import migrate_export
 from plfed.training.loader import map_inputs

@@ -22,7 +22,7 @@ from plfed.data import DataInfo, FederatedDataModule
 from plfed.data.samples.labels import TargetReader, TrainingTargets
 from plfed.export.trust import ASK, importing_only, own_classes, refuse_remote_code
 from plfed.metrics.outputs import OutputFormat
-from plfed.models.paired import PairedModel
+from plfed.models.group import PairedModel
 from plfed.models.split import SplitModel, as_client_module
 from plfed.runs.migration import Migration
 from plfed.scoring.output_formats import prediction_format

@@ -6,10 +6,10 @@ from plfed.models.fedcp import FedCPModel
 from plfed.models.fenda import FENDAModel
 from plfed.models.gaussian import GaussianHead, GaussianModel
 from plfed.models.gpfl import GPFLModel
-from plfed.models.group import ModelGroup
+from plfed.models.group import FedKDModel, FedMRLModel, ModelGroup, PairedModel, PooledModel
 from plfed.models.lstm import LSTM
-from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel, PooledModel
-from plfed.models.pretrained import TimmModel, TransformersModel
+from plfed.models.pretrained.timm_model import TimmModel
+from plfed.models.pretrained.transformers_model import TransformersModel
 from plfed.models.split import SplitModel
 from plfed.models.vision import TorchvisionModel
 

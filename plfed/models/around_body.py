@@ -26,6 +26,8 @@ class AroundBody(BuiltModel):
         weight_decay: The L2 penalty on every trainable tensor. The default is the body's, or 0.
     """
 
+    _needs_classes = False  # Whether the body has layers that depend on their number.
+
     def __init__(
         self,
         body: ClientModule | nn.Module | None = None,
@@ -48,7 +50,13 @@ class AroundBody(BuiltModel):
 
     def input_signature(self, info: DataInfo) -> Any:
         source = self._source[0]
-        return source.input_signature(info) if isinstance(source, BuiltModel) else super().input_signature(info)
+        inputs = source.input_signature(info) if isinstance(source, BuiltModel) else super().input_signature(info)
+        if self._needs_classes and info.num_classes is None:
+            raise ValueError(
+                f"{type(self).__name__} needs classes, and the targets are numbers. For regression choose another "
+                "algorithm, such as FedPer or FENDA."
+            )
+        return (inputs, info.num_classes) if self._needs_classes else inputs
 
     def encoder(self, info: DataInfo, source: nn.Module | None = None) -> tuple[nn.Module, int]:
         """A new copy of the body, or of ``source``, that gives a vector for each sample; and that vector's length."""
@@ -69,14 +77,6 @@ class AroundBody(BuiltModel):
                 f"The body does not run on inputs of shape {tuple(info.input_shape)}: {error}. Check that it fits the "
                 "data, or give `body_features`."
             ) from error
-
-    def require_classes(self, info: DataInfo) -> int:
-        if info.num_classes is None:
-            raise ValueError(
-                f"{type(self).__name__} needs classes, and the targets are numbers. For regression choose another "
-                "algorithm, such as FedPer or FENDA."
-            )
-        return info.num_classes
 
 
 class _AtHead(Exception):

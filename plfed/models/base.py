@@ -1,5 +1,6 @@
 """What the ready models share: the task's loss and scores, SGD, and layers that are built to fit the data."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -13,15 +14,16 @@ from torch.nn import functional as F
 from plfed.client import ClientModule, Metrics, overrides
 from plfed.data.clients import as_class_target
 from plfed.data.info import DataInfo
-from plfed.metrics import FOR_CLASSES, FOR_NUMBERS, metrics_by_name
+from plfed.metrics import FOR_CLASSES, FOR_NUMBERS, OF_ONE_CLASS, metrics_by_name
 from plfed.metrics.outputs import OUTPUT_KINDS
-from plfed.models.classes import check_class_weights, find_positive, read_labels, weigh_classes
-from plfed.models.regression import Rescale
 from plfed.models.surgery import load_weights
-from plfed.utils.checks import check_choice, check_count, check_range
+from plfed.utils.checks import check_choice, check_count, check_positive, check_range
 
 _OF_SGD = {"lr", "momentum", "weight_decay"}
 _OF_TASK = {"metric_names", "class_weights", "_multilabel_choice", "positive_class"}
+log = logging.getLogger("plfed")
+
+ClassWeights = str | list[float] | dict[str, float]
 
 
 class SupervisedModel(ClientModule):
@@ -62,7 +64,8 @@ class SupervisedModel(ClientModule):
         self.lr = check_range("lr", lr)
         self.momentum = check_range("momentum", momentum, 0, 1)
         self.weight_decay = check_range("weight_decay", weight_decay)
-        self.metric_names = None if metrics is None else _checked_names(metrics)
+        names = metrics.replace(",", " ").split() if isinstance(metrics, str) else metrics
+        self.metric_names = None if names is None else list(metrics_by_name(names))
         self.task_info: DataInfo | None = None
         self.class_weights = check_class_weights(class_weights)
         self.regression, self.multilabel, self._multilabel_choice = False, bool(multilabel), multilabel
@@ -114,11 +117,10 @@ class SupervisedModel(ClientModule):
         asked = classes or self._multilabel_choice
         if not numbers and not names & FOR_NUMBERS.keys() and (self._reads_label_rows or asked):
             info, self.multilabel = read_labels(info, self._multilabel_choice, classes)
-        if info.num_classes is None:
-            if self.class_weights:
-                raise ValueError("`class_weights` weighs classes, and the targets are numbers. Leave it out.")
-        else:
+        if info.num_classes is not None:
             info = replace(info, num_classes=max(info.num_classes, 0 if self.multilabel else least_classes or 0))
+        elif self.class_weights:
+            raise ValueError("`class_weights` weighs classes, and the targets are numbers. Leave it out.")
         if self.class_weights:
             self._class_weight = weigh_classes(self.class_weights, info, self.multilabel).to(self.device)
         if self.positive_class is not None or not self.multilabel:
@@ -170,11 +172,24 @@ class SupervisedModel(ClientModule):
             try:
                 return twin.configure_optimizers()  # On this model's parameters.
             except AttributeError as error:
-                name = type(self).__name__
-                raise ValueError(
-                    f"The body's optimizer names layers that {name} lacks. Give `lr` to {name}."
-                ) from error
+                own = type(self).__name__
+                raise ValueError(f"The body's optimizer names layers that {own} lacks. Give `lr` to {own}.") from error
         return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=self.momentum, weight_decay=self.weight_decay)
+
+
+class Rescale(nn.Module):
+    """``mean + std * x``: lets the layers before it work near unit scale, whatever the targets' units."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=dtype))
+        self.register_buffer("std", torch.tensor(std, dtype=dtype))
+
+    def forward(self, standardised: Tensor) -> Tensor:
+        return self.mean + self.std * standardised
 
 
 class BuiltModel(SupervisedModel):
@@ -272,6 +287,80 @@ def check_sizes(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(check_count(f"{name}[{position}]", size) for position, size in enumerate(sizes))
 
 
-def _checked_names(metrics: Sequence[str] | str) -> list[str]:
-    """The names in a list, or in text with commas between them."""
-    return list(metrics_by_name(metrics.replace(",", " ").split() if isinstance(metrics, str) else metrics))
+def read_labels(info: DataInfo, multilabel: bool | None, wants_classes: bool) -> tuple[DataInfo, bool]:
+    """``info`` with a class for each column of one-hot or multi-label targets, and whether they are multi-label.
+
+    A single column of 0.0 and 1.0, or targets whose scale the data states, stay numbers unless the model
+    ``wants_classes``.
+    """
+    targets = info.targets
+    if targets is None or len(targets.shape) > 1:
+        return info, bool(multilabel)
+    if multilabel:
+        if targets.indicators is None:
+            raise ValueError("`multilabel` is set, and the targets hold values other than 0 and 1. Leave it out.")
+        return replace(info, num_classes=targets.width), True
+    if targets.width == 1:
+        binary = info.num_classes is None and wants_classes and targets.indicators == "binary"
+        return replace(info, num_classes=2) if binary else info, False
+    if (info.target_mean is not None and not wants_classes) or targets.indicators is None:
+        return info, False
+    several = targets.indicators == "multilabel"
+    if several and multilabel is False:
+        if info.num_classes is not None:
+            raise ValueError("`multilabel` is false, and a target has several labels or none. Leave it out.")
+        return info, False
+    if multilabel is None:
+        reading = f"{targets.width} labels" if several else "one-hot classes"
+        remedy = f"The model's `multilabel={'false' if several else 'true'}` or `metrics=[rmse]` changes that."
+        log.info("The targets are rows of 0 and 1, and are read as %s. %s", reading, remedy)
+    return replace(info, num_classes=targets.width), several
+
+
+def check_class_weights(weights: Any) -> ClassWeights | None:
+    """``balanced``, or positive numbers in a list or by class name."""
+    if weights is None or (isinstance(weights, str) and weights == "balanced"):
+        return weights
+    if isinstance(weights, Mapping):
+        return {str(name): check_positive(f"class_weights[{name!r}]", weight) for name, weight in weights.items()}
+    listed = weights.tolist() if hasattr(weights, "tolist") else weights
+    if not isinstance(listed, list | tuple) or not listed:
+        raise ValueError(f"`class_weights` is {weights!r}. Give `balanced`, a list of weights or a dict by class name.")
+    return [check_positive(f"class_weights[{position}]", weight) for position, weight in enumerate(listed)]
+
+
+def weigh_classes(weights: ClassWeights, info: DataInfo, multilabel: bool) -> Tensor:
+    """A weight for each class, or for the positives of each label. One that is not named, or has no sample, gets 1.
+
+    Balanced, every class has the same total weight, and a label's positives weigh as much as its negatives.
+    """
+    classes = info.num_classes or 0
+    if isinstance(weights, list):
+        if len(weights) != classes:
+            raise ValueError(f"`class_weights` has {len(weights)} values. Give one for each of the {classes} classes.")
+        return torch.tensor(weights, dtype=torch.float64)
+    if isinstance(weights, dict):
+        names = [*(info.class_names or ()), *map(str, range(len(info.class_names or ()), classes))]
+        if unknown := [name for name in weights if name not in names]:
+            raise ValueError(f"`class_weights` names {unknown[0]!r}, which is no class. They begin {names[:10]}.")
+        return torch.tensor([weights.get(name, 1.0) for name in names], dtype=torch.float64)
+    if info.targets is None:
+        raise ValueError("Balanced `class_weights` are counted in the data. Build the model with `data.info`.")
+    if multilabel:
+        negatives, positives = info.targets.label_counts().double()
+        return (negatives / positives).where(negatives * positives > 0, 1)
+    counts = info.targets.class_counts(classes).double()
+    return (counts.sum() / (counts.count_nonzero() * counts)).where(counts > 0, 1)
+
+
+def find_positive(name: str | int | None, info: DataInfo, metrics: Collection[str]) -> int:
+    """The index of the class that F1 and average precision describe, where there are two."""
+    names = info.class_names or ("0", "1")
+    if name is None:
+        if info.num_classes == 2 and names != ("0", "1") and (concerned := [m for m in metrics if m in OF_ONE_CLASS]):
+            message = "The positive class of %s is %r. The model's `positive_class` changes that."
+            log.info(message, " and ".join(concerned), names[-1])
+        return 1
+    if info.num_classes != 2:
+        raise ValueError("`positive_class` chooses one of two classes, and the data does not have two. Leave it out.")
+    return names.index(check_choice("positive_class", str(name), names))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from torch import nn
@@ -40,12 +40,8 @@ class DenseStack:
         if self.dropout:
             blocks[-1].append(nn.Dropout(self.dropout))
         blocks.append([nn.Linear(sizes[-1], outputs)])
-        body, head = blocks[: -self.head_layers], blocks[-self.head_layers :]
-        return _joined(body), _joined(head)
-
-
-def _joined(blocks: list[list[nn.Module]]) -> nn.Sequential:
-    return nn.Sequential(*(layer for block in blocks for layer in block))
+        cut = len(blocks) - self.head_layers
+        return nn.Sequential(*chain(*blocks[:cut])), nn.Sequential(*chain(*blocks[cut:]))
 
 
 def flat_size(info: DataInfo) -> int:

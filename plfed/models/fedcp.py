@@ -24,9 +24,7 @@ class FedCPModel(AroundBody):
     """h_k(r ⊙ z) + h((1 − r) ⊙ z), where a gate gives each feature of z = φ(x) a share r. Both heads start equal."""
 
     body: GatedBody
-
-    def input_signature(self, info: DataInfo) -> Any:
-        return super().input_signature(info), self.require_classes(info)
+    _needs_classes = True
 
     def layers(self, info: DataInfo, outputs: int) -> tuple[nn.Module, nn.Sequential]:
         encoder, width = self.encoder(info)

@@ -29,9 +29,7 @@ class GPFLModel(AroundBody):
     """
 
     body: ConditionedBody
-
-    def input_signature(self, info: DataInfo) -> Any:
-        return super().input_signature(info), self.require_classes(info)
+    _needs_classes = True
 
     def layers(self, info: DataInfo, outputs: int) -> tuple[nn.Module, nn.Sequential]:
         encoder, width = self.encoder(info)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from plfed.client import HOOKS, ClientModule, defines, is_lightning_module, overrides
 from plfed.models.base import SupervisedModel
-from plfed.models.interop.own import adopt_transformers, logits_of
+from plfed.models.interop import adopt_transformers, logits_of
 from plfed.models.surgery import find_module, load_weights, swap_batch_norm
 from plfed.utils.checks import check_count
 from plfed.utils.frozen_base import with_base
@@ -51,6 +51,8 @@ class WrappedModel(SupervisedModel):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load a state dict of the network. A frozen base need not be in it."""
+        if not hasattr(self, "network"):
+            raise ValueError("The network does not exist yet. Give `num_classes`, or call `build(data.info)`.")
         return self.network.load_state_dict(with_base(self, state_dict), *args, **kwargs)
 
 
@@ -107,16 +109,15 @@ class SplitModel(WrappedModel):
     def forward(self, inputs: Any) -> Any:
         """Call the network. Several inputs, as a tuple or a dict, are its arguments if it takes several."""
         if isinstance(inputs, Mapping | tuple) and not _takes_one_argument(self.network.forward):
-            return self._read_output(self.network(**inputs) if isinstance(inputs, Mapping) else self.network(*inputs))
-        return self._read_output(self.network(inputs))
+            output = self.network(**inputs) if isinstance(inputs, Mapping) else self.network(*inputs)
+        else:
+            output = self.network(inputs)
+        return logits_of(output) if self._wraps_transformers else output
 
     @property
     def keeps_lightnings_modes(self) -> bool:
         """Whether frozen layers run in training mode, as a momentum encoder does in Lightning."""
         return self._follows_modes and is_lightning_module(self.network) and not self.freeze_body
-
-    def _read_output(self, output: Any) -> Any:
-        return logits_of(output) if self._wraps_transformers else output
 
     @property
     def hparams(self) -> Any:

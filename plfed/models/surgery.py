@@ -1,17 +1,19 @@
 """Changes to a network that was written elsewhere: finding layers by name, swapping them and loading weights."""
 
+import json
 import math
 import pickle
 from collections.abc import Collection, Mapping
 from copy import copy
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from plfed.models.starting import weight_files
+from plfed.data.io.text import existing_file
 from plfed.training.module.rules import PREFIX
 from plfed.utils.frozen_base import FrozenBase
 from plfed.utils.internals import BatchNorm, child_table, set_child_table
@@ -57,7 +59,7 @@ def load_weights(
     The ``replaceable`` modules keep their own weights where the stored ones do not fit. The file need not hold the
     frozen ``base``.
     """
-    own, files = network.state_dict(), weight_files(path)
+    own, files = network.state_dict(), _weight_files(path)
     stored = {key: t for file in files for key, t in _read_tensors(file).items() if not key.startswith(PREFIX)}
     fitting = {key: tensor for key, tensor in stored.items() if key in own and tensor.shape == own[key].shape}
     # safetensors stores a tied tensor under one of its names only.
@@ -76,6 +78,34 @@ def load_weights(
                 "with the same layers."
             )
     network.load_state_dict(fitting, strict=False)
+
+
+def _weight_files(path: str | Path) -> list[Path]:
+    """The files to read, each on top of the one before.
+
+    An export's folder stands for its shared tensors. A client's file in a compact export needs those too.
+    """
+    path = Path(path).expanduser()
+    folder = path if path.is_dir() else path.parent
+    manifest = _export_manifest(folder)
+    shared = [folder / "shared/global.safetensors"] if manifest.get("shared") else []
+    if not path.is_dir():
+        completed = manifest.get("compact") and path.name in manifest["clients"].values()
+        return [existing_file(file) for file in (*(shared if completed else ()), path)]
+    if not manifest:
+        raise ValueError(f"{path} is a folder, and no export. Give a file of weights, or what `plfed export` wrote.")
+    if not shared:
+        example = next(iter(manifest["clients"].values()), "CLIENT.safetensors")
+        raise ValueError(f"The clients of the export {path} share nothing. Give one's file, such as {path / example}.")
+    return [existing_file(shared[0])]
+
+
+def _export_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return manifest if isinstance(manifest, dict) and isinstance(manifest.get("clients"), dict) else {}
 
 
 def _read_tensors(file: Path) -> Mapping[str, Tensor]:

@@ -1,6 +1,7 @@
-"""torchvision's classification networks, by name."""
+"""torchvision's classification networks by name, and the layers that give a pretrained network its images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -11,13 +12,103 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from plfed.data.info import DataInfo
-from plfed.models.pretrained.pixels import Cast, Pixels, Preprocess
 from plfed.models.split import WrappedModel
 from plfed.models.surgery import load_weights, without
 from plfed.utils.checks import check_count
+from plfed.utils.devices import is_host, upload
+from plfed.utils.internals import assert_later
 
 # GoogLeNet and Inception have side outputs for training, which would need a loss of their own.
 _SIDE_OUTPUTS = ("aux1", "aux2", "AuxLogits")
+
+
+_NOT_PIXELS = (
+    "The model normalises images itself, and these are not in [0, 1]. Give it 8-bit pixels or values in [0, 1]; or set "
+    "`preprocess=False` for images that are prepared already."
+)
+
+
+class Pixels(nn.Module):
+    """Takes a batch of images back to 8-bit colour, and then through the model's own ``preprocess``, if it is given.
+
+    The images are 8-bit, or in [0, 1], or normalised by the data module that :meth:`expect` was told of.
+    """
+
+    def __init__(self, preprocess: Callable[[Tensor], Tensor] | None, channels: int = 3) -> None:
+        super().__init__()
+        self.preprocess, self.channels = preprocess, channels
+        self._normalised: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+
+    def expect(self, info: DataInfo, name: str) -> None:
+        if len(shape := tuple(info.input_shape)) != 3 or shape[0] not in (1, self.channels):
+            raise ValueError(
+                f"{name} takes images of 1 or {self.channels} channels, and the inputs have shape {shape}. Give it a "
+                "source of images, such as ImageFolder."
+            )
+        self._normalised = (info.pixel_mean, info.pixel_std) if info.pixel_mean and info.pixel_std else None
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.preprocess is None:
+            return images.expand(-1, self.channels, -1, -1)
+        return self.preprocess(self._as_bytes(images).expand(-1, self.channels, -1, -1))
+
+    def _as_bytes(self, images: Tensor) -> Tensor:
+        if images.dtype == torch.uint8:
+            return images
+        if self._normalised is not None:
+            mean, std = _by_channel(self._normalised, images)
+            images = images * std + mean
+        elif not torch.compiler.is_exporting():
+            fits = (images.min() >= -1e-3) & (images.max() <= 1 + 1e-3)
+            if not is_host(images.device):
+                assert_later(fits, _NOT_PIXELS)
+            elif not fits:
+                raise ValueError(_NOT_PIXELS)
+        return (images * 255).round().clamp(0, 255).to(torch.uint8)
+
+
+@dataclass
+class Preprocess:
+    """Resizes 8-bit images, and normalises them."""
+
+    resize: Callable[[Tensor], Tensor]
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        images = self.resize(pixels) / 255
+        mean, std = _by_channel((self.mean, self.std), images)
+        return (images - mean) / std
+
+
+class Cast(nn.Module):
+    """Brings images to the type of the network's first layer."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        vars(self)["network"] = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.to(next(vars(self)["network"].parameters()).dtype)
+
+
+def _by_channel(rows: Sequence[Sequence[float]], like: Tensor) -> list[Tensor]:
+    return [upload(torch.tensor(row, dtype=like.dtype), like.device).view(-1, 1, 1) for row in rows]
+
+
+class _AsRGB(nn.Module):
+    steps: Any
+
+    def __init__(self, size: int | None) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.steps is not None:
+            return self.steps(images)
+        if self.size is not None and images.shape[-2:] != (self.size, self.size):
+            images = F.interpolate(images, self.size, mode="bilinear", antialias=self.size < images.shape[-1])
+        return images.expand(-1, 3, -1, -1)
 
 
 class TorchvisionModel(WrappedModel):
@@ -33,7 +124,7 @@ class TorchvisionModel(WrappedModel):
         preprocess: Whether weights that torchvision names get images resized and normalised as in their training.
     """
 
-    _entry: "_AsRGB"
+    _entry: _AsRGB
 
     def __init__(
         self,
@@ -118,11 +209,9 @@ class TorchvisionModel(WrappedModel):
             self._entry.steps = None
             return
         own, side = models.get_model_weights(self.name)[self._download].transforms(), self.image_size
-        steps = [
-            v2.Resize((side, side) if side else own.resize_size, own.interpolation),
-            v2.CenterCrop(side or own.crop_size),
-        ]
-        self._entry.steps = nn.Sequential(Pixels(Preprocess(v2.Compose(steps), own.mean, own.std)), Cast(self.network))
+        resize = v2.Resize((side, side) if side else own.resize_size, own.interpolation)
+        preprocess = Preprocess(v2.Compose([resize, v2.CenterCrop(side or own.crop_size)]), own.mean, own.std)
+        self._entry.steps = nn.Sequential(Pixels(preprocess), Cast(self.network))
 
     def _new_network(self) -> nn.Module:
         from torchvision import models
@@ -134,23 +223,3 @@ class TorchvisionModel(WrappedModel):
             for name in _SIDE_OUTPUTS:
                 setattr(network, name, None)
         return network
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._outputs:
-            raise ValueError("The network does not exist yet. Give `num_classes`, or call `build(data.info)`.")
-        return super().load_state_dict(state_dict, *args, **kwargs)
-
-
-class _AsRGB(nn.Module):
-    steps: Any
-
-    def __init__(self, size: int | None) -> None:
-        super().__init__()
-        self.size = size
-
-    def forward(self, images: Tensor) -> Tensor:
-        if self.steps is not None:
-            return self.steps(images)
-        if self.size is not None and images.shape[-2:] != (self.size, self.size):
-            images = F.interpolate(images, self.size, mode="bilinear", antialias=self.size < images.shape[-1])
-        return images.expand(-1, 3, -1, -1)

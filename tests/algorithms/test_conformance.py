@@ -10,7 +10,7 @@ from plfed.algorithms import Algorithm, Averaging, ClientCallback, Work
 from plfed.models.fedcp import FedCPModel
 from plfed.models.fenda import FENDAModel
 from plfed.models.gpfl import GPFLModel
-from plfed.models.paired import FedKDModel, FedMRLModel, PairedModel
+from plfed.models.group import FedKDModel, FedMRLModel, PairedModel
 from plfed.testing import Conformance, check_algorithm, check_ranks
 from plfed.testing.conformance import SIZES, Classifier, federation
 from tests.algorithms.catalogue import ALGORITHMS

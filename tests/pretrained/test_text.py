@@ -106,7 +106,7 @@ def test_the_training_loss_is_transformers_own(saved):
 
 @pytest.mark.parametrize("eval_batch_size", [2, 128])
 def test_perplexity_is_weighted_by_tokens(saved, eval_batch_size, monkeypatch):
-    monkeypatch.setattr("plfed.models.interop.language.SCORED_AT_ONCE", 16)
+    monkeypatch.setattr("plfed.models.interop.SCORED_AT_ONCE", 16)
     name, data = saved("gpt2"), clients(labelled=False, eval_batch_size=eval_batch_size)
     scores = fit(TransformersModel(name, lora_rank=2), data, FedPer(), 0).test(verbose=False)
     base, tokenizer = hf.AutoModelForCausalLM.from_pretrained(name), hf.AutoTokenizer.from_pretrained(name)

@@ -1,22 +1,24 @@
-"""What the pretrained models share: adapters, the choice of what is personal, the frozen base and AdamW."""
+"""What the pretrained models share: loading, adapters, the choice of what is personal, the frozen base and AdamW."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from plfed.data.info import DataInfo
-from plfed.models.interop.lora import PERSONAL, PREFIX, Lora, factors, find_base, train_in_float32
-from plfed.models.pretrained.loading import resolve_name
+from plfed.models.interop import PERSONAL, PREFIX, Lora, factors, find_base, train_in_float32
 from plfed.models.split import WrappedModel
 from plfed.models.surgery import load_weights
 from plfed.utils.checks import check_choice, check_count, check_positive, check_range, import_extra
 
 Personal = Literal["head", "lora_b", "adapter"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 class PretrainedModel(WrappedModel):
@@ -70,10 +72,8 @@ class PretrainedModel(WrappedModel):
         self._frozen = lora_rank is not None or bool(kwargs.get("freeze_body"))
         lr = lr if lr is not None else 1e-3 if self._frozen else 5e-5
         super().__init__(lr=lr, momentum=momentum, weight_decay=weight_decay, **kwargs)
-        self.name, self.personal = (
-            resolve_name(name),
-            personal and check_choice("personal", personal, get_args(Personal)),
-        )
+        self.name = resolve_name(name)
+        self.personal = personal and check_choice("personal", personal, get_args(Personal))
         self.activation_checkpointing, self.preprocess = activation_checkpointing, preprocess
         self._base_dtype = check_choice("dtype", dtype, get_args(Dtype)) if self._frozen else "float32"
         self._lora: Lora | None = None
@@ -146,9 +146,8 @@ class PretrainedModel(WrappedModel):
         for name in head:
             train_in_float32(network.get_submodule(name).requires_grad_(True))
         self.head_names = (*head, *self._personal_layers(network, bool(head)))
-        self.frozen_base = (
-            find_base(network, self.name, head, self._lora is not None, self.revision) if self._frozen else None
-        )
+        adapted = self._lora is not None
+        self.frozen_base = find_base(network, self.name, head, adapted, self.revision) if self._frozen else None
         if self.weights is not None:
             load_weights(network, self.weights, replaceable=head, base=self.frozen_base)
         self._outputs = outputs
@@ -165,8 +164,46 @@ class PretrainedModel(WrappedModel):
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return torch.optim.AdamW(trained, self.lr, (self.momentum, 0.999), weight_decay=self.weight_decay)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Load a client's tensors. The frozen base need not be among them."""
-        if self._outputs is None:
-            raise ValueError("The network does not exist yet. Give `num_classes`, or call `build(data.info)`.")
-        return super().load_state_dict(state_dict, *args, **kwargs)
+
+def resolve_name(name: str | Path) -> str:
+    """A folder's absolute path, or else the name as it is."""
+    path = Path(name).expanduser()
+    if str(name).strip() and path.is_dir():
+        if not (path / "config.json").is_file():
+            raise FileNotFoundError(f"{path} has no config.json. Give the folder in which a whole model was saved.")
+        return str(path.resolve())
+    if not str(name).strip() or path.exists() or path.is_absolute() or str(name).startswith("."):
+        raise FileNotFoundError(f"`name` is {str(name)!r}. Give a model's folder, or its name on the Hugging Face Hub.")
+    return str(name)
+
+
+def check_available(name: str, revision: str | None = None) -> None:
+    """Ask the Hub once for a model that has not been downloaded. Its own client would retry for half a minute."""
+    import huggingface_hub as hub
+
+    with explained(name):
+        if Path(name).is_dir() or any(hub.try_to_load_from_cache(name, file, revision=revision) for file in _FILES):
+            return
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision))
+        except Exception as error:  # Those of the client's HTTP library have no standard base class.
+            raise OSError(str(error) or type(error).__name__) from error
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn a library's failure to load the model ``name`` into one line that names the fix."""
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")[:300]
+        if "trust_remote_code" in str(error):
+            reason, fix = "it comes with code of its own", "Read that code, and then set `trust_remote_code` to run it"
+        elif Path(name).is_dir():
+            fix = "Check that the folder holds the whole model, or save it again"
+        else:
+            fix = (
+                "Check the name on huggingface.co, and log in if the model is gated. Without a network, give a folder "
+                "that holds the model"
+            )
+        raise ValueError(f"Cannot load the model {name}: {reason}. {fix}.") from error

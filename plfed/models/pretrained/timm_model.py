@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from plfed.data.info import DataInfo
-from plfed.models.pretrained.base import PretrainedModel
-from plfed.models.pretrained.loading import check_available, explained
-from plfed.models.pretrained.pixels import Cast, Pixels, Preprocess
+from plfed.models.pretrained.base import PretrainedModel, check_available, explained
 from plfed.models.surgery import without
+from plfed.models.vision import Cast, Pixels, Preprocess
 from plfed.utils.checks import check_count, import_extra
 
 
@@ -35,11 +34,7 @@ class TimmModel(PretrainedModel):
         if len(info.input_shape) != 3:
             Pixels(None).expect(info, self.name)
         super().build(info)
-        self._pixels.expect(info, self.name)
-
-    @property
-    def _pixels(self) -> Pixels:
-        return self.body.get_submodule("0")  # type: ignore[return-value]
+        self.body[0].expect(info, self.name)  # type: ignore[index]
 
     def _load(self, outputs: int) -> tuple[nn.Module, list[str]]:
         timm = import_extra("timm", self.extra)
@@ -58,11 +53,10 @@ class TimmModel(PretrainedModel):
         timm, inner = import_extra("timm", self.extra), getattr(network, "get_base_model", lambda: network)()
         settings = timm.data.resolve_data_config({"img_size": self.image_size}, model=inner)
         resize = _as_with_pillow(timm.data.create_transform(**settings, normalize=False))
-        pixels = Pixels(Preprocess(resize, settings["mean"], settings["std"]) if self.preprocess else None)
-        pixels.channels = settings["input_size"][0]
+        preprocess = Preprocess(resize, settings["mean"], settings["std"]) if self.preprocess else None
         vars(self)["network"] = network  # Its layers are registered below, through the body and the head.
         vars(self).pop("parts", None)
-        entry = nn.Sequential(pixels, Cast(network))
+        entry = nn.Sequential(Pixels(preprocess, settings["input_size"][0]), Cast(network))
         if self._ends_in_head(network, entry, settings["input_size"]):
             # As a true `head(body(x))`, a frozen body's features can be computed once and kept.
             self.body = entry.append(without(network, self.head_names[0]))

@@ -1,5 +1,6 @@
-"""Hugging Face Transformers' text and image models, by name."""
+"""Hugging Face Transformers' text and image models, by name, and the tokens that they read."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -9,21 +10,99 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from plfed.client import Metrics
 from plfed.data.info import DataInfo
-from plfed.models.interop.language import next_token_loss, score_tokens, token_metrics
-from plfed.models.interop.lora import is_within
-from plfed.models.interop.own import logits_of
-from plfed.models.pretrained.base import PretrainedModel
-from plfed.models.pretrained.loading import check_available, explained
-from plfed.models.pretrained.pixels import Pixels
-from plfed.models.pretrained.tokens import Tokens, is_texts
+from plfed.metrics import IGNORED_LABEL
+from plfed.models.interop import is_within, logits_of, next_token_loss, score_tokens, token_metrics
+from plfed.models.pretrained.base import PretrainedModel, check_available, explained
+from plfed.models.vision import Pixels
 from plfed.utils.checks import check_choice, check_count, import_extra
 from plfed.utils.devices import upload
 
 Task = Literal["auto", "classification", "regression", "causal_lm"]
 NO_LIMIT = 10**9
+
+
+def is_texts(value: Any) -> bool:
+    """Whether ``value`` is a batch of strings."""
+    return isinstance(value, tuple | list) and bool(value) and isinstance(value[0], str)
+
+
+class Tokens:
+    """A tokenizer that cuts texts at ``max_length`` and says so. It pads a classifier's on ``side``."""
+
+    def __init__(self, tokenizer: Any, max_length: int, side: str = "right") -> None:
+        self.tokenizer, self.max_length, self._side, self._warned = tokenizer, max_length, side, False
+
+    def encode(self, texts: Sequence[str], others: Sequence[str] | None = None) -> dict[str, Tensor]:
+        """The inputs of a classifier, for texts or pairs of them."""
+        columns = [list(column) for column in (texts, others) if column is not None]
+        encoded = self.tokenizer(*columns, verbose=False)
+        if max(map(len, encoded["input_ids"])) > self.max_length:
+            self._report_cut()
+            encoded = self.tokenizer(*columns, truncation=True, max_length=self.max_length)
+        if empty := [text for text, ids in zip(texts, encoded["input_ids"], strict=True) if not ids]:
+            raise ValueError(f"The text {empty[0]!r} has no tokens, so there is nothing to classify. Leave it out.")
+        inputs = {name: _padded(rows, 0, self._side) for name, rows in encoded.items()}
+        return inputs | self._masked(encoded["input_ids"], self._side)
+
+    def to_learn(self, prompts: Sequence[str], texts: Sequence[str]) -> tuple[dict[str, Tensor], Tensor]:
+        """The inputs and labels of a language model that writes each text after its prompt, which is not learnt.
+
+        A response to a prompt ends in the end token. Where the two are too long, the prompt loses its start, but keeps
+        half the room; then the text loses its end.
+        """
+        rows, labels, end = [], [], self.tokenizer.eos_token_id
+        for prompt, before, ids in zip(prompts, self._prompts(prompts), self._ids(texts), strict=True):
+            ids += [end] if prompt and end is not None else []
+            before = self._last(before, max(self.max_length - len(ids), self.max_length // 2))
+            if len(before) + len(ids) > self.max_length:
+                self._report_cut()
+                ids = ids[: self.max_length - len(before)]
+            rows.append(before + ids or [self.tokenizer.pad_token_id])
+            labels.append([IGNORED_LABEL] * len(before) + ids or [IGNORED_LABEL])
+        return self._masked(rows), _padded(labels, IGNORED_LABEL)
+
+    def to_continue(self, prompts: Sequence[str], room: int) -> dict[str, Tensor]:
+        """Prompts of at most ``room`` tokens, padded on the left so that the next token follows each."""
+        if not all(rows := [self._last(ids, room) for ids in self._prompts(prompts)]):
+            raise ValueError("A prompt is empty. Give each some text to continue.")
+        return self._masked(rows, "left")
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _prompts(self, prompts: Sequence[str]) -> list[list[int]]:
+        return [self._start + ids for ids in self._ids(prompts)]
+
+    @cached_property
+    def _start(self) -> list[int]:
+        """The token that the tokenizer puts before every text, if it puts one."""
+        first = self.tokenizer("a")["input_ids"][:1]
+        return first if first == [self.tokenizer.bos_token_id] else []
+
+    def _last(self, ids: list[int], count: int) -> list[int]:
+        if len(ids) <= count:
+            return ids
+        self._report_cut()
+        return self._start + ids[len(ids) - count + len(self._start) :]
+
+    def _masked(self, rows: list[list[int]], side: str = "right") -> dict[str, Tensor]:
+        """The mask follows the lengths, not the ids, as the end token may double as padding."""
+        mask = _padded([[1] * len(row) for row in rows], 0, side)
+        return {"input_ids": _padded(rows, self.tokenizer.pad_token_id, side), "attention_mask": mask}
+
+    def _report_cut(self) -> None:
+        if not self._warned:
+            self._warned = True
+            message = f"Texts of more than {self.max_length} tokens are cut. The model's `max_length` sets this."
+            warnings.warn(message, stacklevel=1)
+
+
+def _padded(rows: list[list[int]], value: int, side: str = "right") -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], True, value, side)
 
 
 class TransformersModel(PretrainedModel):
@@ -138,7 +217,8 @@ class TransformersModel(PretrainedModel):
         network, report = self._fetch(
             kind, dtype=self._base_dtype, ignore_mismatched_sizes=True, output_loading_info=True, **resized
         )
-        head = task_head(network) if outputs else []
+        added = [(name, own) for name, own in network.named_children() if outputs and own is not network.base_model]
+        head = [name for name, layer in added if list(layer.parameters())]
         fresh = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         head += {key.partition(".pooler.")[0] + ".pooler" for key in fresh if ".pooler." in key}
         if lacking := sorted(key for key in fresh if not is_within(key, head)):
@@ -147,9 +227,8 @@ class TransformersModel(PretrainedModel):
                 "would be random. Choose a model that suits the task."
             )
         if not outputs:  # The checkpoint's penalties, beams and the like would change which tokens are predicted.
-            network.generation_config = self._library.GenerationConfig(
-                eos_token_id=network.generation_config.eos_token_id
-            )
+            end = network.generation_config.eos_token_id
+            network.generation_config = self._library.GenerationConfig(eos_token_id=end)
         if hasattr(network.config, "use_cache"):
             network.config.use_cache = False
         if self.activation_checkpointing:
@@ -184,9 +263,8 @@ class TransformersModel(PretrainedModel):
         """Take a batch apart, and tokenize its strings."""
         inputs, target = ([""] * len(batch), batch) if is_texts(batch) else super().split_batch(batch)
         if self.writes_text and is_texts(inputs):
-            inputs, target = self._tokens.to_learn(
-                *((inputs, target) if is_texts(target) else ([""] * len(inputs), inputs))
-            )
+            prompts, texts = (inputs, target) if is_texts(target) else ([""] * len(inputs), inputs)
+            inputs, target = self._tokens.to_learn(prompts, texts)
             return self._on_device(inputs), upload(target, self.device)
         return inputs if self._outputs is None else self._encoded(inputs), target
 
@@ -236,17 +314,13 @@ class TransformersModel(PretrainedModel):
         return self(batch) if is_texts(batch) else super().predict_step(batch, batch_idx)
 
     def _continued(self, prompts: Any) -> Tensor:
-        if (room := min(self._tokens.max_length, self._limit - self.max_new_tokens)) < 1:
-            raise ValueError(f"`max_new_tokens` is {self.max_new_tokens}. Give fewer than {self._limit}.")
+        length = self.max_new_tokens
+        if (room := min(self._tokens.max_length, self._limit - length)) < 1:
+            raise ValueError(f"`max_new_tokens` is {length}. Give fewer than {self._limit}.")
         inputs, padding = self._on_device(self._tokens.to_continue(prompts, room)), self.tokenizer.pad_token_id
-        options = {
-            "max_new_tokens": self.max_new_tokens,
-            "do_sample": False,
-            "pad_token_id": padding,
-            "use_cache": True,
-        }
+        options = {"max_new_tokens": length, "do_sample": False, "pad_token_id": padding, "use_cache": True}
         new = self.network.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :]  # type: ignore[operator]
-        return F.pad(new, (0, self.max_new_tokens - new.shape[1]), value=padding)
+        return F.pad(new, (0, length - new.shape[1]), value=padding)
 
     def decode(self, ids: Tensor) -> Sequence[str]:
         """The texts that a language model predicted."""
@@ -256,12 +330,6 @@ class TransformersModel(PretrainedModel):
         if self.task == "causal_lm":
             self._resize(0)
         return super().load_state_dict(state_dict, *args, **kwargs)
-
-
-def task_head(network: Any) -> list[str]:
-    """The layers with weights that a Transformers classifier adds to its backbone."""
-    children = network.named_children()
-    return [name for name, child in children if child is not network.base_model and list(child.parameters())]
 
 
 def _pixel_values(processor: Any, pixels: Tensor) -> Tensor:

@@ -1,1 +1,0 @@
-"""What a network from Transformers or PEFT needs of whichever client module wraps it."""
