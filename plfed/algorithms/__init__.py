@@ -9,14 +9,9 @@ from plfed.algorithms.api import (
     ClientCallback,
     Cohort,
     Configured,
-    Evaluation,
     LoraLayer,
-    ModelPass,
-    Objective,
     Part,
     PartLike,
-    PredictionRule,
-    RuledWeights,
     Server,
     State,
     Task,
@@ -24,7 +19,6 @@ from plfed.algorithms.api import (
     Weights,
     Work,
     average,
-    load_client_state,
     lora_layers,
 )
 from plfed.algorithms.averaging import (
@@ -75,6 +69,7 @@ from plfed.algorithms.linear_fedrep import LinearFedRep
 from plfed.algorithms.local import Local, LocalClient
 from plfed.algorithms.moon import MOON
 from plfed.algorithms.mrmtl import MRMTL
+from plfed.algorithms.outputs import Evaluation, ModelPass, Objective, PredictionRule, RuledWeights, load_client_state
 from plfed.algorithms.paired import FedKD, FedMRL
 from plfed.algorithms.per_fedavg import PerFedAvg
 from plfed.algorithms.pfedhn import PFedHN

@@ -9,24 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from plfed.algorithms.api import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Batch,
-    ClientCallback,
-    Cohort,
-    ModelPass,
-    Objective,
-    PredictionRule,
-    RuledWeights,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.averaging import FedAvgClient
 from plfed.algorithms.ifca import starting_models
+from plfed.algorithms.outputs import ModelPass, Objective, PredictionRule, RuledWeights
 from plfed.utils.checks import check_choice, check_count
 
 
@@ -45,7 +31,7 @@ class Mixture(PredictionRule):
         return (torch.stack(logits, 2).log_softmax(1) + self.shares.log()).logsumexp(2)
 
 
-class FedEMClient(ClientCallback):
+class FedEMClient(FedAvgClient):
     needs = ("classes",)
 
     def __init__(self, work: Work, keys: tuple[str, ...]) -> None:

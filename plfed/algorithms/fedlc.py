@@ -1,7 +1,8 @@
 """FedLC: FedAvg with a margin for the classes that a client has few of."""
 
-from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, Objective, State, Work
+from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, State, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
+from plfed.algorithms.outputs import Objective
 from plfed.algorithms.reducers import Reducer
 from plfed.utils.checks import check_range
 

@@ -7,23 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.algorithms.api import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Cohort,
-    Evaluation,
-    ModelPass,
-    Objective,
-    PredictionRule,
-    RuledWeights,
-    Server,
-    State,
-    Uploads,
-    Weights,
-    Work,
-)
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.local import LocalClient
+from plfed.algorithms.outputs import Evaluation, ModelPass, Objective, PredictionRule, RuledWeights
 from plfed.utils.checks import check_choice, check_count, check_positive, check_range
 
 

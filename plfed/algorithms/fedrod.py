@@ -4,19 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from plfed.algorithms.api import (
-    Algorithm,
-    Amount,
-    Cohort,
-    ModelPass,
-    Objective,
-    PredictionRule,
-    RuledWeights,
-    State,
-    Weights,
-    Work,
-)
+from plfed.algorithms.api import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, FedAvgClient, ServerOptimizer
+from plfed.algorithms.outputs import ModelPass, Objective, PredictionRule, RuledWeights
 from plfed.algorithms.reducers import Reducer
 
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plfed.algorithms.api import Algorithm, Amount, Cohort, Evaluation, Objective, Server, State, Weights, Work
+from plfed.algorithms.api import Algorithm, Amount, Cohort, Server, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer, shared_part
 from plfed.algorithms.local import LocalClient
+from plfed.algorithms.outputs import Evaluation, Objective
 from plfed.algorithms.reducers import Mean, Reducer
 from plfed.utils.checks import check_range
 

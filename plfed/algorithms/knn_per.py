@@ -5,19 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from plfed.algorithms.api import (
-    Algorithm,
-    Amount,
-    Cohort,
-    Evaluation,
-    ModelPass,
-    PredictionRule,
-    RuledWeights,
-    State,
-    Weights,
-    Work,
-)
+from plfed.algorithms.api import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, FedAvgClient, ServerOptimizer
+from plfed.algorithms.outputs import Evaluation, ModelPass, PredictionRule, RuledWeights
 from plfed.algorithms.reducers import Reducer
 from plfed.utils.checks import check_count, check_positive, check_range
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from plfed.algorithms.api import Algorithm, Amount, Batch, Cohort, Evaluation, Objective, State, Weights, Work
+from plfed.algorithms.api import Algorithm, Amount, Batch, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, FedAvgClient, ServerOptimizer
+from plfed.algorithms.outputs import Evaluation, Objective
 from plfed.algorithms.reducers import Reducer
 from plfed.utils.checks import check_positive, check_range
 
