@@ -13,6 +13,8 @@ from plfed.utils.checks import check_choice, check_count, check_range
 if TYPE_CHECKING:
     from plfed.trainer import FederatedTrainer
 
+Mode = Literal["min", "max"] | None
+
 
 class Callback:
     """Watches a run, on every rank. To end it, set ``trainer.should_stop`` on any of them."""
@@ -44,7 +46,7 @@ class Callback:
 
 
 class _Monitor(Callback):
-    def __init__(self, monitor: str | None, mode: str | None, min_delta: float = 0.0) -> None:
+    def __init__(self, monitor: str | None, mode: Mode, min_delta: float = 0.0) -> None:
         if monitor is not None and monitor.startswith(("test/", "test_")):
             raise ValueError(f"Nothing may be selected on test data, as {monitor!r} would be. Monitor a `val/` score.")
         self.monitor, self.mode = monitor, check_choice("mode", mode, (None, "min", "max"))
@@ -103,11 +105,7 @@ class EarlyStopping(_Monitor):
     """
 
     def __init__(
-        self,
-        monitor: str | None = None,
-        patience: int = 3,
-        min_delta: float = 0.0,
-        mode: Literal["min", "max"] | None = None,
+        self, monitor: str | None = None, patience: int = 3, min_delta: float = 0.0, mode: Mode = None
     ) -> None:
         super().__init__(monitor, mode, min_delta)
         self.patience = check_count("patience", patience, 0)
@@ -125,7 +123,7 @@ class ModelCheckpoint(_Monitor):
         mode: Whether ``min`` or ``max`` is better. A standard score, or a metric that declares it, needs none.
     """
 
-    def __init__(self, monitor: str | None = None, mode: Literal["min", "max"] | None = None) -> None:
+    def __init__(self, monitor: str | None = None, mode: Mode = None) -> None:
         super().__init__(monitor, mode)
 
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:

@@ -48,7 +48,7 @@ def console() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except Exception as error:
-        from plfed.cli.errors import one_line
+        from plfed.cli.parser import one_line
 
         if os.environ.get("PLFED_DEBUG") or (message := one_line(error)) is None:
             raise

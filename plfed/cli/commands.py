@@ -13,6 +13,7 @@ from typing import Any, Literal
 from lightning.pytorch.cli import LightningCLI
 
 from plfed import __version__
+from plfed.callbacks.base import Mode
 from plfed.callbacks.progress import print_scores
 from plfed.cli.adapting import Adaptation, reopen
 from plfed.cli.configs import options_of
@@ -53,14 +54,9 @@ class FederatedCLI(LightningCLI):
         self.scores: dict[str, float] = {}
         self.failed = False
         self._command = choose_command(args)  # Only its parser is built, as each takes a while.
-        super().__init__(
-            save_config_callback=None,
-            parser_class=Parser,
-            args=run_in_study(args[1:]) if self._command == "export" else args[1:],
-            run=False,  # Lightning's subcommands are methods of its Trainer.
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-        )
+        args = run_in_study(args[1:]) if self._command == "export" else args[1:]
+        # Without `run`, as Lightning's subcommands are methods of its Trainer.
+        super().__init__(parser_class=Parser, args=args, run=False, load_from_checkpoint_support=False)
         self.subcommand = self._command
         getattr(self, self._command)(**{name: self.config[name] for name in self._own_options})
 
@@ -151,7 +147,7 @@ class FederatedCLI(LightningCLI):
         vary: dict | None = None,
         baseline: str | None = None,
         target: float | None = None,
-        mode: Literal["min", "max"] | None = None,
+        mode: Mode = None,
         dry_run: bool = False,
     ) -> None:
         """Run algorithms over seeds and settings, and tabulate them. Repeat the command to continue.
@@ -176,7 +172,8 @@ class FederatedCLI(LightningCLI):
             mode: Whether min or max is better, for a first metric whose direction plfed does not know.
             dry_run: Only check the study, and say how many runs it has.
         """
-        from plfed.cli.comparing import Configs, compare
+        from plfed.cli.comparing import Configs, complete_study
+        from plfed.study.conducting import open_study, own_share, ranks_for
         from plfed.study.criteria import listed_metrics
         from plfed.study.folder import Design
         from plfed.study.planning import Scope, plan
@@ -186,8 +183,12 @@ class FederatedCLI(LightningCLI):
         with self._trust.guard(self._trust.distrusts_config):
             planned = plan(source := Configs(self.settings, algorithms, self._args), scope, self.trainer.seed)
         folder = output or self.trainer.run_dir
+        if (share := own_share(shard)) != slice(None) and folder is None:
+            raise ValueError("The jobs that share a study need one folder. Set `--output`.")
         with self._trust.guard(folder is not None and any(folder.glob("*")), [config for _, config in planned]):
-            self.failed = compare(planned, source, design, self.trainer, folder, jobs, shard, dry_run)
+            ranks = ranks_for(planned, self.trainer, jobs)
+            folder, planned = open_study(folder, planned, source, design, ranks, dry_run)
+            self.failed = not dry_run and complete_study(folder, planned, source, design, ranks, jobs, share)
 
     def report(
         self,
@@ -196,7 +197,7 @@ class FederatedCLI(LightningCLI):
         metric: str | None = None,
         baseline: str | None = None,
         target: float | None = None,
-        mode: Literal["min", "max"] | None = None,
+        mode: Mode = None,
     ) -> None:
         """Write an HTML page and figures for a run or a study.
 

@@ -13,13 +13,13 @@ import yaml
 
 from plfed.cli.configs import is_config_file, load_config, options_of
 from plfed.cli.settings import Parts, Settings
-from plfed.study.conducting import open_study, own_share, ranks_for, run_trials, tabulate
+from plfed.cluster.ranks import Ranks
+from plfed.study.conducting import run_trials, tabulate
 from plfed.study.configs import Config, arguments_of, class_of, label_of, stated_options
 from plfed.study.folder import Design, Planned
 from plfed.study.own_code import digest_of_own_code
 from plfed.study.planning import WHOLE_KEYS
 from plfed.study.report import write_page
-from plfed.trainer import FederatedTrainer
 from plfed.utils.configured import defaults_of
 
 log = logging.getLogger("plfed")
@@ -57,7 +57,10 @@ class Configs:
                 raise ValueError(f"`algorithms` has {name} twice. Remove one, or give each a `name`.")
             self._read[name] = entry
         self.entries = {name: entry.settings.config for name, entry in self._read.items()}
-        self.fixed = {name: stated_options(own.stated) - _required(own.settings) for name, own in self._read.items()}
+        self.fixed = {name: stated_options(entry.stated) for name, entry in self._read.items()}
+        for name, config in self.entries.items():  # What has no default must be stated even if it is to be tuned.
+            required = arguments_of(config, "algorithm").keys() - _defaults(config, "algorithm").keys()
+            self.fixed[name] -= {f"algorithm.{argument}" for argument in required}
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Another process only instantiates, which takes a config alone.
@@ -69,7 +72,8 @@ class Configs:
             algorithm, settings = settings.options.algorithm, settings.changed([args.pop(key)])
             settings.options.algorithm = algorithm
             settings = settings.updated(stated) if stated else settings
-        if "data.partition.alpha" in args and _has_default_partition(settings.config):
+        default = _defaults(settings.config, "data").get("partition") if "data.partition.alpha" in args else None
+        if default is not None and class_of(settings.arguments("data"), "partition") == type(default).__name__:
             args = {"": "--data.partition=Dirichlet"} | args  # No other has an alpha.
         settings = settings.changed(list(args.values())) if args else settings
         *parts, trainer = settings.instantiate()  # For the constructors to check it.
@@ -127,34 +131,14 @@ def _inline(value: Any) -> str:
     return text.removesuffix("...\n").strip()
 
 
-def _has_default_partition(config: Config) -> bool:
-    default = defaults_of(resolve_name(config["data"]["class_path"])).get("partition")
-    return default is not None and class_of(arguments_of(config, "data"), "partition") == type(default).__name__
+def _defaults(config: Config, group: str) -> dict[str, Any]:
+    return defaults_of(resolve_name(config[group]["class_path"]))
 
 
-def _required(settings: Settings) -> set[str]:
-    """The algorithm's arguments that have no default. An entry must give them even if they are to be tuned."""
-    defaults = defaults_of(resolve_name(settings.config["algorithm"]["class_path"]))
-    return {f"algorithm.{name}" for name in settings.arguments("algorithm") if name not in defaults}
-
-
-def compare(
-    planned: Planned,
-    source: Configs,
-    design: Design,
-    trainer: FederatedTrainer,
-    output: Path | None,
-    jobs: int,
-    shard: str | None,
-    dry_run: bool,
+def complete_study(
+    folder: Path, planned: Planned, source: Configs, design: Design, ranks: Ranks, jobs: int, share: slice
 ) -> bool:
-    """Returns whether the table lacks a run that failed."""
-    if (share := own_share(shard)) != slice(None) and output is None:
-        raise ValueError("The jobs that share a study need one folder. Set `--output`.")
-    ranks = ranks_for(planned, trainer, jobs)
-    folder, planned = open_study(output, planned, source, design, ranks, dry_run)
-    if dry_run:
-        return False
+    """Train what is missing and show the table. Returns whether that lacks a run that failed."""
     run_trials(folder, planned, source, design, ranks, jobs, share)
     return ranks.on_first(lambda: _show(folder))
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
 from types import MethodType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 from jsonargparse import Namespace
@@ -16,6 +16,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 import plfed.models  # noqa: F401  Importing a class is what lets its short name be used.
 from plfed.algorithms import Algorithm
+from plfed.callbacks.base import Mode
 from plfed.cli.parser import CLASS_GROUPS, Parser, quietly
 from plfed.client import AnyLightningModule, ClientModule
 from plfed.data import FederatedDataModule
@@ -45,13 +46,7 @@ class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
         mode: Whether ``min`` or ``max`` is better. A standard score, such as a loss or an accuracy, needs none.
     """
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        monitor: str = "train/loss",
-        mode: Literal["min", "max"] | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, monitor: str = "train/loss", mode: Mode = None, **kwargs: Any) -> None:
         if (higher := higher_is_better(monitor) if mode is None else mode == "max") is None:
             raise ValueError(unknown_direction(monitor))
         super().__init__(optimizer, mode=mode or ("max" if higher else "min"), **kwargs)

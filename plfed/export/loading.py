@@ -25,12 +25,13 @@ from plfed.data.readers import read_new_input, transform_of
 from plfed.data.words import Tokenizer
 from plfed.export.models import FORMAT_VERSION, MANIFEST, PREPROCESSING, SHARED
 from plfed.export.modules import info_of, layers_digest, make_module, with_attributes
-from plfed.export.predictions import Describer, Row, check_clients, check_output, predicted_rows, write_rows
+from plfed.export.predictions import Describer, Row, check_output, predicted_rows, write_rows
 from plfed.export.trust import ASK
 from plfed.metrics.outputs import OutputFormat
 from plfed.models.group import FedKDModel, FedMRLModel, PairedModel
 from plfed.models.split import as_client_module
 from plfed.runs.migration import migrate_export
+from plfed.scoring.client_models import check_clients
 from plfed.training.loader import map_inputs
 from plfed.training.module.binding import lent
 from plfed.training.module.rules import PREFIX, load_client_state
@@ -225,11 +226,8 @@ def _read_export(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         hint = f"Did you mean {inner.parent}?" if inner else "Give a folder that `plfed export` wrote."
         raise FileNotFoundError(f"{folder} is no export: it has no {MANIFEST}. {hint}")
     manifest = _read(folder / MANIFEST, "format_version", "clients", "model", "shared", "round")
-    if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(
-            f"{folder} has format version {manifest['format_version']}, and this plfed reads up to {FORMAT_VERSION}. "
-            "Upgrade plfed."
-        )
+    if (version := manifest["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"{folder} has format version {version}, which this release does not read. Upgrade plfed.")
     if manifest.get("format", "safetensors") != "safetensors":
         raise ValueError(f"{folder} holds {manifest['format']} files, for other programs. Export without `format`.")
     return migrate_export(manifest, _read(folder / PREPROCESSING))

@@ -1,6 +1,5 @@
 """Predictions as rows that a person reads, with the original label names, and as CSV."""
 
-import difflib
 import io
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +21,7 @@ from plfed.data.splits import group_rows
 from plfed.export.modules import known_info, output_format
 from plfed.metrics.outputs import OutputFormat, Task
 from plfed.runs.csv_files import columns_of, csv_text, read_csv
-from plfed.scoring.client_models import ClientModels
+from plfed.scoring.client_models import ClientModels, check_clients
 from plfed.trainer import FederatedTrainer
 from plfed.utils.atomic import Staging, replace_file, write_synced
 from plfed.utils.internals import tree_map_only
@@ -57,7 +56,13 @@ def write_predictions(
     models = trainer.client_models(client, new)
     models.indices([] if client is None else [client])
     if inputs is not None:
-        rows = _on_inputs(models, Request(inputs, client, models.ids, listed(keep), input_format or {}))
+        data, request = models.simulation.data, Request(inputs, client, models.ids, listed(keep), input_format or {})
+        if (reader := data.describe_reader()) is None:
+            request.refuse_columns()
+            found = NewInput(*data.read_inputs(request.path))
+        else:
+            found = read_new_input(data.preprocessing() | {"reader": reader}, request, getattr(data, "tokenizer", None))
+        rows = predicted_rows(found, request, models.predict, _describers(models))
     elif keep or input_format:
         raise ValueError("`keep` and `input_format` are for a file of input. Give one, or leave them out.")
     else:
@@ -87,16 +92,6 @@ def _on_test_data(models: ClientModels, client: str | None) -> list[Row]:
                 truth = " ".join(f"{v:.9g}" if isinstance(v, float) else _label(v, info.class_names) for v in target)
             rows.append({"client": name, "input": position, "target": truth, **row})
     return rows
-
-
-def _on_inputs(models: ClientModels, request: Request) -> list[Row]:
-    data = models.simulation.data
-    if (reader := data.describe_reader()) is None:
-        request.refuse_columns()
-        found = NewInput(*data.read_inputs(request.path))
-    else:
-        found = read_new_input(data.preprocessing() | {"reader": reader}, request, getattr(data, "tokenizer", None))
-    return predicted_rows(found, request, models.predict, _describers(models))
 
 
 def _describers(models: ClientModels) -> Callable[[str], "Describer"]:
@@ -162,7 +157,7 @@ def predicted_rows(
             f"ids begin {list(request.known[:5])}."
         )
     positions = {c: own.tolist() for c, own in group_rows(found.clients or [str(client)] * len(found.names)).items()}
-    check_clients(list(positions), request.known)
+    check_clients(list(positions), request.known, "; `--client` gives all rows to one")
     rows: list[Any] = [None] * len(found.names)
     for owner, outputs in predict({owner: Subset(found.dataset, own) for owner, own in positions.items()}).items():
         for position, row in zip(positions[owner], describer_of(owner).rows(outputs), strict=True):
@@ -170,16 +165,6 @@ def predicted_rows(
             kept = {f"input_{name}" if name in taken else name: cells[position] for name, cells in found.kept.items()}
             rows[position] = {"client": owner, "input": found.names[position], **kept, **row}
     return rows
-
-
-def check_clients(clients: Sequence[str], known: Sequence[str]) -> None:
-    """Refuse a client that there is no model for."""
-    if unknown := sorted(set(clients) - set(known), key=str):
-        close = difflib.get_close_matches(str(unknown[0]), known, n=1, cutoff=0.8)
-        hint = f"Did you mean {close[0]!r}?" if close else f"The ids are text, and begin {list(known[:5])}."
-        raise KeyError(
-            f"There is no client {unknown[0]!r}. {hint} A new client needs `adapt`; `--client` gives all rows to one."
-        )
 
 
 def check_output(inputs: str | Path | None, output: str | Path | None) -> None:

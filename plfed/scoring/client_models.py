@@ -51,11 +51,8 @@ class ClientModels:
         return {name: ClientModels(own, self._rule) for name, own in self.simulation.members.items()} or {"": self}
 
     def indices(self, clients: Sequence[str]) -> list[int]:
+        check_clients(clients, self.ids)
         index = {client: position for position, client in enumerate(self.ids)}
-        if unknown := [client for client in clients if client not in index]:
-            close = difflib.get_close_matches(str(unknown[0]), self.ids, n=1, cutoff=0.8)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The ids are text, and begin {self.ids[:5]}."
-            raise KeyError(f"There is no client {unknown[0]!r}. {hint} A new client needs `adapt`.")
         return [index[client] for client in clients]
 
     def cohorts(self, clients: Sequence[int]) -> Iterator[tuple[list[int], Weights]]:
@@ -220,6 +217,14 @@ class ClientModels:
 
     def _gather(self, own: Iterator[tuple[str, Any]]) -> dict[str, Any]:
         return {client: value for share in self.simulation.ranks.on_each(lambda: list(own)) for client, value in share}
+
+
+def check_clients(clients: Sequence[str], known: Sequence[str], advice: str = "") -> None:
+    """Refuse a client that there is no model for."""
+    if unknown := sorted(set(clients).difference(known), key=str):
+        close = difflib.get_close_matches(str(unknown[0]), known, n=1, cutoff=0.8)
+        hint = f"Did you mean {close[0]!r}?" if close else f"The ids are text, and begin {list(known[:5])}."
+        raise KeyError(f"There is no client {unknown[0]!r}. {hint} A new client needs `adapt`{advice}.")
 
 
 def _divergence(client: str, symptom: str) -> DivergenceError:
