@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader, Subset, default_collate
 
 from plfed.backends.simulation import Simulation
 from plfed.callbacks import Callback
-from plfed.callbacks.loggers import LogToLoggers
-from plfed.callbacks.progress import print_scores
+from plfed.callbacks.reporting import LogToLoggers, print_scores
 from plfed.cluster.launch import is_redundant, launch, make_fabric
 from plfed.cluster.ranks import Ranks
 from plfed.compression import Compression

@@ -1,6 +1,6 @@
 """What happens between rounds."""
 
 from plfed.callbacks.base import Callback, EarlyStopping, ModelCheckpoint
-from plfed.callbacks.progress import ProgressBar
+from plfed.callbacks.reporting import ProgressBar
 
 __all__ = ["Callback", "EarlyStopping", "ModelCheckpoint", "ProgressBar"]

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from plfed.callbacks.progress import SPREAD, print_scores
+from plfed.callbacks.reporting import SPREAD, print_scores
 from plfed.cli.settings import Parts, Settings
 from plfed.cli.stored import run_of_checkpoint
 from plfed.export import export_adapters, export_models

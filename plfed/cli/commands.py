@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningCLI
 
 from plfed import __version__
 from plfed.callbacks.base import Mode
-from plfed.callbacks.progress import print_scores
+from plfed.callbacks.reporting import print_scores
 from plfed.cli.adapting import Adaptation, reopen
 from plfed.cli.configs import options_of
 from plfed.cli.parser import Parser, UsageError

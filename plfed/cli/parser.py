@@ -6,7 +6,8 @@ import re
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ _REWORDINGS = (
 )
 _PACKAGES = {"model": models, "data": data, "algorithm": algorithms, "trainer": callbacks}
 _PACKAGES |= {"optimizer": optim, "lr_scheduler": optim.lr_scheduler}
+# Hides jsonargparse's notices about its next major release, which a user can do nothing about.
+quietly = partial(warnings.catch_warnings, action="ignore", category=DeprecationWarning)
 
 
 class UsageError(ValueError):
@@ -73,14 +76,18 @@ class Parser(LightningArgumentParser):
         final = [arg for arg in args if arg.startswith("--print_config")]
         try:
             with quietly():
+                self._incomplete = True
                 for step in _steps(list(_with_quoted_lists([arg for arg in args if arg not in final]))):
                     options = self._apply(step, options)
+                self._incomplete = False
                 return self.parse_args(final, options)
         except ArgumentError as error:
             raise UsageError(_explain(str(error))) from error
+        finally:
+            self._incomplete = False
 
     def _apply(self, step: list[str], options: Namespace) -> Namespace:
-        after = self._parse_incomplete(step, options.clone())
+        after = self.parse_args(step, options.clone(), defaults=False)
         changed = [
             group
             for group in CLASS_GROUPS
@@ -88,18 +95,11 @@ class Parser(LightningArgumentParser):
         ]
         for group in changed:
             old = options[group]
-            defaults = self._parse_incomplete([f"--{group}={old.class_path}"], None, defaults=True)[group]
+            defaults = self.parse_args([f"--{group}={old.class_path}"])[group]
             for name, value in list(vars(old.init_args).items()):
                 if group == "algorithm" or value == defaults.get("init_args", Namespace()).get(name):
                     del old.init_args[name]
-        return self._parse_incomplete(step, options) if changed else after
-
-    def _parse_incomplete(self, args: list[str], options: Namespace | None, defaults: bool = False) -> Namespace:
-        self._incomplete = True
-        try:
-            return self.parse_args(args, options, defaults=defaults)
-        finally:
-            self._incomplete = False
+        return self.parse_args(step, options, defaults=False) if changed else after
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
         """Check the options, once all of them have been seen."""
@@ -110,14 +110,6 @@ class Parser(LightningArgumentParser):
         text = _spell_out(read_config(Path(path)))
         with chdir(Path(path).absolute().parent):  # A config names its sub-configs from where it lies.
             return self.parse_string(text, Path(path).name, *args, **kwargs)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hide jsonargparse's notices about its next major release, which a user can do nothing about."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=DeprecationWarning, module="(jsonargparse|plfed|lightning)")
-        yield
 
 
 def _spell_out(text: str) -> str:
