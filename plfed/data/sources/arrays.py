@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from numpy.lib import format as npy
+from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
@@ -46,7 +47,7 @@ class Block(NamedTuple):
 
 
 @np.errstate(over="ignore")
-def as_numbers(block: Block, name: str, dtype: type = np.float32) -> np.ndarray:
+def as_numbers(block: Block, name: str, dtype: DTypeLike = np.float32) -> np.ndarray:
     """The field ``name`` of a block as finite numbers, or an error that names the first sample that is not."""
     values = getattr(block, name)
     with suppress(ValueError, TypeError, OverflowError):
@@ -54,7 +55,7 @@ def as_numbers(block: Block, name: str, dtype: type = np.float32) -> np.ndarray:
             return array
     for row, value in enumerate(values):
         try:
-            sample: np.ndarray = np.asarray(value, dtype)
+            sample = np.asarray(value, dtype)
         except (ValueError, TypeError, OverflowError) as error:
             raise block.error(f"`{name}` of sample {row} is not an array of numbers ({error}). Correct it.") from None
         if not np.isfinite(sample).all():

@@ -264,7 +264,8 @@ def _csv_blocks(file: Path) -> Iterator[Block]:
         rows = csv.DictReader(stream)
         try:
             for speaker, group in groupby(rows, key=itemgetter("character_id")):
-                yield Block(file, speaker, *zip(*map(itemgetter("x", "y"), group), strict=True))
+                windows, following = zip(*map(itemgetter("x", "y"), group), strict=True)
+                yield Block(file, speaker, windows, following)
         except (KeyError, csv.Error) as error:
             raise ValueError(f"{file}, row {rows.line_num}: {error!r}. Expected `character_id,x,y`.") from None
 
