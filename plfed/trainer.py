@@ -33,7 +33,7 @@ from plfed.runs.run import Run, require_split
 from plfed.scoring import accumulation
 from plfed.scoring.adaptation import prepare_new_clients
 from plfed.scoring.client_models import ClientModels
-from plfed.scoring.scoring import Scores, directions_seen, score
+from plfed.scoring.scoring import Scores, score
 from plfed.site.corruption import Corruption
 from plfed.site.preparation import check_arguments
 from plfed.utils.checks import check_count, check_instance, check_optional_count, check_positive
@@ -371,7 +371,8 @@ class FederatedTrainer:
         configured = (accumulation.named_metrics(own.module.configure_metrics()) for own in self._simulation.each)
         metrics = {name: metric for own in configured for name, metric in own.items()}
         plain = directions.OVER_CLIENTS.sub("", name.split("/", 2)[-1])
-        declared = metrics[plain].higher_is_better if plain in metrics else directions_seen(self._simulation).get(plain)
+        seen = {name: higher for own in self._simulation.each for name, higher in own.runtime.directions.items()}
+        declared = metrics[plain].higher_is_better if plain in metrics else seen.get(plain)
         return not name.endswith("_std") and (directions.higher_is_better(name) if declared is None else declared)
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from plfed.utils.checks import check_count
 from plfed.utils.devices import upload
@@ -178,10 +179,9 @@ def schedule(
                 own = slice(rows.start + span.start, rows.start + span.stop)
                 yield Batch(own, size, 0, index, seeds), plans[span, index]
     for epoch in range(max(epochs)):
-        order = torch.empty(len(sizes), sizes[0], dtype=torch.long)
         left = [samples if count > epoch else 0 for samples, count in zip(sizes, epochs, strict=True)]
-        for row, (samples, generator) in enumerate(zip(left, generators, strict=True)):
-            order[row, :samples] = torch.randperm(samples, generator=generator)
+        orders = [torch.randperm(samples, generator=own) for samples, own in zip(left, generators, strict=True)]
+        order = torch.stack(orders) if min(left) == max(left) else pad_sequence(orders, batch_first=True)
         for index, start in enumerate(range(0, max(left), batch_size)):
             for rows, size in _runs([max(min(samples - start, batch_size), 0) for samples in left]):
                 yield Batch(rows, size, epoch, index, seeds), order[rows, start : start + size]

@@ -21,7 +21,7 @@ from plfed.client import defines
 from plfed.export.formats import LightningCheckpoint, Program
 from plfed.export.modules import describe_module
 from plfed.privacy.base import statement
-from plfed.scoring.epochs import is_tensor_change
+from plfed.scoring.pooled_state import tensor_changes
 from plfed.site.inference import predict
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.rules import PredictionRule, holds_samples
@@ -218,7 +218,7 @@ class Writer:
     def _attributes(self, own: Simulation, include_samples: bool) -> str:
         """As text, the single numbers that the loaded client has set on its module, and what else it predicts with."""
         model, is_private = own.model, (self.about["privacy"] or {}).get("level") == "sample"
-        if is_private and any(map(is_tensor_change, model.given.changes().items())):
+        if is_private and tensor_changes(model):
             raise ValueError("A hook changes the model's tensors outside training, where ε does not hold. Remove it.")
         stored, kept = {id(t) for t in model.module.state_dict(keep_vars=True).values()}, Changes()
         for name, value in model.changed_attributes().items():

@@ -216,11 +216,8 @@ def as_cohort_metric(metric: Any, first: Predictions) -> CohortMetric | None:
     if (labels, classes) != wanted.get(task, (1, 2)):
         return None
     plain = getattr(metric, "threshold", 0.5) == 0.5 and getattr(metric, "top_k", 1) == 1
-    if (
-        _is_ratio(metric)
-        and plain
-        and not (name == "JaccardIndex" and metric.ignore_index not in (None, IGNORED_LABEL))
-    ):
+    drops_a_class = name == "JaccardIndex" and metric.ignore_index not in (None, IGNORED_LABEL)
+    if _is_ratio(metric) and plain and not drops_a_class:
         return _Ratio(metric)
     return _Area(metric) if _is_exact_area(metric) else None
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
@@ -21,7 +21,6 @@ from plfed.utils.devices import download
 
 COMPUTED = "computed"  # The reduction of a score that was worked out once from all of a client's samples.
 REDUCTIONS = {"mean": np.add, "sum": np.add, "max": np.maximum, "min": np.minimum}
-UNDEFINED = "_undefined"
 _ROWS_AT_ONCE = 4096
 
 
@@ -48,21 +47,6 @@ def spread(name: str, values: Sequence[float] | np.ndarray, higher: bool | None)
     return {f"{name}_{end}": float(value) for end, value in zip(("mean", "std", "worst10"), figures, strict=True)}
 
 
-def scalars_of(name: str, result: Any) -> Iterator[tuple[str, Tensor | None]]:
-    """A metric's result as named numbers: one for each class or key. What is no number, as a curve, gives ``None``."""
-    if isinstance(result, Mapping):
-        for key, value in result.items():
-            yield from scalars_of(f"{name}_{key}", value)
-    elif isinstance(result, Real):
-        yield name, torch.tensor([float(result)], dtype=torch.float64)
-    elif not isinstance(result, Tensor):
-        yield name, None
-    elif result.numel() == 1:
-        yield name, result.reshape(1)
-    else:
-        yield from ((f"{name}_{index}", value) for index, value in enumerate(result.reshape(-1, 1)))
-
-
 @dataclass
 class Column:
     """One score: for the ``clients`` that have it, over all their samples, and how many clients it is undefined for."""
@@ -79,24 +63,27 @@ class Column:
     def summary(self, name: str) -> dict[str, float]:
         figures = {} if self.pooled is None else {name: self.pooled}
         figures |= spread(name, self.values, self.higher) if len(self.values) else {}
-        return figures | ({name + UNDEFINED: self.undefined} if self.undefined else {})
+        return figures | ({f"{name}_undefined": self.undefined} if self.undefined else {})
+
+    @staticmethod
+    def join(columns: Sequence["Column"], computed: float | None) -> "Column":
+        """One score of several members' clients. Unless it is a mean, a sum or an extreme, its pool is ``computed``."""
+        first, pooled = columns[0], None if computed is None or math.isnan(computed) else computed
+        if first.reduction != COMPUTED and all(column.reduction == first.reduction for column in columns):
+            figures = np.array([column.pooled for column in columns], float)
+            mean = np.average(figures, weights=[column.weight for column in columns])
+            pooled = float(mean if first.reduction == "mean" else REDUCTIONS[first.reduction].reduce(figures))
+        clients, values = np.concatenate([c.clients for c in columns]), np.concatenate([c.values for c in columns])
+        order, undefined = clients.argsort(), sum(column.undefined for column in columns)
+        return Column(clients[order], values[order], first.higher, pooled, undefined)
 
 
 class Scores:
-    """Scores by full name: ``overall``, and for each of the ``clients`` by id."""
+    """Scores by full name: ``overall``, and for each of the ``clients`` by id, which are ``scored`` among ``ids``."""
 
-    def __init__(self, overall: dict[str, float] | None = None) -> None:
-        self.overall = overall or {}
-        self.columns: Mapping[str, Column] = {}
-        self._ids: Sequence[str] = ()
-        self._scored: Sequence[int] | np.ndarray = ()
-
-    @classmethod
-    def of(cls, columns: Mapping[str, Column], ids: Sequence[str], scored: np.ndarray) -> "Scores":
-        """The scores of the clients at the indices ``scored``."""
-        scores = cls({key: value for name, column in columns.items() for key, value in column.summary(name).items()})
-        scores.columns, scores._ids, scores._scored = columns, ids, scored
-        return scores
+    def __init__(self, columns: Mapping[str, Column] = {}, ids: Sequence[str] = (), scored: Iterable[int] = ()) -> None:
+        self.columns, self._ids, self._scored = columns, ids, scored
+        self.overall = {key: value for name, column in columns.items() for key, value in column.summary(name).items()}
 
     @cached_property
     def clients(self) -> dict[str, dict[str, float]]:
@@ -141,14 +128,21 @@ class ScoreTable:
         self._waiting.setdefault((name, reduction), []).append((clients, values, weight))
 
     def add_result(self, name: str, client: int | None, result: Any, higher: bool | None = None) -> None:
-        """What was computed from all samples of a ``client``, or of all clients. NaN is undefined."""
-        for key, value in scalars_of(name, result):
-            if value is None:
-                self.skipped.add(key)
-            elif client is None:
-                self.pooled[key] = float(value)
-            else:
-                self.add_results(key, [client], value.detach().clone(), higher)
+        """What was computed from all samples of a ``client``, or of all clients: a score for each class or key.
+
+        NaN is undefined. What is no number, such as a curve, is ``skipped``.
+        """
+        if isinstance(result, Real):
+            result = torch.tensor(float(result), dtype=torch.float64)
+        if isinstance(result, Mapping) or (isinstance(result, Tensor) and result.numel() != 1):
+            for key, value in result.items() if isinstance(result, Mapping) else enumerate(result.flatten()):
+                self.add_result(f"{name}_{key}", client, value, higher)
+        elif not isinstance(result, Tensor):
+            self.skipped.add(name)
+        elif client is None:
+            self.pooled[name] = float(result)
+        else:
+            self.add_results(name, [client], result.detach().clone(), higher)
 
     def add_results(self, name: str, clients: Sequence[int], values: Tensor, higher: bool | None) -> None:
         """A computed value, or a row of them, for each of ``clients``."""

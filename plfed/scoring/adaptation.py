@@ -1,6 +1,8 @@
 """Personalizes clients that took no part in training, from what the trained server would send them."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.data import Subset
@@ -12,7 +14,7 @@ from plfed.core.algorithm import Aggregator, Algorithm, ClientCallback
 from plfed.core.batches import Work
 from plfed.core.uploads import Uploads
 from plfed.core.weights import State, Weights
-from plfed.data import Clients, FederatedDataModule
+from plfed.data import FederatedDataModule
 from plfed.scoring.client_models import ClientModels
 from plfed.server.server import Server
 from plfed.site.cohort import Cohort
@@ -29,8 +31,8 @@ class _Replay(Aggregator):
     _trains_clients = False
     privacy_levels = ("sample",)
 
-    def __init__(self, message: State, names: frozenset[str]) -> None:
-        self._message, self._names = message, names
+    def __init__(self, trained: Simulation, names: frozenset[str]) -> None:
+        self._message, self._names = trained.algorithm.aggregator.newcomer_message(trained.server), names
 
     def initial_state(self, server: Server) -> State:
         def convert(weights: Weights) -> Weights:
@@ -65,7 +67,7 @@ def prepare_new_clients(
     member: str | int | None = None,
 ) -> ClientModels:
     """Set up the held-out clients of ``data``, or all its clients if it holds none out and is not the run's own."""
-    seed, old = trained.options.seed, trained.model.layout
+    seed, options = trained.options.seed, trained.options.for_new_clients(trained.model.precision)
     if data is not trained.data:
         adopt_state(data, type(trained.data).__name__, trained.data.state_dict())
     data.keep_text(module.reads_text)
@@ -75,65 +77,64 @@ def prepare_new_clients(
         raise ValueError(
             "These are the clients that were trained. Hold some out with `new_clients`, or pass other data."
         )
-    if samples is not None:
-        clients = _limited(clients, check_count("samples", samples), seed)
+    if samples is not None:  # A larger number includes a smaller one's samples.
+        count, train = check_count("samples", samples), clients.train
+        orders = {client: numpy_generator(seed, client, "adapt").permutation(len(train[client])) for client in train}
+        clients = replace(clients, train={c: Subset(train[c], order[:count].tolist()) for c, order in orders.items()})
     if trained.members or member is not None or is_group(module, data):
-        return _new_members(trained, module, data, clients, work, new_labels, member)
-    module = copy_module(module)
-    fewer = not new_labels and bool(overrides(module, "build")) and _lacks_classes(data, trained.data)
-    build_model(module, trained.data if fewer else data, seed)
+        chosen = _member_named(trained, member)
+        if new_labels or _has_other_classes(data, trained.data):
+            raise ValueError("New clients of a run with unlike models need its labels. Use the same classes.")
+        algorithm = Algorithm(trained.algorithm.callback, _Replay(trained, frozenset(trained.model.layout.slots)))
+        kind, initial = partial(GroupSimulation, trained=trained, chosen=chosen), trained.initial_values()
+    else:
+        kind, module = partial(Simulation), copy_module(module)
+        algorithm, initial = _take_over(trained, module, data, new_labels)
+    new = kind(module, data, clients, algorithm, options, trained.ranks, initial=initial)
+    new.go_to(trained.round)
 
-    moves = trained.algorithm.moves_frozen
+    def rule(cohort: Cohort, message: State) -> Weights:
+        return algorithm.callback.adapt(cohort, message, work)
+
+    for channel in new.channels:
+        channel.plan_adaptation(rule, next((own for own in trained.channels if own.name == channel.name), None))
+    return ClientModels(new, rule)
+
+
+def _take_over(
+    trained: Simulation, module: ClientModule, data: FederatedDataModule, new_labels: bool | None
+) -> tuple[Algorithm, State]:
+    """Build ``module``, and give its algorithm and initial tensors: the run's, but for the head if labels are new."""
+    fewer = not new_labels and bool(overrides(module, "build")) and _lacks_classes(data, trained.data)
+    build_model(module, trained.data if fewer else data, trained.options.seed)
+    old, moves = trained.model.layout, trained.algorithm.moves_frozen
     fresh = Layout(module, torch.device("cpu"), torch.float64 if old.dtype == torch.float64 else None, moves)
     check_same_base(old.base_description, fresh.base_description)
     shapes = [{name: slot.shape for name, slot in layout.slots.items()} for layout in (old, fresh)]
     changed = {name for name in shapes[0].keys() | shapes[1].keys() if shapes[0].get(name) != shapes[1].get(name)}
     if new_labels is None:
-        new_labels = bool(changed) or (data.class_names or None) != (trained.data.class_names or None)
+        new_labels = bool(changed) or _has_other_classes(data, trained.data)
     head = {name for layout in (old, fresh) for name, slot in layout.slots.items() if slot.side != "body"}
     if wrong := sorted(changed - head if new_labels else changed):
         raise ValueError(f"The model differs from the trained one in {wrong[:3]}. Only its head may, for new labels.")
     names = frozenset(old.slots.keys() - head if new_labels else old.slots)
-
-    aggregator = _Replay(trained.algorithm.aggregator.newcomer_message(trained.server), names)
-    algorithm = Algorithm(_NewHead() if new_labels else trained.algorithm.callback, aggregator)
+    algorithm = Algorithm(_NewHead() if new_labels else trained.algorithm.callback, _Replay(trained, names))
     algorithm.moves_frozen = moves
-    initial = fresh.values() | {name: value for name, value in old.values().items() if name in names}
-    options = trained.options.for_new_clients(trained.model.precision)
-    simulation = Simulation(module, data, clients, algorithm, options, trained.ranks, initial=initial)
-    simulation.go_to(trained.round)
-
-    def rule(cohort: Cohort, message: State) -> Weights:
-        return algorithm.callback.adapt(cohort, message, work)
-
-    for channel in simulation.channels:
-        channel.plan_adaptation(rule, next((own for own in trained.channels if own.name == channel.name), None))
-    return ClientModels(simulation, rule)
+    return algorithm, fresh.values() | {name: value for name, value in old.values().items() if name in names}
 
 
-def _new_members(
-    trained: Simulation,
-    module: ClientModule,
-    data: FederatedDataModule,
-    clients: Clients,
-    work: Work | None,
-    new_labels: bool | None,
-    member: str | int | None,
-) -> ClientModels:
-    """New clients of a group. Each starts as its member did, and may have other columns."""
+def _member_named(trained: Simulation, member: str | int | None) -> Any:
+    """The member of a group as which all new clients start, if one is named. They may have other columns."""
     known = {key: own.member for name, own in trained.members.items() for key in (name, str(own.member.position))}
     if not known:
         raise ValueError("This run has one model for all, which new clients get too. Give that, and no `member`.")
     if member is not None and str(member) not in known:
         raise ValueError(f"The run has no member {member!r}. Choose among: {', '.join(trained.members)}.")
-    if new_labels or (data.class_names or None) != (trained.data.class_names or None):
-        raise ValueError("New clients of a run with unlike models need its labels. Use the same classes.")
-    message = trained.algorithm.aggregator.newcomer_message(trained.server)
-    algorithm = Algorithm(trained.algorithm.callback, _Replay(message, frozenset(trained.model.layout.slots)))
-    options, initial = trained.options.for_new_clients(trained.model.precision), trained.initial_values()
-    arguments = module, data, clients, algorithm, options, trained.ranks, None, initial
-    (simulation := GroupSimulation(*arguments, trained, known.get(str(member)))).go_to(trained.round)
-    return ClientModels(simulation, lambda cohort, message: algorithm.callback.adapt(cohort, message, work))
+    return known.get(str(member))
+
+
+def _has_other_classes(new: FederatedDataModule, old: FederatedDataModule) -> bool:
+    return (new.class_names or None) != (old.class_names or None)
 
 
 def _lacks_classes(new: FederatedDataModule, old: FederatedDataModule) -> bool:
@@ -141,12 +142,3 @@ def _lacks_classes(new: FederatedDataModule, old: FederatedDataModule) -> bool:
     ours, theirs = old.info, new.info
     fewer = 0 < (theirs.num_classes or 0) < (ours.num_classes or 0)
     return fewer and replace(theirs, num_classes=ours.num_classes) == ours
-
-
-def _limited(clients: Clients, samples: int, seed: int) -> Clients:
-    """Each client with at most ``samples`` of its training data; a larger number includes a smaller one's."""
-    train = {
-        client: Subset(dataset, numpy_generator(seed, client, "adapt").permutation(len(dataset))[:samples].tolist())
-        for client, dataset in clients.train.items()
-    }
-    return replace(clients, train=train)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
@@ -43,7 +44,7 @@ class BorrowedMetrics:
         """Afterwards the metrics are as they were found."""
         with ExitStack() as restore:
             for layer in (*self.metrics, *self._collections):
-                restore.callback(_replace_attributes, layer, dict(vars(layer)))
+                restore.enter_context(patch.dict(vars(layer)))
             for collection in self._collections:
                 ungroup(collection)  # Or it would update one metric of a group, and hide the others from their twins.
             for metric, twin in zip(self.metrics, self._twins, strict=True):
@@ -177,8 +178,3 @@ def _fresh(metric: Metric, device: torch.device, reset: bool = True) -> Metric:
             keep_on_rank(inner)
             inner.reset()
     return copy.to(device, widest_float(device)) if _can_widen(metric) else copy.to(device)
-
-
-def _replace_attributes(layer: nn.Module, attributes: dict[str, Any]) -> None:
-    vars(layer).clear()
-    vars(layer).update(attributes)

@@ -2,34 +2,32 @@
 
 import difflib
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from plfed.backends.simulation import Simulation
+from plfed.backends.simulation import DIVERGED_GROWTH, Simulation
 from plfed.client import overrides
+from plfed.core.algorithm import ClientCallback
 from plfed.core.messages import DivergenceError
 from plfed.core.weights import State, Weights, finite_rows
 from plfed.data.clients import outside_sites
-from plfed.scoring.outside_sites import outside_model
 from plfed.site.cohort import Cohort
 from plfed.site.inference import predict
 from plfed.site.store import Record
 from plfed.site.visits import Visit
-from plfed.training.module.rules import PredictionRule, predicting_by, rule_of
+from plfed.training.module.rules import PredictionRule, RuledWeights, predicting_by, rule_of
 from plfed.training.module.stand_in import END_HOOKS
+from plfed.utils.devices import HOST
 from plfed.utils.seeding import derive_seed
 
 T = TypeVar("T")
-
-DIVERGED_GROWTH = 100
-_SOUND_LOSSES: WeakKeyDictionary[Simulation, float] = WeakKeyDictionary()  # Up to these, a loss needs no second look.
 
 
 class ClientModels:
@@ -60,105 +58,128 @@ class ClientModels:
 
         A row must be run within :meth:`module_of`, before the next cohort is asked for.
         """
-        outside = [client for client in clients if client >= len(self.simulation.ids)]
-        model = self.outside_model if outside else None
+        outside = {client: self.outside_model for client in clients if client >= len(self.simulation.ids)}
         for visit, weights in self._visits(clients, lambda _, weights: weights):
             self._changes = visit.changes
             yield visit.members, weights
-        for client in outside if model is not None and self.simulation.ranks.rank == 0 else ():
+        for client, model in outside.items() if self.simulation.ranks.rank == 0 else ():
             self._changes = {}
-            yield [client], model.map(lambda tensor: tensor.unsqueeze(0))  # type: ignore[union-attr]
+            yield [client], model.map(lambda tensor: tensor.unsqueeze(0))
 
     @cached_property
     def outside_model(self) -> Weights:
-        """The model of the sites that only test. Every rank must ask for it, with the module attached."""
-        return outside_model(self.simulation, self.outside[0], lambda: self.cohorts(range(len(self.simulation.ids))))
+        """The model of the sites that only test: the server's, and for what it lacks, the others' mean by samples.
+
+        Every rank must ask for it, with the module attached.
+        """
+        simulation = self.simulation
+        shared, initial = simulation.server.global_model, simulation.model.layout.initial
+        if shared is not None and not ~shared.part:
+            return shared
+        refusal = f"Client {self.outside[0]!r} only tests, so it needs the mean of the others' personal parts, and "
+        advice = "Give it training data, or use an algorithm with a whole global model, such as FedAvgFT or Ditto."
+        if simulation.options.privacy:
+            raise ValueError(f"{refusal}privacy keeps those from it. {advice}")
+
+        def add_up() -> dict[str, Tensor]:
+            sums = {key: torch.zeros(own.shape, dtype=torch.float64) for key, own in initial.named().items()}
+            for members, weights in self.cohorts(range(len(simulation.ids))):
+                if isinstance(weights, RuledWeights):
+                    raise ValueError(f"{refusal}{type(simulation.algorithm).__name__}'s have none. {advice}")
+                sizes = torch.tensor([simulation.sizes[client] for client in members], dtype=torch.float64)
+                for key, rows in weights.named().items():
+                    sums[key] += torch.tensordot(sizes, rows.to(HOST, torch.float64), 1)
+            return sums
+
+        mean, shares, total = initial.clone(), simulation.ranks.on_each(add_up), sum(simulation.sizes)
+        for key, tensor in mean.named().items():
+            value = torch.stack([share[key] for share in shares]).sum(0) / total
+            tensor.copy_(value if tensor.is_floating_point() else value.round())
+        return mean if shared is None else mean.load(shared)
 
     def module_of(
         self, client: int, kind: str = "personal", occasion: str = "val", keep: bool = False
     ) -> AbstractContextManager[None]:
         """Make the module the client's own. See ``Visits.scoring``."""
-        changes = None if kind == "global" else self._changes
-        return self.simulation.site.visits.scoring(
-            client, kind, occasion, changes, keep and client < len(self.simulation.ids)
-        )
+        changes, keep = None if kind == "global" else self._changes, keep and client < len(self.simulation.ids)
+        return self.simulation.site.visits.scoring(client, kind, occasion, changes, keep)
 
     def _visits(self, clients: Sequence[int], read: Callable[[Cohort, Weights], T]) -> Iterator[tuple[Visit, T]]:
-        simulation, server, visits = self.simulation, self.simulation.server, self.simulation.site.visits
-        callback, aggregator = simulation.algorithm.callback, simulation.algorithm.aggregator
-        mine = visits.share_scoring([client for client in clients if client < len(simulation.ids)])
-        convert = simulation.site.in_own_terms
-        message = convert(aggregator.message(server))
-        adapts = simulation.site.adapts_unvisited and simulation.round and self._rule is None
-        unvisited = {client for client in mine if adapts and not visits.was_visited(client)}
+        site, server, visits = self.simulation.site, self.simulation.server, self.simulation.site.visits
+        callback, aggregator = self.simulation.algorithm.callback, self.simulation.algorithm.aggregator
+        message, trained = site.in_own_terms(aggregator.message(server)), len(self.simulation.ids)
+        mine = visits.share_scoring([client for client in clients if client < trained])
+        adapts = site.adapts_unvisited and self.simulation.round and self._rule is None
 
         def work(visit: Visit) -> T:
-            simulation.site.interruption.check()
-            if visit.members[0] in unvisited:
-                sent = convert(aggregator.newcomer_message(server))
+            site.interruption.check()
+            if adapts and not visits.was_visited(visit.members[0]):
+                sent = site.in_own_terms(aggregator.newcomer_message(server))
                 return read(visit.cohort, callback.adapt(visit.cohort, sent, None))
-            own = convert(aggregator.scoring_message(server, visit.members))
+            own = site.in_own_terms(aggregator.scoring_message(server, visit.members))
             return read(visit.cohort, (self._rule or callback.personalize)(visit.cohort, message | own))
 
-        yield from visits.each([client for client in mine if client not in unvisited], None, work)
-        yield from visits.each(sorted(unvisited), None, work)
+        # An unvisited client has a record only where its scoring keeps state, and then it is a cohort by itself.
+        unrecorded = set(mine).difference(visits.store.owners) if adapts else set()
+        yield from visits.each([client for client in mine if client not in unrecorded], None, work)
+        yield from visits.each(sorted(unrecorded), None, work)
+
+    def personalization_cost(self) -> tuple[float, int]:
+        """The seconds that it takes to make every client's model, and the samples that a gradient is taken on."""
+        callback, seconds, samples = self.simulation.algorithm.callback, 0.0, 0
+        for own in () if type(callback).personalize is ClientCallback.personalize else self.simulation.each:
+            with own.model.attached():
+                times, counts = zip(*own.ranks.on_each(ClientModels(own, callback.personalize)._cost), strict=True)
+            seconds, samples = seconds + max(times), samples + sum(counts)
+        return seconds, samples
+
+    def _cost(self) -> tuple[float, int]:
+        start, samples = time.perf_counter(), 0
+        for visit, _ in self._visits(range(len(self.ids)), lambda *_: None):
+            samples += visit.training.differentiate.totals([True] * len(visit.members)).get("loss", (0, 0))[1]
+        return time.perf_counter() - start, samples
 
     def end_training(self) -> None:
         """Call the hooks that end a fit on each client's model. What they change holds until the run is extended."""
         for own in self.members.values():
-            own._end_training()
+            if hooks := own.simulation.model.hooks.among(END_HOOKS):
+                with own.simulation.model.attached():
+                    own.simulation.ranks.on_each(partial(own._end, hooks))
+                own.simulation.site.visits.commit_scoring()
 
-    def _end_training(self) -> None:
-        simulation, model = self.simulation, self.simulation.model
-
-        def end() -> None:
-            for members, weights in self.cohorts(range(len(simulation.ids))):
-                for row, client in enumerate(members):
-                    with self.module_of(client, occasion="end", keep=True), model.evaluating(weights[row]):
-                        self.begin_client(self.ids[client], "end")
-                        with model.keeping_changes(shared_too=True):
-                            for hook in hooks:
-                                model.hooks(hook)
-
-        if hooks := model.hooks.among(END_HOOKS):
-            with model.attached():
-                simulation.ranks.on_each(end)
-            simulation.site.visits.commit_scoring()
+    def _end(self, hooks: Sequence[str]) -> None:
+        model = self.simulation.model
+        for members, weights in self.cohorts(range(len(self.simulation.ids))):
+            for row, client in enumerate(members):
+                with self.module_of(client, occasion="end", keep=True), model.evaluating(weights[row]):
+                    self.begin_client(self.ids[client], "end")
+                    with model.keeping_changes(shared_too=True):
+                        for hook in hooks:
+                            model.hooks(hook)
 
     def check_for_divergence(self, figures: Mapping[str, float]) -> None:
-        """If a loss among ``figures`` is suspect, raise for any model that is far worse than the untrained one.
+        """If a loss among ``figures`` is suspect, raise for any model that is far worse than the untrained one."""
+        suspect = self.simulation.suspect_losses(figures)
+        for own in self.members.values() if suspect else ():
+            with own.simulation.model.attached():
+                found = own._gather(chain.from_iterable(d for _, d in own._visits(range(len(own.ids)), own._diverged)))
+            if found:
+                raise _divergence(*min(found.items()))
+        self.simulation.sound_loss = max([self.simulation.sound_loss, *(10 * x for x in suspect if math.isfinite(x))])
 
-        Both are measured on the client's training data. Simulated attacks and privacy's noise are no divergence.
-        """
-        for own in self.members.values():
-            own._check_for_divergence(figures)
-
-    def _check_for_divergence(self, figures: Mapping[str, float]) -> None:
-        simulation, sound = self.simulation, _SOUND_LOSSES.get(self.simulation, DIVERGED_GROWTH)
-        suspect = [x for name, x in figures.items() if name.endswith("/loss") and not x <= sound]
-        if not suspect or simulation.options.corruption or simulation.options.privacy:
-            return
-        has_own_step = overrides(simulation.model.module, "training_step")
-        largest = simulation.model.layout.initial.params.abs().max()
-
-        def diverged(cohort: Cohort, weights: Weights) -> list[tuple[str, tuple[float, float]]]:
-            shared = simulation.global_model
-            models = [weights] if shared is None or ~shared.part else [weights, shared]
-            if has_own_step and all(model.params.abs().max() <= 10 * largest for model in models):
-                return []  # The user's step may count its calls, so it is run only on this further evidence.
-            losses = torch.stack([cohort.losses(model) for model in models]).amax(0).tolist()
-            return [
-                (client, (start, loss))
-                for client, loss, start in zip(cohort.ids, losses, cohort.losses(cohort.model()).tolist(), strict=True)
-                if math.isfinite(start) and not loss <= DIVERGED_GROWTH * max(start, 1)
-            ]
-
-        with simulation.model.attached():
-            found = self._gather(pair for _, own in self._visits(range(len(self.ids)), diverged) for pair in own)
-        if found:
-            start, loss = found[client := min(found)]
-            raise _divergence(client, f"its training loss has gone from {start:.3g} to {loss:.3g}")
-        _SOUND_LOSSES[simulation] = max([sound, *(10 * x for x in suspect if math.isfinite(x))])
+    def _diverged(self, cohort: Cohort, weights: Weights) -> list[tuple[str, str]]:
+        """The clients whose loss on their training data has grown too much, each with that symptom."""
+        model, shared = self.simulation.model, self.simulation.global_model
+        models = [weights] if shared is None or ~shared.part else [weights, shared]
+        limit = 10 * model.layout.initial.params.abs().max()
+        if overrides(model.module, "training_step") and all(own.params.abs().max() <= limit for own in models):
+            return []  # The user's step may count its calls, so it is run only on this further evidence.
+        losses = torch.stack([cohort.losses(own) for own in models]).amax(0).tolist()
+        return [
+            (client, f"its training loss has gone from {start:.3g} to {loss:.3g}")
+            for client, loss, start in zip(cohort.ids, losses, cohort.losses(cohort.model()).tolist(), strict=True)
+            if math.isfinite(start) and not loss <= DIVERGED_GROWTH * max(start, 1)
+        ]
 
     def each(self, clients: Sequence[str], read: Callable[[str, PredictionRule | None], T]) -> Iterator[tuple[str, T]]:
         """What ``read(client, rule)`` finds while the module is that client's. It is the user's own in between."""
@@ -208,12 +229,11 @@ class ClientModels:
         model.context.client = client
 
     def _predict(self, datasets: Mapping[str, Any], client: str, rule: PredictionRule | None) -> Any:
-        runtime, dataset = self.simulation.runtime, datasets[client]
-        if not len(dataset):
+        if not len(datasets[client]):
             raise ValueError("There is nothing to predict. Give at least one input.")
-        with predicting_by(rule, runtime.model.module):
+        with predicting_by(rule, self.simulation.model.module):
             self.begin_client(client, "test_step")
-            return predict(runtime, dataset)
+            return predict(self.simulation.runtime, datasets[client])
 
     def _gather(self, own: Iterator[tuple[str, Any]]) -> dict[str, Any]:
         return {client: value for share in self.simulation.ranks.on_each(lambda: list(own)) for client, value in share}

@@ -14,11 +14,11 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from plfed.cluster.ranks import Ranks
-from plfed.metrics.base import CohortMetric, CollectedMetric, SummedMetric
+from plfed.metrics.base import CohortMetric, CollectedMetric, SummedMetric, sum_by
 from plfed.metrics.outputs import OutputFormat, Predictions, widened
 from plfed.metrics.stock import arguments_for, as_cohort_metric, format_for
 from plfed.scoring.accumulation import ScoreTable
-from plfed.scoring.borrowed_metrics import BorrowedMetrics, was_updated
+from plfed.scoring.borrowed_metrics import BorrowedMetrics, compute_together, was_updated
 from plfed.utils.devices import download
 
 MEASURED_AT_ONCE = 2**21  # Bytes of outputs.
@@ -105,8 +105,7 @@ class ConfiguredMetrics:
             clients, rows = np.unique(np.concatenate([own for own, _ in entries]), return_inverse=True)
             owners = torch.from_numpy(rows)
             if isinstance(metric, SummedMetric):
-                sums = torch.cat(pieces)
-                totals = sums.new_zeros(len(clients), *sums.shape[1:]).index_add_(0, owners, sums)
+                totals = sum_by(owners, torch.cat(pieces), len(clients))
                 scores, self._pooled[name] = metric.score(totals), [sum(self._pooled[name], totals.sum(0))]
             else:
                 assert isinstance(metric, CollectedMetric)
@@ -121,7 +120,7 @@ class ConfiguredMetrics:
         shares = ranks.gather(dict(self._pooled))
         for name, (metric, _) in self._cohort.items():
             if pieces := [piece for share in shares for piece in share.get(name, ())]:
-                self._table.add_result(name, None, score_pieces(metric, pieces))
+                self._table.add_result(name, None, _score_pieces(metric, pieces))
                 if isinstance(metric, SummedMetric) and metric.power:
                     self._table.means[name] = float(sum(totals[1] for totals in pieces)), metric.power
                 if self._table.pools is not None:
@@ -137,7 +136,13 @@ class ConfiguredMetrics:
                 self._table.add_result(name, client, metric.compute(), metric.higher_is_better)
 
 
-def score_pieces(metric: Any, pieces: list[Tensor]) -> Any:
+def score_members(pools: Sequence[tuple[Metric, list[Tensor] | None]]) -> Any:
+    """One metric's score over several members' samples, from their tables' ``pools``."""
+    metrics, pieces = zip(*pools, strict=True)
+    return compute_together(metrics) if pieces[0] is None else _score_pieces(metrics[0], list(chain(*pieces)))
+
+
+def _score_pieces(metric: Any, pieces: list[Tensor]) -> Any:
     """The score of all that a cohort metric has measured."""
     if isinstance(metric, CollectedMetric):
         return metric.score_together(torch.cat(pieces))

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
+from unittest.mock import Mock, patch
 
 import torch
 from torch import Tensor
@@ -29,8 +30,7 @@ Step = Callable[[Any], tuple[Any, Any]]
 """Gives a batch's output and target."""
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(NamedTuple):
     """What a step gave for a few samples, how to read that, and the bytes of its activations for one sample."""
 
     form: OutputFormat | None
@@ -65,7 +65,7 @@ def probe_step(runtime: Runtime, step: str) -> Probe | None:
 
     ``None`` means that the step gives no output and target for training samples.
     """
-    known, module = runtime.probes, runtime.model.module
+    known, model, module = runtime.probes, runtime.model, runtime.model.module
     key = step if overrides(module, step) or step == "predict_step" else "default"
 
     def forward(batch: Any) -> tuple[Any, Any]:
@@ -87,14 +87,9 @@ def probe_step(runtime: Runtime, step: str) -> Probe | None:
 
     if key not in known:
         steps = {"default": (score, forward), "predict_step": (score_and_predict, predict)}.get(key, (score, score))
-        context = runtime.model.context
-        on_log, context.on_log = context.on_log, lambda *_, **__: None
-        try:
-            with preserved_rng(runtime.model.device):
-                runtime.model.seed(0)
-                known[key] = _Prober(runtime, *steps).probe()
-        finally:
-            context.on_log = on_log
+        with model.rehearsal(), preserved_rng(model.device), patch.object(model.context, "on_log", Mock()):
+            model.seed(0)
+            known[key] = _Prober(runtime, *steps).probe()
     return known[key]
 
 
@@ -140,19 +135,13 @@ class _Prober:
         try:
             with _Watcher(self._size) as watcher:
                 output, target = self._run(self._watched, self._runtime.layout.initial.clone())
-        except (
-            TypeError,
-            ValueError,
-            LookupError,
-            AttributeError,
-        ):  # The real step reports what is wrong, if anything.
+        except (TypeError, ValueError, LookupError, AttributeError):  # The real step reports any fault.
             return None
         nbytes = watcher.nbytes + sum(tensor.nbytes for tensor in tensors_in(self._batch))
         return Probe(self._format(output, target, watcher.calls), (output, target), nbytes // self._size)
 
     def _run(self, step: Step, weights: Weights) -> tuple[Any, Any]:
-        model = self._runtime.model
-        with model.rehearsal(), model.evaluating(weights) as run:
+        with self._runtime.model.evaluating(weights) as run:
             return run(step, tree_map_only(Tensor, torch.clone, self._batch))
 
     def _format(self, output: Any, target: Any, calls: list[_Call]) -> OutputFormat | None:

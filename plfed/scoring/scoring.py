@@ -5,52 +5,42 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
+from torchmetrics import Metric
 
 from plfed.backends.simulation import Simulation
 from plfed.core.weights import Weights, rows_equal
 from plfed.metrics.outputs import OutputFormat
 from plfed.scoring.accumulation import Column, Scores, ScoreTable, named_metrics
 from plfed.scoring.client_models import ClientModels
-from plfed.scoring.configured_metrics import ConfiguredMetrics
+from plfed.scoring.configured_metrics import ConfiguredMetrics, score_members
+from plfed.scoring.epoch_log import reduction_of, score_name
 from plfed.scoring.epochs import Epochs, Step
-from plfed.scoring.members import join_members
 from plfed.scoring.output_formats import Probe, probe_step
-from plfed.scoring.stacked_steps import FEWEST_WORTH_STACKING, clients_at_once, joined, stacked_steps
 from plfed.site.inference import extract_features
 from plfed.site.visits import split_into_cohorts
+from plfed.training.executors import stacked
 from plfed.training.loader import Samples, TensorSamples
 from plfed.training.module.heads import run_head
 from plfed.training.module.rules import RuledWeights, predicting_by, rule_of
 from plfed.training.runtime import Runtime
 from plfed.training.selection import LARGEST_COHORT
-from plfed.utils.devices import HOST
+from plfed.utils.devices import HOST, is_host, total_memory, upload
 from plfed.utils.internals import tree_map, tree_map_only
 from plfed.utils.seeding import derive_seed
 
-__all__ = ["Scores", "score"]
-
 log = logging.getLogger("plfed")
 
-
-@dataclass
-class _History:
-    """What earlier scorings of a run have found out, and have told the user."""
-
-    stacks: bool = True
-    said: set[Any] = field(default_factory=set)
-    directions: dict[str, bool | None] = field(default_factory=dict)
-
-
-_HISTORIES: WeakKeyDictionary[Runtime, _History] = WeakKeyDictionary()
+CACHE_BYTES = 16 * 2**20  # Of activations, for one stacked call on a CPU.
+FEWEST_WORTH_STACKING = 4
 
 
 def score(models: ClientModels, split: str, label: str | None = None, keep: bool = False) -> Scores:
@@ -58,25 +48,25 @@ def score(models: ClientModels, split: str, label: str | None = None, keep: bool
 
     With ``keep``, what that changes in a client's module lasts, as it does in Lightning's validation during a fit.
     """
-    simulation = models.simulation
-    datasets, ids = getattr(simulation.clients, split), models.ids
-    corrupt = simulation.site.attackers.clients if simulation.site.attackers else ()
-    sizes = np.array([0 if c in corrupt else len(datasets.get(name, ())) for c, name in enumerate(ids)])
-    count, prefix = int(np.count_nonzero(sizes)), label or split
-    members, passes = models.members, {}
-    for member, own in members.items():
+    simulation, ids, prefix = models.simulation, models.ids, label or split
+    datasets = getattr(simulation.clients, split)
+    sizes = np.array([len(datasets.get(name, ())) for name in ids])
+    if simulation.site.attackers:
+        sizes[list(simulation.site.attackers.clients)] = 0
+    count, passes = int(np.count_nonzero(sizes)), {}
+    for member, own in models.members.items():
         if (held := sizes * np.sign(own.simulation.sizes) if member else sizes).any() or not member:
             passes[member] = _passes(own, split, held, count, keep)
     kinds = [kind for kind in ("personal", "global") if passes and all(kind in own for own in passes.values())]
-    columns = {kind: join_members([own[kind].result for own in passes.values()]) for kind in kinds}
+    columns = {kind: _join_members([own[kind] for own in passes.values()]) for kind in kinds}
     named = {f"{prefix}/{kind}/{name}": own for kind, found in columns.items() for name, own in found.items()}
-    scores = Scores.of(named, ids, np.flatnonzero(sizes))
+    scores = Scores(named, ids, np.flatnonzero(sizes))
     models.check_for_divergence(scores.overall)
     for member, done in passes.items():
-        for name, column in done["personal"].result[0].items() if member else ():
+        for name, column in done["personal"].columns.items() if member else ():
             scores.overall |= column.summary(f"{prefix}/member_{member}/{name}")
         if keep:
-            visits = members[member].simulation.site.visits
+            visits = simulation.members.get(member, simulation).site.visits
             scored = [client for cohort in done["personal"].cohorts for client in cohort]
             visits.keep_scores(lambda client: scores.clients[ids[client]], scored if split == "val" else ())
             visits.commit_scoring()
@@ -98,14 +88,20 @@ def _passes(models: ClientModels, split: str, sizes: np.ndarray, count: int, kee
     return {"personal": personal} | ({} if shared is None else {"global": overall})
 
 
-def history_of(runtime: Runtime) -> _History:
-    return _HISTORIES.setdefault(runtime, _History())
-
-
-def directions_seen(simulation: Simulation) -> dict[str, bool | None]:
-    """Whether higher is better, for each score so far. A metric that a step logs declares that only then."""
-    found = (history_of(own.runtime).directions for own in simulation.each)
-    return {name: higher for own in found for name, higher in own.items()}
+def _join_members(members: Sequence["_Pass"]) -> dict[str, Column]:
+    """Each score over all clients that have it. A computed one is pooled only if each of their members has its pool."""
+    if len(members) == 1:
+        return members[0].columns
+    table, joined = ScoreTable(), {}
+    for name in dict.fromkeys(name for own in members for name in own.pools):
+        having = [own for own in members if any(f"{key}_".startswith(f"{name}_") for key in own.columns)]
+        pools = [own.pools.get(name) for own in having]
+        if all(pools) and len({type(metric) for metric, _ in pools}) == 1:
+            table.add_result(name, None, score_members(pools))
+    for name in dict.fromkeys(name for own in members for name in own.columns):
+        columns = [own.columns[name] for own in members if name in own.columns]
+        joined[name] = Column.join(columns, table.pooled.get(name))
+    return joined
 
 
 def _blocks(simulation: Simulation, sizes: np.ndarray) -> list[list[int]]:
@@ -125,19 +121,19 @@ class _Pass:
 
     Attributes:
         cohorts: The clients that this rank has scored.
-        result: Every rank's scores, and what it takes to pool them with another member's.
+        columns: Every rank's scores.
+        pools: What it takes to pool them with another member's.
         is_shared: Whether every client's model was the ``shared`` one.
     """
 
     def __init__(
         self, models: ClientModels, split: str, kind: str, count: int, shared: Weights | None, keep: bool
     ) -> None:
-        self._kind, self._keep = kind, keep
         self._models, self._simulation, self._runtime = models, models.simulation, models.simulation.runtime
-        self._split, self._count, self._shared = split, count, shared
-        self._step = "validation_step" if split == "val" else "test_step"
-        self._history, model = history_of(self._runtime), self._runtime.model
-        self._table, self._exits = ScoreTable(pools={} if self._simulation.member else None), ExitStack()
+        self._split, self._kind, self._count, self._shared, self._keep = split, kind, count, shared, keep
+        self._step, model = "validation_step" if split == "val" else "test_step", self._runtime.model
+        self.pools: dict[str, Any] = {}
+        self._table, self._exits = ScoreTable(pools=self.pools if self._simulation.member else None), ExitStack()
         self._epochs = Epochs(model, self._step, self._table, alone=count == 1)
         self._metrics = ConfiguredMetrics(named_metrics(model.module.configure_metrics()), self._table, model.device)
         self._probe: Probe | None = None
@@ -146,7 +142,7 @@ class _Pass:
         self.is_shared = shared is not None
 
     def run(self, cohorts: Iterable[tuple[list[int], Weights]]) -> None:
-        """Score this rank's ``cohorts``, whose weights are a row a client or one model, into ``result``."""
+        """Score this rank's ``cohorts``, whose weights are a row a client or one model, into ``columns``."""
         ranks, model = self._simulation.ranks, self._runtime.model
 
         def work() -> None:
@@ -157,7 +153,8 @@ class _Pass:
                 self._score_cohort(members, weights)
 
         with self._exits:
-            self._exits.enter_context(self._epochs.running())
+            self._exits.callback(setattr, model.context, "on_log", None)
+            self._exits.enter_context(self._epochs.borrowed.lent())
             self._simulation.site.interruption.on_each(work)
             shares = ranks.gather((self.is_shared, self._metrics.is_reading, self._example))
             shared, reading, examples = zip(*shares, strict=True)
@@ -169,17 +166,16 @@ class _Pass:
             model.seed(derive_seed(self._simulation.options.seed, model.rounds.current, self._step))
             as_pool = self._simulation.site.visits.scoring(None, self._kind, self._split, keep=self._keep)
             self._epochs.pool(ranks, self._shared if self.is_shared else None, as_pool)
-        columns = self._table.columns(ranks, self._count == 1)
-        self._history.directions |= {name: column.higher for name, column in columns.items()}
+        self.columns = self._table.columns(ranks, self._count == 1)
+        self._runtime.directions |= {name: column.higher for name, column in self.columns.items()}
         if ranks.rank == 0:
-            self._report(columns)
-        self.result = columns, self._table.pools or {}
+            self._report()
 
     def _start_reading(self, example: tuple[Any, Any] | None) -> None:
         """Find out what the outputs mean. A step of the user's own is tried only once it has returned one."""
         if self._metrics.is_reading:
             return
-        with self._epochs.paused():
+        with self._epochs.borrowed.set_aside():
             self._probe = probe_step(self._runtime, self._step)
         if self._probe is not None:
             self._exits.enter_context(self._metrics.reading(self._probe.form, self._probe.example))
@@ -199,31 +195,19 @@ class _Pass:
         samples = runtime.loader.to_score(self._split, names, [datasets[name] for name in names])
         step = getattr(runtime.model.module, self._step)
         plain = not (ruled or self._epochs.is_custom or samples.own_batches or runtime.model.keeps_state)
-        sample_bytes = self._probe.sample_bytes if plain and self._probe else None
-        is_light = sample_bytes is not None and self._is_worth_stacking(samples, sample_bytes)
+        room = self._stacking_room(samples, self._probe.sample_bytes) if plain and self._probe else 0
         has_frozen_body = not (body := weights.part.resolve("body")) and bool(body.names)
         features = runtime.frozen_features(samples, self._step) if plain else None
-        if (
-            plain
-            and features is None
-            and (has_frozen_body or not is_light)
-            and self._runtime.selector.shares_batches(self._step)
-        ):
+        if plain and features is None and (has_frozen_body or not room) and runtime.selector.shares_batches(self._step):
             rows = weights if weights.params.dim() > 1 else weights.map(lambda t: t.expand(len(members), *t.shape))
             features = extract_features(runtime, rows, samples)
         if features is not None:
             samples, step = features, self._head_step
-            sample_bytes = 4 * sum(column[0].nbytes for column in features.columns)
-            is_light = self._is_worth_stacking(samples, sample_bytes)
-        if not (is_light and sample_bytes and self._score_stacked(members, weights, samples, step, sample_bytes)):
+            room = self._stacking_room(samples, 4 * sum(column[0].nbytes for column in features.columns))
+        if not (room and self._score_stacked(members, weights, samples, step, room)):
             for row, client in enumerate(members):
-                with (
-                    self._models.module_of(client, self._kind, self._split, self._keep),
-                    predicting_by(rule_of(weights, row), runtime.model.module),
-                ):
-                    self._score_client(
-                        client, weights[row] if weights.params.dim() > 1 else weights, samples, row, step
-                    )
+                with self._models.module_of(client, self._kind, self._split, self._keep):
+                    self._score_client(client, weights, samples, row, step)
         self._metrics.end_cohort()
         self._table.flush()
         runtime.model.context.on_log = None  # The next cohort's models may be fine-tuned, which logs as training does.
@@ -233,44 +217,47 @@ class _Pass:
         output = run_head(module, batch[0])
         return {"loss": module.loss(output, batch[1]), "output": output, "target": batch[1]}
 
-    def _is_worth_stacking(self, samples: Samples, sample_bytes: int) -> bool:
-        """Stacking saves the cost of calls, which counts only beside batches that are little work."""
-        runtime, count = self._runtime, len(samples.sizes)
-        if not (self._history.stacks and isinstance(samples, TensorSamples) and count > 1):
-            return False
+    def _stacking_room(self, samples: Samples, sample_bytes: int) -> int:
+        """The samples that a stacked call takes; or 0, as saving calls counts only beside batches of little work."""
+        runtime, device, count = self._runtime, self._runtime.model.device, len(samples.sizes)
+        if not (runtime.stacks_scoring and isinstance(samples, TensorSamples) and count > 1):
+            return 0
+        room = (CACHE_BYTES if is_host(device) else total_memory(device) // 16) // max(sample_bytes, 1)
         size = min(sum(samples.sizes) // count, runtime.loader.data.eval_batch_size)
-        return clients_at_once(runtime, size, sample_bytes) >= FEWEST_WORTH_STACKING
+        return room if room >= FEWEST_WORTH_STACKING * size else 0
 
-    def _score_stacked(self, members: list[int], weights: Weights, samples: Any, step: Step, sample_bytes: int) -> bool:
+    def _score_stacked(self, members: list[int], weights: Weights, samples: Any, step: Step, room: int) -> bool:
         try:
             with warnings.catch_warnings(), self._runtime.model.carrying(shared=True):
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                batches = stacked_steps(self._runtime, weights, samples, step, sample_bytes)
+                batches = list(_stacked_steps(self._runtime, weights, samples, step, room))
         except Exception as error:  # One at a time, the step either works or reports its own fault.
             log.debug("Clients are scored one at a time, as the step fails when stacked: %s", error)
-            self._history.stacks = False
+            self._runtime.stacks_scoring = False
             return False
         by_client = defaultdict(list)
-        for batch in batches:
-            clients, output = [members[row] for row in batch.rows], self._cast(batch.output)
-            for name, reduction, weight, values in batch.logged:
+        for rows, output, target, logged in batches:
+            clients, pair = [members[row] for row in rows], (self._cast(output), target)
+            for (name, reduction, weight), values in logged:
                 self._table.add(name, clients, values, reduction, weight)
-            self._metrics.add(clients, joined(output), joined(batch.target))
+            self._metrics.add(clients, *tree_map(lambda leaf: leaf.flatten(0, 1) if leaf.ndim > 1 else leaf, pair))
             for row, client in enumerate(clients if self._metrics.others else ()):
-                by_client[client].append(tree_map(lambda leaf: leaf[row], (output, batch.target)))  # noqa: B023
-        for client, predictions in by_client.items():
-            for prediction in predictions:
-                self._metrics.update_others(*prediction)
+                by_client[client].append(tree_map(itemgetter(row), pair))
+        for client, pairs in by_client.items():
+            for pair in pairs:
+                self._metrics.update_others(*pair)
             self._metrics.end_client(client)
         return True
 
     def _score_client(self, client: int, weights: Weights, samples: Samples, row: int, step: Step) -> None:
-        self._models.begin_client(self._models.ids[client], self._step)
-        for output, target in self._epochs.run(client, weights, partial(self._batches, samples, row), step):
-            self._start_reading((output, target))
-            self._metrics.add([client], output := self._cast(output), target)
-            self._metrics.update_others(output, target)
-        self._metrics.end_client(client)
+        own = weights[row] if weights.params.dim() > 1 else weights
+        with predicting_by(rule_of(weights, row), self._runtime.model.module):
+            self._models.begin_client(self._models.ids[client], self._step)
+            for output, target in self._epochs.run(client, own, partial(self._batches, samples, row), step):
+                self._start_reading((output, target))
+                self._metrics.add([client], output := self._cast(output), target)
+                self._metrics.update_others(output, target)
+            self._metrics.end_client(client)
 
     def _batches(self, samples: Samples, row: int) -> Iterator[tuple[int, Any]]:
         arrange = self._runtime.selector.loop.arrange
@@ -281,9 +268,9 @@ class _Pass:
         cast = self._runtime.loader.cast
         return cast(output) if isinstance(output, Tensor) else tree_map_only(Tensor, cast, output)
 
-    def _report(self, columns: dict[str, Column]) -> None:
+    def _report(self) -> None:
         """Say, once a run, what has been left out."""
-        undefined = [f"{name} for {column.undefined}" for name, column in columns.items() if column.undefined]
+        undefined = [f"{name} for {column.undefined}" for name, column in self.columns.items() if column.undefined]
         notes = {
             ("undefined", self._split): undefined
             and f"Some {self._split} scores are undefined, as when a client lacks a class: {_listed(undefined)} of "
@@ -301,10 +288,62 @@ class _Pass:
             "or choose other metrics in `configure_metrics`.",
         }
         for key, note in notes.items():
-            if note and key not in self._history.said:
-                self._history.said.add(key)
+            if note and key not in self._runtime.warned:
+                self._runtime.warned.add(key)
                 warnings.warn(str(note), stacklevel=1)
 
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+
+
+def _stacked_steps(
+    runtime: Runtime, weights: Weights, samples: TensorSamples, step: Step, room: int
+) -> Iterator[tuple[list[int], Any, Any, list[Any]]]:
+    """Runs ``step`` under ``vmap``, on clients' own batches of one size. It raises if it cannot, as for random numbers.
+
+    Each call yields its rows, and their output, target and logged values, with a row a client. ``weights`` is a row for
+    each client, or one model for all. A body that they all share is never repeated.
+    """
+    model, own, logged = runtime.model, {}, []
+    if weights.params.dim() > 1:
+        body = weights.select("body")
+        shared = body.part.names if rows_equal(body[-1:], body[0]) and rows_equal(body, body[0]) else ()
+        own, weights = {name: tensor for name, tensor in weights.named().items() if name not in shared}, weights[0]
+
+    def note(name: str, value: Any, reduce_fx: Any = "mean", batch_size: int | None = None) -> None:
+        if isinstance(value, Metric):
+            raise RuntimeError("it logs a metric object")
+        number = value if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float64)
+        weight = size if batch_size is None else batch_size
+        logged.append(((score_name(name), reduction_of(reduce_fx), weight), number.reshape(())))
+
+    def run_client(tensors: dict[str, Tensor], data: Any, index: int) -> Any:
+        logged.clear()
+        model.bind(tensors)
+        returned = run(step, data, index)
+        if returned["loss"].numel() == 1 and not any(key[0] == "loss" for key, _ in logged):
+            note("loss", returned["loss"])
+        return returned["output"], returned["target"], [number for _, number in logged]
+
+    model.context.on_log = note
+    with model.evaluating(weights) as run:
+        for index, start, size, rows in _like_batches(samples.sizes, runtime.loader.data.eval_batch_size, room):
+            together = rows[-1] - rows[0] == len(rows) - 1
+            chosen = slice(rows[0], rows[-1] + 1) if together else upload(torch.tensor(rows), model.device)
+            tensors, data = {name: tensor[chosen] for name, tensor in own.items()}, samples.stacked(rows, start, size)
+            with stacked(model):
+                output, target, numbers = torch.vmap(run_client)(tensors, data, index=index)
+            yield rows, output, target, [(key, values) for (key, _), values in zip(logged, numbers, strict=True)]
+
+
+def _like_batches(sizes: Sequence[int], most: int, room: int) -> Iterator[tuple[int, int, int, list[int]]]:
+    """Each batch's index, first position and size, with clients that have such a batch: ``room`` samples in all."""
+    remaining = list(range(len(sizes)))
+    for index, start in enumerate(range(0, max(sizes), most)):
+        by_size = defaultdict(list)
+        for row in (remaining := [row for row in remaining if sizes[row] > start]):
+            by_size[min(sizes[row] - start, most)].append(row)
+        for size, rows in by_size.items():
+            count = max(room // size, 1)
+            yield from ((index, start, size, rows[first : first + count]) for first in range(0, len(rows), count))

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -21,6 +22,7 @@ from plfed.data.clients import first_tensor, with_blank_target
 from plfed.training.dense import DenseExecutor
 from plfed.training.executors import stacked
 from plfed.training.loader import Samples, TensorSamples
+from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import HeadWatcher, head_layers
 from plfed.training.module.snapshot import has_own_code
 from plfed.training.objective import Evaluation, evaluation, stacked_evaluation
@@ -84,7 +86,8 @@ def _joined(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
 def extract_features(runtime: Runtime, weights: Weights, samples: Samples) -> TensorSamples | None:
     """Each of ``samples`` as ``(features, target)``, or ``None`` if their shapes differ.
 
-    Clients that have the same body are run together, unless it has code of the user's own, which might mix them.
+    Clients that have the same body share batches. If it has code of the user's own, which might mix them, small clients
+    run side by side instead.
     """
     if (kept := runtime.frozen_features(samples, "forward")) is not None:
         return kept
@@ -92,16 +95,31 @@ def extract_features(runtime: Runtime, weights: Weights, samples: Samples) -> Te
 
     def step(data: Any, index: int) -> Any:
         inputs, target = module.split_batch(data)
-        return tree_flatten((module.body(inputs), target))
+        return module.body(inputs), target
 
-    chunks, size = [], runtime.selector.inference_batch_size
-    together = not has_own_code(module.body) and rows_equal(body, body[0])
-    for rows in [slice(0, count)] if together else [slice(row, row + 1) for row in range(count)]:
-        chunks += [chunk for _, chunk in forward_pass(runtime, weights[rows.start], samples, rows, step, size)]
+    chunks, size, is_shared = [], runtime.selector.inference_batch_size, rows_equal(body, body[0])
+    together = is_shared and not has_own_code(module.body)
+    are_small = count > 1 and max(samples.sizes) <= min(size, 4 * (runtime.loader.data.batch_size or size))
+    if is_shared and not together and are_small and isinstance(samples, TensorSamples) and not runtime.selector.loops:
+        with suppress(Fallback):  # What vmap cannot run, the loop does, or reports.
+            chunks = list(_stacked_chunks(runtime.model, weights[0], samples, step))
+    if not chunks:
+        for rows in [slice(0, count)] if together else [slice(row, row + 1) for row in range(count)]:
+            chunks += [chunk for _, chunk in forward_pass(runtime, weights[rows.start], samples, rows, step, size)]
+    chunks = list(map(tree_flatten, chunks))
     if len({tuple(leaf.shape[1:] for leaf in leaves) for leaves, _ in chunks}) > 1:
         return None
     pieces = zip(*(map(runtime.loader.cast, leaves) for leaves, _ in chunks), strict=True)
     return TensorSamples([torch.cat(own).contiguous() for own in pieces], None, samples.sizes, chunks[0][1].unflatten)
+
+
+def _stacked_chunks(model: BoundModule, weights: Weights, samples: TensorSamples, step: Any) -> Iterator[Any]:
+    """What ``step`` gives for each run of clients of one size. Each client's samples are a batch of their own."""
+    for size, rows in groupby(range(len(samples.sizes)), samples.sizes.__getitem__):
+        data = samples.stacked(list(rows), 0, size)
+        with model.evaluating(weights) as run, stacked(model):
+            found = torch.vmap(partial(run, step), (0, None))(data, 0)
+        yield tree_map(lambda leaf: leaf.flatten(0, 1), found)
 
 
 Reading = Callable[[Any, Any], Any]

@@ -27,7 +27,7 @@ from plfed.runs.checkpoint import find_checkpoint
 from plfed.runs.folder import RunFolder
 from plfed.runs.run import Run
 from plfed.scoring.accumulation import REDUCTIONS, Column
-from plfed.scoring.scoring import Scores, history_of
+from plfed.scoring.scoring import Scores
 from plfed.sites import terms
 from plfed.sites.messages import (
     FINISHED,
@@ -299,8 +299,8 @@ class _Loop(FitLoop):
                         raise ValueError(f"{name} is no score")
                     found[name].append((ids.index(site), float(value), float(weight), higher, rule))
         columns = {name: _pooled(*map(np.array, zip(*entries, strict=True))) for name, entries in found.items()}
-        history_of(self.simulation.runtime).directions |= {k.split("/", 2)[-1]: c.higher for k, c in columns.items()}
-        return Scores.of(columns, ids, np.array([ids.index(site) for site in answers if answers[site]], int))
+        self.simulation.runtime.directions |= {k.split("/", 2)[-1]: c.higher for k, c in columns.items()}
+        return Scores(columns, ids, [ids.index(site) for site in answers if answers[site]])
 
     def _finish(self) -> dict[str, float]:
         scores, mark = dict[str, float](), self.roster.folder / FINISHED.format(self.trainer.max_rounds)

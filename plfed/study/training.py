@@ -36,7 +36,6 @@ from plfed.metrics.directions import unknown_direction
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat
 from plfed.scoring.accumulation import named_metrics
 from plfed.scoring.client_models import ClientModels
-from plfed.scoring.effort import personalization_cost
 from plfed.scoring.output_formats import prediction_format
 from plfed.scoring.scoring import score
 from plfed.study.configs import Config, with_setting
@@ -192,7 +191,7 @@ def assess(trainer: FederatedTrainer, folder: Path, asked: Sequence[str], checkp
     """Write the two files, for the ``checkpoint`` that the trainer has open and has scored."""
     models = trainer.client_models()
     simulation, ranks = models.simulation, trainer.ranks
-    seconds, samples = personalization_cost(simulation)
+    seconds, samples = models.personalization_cost()
     found: dict[str, Any] = {
         "round": simulation.round,
         "checkpoint": checkpoint,

@@ -27,6 +27,7 @@ class Runtime:
         task: What a pass over a sample has shown, once it is asked for.
         class_counts: Each client's samples of each class, likewise.
         probes: What each scoring step's output has turned out to hold.
+        directions: Whether higher is better, for each score so far. A metric that a step logs declares that only then.
     """
 
     def __init__(
@@ -49,6 +50,8 @@ class Runtime:
         self.task: Task | None = None
         self.class_counts: dict[str, Tensor] = {}
         self.probes: dict[str, Any] = {}
+        self.directions: dict[str, bool | None] = {}
+        self.stacks_scoring, self.warned = True, set[Any]()
         self.loader = BatchLoader(data, model)
         obstacle = _obstacle(model, optimizers, executor)
         self.selector = ExecutorSelector(model, self.loader, example, executor, obstacle)

@@ -159,6 +159,34 @@ def test_nor_from_a_count_that_each_clients_validation_never_resets():
     assert math.isnan(second.get("val/personal/total", math.nan))
 
 
+class CountsInBoth(Net):
+    """Training and validation both change ``count`` and ``sizes``."""
+
+    count, first = 0, 0
+
+    def on_train_epoch_start(self):
+        self.count += self.current_epoch >= self.first
+        self.sizes = []
+
+    def validation_step(self, batch, batch_idx):
+        self.sizes.append(len(batch[0]))
+
+    def on_validation_epoch_end(self):
+        self.log("samples", float(sum(self.sizes)))
+        self.log("count", float(self.count))
+        self.count += 100
+
+
+@pytest.mark.parametrize(("first", "counts"), [(0, [1, 102, 203]), (1, [0, 101, 202])])
+def test_nor_from_a_count_that_training_and_validation_both_change(first, counts):
+    module = type("Counts", (CountsInBoth,), {"first": first})()
+    with pytest.warns(UserWarning, match="count has no pooled score"):
+        history = fit(module, federation((10, 15), val_fraction=0.2), FedAvg(), 3).history
+    assert [row["val/personal/count_mean"] for row in history] == counts
+    assert all(math.isnan(row.get("val/personal/count", math.nan)) for row in history[first:])
+    assert [row["val/personal/samples"] for row in history] == [2 + 3] * 3  # Training empties the pool's list too.
+
+
 def test_a_hook_that_fails_without_that_leaves_the_clients_scores():
     kind = type("Reports", (ReportsWhatItTrainedOn,), {"figure": lambda own: len(torch.cat(own.seen))})
     scores = fit(kind(), data(), FedAvg()).history[-1]

@@ -213,13 +213,13 @@ class BoundModule(ModuleTensors):
         changes = self.given.changes()
         return f"it changes `{label(*next(iter(changes)))}`" if changes else "it changes its own attributes"
 
-    def changed_attributes(self) -> dict[str, Any]:
-        """The attributes of the layers and callbacks that have changed and are not empty, by their dotted names."""
+    def changed_attributes(self, empty: bool = False) -> dict[str, Any]:
+        """The attributes of the layers and callbacks that have changed, by dotted name; if asked, ``empty`` ones."""
         self.unbind()
         ways = (list(accumulate(names_of(*place), "{}.{}".format)) for place in self.given.changes())
         places = (next(name for name in [*way[1:], ""] if name not in self.holders).rpartition(".") for way in ways)
-        found = {f"{path}.{key}": getattr(self.holders.get(path), key, []) for path, _, key in places}
-        return {name: value for name, value in found.items() if not isinstance(value, list | dict) or value}
+        found = {f"{p}.{k}": getattr(self.holders[p], k) for p, _, k in places if hasattr(self.holders.get(p), k)}
+        return {name: value for name, value in found.items() if empty or not isinstance(value, list | dict) or value}
 
     @contextmanager
     def rehearsal(self) -> Iterator[Snapshot]:
