@@ -155,7 +155,11 @@ class CompressedUploads:
     def send(self, transfer: Transfer) -> None:
         starts = {key: start for key in transfer.upload if (start := transfer.start_of(key)) and start.part.size}
         if transfer.upload and not starts:
-            self._object(transfer)
+            name, keys = type(self._compress).__name__, ", ".join(map(repr, transfer.upload))
+            if any(isinstance(value, Weights) and value.part.size for value in transfer.upload.values()):
+                why = f"its upload {keys} is not a change to weights that the server sent under the same name"
+                raise ValueError(f"{self._algorithm} cannot be used with {name}: {why}. Remove `compression`.")
+            warnings.warn(f"{self._algorithm} uploads {keys} whole, as {name} acts on weights alone.", stacklevel=1)
         for key, start in starts.items():
             changes = transfer.upload[key] - start
             decoded = torch.stack([self._encode(transfer, row, key, change) for row, change in enumerate(changes)])
@@ -172,12 +176,3 @@ class CompressedUploads:
         if self._compress.error_feedback:
             memory[name] = change - decoded
         return decoded + 0 * change.sum()  # A change that is not finite stays so, whichever values were left out.
-
-    def _object(self, transfer: Transfer) -> None:
-        name, keys = type(self._compress).__name__, ", ".join(map(repr, transfer.upload))
-        if any(isinstance(value, Weights) and value.part.size for value in transfer.upload.values()):
-            raise ValueError(
-                f"{self._algorithm} cannot be used with {name}: its upload {keys} is not a change to weights that the "
-                "server sent under the same name. Remove `compression`."
-            )
-        warnings.warn(f"{self._algorithm} uploads {keys} whole, as {name} acts on weights alone.", stacklevel=1)

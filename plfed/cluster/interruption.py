@@ -112,22 +112,17 @@ class StopRequest:
 
 
 class _Relay(threading.Thread):
-    """Passes signals and failures between ranks through their store, even while the main thread waits or hangs.
-
-    Attributes:
-        bell: Where Python writes the number of each signal as it arrives.
-        stopping: Whether any rank has had a signal.
-    """
+    """Passes signals and failures between ranks through their store, even while the main thread waits or hangs."""
 
     def __init__(self, key: str) -> None:
         super().__init__(name="plfed-relay", daemon=True)
         self._store = dist.PrefixStore(key, dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
-        self._ear, self.bell = socket.socketpair()
+        self._ear, self.bell = socket.socketpair()  # Python writes the number of each signal to the bell.
         self._ear.settimeout(POLL_SECONDS)
         self.bell.setblocking(False)
         self._closed = threading.Event()
-        self.stopping = self._failed = False
-        self._interrupts = 0
+        self.stopping = False  # Whether any rank has had a signal.
+        self._failed, self._interrupts = False, 0
 
     def run(self) -> None:
         with self._ear, suppress(RuntimeError):  # The store has gone, with the rank that served it.

@@ -77,21 +77,17 @@ def _under(launcher: Launcher, accelerator: str, devices: Devices, nodes: int, t
     if devices == "auto":
         devices = launcher.per_node
         if is_gpu(accelerator) and gpu_count() > devices:
-            rank_zero_warn(
-                f"{launcher.name} started {devices} process(es) on this node, which has {gpu_count()} GPUs. A process "
-                "uses one GPU, so start one for each."
-            )
+            found = f"{launcher.name} started {devices} process(es) on this node, which has {gpu_count()} GPUs"
+            rank_zero_warn(f"{found}. A process uses one GPU, so start one for each.")
     takes_turns = is_gpu(accelerator) and str(devices) == str(launcher.per_node)
     fabric = _fabric(accelerator, 1 if takes_turns else devices, nodes)
     places = getattr(fabric.strategy, "parallel_devices", None) or [fabric.device]
     if takes_turns:
         places = _gpus_of_node(launcher)
     if (len(places), nodes) != (launcher.per_node, launcher.nodes):
-        raise ValueError(
-            f"`devices={devices}` and `num_nodes={nodes}` make a world size of {len(places) * nodes}, but "
-            f"{launcher.name} started {launcher.size}: {launcher.per_node} on each of {launcher.nodes} node(s). Leave "
-            "both at 'auto', or start other processes."
-        )
+        asked = f"`devices={devices}` and `num_nodes={nodes}` make a world size of {len(places) * nodes}"
+        found = f"{launcher.name} started {launcher.size}: {launcher.per_node} on each of {launcher.nodes} node(s)"
+        raise ValueError(f"{asked}, but {found}. Leave both at 'auto', or start other processes.")
     if launcher.size == 1:
         return fabric
     environment = SlurmStep() if launcher.name == "SLURM" else TorchElasticEnvironment()
@@ -124,19 +120,15 @@ def _launch_several(fabric: Fabric, strategy: "_Strategy") -> Groups:
     assert strategy.cluster_environment is not None
     if strategy.num_processes > 1 and not strategy.cluster_environment.creates_processes_externally:
         if not os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
-            raise ValueError(
-                "Each further device runs your script again, and a notebook or `python -c` has none. Save the code "
-                "as a script, or set `devices=1`."
-            )
+            why = "Each further device runs your script again, and a notebook or `python -c` has none"
+            raise ValueError(f"{why}. Save the code as a script, or set `devices=1`.")
         os.environ[PARENT] = str(os.getpid())
     if isinstance(strategy.cluster_environment, SlurmStep):
         strategy.cluster_environment.use_own_cores()
     fabric.launch()
     if dist.get_world_size() != (size := strategy.world_size):
-        raise ValueError(
-            f"The job has a world size of {dist.get_world_size()}, and this trainer asks for {size}. Give every "
-            "trainer in a script the same `devices` and `num_nodes`, or one device."
-        )
+        why = f"The job has a world size of {dist.get_world_size()}, and this trainer asks for {size}"
+        raise ValueError(f"{why}. Give every trainer in a script the same `devices` and `num_nodes`, or one device.")
     return _groups_for(strategy.seconds)
 
 

@@ -46,14 +46,11 @@ def follow_parent() -> bool:
     return True
 
 
-class Children:
+class Children(list[Popen[bytes]]):
     """The ranks that this process started. If one fails, so does this process."""
 
-    def __init__(self) -> None:
-        self._processes: list[Popen[bytes]] = []
-
     def adopt(self, processes: Sequence[Popen[bytes]]) -> None:
-        self._processes += processes
+        self.extend(processes)
         threading.Thread(target=self._watch, name="plfed-children", daemon=True).start()
 
     def finish(self, seconds: float, failed: bool) -> None:
@@ -76,14 +73,14 @@ class Children:
             abort(f"Another rank ended with status {status}.", status)
 
     def _running(self) -> bool:
-        return any(process.poll() is None for process in self._processes)
+        return any(process.poll() is None for process in self)
 
     def _status(self) -> int:
         """The first failure, as a shell would report it."""
-        code = next(filter(None, (process.poll() for process in self._processes)), 0)
+        code = next(filter(None, (process.poll() for process in self)), 0)
         return code if code >= 0 else 128 - code
 
     def _kill(self) -> None:
-        for process in self._processes:
+        for process in self:
             process.kill()
             process.wait()

@@ -21,21 +21,13 @@ T = TypeVar("T")
 
 @dataclass
 class Groups:
-    """The process groups to talk over. ``None`` is the default one.
+    """The process groups to talk over. ``None`` is the default one."""
 
-    Attributes:
-        objects: For Python values, on the CPU.
-        tensors: For tensors, on the ranks' devices.
-        untimed: As ``objects``, without the timeout.
-        on_host: Whether ``tensors`` is gloo's, which does only some collectives on a device.
-        broken: Whether a collective has failed, after which the ranks are out of step for good.
-    """
-
-    objects: Any = None
-    tensors: Any = None
-    untimed: Any = None
-    on_host: bool = False
-    broken: bool = False
+    objects: Any = None  # For Python values, on the CPU.
+    tensors: Any = None  # For tensors, on the ranks' devices.
+    untimed: Any = None  # As `objects`, without the timeout.
+    on_host: bool = False  # `tensors` is gloo's, which does only some collectives on a device.
+    broken: bool = False  # A collective has failed, after which the ranks are out of step for good.
 
 
 class Ranks:
@@ -59,10 +51,8 @@ class Ranks:
             self._untimed = before
 
     def _collective(self, function: Callable[..., Any], *arguments: Any, group: Any) -> None:
-        lost = (
-            f"Rank {self.rank} has lost touch with another, which failed or did not answer in time. Look at its "
-            "output, or raise `timeout`."
-        )
+        why = f"Rank {self.rank} has lost touch with another, which failed or did not answer in time"
+        lost = f"{why}. Look at its output, or raise `timeout`."
         if self._groups.broken:
             raise ConnectionError(lost)
         try:

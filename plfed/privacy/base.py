@@ -49,16 +49,12 @@ class PrivateChannel(Channel, ABC):
 
     Its state holds the ``noise_multiplier``, the ``rounds`` that it was planned for, and the ``secret`` behind its
     noise and sampling. A stored run without a secret drew both from the trainer's seed, and states no ε.
-
-    Attributes:
-        level: What is protected, ``client`` or ``sample``, as algorithms declare it in ``privacy_levels``.
-        coverage: A sentence on what ε covers.
-        rehearsing: Whether steps are only being counted, so that no data is read.
     """
 
-    name, rehearsing = "privacy", False
-    level: str
-    coverage: str
+    name = "privacy"
+    level: str  # What is protected, "client" or "sample", as algorithms declare it in `privacy_levels`.
+    coverage: str  # A sentence on what ε covers.
+    rehearsing = False  # Steps are only being counted, and no data is read.
 
     def __init__(self, privacy: Privacy, simulation: Simulation) -> None:
         super().__init__()

@@ -166,10 +166,8 @@ class NoisyMean(PrivateChannel):
         sent = _weights_in(transfer.sent) if self._publishes else {}
         parts = [{key: getattr(value, "part", None) for key, value in own.items()} for own in (transfer.upload, sent)]
         if parts[0] != parts[1]:
-            raise self.refusal(
-                f"it uploads {list(transfer.upload)}, which are not the weights that the server sent, {list(sent)}",
-                "Upload those weights under the same names, and nothing else",
-            )
+            reason = f"it uploads {list(transfer.upload)}, which are not the weights that the server sent, {list(sent)}"
+            raise self.refusal(reason, "Upload those weights under the same names, and nothing else")
         if not sent:
             return
         for key, start in sent.items():

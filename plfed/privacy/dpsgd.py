@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,6 +35,9 @@ from plfed.utils.seeding import derive_seed
 GRADIENT_BYTES = 64 * 2**20  # For the gradients of the samples that are differentiated at once.
 MOST_TOSSED = 4096
 
+Drawn = list[np.ndarray]  # The positions of each client's samples in a step.
+Sums = dict[str, Tensor]  # For each weight, a row a client.
+
 
 @dataclass
 class Turn(Batch):
@@ -52,11 +55,8 @@ def expected_batch(data: FederatedDataModule, client: str, samples: int) -> int:
 class PrivateDifferentiator(Differentiator):
     """Gives (Σ clip(g_i) + N(0, z²C² I)) / b, where each of a client's n samples is taken with the probability b/n.
 
-    A client's samples and noise come from streams of its own, so no two gradients share either.
-
-    Attributes:
-        expected: Each client's b.
-        steps: The gradients that each client has taken.
+    A client's samples and noise come from streams of its own, so no two gradients share either. ``expected`` has
+    each client's b, and ``steps`` the gradients that it has taken.
     """
 
     def __init__(
@@ -80,11 +80,9 @@ class PrivateDifferentiator(Differentiator):
         yield batch
 
     def totals(self, kept: Sequence[bool]) -> dict[str, tuple[float, int]]:
-        count = sum(seen for seen, keep in zip(self._seen, kept, strict=True) if keep)
-        return super().totals(kept) | {
-            name: (sum(value for value, keep in zip(sums.tolist(), kept, strict=True) if keep), count)
-            for name, sums in self._logged.items()
-        }
+        count = sum(compress(self._seen, kept))
+        logged = {name: (sum(compress(sums.tolist(), kept)), count) for name, sums in self._logged.items()}
+        return super().totals(kept) | logged
 
     def _run(self, request: Request) -> Result:
         """The result holds no loss, as an algorithm or an optimizer could act on it."""
@@ -105,20 +103,15 @@ class PrivateDifferentiator(Differentiator):
             with apart as mine, nullcontext() if self._logged else self._weighted:  # The first step shows enough.
                 self._add_gradients(request, turn.source, [own[mine] for own in drawn], totals)
         if self._weighted.found:
-            raise self._channel.refusal(
-                "each sample has a loss of its own, and the weighted mean of one sample cancels its weight",
-                "Leave the weights out, or use a loss of your own that multiplies by them with `reduction='sum'`",
-                "Cross-entropy with `class_weights`",
-            )
+            reason = "each sample has a loss of its own, and the weighted mean of one sample cancels its weight"
+            hint = "Leave the weights out, or use a loss of your own that multiplies by them with `reduction='sum'`"
+            raise self._channel.refusal(reason, hint, "Cross-entropy with `class_weights`")
         return Result(dict(totals), {})
 
-    def _add_gradients(
-        self, request: Request, samples: Samples, drawn: list[np.ndarray], totals: dict[str, Tensor]
-    ) -> None:
+    def _add_gradients(self, request: Request, samples: Samples, drawn: Drawn, totals: Sums) -> None:
         if self._may_be_dense and self._add_dense(request, samples, drawn, totals):
             return
-        most = max(1, GRADIENT_BYTES // self._runtime.layout.initial.nbytes)
-        start = 0
+        start, most = 0, max(1, GRADIENT_BYTES // self._runtime.layout.initial.nbytes)
         while self._may_group and (count := int(np.cumsum(list(map(len, drawn[start:]))).searchsorted(most, "right"))):
             start += count * self._add_together(request, samples, start, drawn[start : start + count], totals)
         for position, own in list(enumerate(drawn))[start:]:
@@ -144,9 +137,7 @@ class PrivateDifferentiator(Differentiator):
         scales = torch.tensor([[deviation / self.expected[row]] for row in rows], dtype=noise.dtype)
         return noise.mul_(self._runtime.loader.upload(scales))
 
-    def _add_dense(
-        self, request: Request, samples: Samples, drawn: list[np.ndarray], totals: dict[str, Tensor]
-    ) -> bool:
+    def _add_dense(self, request: Request, samples: Samples, drawn: Drawn, totals: Sums) -> bool:
         """Add all clients' gradients in one pass, if the model is a stack of linear layers. Padding has no share."""
         runtime, rows = self._runtime, request.batch.rows
         plain = samples.holds_features or (runtime.loader.data.augment is None and self.reads_apart(samples))
@@ -175,9 +166,7 @@ class PrivateDifferentiator(Differentiator):
             self._logged[name][rows] += torch.where(weights > 0, values.view_as(weights), 0).sum(1)
         return True
 
-    def _add_together(
-        self, request: Request, samples: Samples, start: int, drawn: list[np.ndarray], totals: dict[str, Tensor]
-    ) -> bool:
+    def _add_together(self, request: Request, samples: Samples, start: int, drawn: Drawn, totals: Sums) -> bool:
         """As :meth:`_add_apart`, in one pass for the samples of several clients, from the position ``start`` on."""
         runtime, turn, counts = self._runtime, request.batch, np.array(list(map(len, drawn)))
         executor = runtime.selector.executor_of_many(samples.holds_features)
@@ -203,9 +192,7 @@ class PrivateDifferentiator(Differentiator):
             self._logged[name][int(rows[0]) :].index_add_(0, index, values.to(shares.dtype))
         return True
 
-    def _add_apart(
-        self, request: Request, samples: Samples, position: int, drawn: np.ndarray, totals: dict[str, Tensor]
-    ) -> None:
+    def _add_apart(self, request: Request, samples: Samples, position: int, drawn: np.ndarray, totals: Sums) -> None:
         """Add some of one client's gradients."""
         turn, count = request.batch, len(drawn)
         row = turn.rows.start + position
@@ -247,7 +234,7 @@ class PrivateDifferentiator(Differentiator):
         return isinstance(samples, TensorSamples) and (transform is None or type(transform) is Normalize)
 
 
-def _suits(stages: Sequence[Any], request: Request, totals: dict[str, Tensor]) -> bool:
+def _suits(stages: Sequence[Any], request: Request, totals: Sums) -> bool:
     """Whether the stack draws no random numbers, and each trained bias has a trained weight to be found from."""
     layers = [stage for stage in stages if isinstance(stage, tuple) and stage[0] in request.part.names]
     found = {name for layer in layers for name in layer}
@@ -295,10 +282,8 @@ class PrivateCohort(Cohort):
 
     def _plans(self, work: Work) -> list[tuple[int, int]]:
         """Each client's epochs, and the steps in each."""
-        return [
-            (1, own.steps) if own.epochs is None else (own.epochs, math.ceil(len(dataset) / size))
-            for own, dataset, size in zip(self.resolve(work), self._datasets, self.private.expected, strict=True)
-        ]
+        clients = zip(self.resolve(work), map(len, self._datasets), self.private.expected, strict=True)
+        return [(1, own.steps) if own.epochs is None else (own.epochs, math.ceil(n / b)) for own, n, b in clients]
 
 
 def _refused(name: str) -> property:
@@ -390,18 +375,14 @@ class WeightedMeans(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def add_clipped(
-    totals: Mapping[str, Tensor], gradients: Mapping[str, Gradient], shares: Tensor, clip_norm: float
-) -> None:
+def add_clipped(totals: Sums, gradients: Mapping[str, Gradient], shares: Tensor, clip_norm: float) -> None:
     """Add Σ_i share_i g_i min(1, C / ‖g_i‖) to each client's row of ``totals``. What is not finite counts as zero.
 
     ``shares`` is ``[clients, samples]``, and ``gradients`` have a row for each of its entries.
     """
     if not gradients:
         return
-    gradients = {
-        name: g if isinstance(g, Outer) and g.delta.shape[1] == 1 else as_tensor(g) for name, g in gradients.items()
-    }
+    gradients = {n: g if isinstance(g, Outer) and g.delta.shape[1] == 1 else as_tensor(g) for n, g in gradients.items()}
     norms = torch.stack([_norms(gradient) for gradient in gradients.values()]).norm(dim=0)
     factors = (clip_norm / norms.clamp(min=clip_norm)).nan_to_num_(0).view_as(shares).mul_(shares)
     for name, gradient in gradients.items():

@@ -83,11 +83,9 @@ class PrivateTraining(PrivateChannel):
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
                 raise self.refusal("`max_norm` changes the rows that the samples use", "Remove it", name)
         if optimizers.hooks:
-            raise self.refusal(
-                f"it uses {', '.join(optimizers.hooks)}, which needs Lightning's own loop, and that has no noise",
-                "Remove that; a scheduler may step once a round",
-                type(getattr(model.module, "network", model.module)).__name__,
-            )
+            reason = f"it uses {', '.join(optimizers.hooks)}, which needs Lightning's own loop, and that has no noise"
+            name = type(getattr(model.module, "network", model.module)).__name__
+            raise self.refusal(reason, "Remove that; a scheduler may step once a round", name)
         if "train" in model.trainer.limits:
             raise self.refusal("ε holds for Poisson batches alone", "Count work in `steps`", "`limit_train_batches`")
         if optimizers.needs_closure:
@@ -137,16 +135,15 @@ class PrivateTraining(PrivateChannel):
 
     def _rehearse(self, run: Callable[..., Any], own: Callable[..., State]) -> Tensor:
         """The steps that each client takes in ``run``, where ``own`` gives its part of the message. Nothing is kept."""
-        simulation, steps = self.simulation, dict[int, int]()
-        server, aggregator = simulation.server, simulation.algorithm.aggregator
+        simulation, server, steps = self.simulation, self.simulation.server, dict[int, int]()
+
+        def work(visit: Any) -> Any:
+            return run(visit.cohort, simulation.algorithm.aggregator.message(server) | own(server, visit.members))
+
         self.rehearsing = True
         try:
             with simulation.model.attached(), self._in_round(simulation.round + 1):
-                for visit, _ in simulation.site.visits.each(
-                    range(len(simulation.ids)),
-                    None,
-                    lambda visit: run(visit.cohort, aggregator.message(server) | own(server, visit.members)),
-                ):
+                for visit, _ in simulation.site.visits.each(range(len(simulation.ids)), None, work):
                     steps |= _steps_of(visit.members, visit.cohort)
         finally:
             self.rehearsing = False
@@ -179,11 +176,9 @@ class PrivateTraining(PrivateChannel):
         steps, budget = self.state["steps"] + self._by_client(taken), self.privacy.epsilon or math.inf
         unplanned = budget < math.inf and bool((steps > self.state["planned"]).any())
         if unplanned and largest_epsilon(self._schedules(steps), self.noise_multiplier, self.delta) > budget:
-            raise self.refusal(
-                f"its clients take more steps than could be foreseen, and round {self.simulation.server.round} would "
-                f"exceed the budget of ε = {budget:g}",
-                "Give `noise_multiplier` in place of `epsilon`",
-            )
+            excess = f"round {self.simulation.server.round} would exceed the budget of ε = {budget:g}"
+            reason = f"its clients take more steps than could be foreseen, and {excess}"
+            raise self.refusal(reason, "Give `noise_multiplier` in place of `epsilon`")
         self.state["steps"] = steps
         return uploads
 

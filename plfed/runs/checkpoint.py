@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import filterfalse
@@ -45,30 +46,18 @@ class DamagedCheckpoint(ValueError):
 
 @dataclass
 class Progress:
-    """What the trainer knows beside the models.
+    """What the trainer knows beside the models."""
 
-    Attributes:
-        history: The row of ``metrics.csv`` for each round.
-        unscored: Whether the last round was interrupted after training, and still has to be scored.
-        stopped: Whether a callback ended the run.
-        best_round: The round of the checkpoint that is kept as ``best``.
-        skipped: For each client that diverged and was skipped, the rounds in which it was.
-    """
-
-    history: list[dict[str, Any]] = field(default_factory=list)
-    unscored: bool = False
-    stopped: bool = False
-    best_round: int | None = None
-    skipped: dict[str, list[int]] = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)  # The row of metrics.csv for each round.
+    unscored: bool = False  # The last round was interrupted after training, and still has to be scored.
+    stopped: bool = False  # A callback ended the run.
+    best_round: int | None = None  # That of the checkpoint that is kept as `best`.
+    skipped: dict[str, list[int]] = field(default_factory=dict)  # The rounds in which a client diverged.
 
     @property
     def scored(self) -> list[dict[str, Any]]:
         """The rows that are complete."""
         return self.history[: -1 if self.unscored else None]
-
-    def copy(self) -> "Progress":
-        skipped = {client: list(rounds) for client, rounds in self.skipped.items()}
-        return replace(self, history=list(self.history), skipped=skipped)
 
 
 def checkpoint_name(round: int, unscored: bool = False) -> str:
@@ -97,29 +86,24 @@ class Checkpoint:
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{path} has no readable {MANIFEST}") from error
         if version > FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade plfed."
-            )
+            why = f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}"
+            raise ValueError(f"{why}. Upgrade plfed.")
         if manifest.get("sha256") != seal(manifest) or any(Path(name).name != name for name in manifest["files"]):
             raise DamagedCheckpoint(f"{path / MANIFEST} does not match its checksum")
         self.path, self.manifest, self.files = path, manifest, manifest["files"]
         self.best_path = None if (best := manifest["best_round"]) is None else path.with_name(checkpoint_name(best))
 
     @cached_property
-    def _saved(self) -> dict[str, Any]:
-        return json.loads((self.path / PROGRESS).read_bytes())
-
-    @cached_property
     def _server(self) -> dict[str, Tensor]:
         return safetensors.torch.load((self.path / SERVER).read_bytes())
 
-    @property
+    @cached_property
     def identity(self) -> dict[str, Any]:
-        return self._saved["identity"]
+        return json.loads((self.path / PROGRESS).read_bytes())["identity"]
 
     def progress(self) -> Progress:
-        known = {entry.name for entry in fields(Progress)}
-        return Progress(**{name: value for name, value in self._saved["progress"].items() if name in known}).copy()
+        saved = json.loads((self.path / PROGRESS).read_bytes())["progress"]
+        return Progress(**{entry.name: saved[entry.name] for entry in fields(Progress) if entry.name in saved})
 
     def initial(self) -> dict[str, Tensor]:
         """The weights that the run started from, frozen ones too."""
@@ -162,16 +146,14 @@ def find_checkpoint(wanted: str | Path, folder: Path | None, ranks: Ranks) -> Ch
             return _verified(path.resolve(), ranks)
         if found := _newest(path / "checkpoints", ranks) or _newest(path, ranks):
             return found
-        raise FileNotFoundError(
-            f"There is no checkpoint at {path}. Give `last`, `best`, or a folder such as checkpoints/round-000010."
-        )
+        hint = "Give `last`, `best`, or a folder such as checkpoints/round-000010"
+        raise FileNotFoundError(f"There is no checkpoint at {path}. {hint}.")
     newest = None if folder is None else _newest(folder / "checkpoints", ranks)
     if wanted == "last":
         return newest
     if newest is None or (best := newest.best_path) is None:
-        raise FileNotFoundError(
-            f"There is no best checkpoint in {folder}. One is kept when the run has validation data (`val_fraction`)."
-        )
+        hint = "One is kept when the run has validation data (`val_fraction`)"
+        raise FileNotFoundError(f"There is no best checkpoint in {folder}. {hint}.")
     try:
         return _verified(best, ranks)
     except DamagedCheckpoint as error:  # Another round in its place would be reported as the best.
@@ -206,9 +188,8 @@ def _newest(folder: Path, ranks: Ranks) -> Checkpoint | None:
             warnings.warn(f"A checkpoint is damaged: {errors[0]}. Falling back to {path}.", stacklevel=1)
         return checkpoint
     if errors:
-        raise DamagedCheckpoint(
-            f"Every checkpoint is damaged: {errors[0]}. Restore a copy, or start again in another `run_dir`."
-        )
+        hint = "Restore a copy, or start again in another `run_dir`"
+        raise DamagedCheckpoint(f"Every checkpoint is damaged: {errors[0]}. {hint}.")
     return None
 
 
@@ -265,8 +246,7 @@ class Saver:
         mine, budget = snapshot.mine, simulation.site.visits.state_memory
         size = len(mine) * record_bytes(snapshot.read(mine[0]) or {}) if mine else 0
         if max(simulation.ranks.gather(size)) > min(budget, HELD_BYTES):
-            self.save(progress, callbacks)
-            return
+            return self.save(progress, callbacks)
         self._held = replace(snapshot, read={client: snapshot.read(client) for client in mine}.get)
         self._unsaved.clear()
 
@@ -289,7 +269,8 @@ class Saver:
         assert isinstance(store, ClientStore)
         self._unsaved |= store.take_changed()
         mine = sorted(client for client in self._unsaved if state["owners"][client] == self._simulation.ranks.rank)
-        return _Snapshot(state["round"], progress.copy(), tensors, state["owners"], {*self._unsaved}, mine, store.get)
+        progress = replace(progress, history=list(progress.history), skipped=deepcopy(progress.skipped))
+        return _Snapshot(state["round"], progress, tensors, state["owners"], {*self._unsaved}, mine, store.get)
 
     def _write(self, snapshot: _Snapshot) -> None:
         ranks = self._simulation.ranks
@@ -308,16 +289,14 @@ class Saver:
                 shutil.rmtree(self._partial, ignore_errors=True)
             if isinstance(error, ConnectionError):
                 raise
-            raise type(error)(
-                f"Could not save round {snapshot.round} in {self._folder}: {error}. Earlier checkpoints are intact. "
-                "Free space or fix the permissions, then resume with `ckpt_path='last'`."
-            ) from error
+            why = f"Could not save round {snapshot.round} in {self._folder}: {error}"
+            hint = "Free space or fix the permissions, then resume with `ckpt_path='last'`"
+            raise type(error)(f"{why}. Earlier checkpoints are intact. {hint}.") from error
 
     def _write_clients(self, snapshot: _Snapshot) -> Iterator[tuple[str, str, list[int]]]:
         """Write this rank's changed clients, a bounded amount a file. Yields each file's name, checksum and clients."""
         mine = [] if self._simulation.ranks.replica else snapshot.mine
-        records: dict[str, Record] = {}
-        size = 0
+        records, size = dict[str, Record](), 0
         for client in mine:
             records[str(client)] = record = snapshot.read(client) or {}
             size += record_bytes(record)
@@ -349,13 +328,8 @@ class Saver:
         contents |= {PROGRESS: text.encode(), SERVER: safetensors.torch.save(tensors)}
         files = files | {name: _digest(data) for name, data in contents.items() if name not in files}
 
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "round": snapshot.round,
-            "best_round": snapshot.progress.best_round,
-            "world_size": simulation.ranks.size,
-            "files": dict(sorted(files.items())),
-        }
+        about = {"format_version": FORMAT_VERSION, "round": snapshot.round, "best_round": snapshot.progress.best_round}
+        manifest = about | {"world_size": simulation.ranks.size, "files": dict(sorted(files.items()))}
         self._put(contents | {MANIFEST: json.dumps(manifest | {"sha256": seal(manifest)}, indent=1).encode()})
         self._publish(target)
         self._prune()

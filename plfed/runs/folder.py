@@ -32,6 +32,7 @@ PYTHON_NOTE = "# This run was started from Python. These are its settings; run t
 Rows = Iterable[Mapping[str, Any]]
 
 _unnamed_runs = count()
+_scratch = cache(lambda: tempfile.TemporaryDirectory(prefix="plfed-"))
 
 
 def is_run_folder(path: Path) -> bool:
@@ -75,8 +76,11 @@ class RunFolder:
 
     def start(self, config: str, history: Sequence[Mapping[str, Any]], goes_on: bool) -> None:
         """Write the config, and the rounds up to the checkpoint, so that none is listed twice."""
-        if goes_on:
-            self._retire_results()
+        if goes_on and (summary := self._summary()):  # The run is about to go past its final scores.
+            (other := self._of_round(summary["round"]).path).mkdir(parents=True, exist_ok=True)
+            for name in _RESULTS:
+                with suppress(FileNotFoundError):
+                    (self.path / name).replace(other / name)
         for leftover in self.path.glob(".*.*.*.partial"):
             leftover.unlink(missing_ok=True)
         self._write_config(config, len(history), goes_on)
@@ -99,14 +103,6 @@ class RunFolder:
                 replace_file(next(name for name in names if not name.exists()), found)
         replace_file(path, config)
 
-    def _retire_results(self) -> None:
-        """Move the final scores to ``scores/round-N/``, as the run is about to go on past them."""
-        if summary := self._summary():
-            (other := self._of_round(summary["round"]).path).mkdir(parents=True, exist_ok=True)
-            for name in _RESULTS:
-                with suppress(FileNotFoundError):
-                    (self.path / name).replace(other / name)
-
     def write_metrics(self, history: Sequence[Mapping[str, Any]]) -> None:
         self._columns = columns_of(history) or ["round"]
         replace_file(self.path / "metrics.csv", csv_text(history, self._columns))
@@ -123,11 +119,9 @@ class RunFolder:
             self._metrics_behind = False
         except PermissionError:  # Windows locks a file that Excel has open. The checkpoints hold every row too.
             if not self._metrics_behind:
-                warnings.warn(
-                    f"Cannot write {path}, which another program may have open. Training goes on. The file is "
-                    "completed once it is closed, or when the run is resumed.",
-                    stacklevel=1,
-                )
+                why = f"Cannot write {path}, which another program may have open"
+                hint = "The file is completed once it is closed, or when the run is resumed"
+                warnings.warn(f"{why}. Training goes on. {hint}.", stacklevel=1)
             self._metrics_behind = True
 
     def write_results(self, summary: Mapping[str, Any], clients: Rows, columns: Sequence[str] = ()) -> None:
@@ -217,9 +211,7 @@ def lock_run_dir(
         path, marks, own = ranks.on_first(take)
         folder = RunFolder(path)
         if own:
-            checkpoint = find_checkpoint("last", path, ranks)
-            if checkpoint is None and ckpt_path:
-                checkpoint = find_checkpoint(ckpt_path, path, ranks)
+            checkpoint = find_checkpoint("last", path, ranks) or find_checkpoint(ckpt_path or "last", path, ranks)
         else:
             checkpoint = _checkpoint_to_continue(ckpt_path, folder, ranks)
         if marks:
@@ -234,11 +226,6 @@ def private_folder(run_dir: Path | None) -> Path:
     if run_dir is None:
         return Path(tempfile.mkdtemp(dir=root))
     return run_dir if root in run_dir.parents else root / hashlib.sha256(bytes(run_dir.resolve())).hexdigest()[:16]
-
-
-@cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="plfed-")
 
 
 @contextmanager
@@ -272,15 +259,12 @@ def _checkpoint_to_continue(ckpt_path: str | Path | None, folder: RunFolder, ran
     checkpoint = None if ckpt_path is None else find_checkpoint(ckpt_path, folder.path, ranks)
     if checkpoint is None or checkpoint.path.resolve().parent != folder.checkpoints.resolve():
         if checkpoint is not None and ranks.on_first(lambda: bool(list_checkpoints(folder.checkpoints))):
-            raise FileExistsError(
-                f"{folder.path} holds a run already. Resume it from `last`, or choose another `run_dir`."
-            )
+            hint = "Resume it from `last`, or choose another `run_dir`"
+            raise FileExistsError(f"{folder.path} holds a run already. {hint}.")
         ranks.on_first(lambda: folder.check_vacant(restarting=ckpt_path == "last"))
     elif ckpt_path != "last":
         newest = find_checkpoint("last", folder.path, ranks)
         if newest is not None and newest.path.name != checkpoint.path.name:
-            raise FileExistsError(
-                f"Continuing from {checkpoint.path} would overwrite the later rounds of its run. Give its path with "
-                "another `run_dir`, or resume from `last`."
-            )
+            why = f"Continuing from {checkpoint.path} would overwrite the later rounds of its run"
+            raise FileExistsError(f"{why}. Give its path with another `run_dir`, or resume from `last`.")
     return checkpoint

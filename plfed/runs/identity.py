@@ -32,6 +32,7 @@ def _settings(simulation: Simulation) -> dict[str, Any]:
 def _of_module(simulation: Simulation) -> dict[str, Any]:
     layout, options, data = simulation.model.layout, simulation.options, simulation.data
     layers = (layer for layer in simulation.model.module.modules() if type(layer).__module__.startswith("torch.nn"))
+    leaves = (layer for layer in layers if not list(layer.children()))
     return {
         "data_class": type(data).__name__,
         **({"seat": options.seat} if options.seat else {}),
@@ -51,7 +52,9 @@ def _of_module(simulation: Simulation) -> dict[str, Any]:
             "model": {
                 "dtype": str(layout.dtype).removeprefix("torch."),
                 "tensors": [f"{s.name}: {s.kind} {list(s.shape)} in {s.side}" for s in layout.slots.values()],
-                "layers": [_name(layer) for layer in layers if not any(True for _ in layer.children())],
+                "layers": [
+                    type(own).__name__ + (f"({own.p})" if isinstance(own, nn.Dropout) else "") for own in leaves
+                ],
             },
         },
         "advisory": {
@@ -83,20 +86,14 @@ def _scheduler(scheduler: Any) -> Any:
     return {"class": type(scheduler).__name__, **numbers}
 
 
-def _name(layer: nn.Module) -> str:
-    return f"{type(layer).__name__}({layer.p})" if isinstance(layer, nn.Dropout) else type(layer).__name__
-
-
 def check_same_run(saved: dict[str, Any], simulation: Simulation, training: bool) -> list[str]:
     """Refuse another run. Returns the settings that have changed, if it is ``training``."""
     settings = _settings(simulation)
     current, saved = describe(settings), migrate_identity(saved, settings)
     check_same_base(saved.get("base"), current["base"])
     if changes := differences(saved["fixed"], current["fixed"]):
-        raise ValueError(
-            f"The checkpoint is from a different run: {'; '.join(changes[:6])}. Use the run's own settings (its "
-            "config.yaml), or start afresh in another `run_dir`."
-        )
+        hint = "Use the run's own settings (its config.yaml), or start afresh in another `run_dir`"
+        raise ValueError(f"The checkpoint is from a different run: {'; '.join(changes[:6])}. {hint}.")
     if training and (changes := differences(saved["advisory"], current["advisory"])):
         warnings.warn(f"The run continues with other settings: {'; '.join(changes)}.", stacklevel=1)
     return changes

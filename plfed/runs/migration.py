@@ -28,21 +28,16 @@ REVISION = 2  # 0 is release 0.1.0, and 1 is release 0.2.0.
 class Changed(NamedTuple):
     """A default that has changed.
 
-    Attributes:
-        classes: The names of the classes that have the setting, with spaces between them. Subclasses count.
-        setting: An argument of an algorithm, of the trainer, or of an object that either is given. For a model or a
-            data module it is also an attribute, which is set before ``build`` or ``setup`` and must take effect there.
-            Where users have no reason to choose the former behaviour, it is a private attribute of any of the three.
-        was: The former default, or the value that gives the former behaviour if the setting is new.
-        now: Today's default.
-        revision: The revision that changed it.
+    The ``setting`` is an argument of an algorithm, of the trainer, or of an object that either is given. For a model or
+    a data module it is also an attribute, which is set before ``build`` or ``setup`` and must take effect there. Where
+    users have no reason to choose the former behaviour, it is a private attribute of any of the three.
     """
 
-    classes: str
+    classes: str  # The names of those that have the setting, with spaces between them. Subclasses count.
     setting: str
-    was: Any
+    was: Any  # The former default, or the value that gives the former behaviour if the setting is new.
     now: Any
-    revision: int
+    revision: int  # The one that changed it.
 
 
 CHANGED = (

@@ -66,9 +66,8 @@ class Run:
             stored = checkpoint.identity["fixed"] | checkpoint.identity["advisory"]
         if checkpoint is not None and (seat := checkpoint.identity.get("seat")) and options.seat is None:
             if training or "shared" not in seat:
-                raise ValueError(
-                    "This run is of real sites. `serve` and `join` continue it, and its models are theirs."
-                )
+                why = "This run is of real sites"
+                raise ValueError(f"{why}. `serve` and `join` continue it, and its models are theirs.")
             options, data.site = replace(options, seat=seat), seat["name"]
         migration.attributes(model)
         migration.attributes(data, checkpoint and checkpoint.data_state())
@@ -86,7 +85,7 @@ class Run:
         scratch = folder.path if folder is not None and training else None
 
         initial = None if checkpoint is None else checkpoint.initial()
-        simulation = _kind(model, data)(model, data, data.clients, algorithm, options, ranks, scratch, initial)
+        simulation = _simulate(model, data, algorithm, options, ranks, scratch, initial)
         if checkpoint is None:
             for own in simulation.each:
                 check_default_loss(own)
@@ -112,9 +111,7 @@ class Run:
             data.read_as_stored(old.data.state_dict())
         data.keep_text(model.reads_text)
         prepare(None if model is old.module else model, data, old.options.seed, old.ranks)
-        new = _kind(model, data)(
-            model, data, data.clients, old.algorithm, old.options, old.ranks, None, old.initial_values()
-        )
+        new = _simulate(model, data, old.algorithm, old.options, old.ranks, None, old.initial_values())
         check_same_run(identify(old), new, training=False)
         new.load_state_dict(old.state_dict(), self.progress.history)
         return Run(new, self.folder, self.progress)
@@ -170,8 +167,8 @@ def require_split(simulation: Simulation, split: str) -> None:
         raise ValueError(f"The data has no {split} split. {hint} datasets.")
 
 
-def _kind(model: ClientModule, data: FederatedDataModule) -> type[Simulation]:
-    return GroupSimulation if is_group(model, data) else Simulation
+def _simulate(model: ClientModule, data: FederatedDataModule, *others: Any) -> Simulation:
+    return (GroupSimulation if is_group(model, data) else Simulation)(model, data, data.clients, *others)
 
 
 def prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, ranks: Ranks) -> None:
@@ -184,10 +181,8 @@ def prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, ra
 
 def mean_of_last_rounds(history: Sequence[Mapping[str, Any]], rounds: int) -> dict[str, float]:
     """The ``test_last`` scores: absent unless each of the last ``rounds`` was tested."""
-    rows = history[-rounds:] if rounds else []
-    names = [
-        name for name in (rows[-1] if rows else ()) if name.startswith("test/") and all(name in row for row in rows)
-    ]
+    rows = history[-rounds:] if rounds and history else [{}]
+    names = [name for name in rows[-1] if name.startswith("test/") and all(name in row for row in rows)]
     return {f"test_last/{name.removeprefix('test/')}": statistics.fmean(row[name] for row in rows) for name in names}
 
 
