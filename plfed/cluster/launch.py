@@ -38,6 +38,8 @@ Devices = int | str | list[int]
 _children = Children()
 _own_gpu: list[int] = []  # The index of this rank's GPU, once it has joined a job on GPUs.
 _groups: dict[tuple[float, int | None], Groups] = {}
+# Made once, as each new Fabric reads the metadata of every installed package, which a small run would feel.
+_one_cpu = cache(lambda: Fabric(accelerator="cpu", devices=1, plugins=LightningEnvironment()))
 
 
 def make_fabric(accelerator: str, devices: Devices, num_nodes: int | str, timeout: float) -> Fabric:
@@ -66,12 +68,6 @@ def _fabric(accelerator: str, devices: Devices, nodes: int = 1) -> Fabric:
         raise ValueError(f"Cannot use `accelerator={accelerator!r}` with `devices={devices!r}`: {error}") from error
 
 
-@cache
-def _one_cpu() -> Fabric:
-    """Made once, as each new Fabric reads the metadata of every installed package, which a small run would feel."""
-    return Fabric(accelerator="cpu", devices=1, plugins=LightningEnvironment())
-
-
 def _under(launcher: Launcher, accelerator: str, devices: Devices, nodes: int, timeout: float) -> Fabric:
     """The Fabric of one of the ranks that ``launcher`` has started."""
     if devices == "auto":
@@ -81,9 +77,8 @@ def _under(launcher: Launcher, accelerator: str, devices: Devices, nodes: int, t
             rank_zero_warn(f"{found}. A process uses one GPU, so start one for each.")
     takes_turns = is_gpu(accelerator) and str(devices) == str(launcher.per_node)
     fabric = _fabric(accelerator, 1 if takes_turns else devices, nodes)
-    places = getattr(fabric.strategy, "parallel_devices", None) or [fabric.device]
-    if takes_turns:
-        places = _gpus_of_node(launcher)
+    chosen = getattr(fabric.strategy, "parallel_devices", None) or [fabric.device]
+    places = _gpus_of_node(launcher) if takes_turns else chosen
     if (len(places), nodes) != (launcher.per_node, launcher.nodes):
         asked = f"`devices={devices}` and `num_nodes={nodes}` make a world size of {len(places) * nodes}"
         found = f"{launcher.name} started {launcher.size}: {launcher.per_node} on each of {launcher.nodes} node(s)"

@@ -40,9 +40,8 @@ def epsilon(rate: float, noise_multiplier: float, steps: int, delta: float) -> f
         with warnings.catch_warnings(action="ignore"):  # It takes the logarithm of zero at a rate of 1, harmlessly.
             if (loss := _privacy_loss(rate, noise_multiplier, 1 << (steps - 1).bit_length(), delta)) is None:
                 return bound
-            upper = prv.compose_heterogeneous([loss], [steps]).compute_epsilon(
-                delta, DELTA_ERROR * delta, EPSILON_ERROR
-            )[2]
+            composed = prv.compose_heterogeneous([loss], [steps])
+            _, _, upper = composed.compute_epsilon(delta, DELTA_ERROR * delta, EPSILON_ERROR)
     except (RuntimeError, ValueError):  # Opacus has found that its rounding errors would be too large.
         return bound
     return float(upper) if 0 < upper < bound else bound

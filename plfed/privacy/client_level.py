@@ -12,8 +12,7 @@ from plfed.core.channels import Channel, Transfer
 from plfed.core.uploads import Uploads
 from plfed.core.weights import State, Weights
 from plfed.privacy.accounting import Schedule
-from plfed.privacy.base import Privacy, PrivateChannel
-from plfed.privacy.randomness import PublicStreams, Streams, stream
+from plfed.privacy.base import Privacy, PrivateChannel, PublicStreams, Streams, stream
 from plfed.utils.checks import check_positive, check_range
 from plfed.utils.configured import describe
 

@@ -18,8 +18,7 @@ from plfed.core.batches import Batch, Work
 from plfed.core.weights import Weights
 from plfed.data import FederatedDataModule
 from plfed.data.transforms import Normalize
-from plfed.privacy.base import PrivateChannel
-from plfed.privacy.randomness import Key, PublicStreams, Streams
+from plfed.privacy.base import Key, PrivateChannel, PublicStreams, Streams
 from plfed.site.cohort import Cohort
 from plfed.training.batched import Differentiator
 from plfed.training.batching.stack import Grouped

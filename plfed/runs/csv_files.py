@@ -18,7 +18,6 @@ def escape_cell(value: Any) -> Any:
 
 
 def unescape_cell(text: str) -> str:
-    """Undo :func:`escape_cell`."""
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 

@@ -17,7 +17,7 @@ from plfed.cli import main
 from plfed.core.packing import unpack
 from plfed.export import export_models
 from plfed.privacy import ClientPrivacy, SamplePrivacy
-from plfed.privacy.randomness import Streams, new_secret
+from plfed.privacy.base import Streams, new_secret
 from plfed.study import write_report
 from tests.engine.support import Net, assert_close, federation, models
 from tests.privacy.support import push
