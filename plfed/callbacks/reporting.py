@@ -19,8 +19,7 @@ from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Table
-from rich.text import Text
+from rich.table import Column, Table
 
 from plfed.callbacks.base import Callback
 from plfed.cluster.environment import slurm_job
@@ -33,7 +32,7 @@ from plfed.utils.internals import is_in_run, leave_run, mlflow_client, suggest_r
 if TYPE_CHECKING:
     from plfed.trainer import FederatedTrainer
 
-SPREAD = ("_mean", "_std", "_worst10")
+FIGURES = {"pooled": "", "client mean": "_mean", "std": "_std", "worst 10%": "_worst10"}  # By a name's ending.
 _IDS = "loggers.json"
 _KINDS = {MLFlowLogger: "mlflow", WandbLogger: "wandb"}
 Tracker = MLFlowLogger | WandbLogger
@@ -85,28 +84,29 @@ class ProgressBar(Callback):
 
 def print_scores(scores: Mapping[str, float], title: str) -> None:
     """Print a row for each score: pooled over samples, and its spread over clients."""
-    counted = any(name.endswith("_undefined") for name in scores)
-    names = list(dict.fromkeys(_score_of(name, scores) for name in scores))
-    table = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column("score", no_wrap=True)
-    for heading in ("pooled", "client mean", "std", "worst 10%", *["undefined for"] * counted):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for name in names:
-        values = (scores.get(name + end) for end in ("", *SPREAD))
-        table.add_row(
-            Text(name),
-            *("" if v is None else f"{v:.4f}" if 1e-3 <= abs(v) < 1e5 or not v else f"{v:.2e}" for v in values),
-            *[str(scores.get(f"{name}_undefined", ""))] * counted,
-        )
-    console = Console(highlight=False)
-    console.width = max(console.width, max(map(len, names), default=0) + 52 + 16 * counted)
+    counted, rows = any(name.endswith("_undefined") for name in scores), []
+    for name in dict.fromkeys(_score_of(name, scores) for name in scores):
+        values = (scores.get(name + end) for end in FIGURES.values())
+        cells = ("" if v is None else f"{v:.4f}" if 1e-3 <= abs(v) < 1e5 or not v else f"{v:.2e}" for v in values)
+        rows.append([name, *cells, *[str(scores.get(f"{name}_undefined", ""))] * counted])
+    print_table(title, ["score", *FIGURES, *["undefined for"] * counted], rows)
+
+
+def print_table(title: str, headings: list[str], rows: list[list[str]]) -> None:
+    """Print rows of a label and figures, which a narrow terminal does not cut."""
+    columns = (Column(own, justify="right" if i else "left", no_wrap=True) for i, own in enumerate(headings))
+    table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.width = max(console.width, max((len(row[0]) for row in rows), default=0) + 14 * len(headings[1:]))
     console.print(table)
 
 
 def _score_of(name: str, scores: Mapping[str, float]) -> str:
     """The score whose row a figure stands in. One that has no pooled value is known by its spread."""
     stem, _, end = name.rpartition("_")
-    is_spread = f"_{end}" in SPREAD and (stem in scores or f"{stem}_std" in scores)
+    is_spread = f"_{end}" in FIGURES.values() and (stem in scores or f"{stem}_std" in scores)
     return stem if is_spread or end == "undefined" else name
 
 

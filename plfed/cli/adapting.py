@@ -5,11 +5,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from plfed.callbacks.reporting import SPREAD, print_scores
+from plfed.callbacks.reporting import FIGURES, print_scores, print_table
 from plfed.cli.settings import Parts, Settings
 from plfed.cli.stored import run_of_checkpoint
 from plfed.export import export_adapters, export_models
@@ -76,15 +72,12 @@ class Adaptation:
         elif len(self._rows) == 1:
             print_scores(scores, self._title)
         else:
-            name = next(iter(scores))
-            table = Table(title=f"{self._title}: {name}", title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
-            for heading in ("samples", "epochs", "pooled", "client mean", "std", "worst 10%"):
-                table.add_column(heading, justify="right")
+            name, rows = next(iter(scores)), []
             for row in self._rows:
-                values = (row.get(name + end, float("nan")) for end in ("", *SPREAD))
+                values = (f"{row.get(name + end, float('nan')):.4f}" for end in FIGURES.values())
                 epochs = "default" if row["epochs"] is None else row["epochs"]
-                table.add_row(str(row["samples"] or "all"), str(epochs), *(f"{value:.4f}" for value in values))
-            Console(highlight=False, markup=False).print(table)
+                rows.append([str(row["samples"] or "all"), str(epochs), *values])
+            print_table(f"{self._title}: {name}", ["samples", "epochs", *FIGURES], rows)
 
     def write(self, folder: Path, include_samples: bool, **options: Any) -> None:
         """Export the models with ``options``, and write the scores beside them."""

@@ -24,10 +24,9 @@ _OPENING = ("validate", "test", "adapt", "export", "predict")
 
 def run_folder_of(configs: Iterable[Any]) -> Path | None:
     """The run that one of ``configs`` belongs to, wherever its folder has been moved and however early it stopped."""
-    for path in reversed([Path(config.absolute) for config in configs if config is not None]):
-        if path.name == "config.yaml" and (is_run_folder(path.parent) or list(path.parent.glob("[!.]*")) == [path]):
-            return path.parent
-    return None
+    files = reversed([Path(config.absolute) for config in configs if config is not None])
+    folders = (file.parent for file in files if file.name == "config.yaml")
+    return next((own for own in folders if is_run_folder(own) or len(list(own.glob("[!.]*"))) == 1), None)
 
 
 def run_of_checkpoint(ckpt_path: str, run_dir: str | Path | None) -> Path | None:

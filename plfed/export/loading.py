@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
@@ -234,10 +235,7 @@ def _read_export(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _read(file: Path, *keys: str) -> dict[str, Any]:
-    try:
-        contents = json.loads(read_text(file))
-    except (ValueError, RecursionError):
-        contents = None
-    if not isinstance(contents, dict) or not contents.keys() >= set(keys):
-        raise ValueError(f"{file} is damaged, or is not an export's. Copy the export again.")
-    return contents
+    with suppress(ValueError, RecursionError):
+        if isinstance(contents := json.loads(read_text(file)), dict) and contents.keys() >= set(keys):
+            return contents
+    raise ValueError(f"{file} is damaged, or is not an export's. Copy the export again.")

@@ -90,10 +90,9 @@ def _member_spec(simulation: Any, config: dict[str, Any] | None) -> dict[str, An
 
 def known_info(simulation: Simulation) -> DataInfo:
     """The shape of the task. Nothing is known of batches that only the model's own steps can read."""
-    try:
+    with suppress(TypeError):
         return simulation.data.info
-    except TypeError:
-        return DataInfo(())
+    return DataInfo(())
 
 
 def output_format(simulation: Simulation) -> OutputFormat | None:

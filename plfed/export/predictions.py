@@ -233,16 +233,12 @@ def write_rows(rows: list[Row], output: str | Path | None) -> None:
         raise FileExistsError(f"{arrays} holds other files than predictions. Choose another `--output`.")
     with closing(Staging(path.parent, path.name)) as staging:
         (staging.path / arrays.name).mkdir()
-        rows = [_stored(row, staging.path, f"{arrays.name}/{number}") for number, row in enumerate(rows)]
+        rows = [dict(row) for row in rows]  # The caller's keep their arrays.
+        for number, row in enumerate(rows):
+            if _holds_arrays(row):
+                value, contents = row["prediction"], io.BytesIO()
+                row["prediction"] = f"{arrays.name}/{number}.{'npz' if isinstance(value, dict) else 'npy'}"
+                np.savez(contents, **value) if isinstance(value, dict) else np.save(contents, value)
+                write_synced(staging.path / row["prediction"], contents.getvalue())
         write_synced(staging.path / path.name, csv_text(rows, columns).encode())
         staging.publish(earlier)
-
-
-def _stored(row: Row, folder: Path, stem: str) -> Row:
-    if not _holds_arrays(row):
-        return row
-    value, contents = row["prediction"], io.BytesIO()
-    name = stem + (".npz" if isinstance(value, dict) else ".npy")
-    np.savez(contents, **value) if isinstance(value, dict) else np.save(contents, value)
-    write_synced(folder / name, contents.getvalue())
-    return row | {"prediction": name}
