@@ -101,9 +101,11 @@ def measure(kind, repeats, alone=False):
     """The median seconds of plfed's round and of the plain loop's."""
     module, sizes = make(kind), torch.randint(30, 91, (40,)).tolist()
     clients = {str(client): module.samples(size) for client, size in enumerate(sizes)}
-    data = FederatedDataModule.from_clients(clients, batch_size=BATCH_SIZE, collate_fn=getattr(module, "collate", None))
+    val, collate = {client: samples[:2] for client, samples in clients.items()}, getattr(module, "collate", None)
+    data = FederatedDataModule.from_clients(clients, val, batch_size=BATCH_SIZE, collate_fn=collate)
     turns = TakeTurns({} if alone else {"plain": HandLoop(make(kind), clients, repeats + 1)})
-    trainer = FederatedTrainer(repeats + 1, accelerator="cpu", devices=1, callbacks=turns, barebones=True)
+    options = {"accelerator": "cpu", "devices": 1, "check_val_every_n_rounds": 1000, "barebones": True}
+    trainer = FederatedTrainer(repeats + 1, callbacks=turns, **options)
     trainer.fit(module, data, FedAvg())
     return [statistics.median(seconds[1:]) for seconds in turns.seconds.values()]
 
