@@ -149,8 +149,8 @@ class Batch:
 
 
 def _row(data: Any, position: int) -> Any:
-    if type(data) is tuple and all(isinstance(leaf, Tensor) for leaf in data):  # The usual case, without the tree walk.
-        return tuple(leaf[position] for leaf in data)
+    if type(data) in (tuple, list) and all(isinstance(leaf, Tensor) for leaf in data):  # The usual case, made quick.
+        return type(data)(leaf[position] for leaf in data)
     return tree_map(lambda leaf: leaf[position], data)
 
 

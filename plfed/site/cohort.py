@@ -311,6 +311,7 @@ class Cohort:
                     return learner.take_all(batches)
             rows = [batch.rows.start for batch in batches.remaining()]
             if rows == sorted(rows) and all(len(batch) == 1 for batch in batches.remaining()):
+                batches.alone = fit.correction is None
                 for row, own in groupby(batches.remaining(), lambda batch: batch.rows.start):
                     self._eager(fit, row, planned := list(own)).finish(planned, batches)
                 return

@@ -322,8 +322,8 @@ class Visits:
         """On the device, but for scalars such as Adam's count of steps, which torch keeps on the host."""
         if OPTIMIZERS not in record:
             return {}
-        state = unpack(record, OPTIMIZERS, self.runtime.layout.whole)
-        return tree_map_only(Tensor, lambda t: upload(t, self.runtime.model.device) if t.dim() else t, state)
+        state, device = unpack(record, OPTIMIZERS, self.runtime.layout.whole), self.runtime.model.device
+        return state if is_host(device) else tree_map_only(Tensor, lambda t: upload(t, device) if t.dim() else t, state)
 
     def training_data(self, client: int) -> Any:
         if self.attackers is not None and client in self.attackers.clients:

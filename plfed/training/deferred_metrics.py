@@ -105,11 +105,11 @@ class DeferredMetrics:
             model.load_metrics(state := {} if kept is None else kept[client])
             for epoch, same in groupby(own, lambda step: step.epoch):
                 log.begin(slice(client, client + 1), epoch)
-                self._replay(list(same), log, slice(client, client + 1))
+                self._replay(list(same), log, client)
                 log.end_epoch()
             model.save_metrics(state)
 
-    def _replay(self, steps: list[_Step], log: TrainingLog, rows: slice) -> None:
+    def _replay(self, steps: list[_Step], log: TrainingLog, row: int) -> None:
         context = self._model.context
         needs_values = any(isinstance(value, _BatchValue) for step in steps for value in step.logged.values())
         if not needs_values:
@@ -119,7 +119,7 @@ class DeferredMetrics:
             context.logged = {name: _resolved(value, values) for name, value in step.logged.items()}
             for name, value in context.logged.items():
                 if is_batch_mean(value, context.log_options.get(name, {}), step.size):
-                    log.record(name.removeprefix("train/"), as_scalar(value, self._model.device), [rows], step.size)
+                    log.record_one(name.removeprefix("train/"), as_scalar(value, self._model.device), row, step.size)
             log.hold(context, step.size)
 
 

@@ -1,6 +1,6 @@
 """The eager learner, which defines the result: one client, trained as Lightning's own loop would train it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from plfed.training.optimization.client_optimizers import ClientOptimizers
 from plfed.training.optimization.loss_scale import LossScale
 from plfed.training.runtime import Runtime
 from plfed.utils.devices import is_host
-from plfed.utils.internals import as_lightning_optimizer
+from plfed.utils.internals import as_lightning_optimizer, unprofiled_step
 from plfed.utils.seeding import derive_seed
 
 
@@ -44,6 +44,7 @@ class EagerLearner:
         self.progress.learner = self
         self.lightning_module = self._hooks.target
         self._scale = self._model.precision.scales_loss and LossScale(self._model, fit.weights.params.new_zeros(1))
+        self._frozen = (~fit.part).params if runtime.optimizers.hooks else ()
         self._gradients: dict[Tensor, Tensor] = {}
         self._batch = Batch(self._rows, 1, -1, 0, ())
         self._in_epoch = self._skipping = self._unstepped = False
@@ -91,10 +92,10 @@ class EagerLearner:
         if self._skipping or self._model.trainer.should_stop:
             return
         self._batch, self.progress.is_last_batch = batch, self._last.get(batch.epoch) == batch.index
-        batch.pieces = [batch.piece(0)]  # One object for all the hooks, which may change it.
+        batch.pieces = [data := batch.piece(0)]  # One object for all the hooks, which may change it.
         if self._seeds_hooks:
             self._model.seed(batch.seed(0, "batch"))
-        if self._call(batch.size, "on_train_batch_start", batch.piece(0), batch.index) == -1:
+        if self._call(batch.size, "on_train_batch_start", data, batch.index) == -1:
             self._skipping = True
             return
         returned: dict[str, Any] = {}
@@ -105,7 +106,7 @@ class EagerLearner:
             self._unstepped = True
         else:
             self._step(lambda: self._forward_and_backward(returned))
-        self._call(batch.size, "on_train_batch_end", returned, batch.piece(0), batch.index)
+        self._call(batch.size, "on_train_batch_end", returned, data, batch.index)
         self._samples += batch.size
 
     def finish(self, plan: Sequence[Batch] = (), batches: Any = None) -> None:
@@ -188,7 +189,7 @@ class EagerLearner:
             self._call(batch.size, "optimizer_step", epoch, batch.index, self.lightning_optimizers[0], closure)
         else:
             fused += self._fusable
-            progress.optimizers[0].step(closure=closure)
+            unprofiled_step(progress.optimizers[0])(closure=closure)
             for group in fused:
                 group["fused"] = None
         self._optimizers.count_step(batch.index)
@@ -222,12 +223,9 @@ class EagerLearner:
         return returned.get("loss")
 
     def _forward(self, returned: dict[str, Any]) -> Tensor | None:
-        model, batch, fit, loop = self._model, self._batch, self._fit, self._runtime.selector.loop
-        extras = {name: rows[0] for name, rows in batch.extras.items()}
-        model.seed(batch.seed(0, "step"))
+        batch, fit, loop = self._batch, self._fit, self._runtime.selector.loop
         self._take_logged(batch.size)
-        with model.training_pass(batch.size), loop.arranged(batch) as data:
-            outputs = loop.call(Request(self._weights, batch, fit.part, fit.loss), data, extras)
+        outputs = loop.run(Request(self._weights, batch, fit.part, fit.loss), loop.call)
         loss = outputs.get("loss")
         self._take_logged(batch.size, None if loss is None else loss.detach())
         returned |= {name: v.detach() if isinstance(v, Tensor) else v for name, v in outputs.items() if v is not None}
@@ -238,7 +236,7 @@ class EagerLearner:
     def _complete_gradients(self, optimizer: Optimizer) -> None:
         """Clip the gradients, and add the algorithm's correction for the parameters of ``optimizer``."""
         model, fit, size = self._model, self._fit, self._batch.size
-        for name in (~fit.part).params if self._runtime.optimizers.hooks else ():  # A hook may have thawed them.
+        for name in self._frozen:  # A hook may have thawed them.
             model.originals[name].grad = None
         self._call(size, "on_before_optimizer_step", optimizer)
         if "configure_gradient_clipping" in self._hooks and model.module.automatic_optimization:
@@ -268,11 +266,8 @@ class EagerLearner:
     def _take_logged(self, size: int, loss: Tensor | None = None) -> None:
         context = self._model.context
         if context.logged or loss is not None:
-            self._record(logged_means(self._model, size, loss), size)
+            for name, value in logged_means(self._model, size, loss).items():
+                self._log.record_one(name, value, self._rows.start, size)
+                self.progress.latest[f"train/{name}"] = value
             self._log.hold(context, size)
             context.logged = {}
-
-    def _record(self, values: Mapping[str, Tensor], size: int) -> None:
-        for name, value in values.items():
-            self._log.record(name, value, [self._rows], size)
-            self.progress.latest[f"train/{name}"] = value

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -187,25 +188,27 @@ class LoopExecutor(Executor):
     def arrange(self, data: Any) -> Any:
         return to_channels_last(data) if self.channels_last else data
 
-    @contextmanager
-    def arranged(self, batch: Batch) -> Iterator[Any]:
-        """One client's data for a pass. The module's own code may fail on channels that are last, as ``view`` does."""
+    def run(self, request: Request, step: Callable[[Request, Any, Mapping[str, Tensor]], Any]) -> Any:
+        """One client's training pass. The module's own code may fail on channels that are last, as ``view`` does."""
+        batch, data = request.batch, request.batch.piece(0)
+        self.model.seed(batch.seed(0, "step"))
         try:
-            yield batch.piece(0) if batch.holds_features else self.arrange(batch.piece(0))
+            with self.model.training_pass(batch.size):
+                extras = {name: rows[0] for name, rows in batch.extras.items()}
+                return step(request, data if batch.holds_features else self.arrange(data), extras)
         except RuntimeError as error:
             if self.channels_last and not isinstance(error, Fallback | torch.OutOfMemoryError):
                 self.model.context.fall_back(str(error), "channels_last")
             raise
 
     def differentiate(self, request: Request) -> Result:
-        model, batch = self.model, request.batch
+        model = self.model
         if "loop" not in request.memo:
             request.memo["loop"] = request.weights[0].named()
         model.load(request.memo["loop"], self.channels_last)
         model.train(request.part)
-        model.seed(batch.seed(0, "step"))
-        with torch.enable_grad(), model.training_pass(batch.size), self.arranged(batch) as data:
-            logged, outputs = self._step(request, data, {name: value[0] for name, value in batch.extras.items()})
+        with torch.enable_grad():
+            logged, outputs = self.run(request, self._step)
         if (loss := logged.get("loss")) is not None:
             logged["loss"] = loss.detach()
             if loss.requires_grad:
@@ -302,7 +305,8 @@ def is_batch_mean(value: Any, options: Mapping[str, Any], size: int) -> bool:
 
 
 def _reduction(options: Mapping[str, Any]) -> str:
-    function = options.get("reduce_fx", "mean")
+    if (function := options.get("reduce_fx")) is None:
+        return "mean"
     return getattr(function, "__name__", function).lower().replace("avg", "mean")
 
 
@@ -316,6 +320,7 @@ class TrainingLog:
         self._zeros = zeros
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, list[tuple[slice, int]]] = {}
+        self._numbers: dict[str, list[tuple[int, float, int]]] = defaultdict(list)
         self._epoch: tuple[slice, int] | None = None
         self._pending: dict[str, list[tuple[Any, Mapping[str, Any], int]]] = defaultdict(list)
 
@@ -328,6 +333,13 @@ class TrainingLog:
         else:
             self._sums[name].index_add_(0, index, values.to(self._zeros.dtype), alpha=size)
         self._counts[name] += [(own, size) for own in rows]
+
+    def record_one(self, name: str, value: Tensor, row: int, size: int) -> None:
+        """As :meth:`record`, for one client. On the host, plain numbers are added in a fraction of the time."""
+        if value.is_cpu:
+            self._numbers[name].append((row, value.item(), size))
+        else:
+            self.record(name, value, [slice(row, row + 1)], size)
 
     def begin(self, rows: slice, epoch: int) -> None:
         """Say whose step, of which epoch, is about to run."""
@@ -345,7 +357,7 @@ class TrainingLog:
         pending, self._pending = self._pending, defaultdict(list)
         for name, entries in pending.items():
             assert self._epoch is not None
-            self.record(name, self._reduce(entries), [self._epoch[0]], sum(size for *_, size in entries))
+            self.record_one(name, self._reduce(entries), self._epoch[0].start, sum(size for *_, size in entries))
         for value, *_ in (entries[-1] for entries in pending.values()):
             if isinstance(value, Metric):
                 value.reset()
@@ -363,17 +375,16 @@ class TrainingLog:
     def totals(self, kept: Sequence[bool]) -> dict[str, tuple[float, int]]:
         """For each logged name, its sum over the samples of the ``kept`` clients, and their number."""
         self.end_epoch()
-        return {
-            name: (
-                sum(value for value, keep in zip(sums.tolist(), kept, strict=True) if keep),
-                sum(size * sum(kept[rows]) for rows, size in self._counts[name]),
-            )
-            for name, sums in zip(self._sums, download(list(self._sums.values())), strict=True)
-        }
+        found = {name: [(size * x, size) for row, x, size in own if kept[row]] for name, own in self._numbers.items()}
+        for name, sums in zip(self._sums, download(list(self._sums.values())), strict=True):
+            count = sum(size * sum(kept[rows]) for rows, size in self._counts[name])
+            found.setdefault(name, []).append((sum(compress(sums.tolist(), kept)), count))
+        return {name: (sum(own[0] for own in pairs), sum(own[1] for own in pairs)) for name, pairs in found.items()}
 
 
 def as_scalar(value: Any, device: torch.device) -> Tensor:
     """A logged number as a tensor on ``device``. Filling one, unlike copying, does not make the host wait."""
     if isinstance(value, Tensor):
-        return value.reshape(()) if value.device == device else upload(value, device).reshape(())
+        value = value if value.device == device else upload(value, device)
+        return value.reshape(()) if value.dim() else value
     return torch.full((), float(value), dtype=torch.float64 if has_float64(device) else None, device=device)

@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate, chain, groupby, islice, takewhile
 from typing import Any
 
@@ -10,6 +12,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import default_collate
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from plfed.client import overrides
@@ -25,6 +28,7 @@ from plfed.utils.devices import HOST, free_memory, has_float64, is_host, seed_de
 from plfed.utils.internals import tree_flatten, tree_leaves, tree_map
 from plfed.utils.seeding import derive_seed
 
+COLLATED_BYTES = 2**20
 RESIDENT_SHARE = 0.25  # Of an accelerator's free memory, for data that stays there.
 
 
@@ -50,6 +54,8 @@ def _map_tensors(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
         data, sizes, *orders = leaf
         return PackedSequence(function(data), sizes, *(order if order is None else function(order) for order in orders))
 
+    if type(batch) is list and all(type(leaf) is Tensor for leaf in batch):  # The usual case, without the walk.
+        return list(map(function, batch))
     return apply_to_collection(batch, (Tensor, PackedSequence), apply)
 
 
@@ -58,7 +64,7 @@ class BatchLoader:
 
     def __init__(self, data: FederatedDataModule, model: BoundModule) -> None:
         self.data, self.device, self.dtype, self._model = data, model.device, model.layout.dtype, model
-        self.trainer = model.trainer
+        self.trainer, self._is_host = model.trainer, is_host(model.device)
         self._resident = WeakTensorKeyDictionary()
         self._room = RESIDENT_SHARE * free_memory(self.device)
         self.workers = Workers(data, self.device) if data.workers[0] else None
@@ -84,7 +90,7 @@ class BatchLoader:
             self.workers.close()
 
     def samples(self, datasets: Sequence[Any]) -> "Samples":
-        described = [None if self.data.collate_fn or self.has_hooks else tensor_rows(dataset) for dataset in datasets]
+        described = [None if self.data.collate_fn or self.has_hooks else self._rows(dataset) for dataset in datasets]
         tensors = [rows for rows in described if rows is not None]
         forms = {(rows.keys, *((c.shape[1:], c.dtype) for c in rows.columns)) for rows in tensors}
         if len(tensors) < len(datasets) or len(forms) > 1:
@@ -93,17 +99,31 @@ class BatchLoader:
         samples.datasets = datasets
         return samples
 
+    def _rows(self, dataset: Any) -> TensorRows | None:
+        """A short list of samples is collated whole, which takes little longer than for one batch."""
+        if type(dataset) is not list or self.workers or not self.is_plain or not dataset:
+            return tensor_rows(dataset)
+        if len(dataset) * sum(getattr(leaf, "nbytes", 8) for leaf in tree_leaves(dataset[0])) > COLLATED_BYTES:
+            return None
+        with suppress(RuntimeError, TypeError, KeyError):  # The samples differ in form.
+            keys = tuple(whole) if type(whole := default_collate(dataset)) is dict else None
+            columns = tuple(whole.values() if keys else whole if type(whole) is list else [None])
+            return TensorRows(columns, None, keys) if all(type(own) is Tensor for own in columns) else None
+        return None
+
     def _tensor_samples(self, tensors: list[TensorRows], sizes: list[int]) -> "TensorSamples":
         first = tensors[0]
+        arrange = first.sample if first.keys else list  # As a DataLoader gives them.
         if all(a is b for rows in tensors for a, b in zip(rows.columns, first.columns, strict=True)):
             index = [torch.arange(n) if r.index is None else r.index for r, n in zip(tensors, sizes, strict=True)]
-            return TensorSamples([self._keep(c) for c in first.columns], torch.cat(index), sizes, first.sample, self)
-        if is_host(self.device) and all(r.index is None and r.columns[0].is_cpu for r in tensors):
+            joined = torch.cat(index) if len(index) > 1 else first.index
+            return TensorSamples([self._keep(c) for c in first.columns], joined, sizes, arrange, self)
+        if self._is_host and all(r.index is None and r.columns[0].is_cpu for r in tensors):
             columns = [torch.cat(pieces) for pieces in zip(*(rows.columns for rows in tensors), strict=True)]
-            return TensorSamples(columns, None, sizes, first.sample, self)
+            return TensorSamples(columns, None, sizes, arrange, self)
         owned = [[self._keep(c) if r.index is None else c[r.index] for c in r.columns] for r in tensors]
         columns = [torch.cat([self.upload(piece) for piece in pieces]) for pieces in zip(*owned, strict=True)]
-        return TensorSamples(columns, None, sizes, first.sample, self)
+        return TensorSamples(columns, None, sizes, arrange, self)
 
     def _keep(self, column: Tensor) -> Tensor:
         """``column`` on the accelerator, where it stays, if there is room for it."""
@@ -114,6 +134,8 @@ class BatchLoader:
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Move a tensor to the device, without waiting for it."""
+        if self._is_host and tensor.is_cpu:
+            return tensor
         return upload(tensor if has_float64(self.device) else self.cast(tensor), self.device)
 
     def transfer(self, samples: Any, batch: Batch | None, datamodule: Any = None) -> Any:
@@ -138,7 +160,7 @@ class BatchLoader:
         return getattr(self._model.module, name) if overrides(self._model.module, name) else None
 
     def _move(self, samples: Any) -> Any:
-        return samples if is_host(self.device) else move_data_to_device(_map_tensors(samples, self.upload), self.device)
+        return samples if self._is_host else move_data_to_device(_map_tensors(samples, self.upload), self.device)
 
     def prepare(self, samples: Any, batch: Batch | None = None) -> Any:
         """Finish collated samples. With ``batch``, they are its clients' in turn, and are augmented."""
@@ -152,7 +174,7 @@ class BatchLoader:
         return samples if transform is None else map_inputs(samples, transform)
 
     def cast(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+        return tensor.to(self.dtype) if tensor.dtype != self.dtype and tensor.is_floating_point() else tensor
 
 
 class TensorSamples:
@@ -172,10 +194,17 @@ class TensorSamples:
         self.holds_features = loader is None
         self.datasets: Sequence[Any] = ()
         self._starts = [0, *accumulate(sizes)]
-        self._offsets = torch.tensor(self._starts).unsqueeze(1)
 
-    def fill(self, batch: Batch, positions: Tensor) -> None:
-        """Give ``batch`` the samples at ``positions``, a row a client."""
+    @cached_property
+    def _offsets(self) -> Tensor:
+        return torch.tensor(self._starts).unsqueeze(1)
+
+    def fill(self, batch: Batch, positions: Tensor, alone: bool = False) -> None:
+        """Give ``batch`` the samples at ``positions``, a row a client. A client that is ``alone`` needs no stack."""
+        if alone:
+            start = self._starts[batch.rows.start]
+            batch.pieces = [self.arrange(self._take(positions[0] + start if start else positions[0], batch))]
+            return
         leaves = self._take((positions + self._offsets[batch.rows]).flatten(), batch)
         batch.data = self.arrange([leaf.unflatten(0, positions.shape) for leaf in leaves])
 
@@ -191,7 +220,7 @@ class TensorSamples:
 
     def _take(self, positions: Tensor, batch: Batch | None = None) -> list[Tensor]:
         index = positions if self.index is None else self.index[positions]
-        leaves = [c.index_select(0, upload(index, c.device)) for c in self.columns]
+        leaves = [c.index_select(0, index if c.is_cpu else upload(index, c.device)) for c in self.columns]
         if (loader := self.loader) is None:
             return leaves
         samples = loader.prepare(self.arrange([loader.upload(leaf) for leaf in leaves]), batch)
@@ -219,8 +248,11 @@ class LazySamples:
             for position, rows in enumerate(positions.tolist()):
                 yield self._reader.order(self.datasets[batch.rows.start + position], rows, batch.seed(position, "read"))
 
-    def fill(self, batch: Batch, positions: Tensor) -> None:
+    def fill(self, batch: Batch, positions: Tensor, alone: bool = False) -> None:
         loader, orders = self.loader, self.orders([(batch, positions)])
+        if alone:
+            batch.pieces = [self._ready(next(orders), batch)]
+            return
         batch.pieces = [None] * len(batch)
         if not loader.is_plain or len(batch) == 1:
             batch.pieces = [self._ready(*own) for own in zip(orders, batch.singles(), strict=True)]
@@ -297,6 +329,7 @@ class BatchStream(Iterator[Batch]):
         later: Iterable["BatchStream"] = (),
     ) -> None:
         self.samples, self._plan, self._check_interrupt = samples, iter(plan), check_interrupt
+        self.alone = False
         self._ahead: deque[tuple[Batch, Tensor]] = deque()
         self._later: Iterable[BatchStream] | None = later
 
@@ -307,7 +340,7 @@ class BatchStream(Iterator[Batch]):
         self._later = None
         batch, positions = self._ahead.popleft() if self._ahead else next(self._plan)
         self._check_interrupt()
-        self.samples.fill(batch, positions)
+        self.samples.fill(batch, positions, self.alone)
         batch.holds_features, batch.positions = self.samples.holds_features, positions
         return batch
 

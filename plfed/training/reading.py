@@ -48,7 +48,8 @@ class Reader:
         dataset = self.sources[order.source]
         if order.source not in self._generators:
             shared = None if hasattr(self.collate_fn, "sources") else self.collate_fn
-            self._generators[order.source] = generators_of(dataset, shared)
+            is_inert = type(dataset) is list and shared is default_collate
+            self._generators[order.source] = [] if is_inert else generators_of(dataset, shared)
         reseed(self._generators[order.source], order.seed)
         seed_globals(order.seed)
         if self._kept and all((order.source, row) in self._kept for row in order.rows):

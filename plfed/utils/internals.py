@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch._C import _functorch as functorch
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Convolution
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities import dim_zero_cat
@@ -143,6 +144,17 @@ def seen_through(function: Any) -> Callable[..., Any]:
 def note_step(optimizer: Any) -> None:
     """Spare a scheduler the warning that its optimizer has not stepped yet."""
     optimizer._opt_called = True
+
+
+def unprofiled_step(optimizer: Any) -> Callable[..., Any]:
+    """``optimizer.step``, without the wrapper that tells the profiler and the hooks, where it has none of those."""
+    step, own = type(optimizer).step, vars(optimizer).get("step")
+    is_changed = own and not (hasattr(own, "_wrapped_by_lr_sched") and own.__wrapped__ is step)
+    is_hooked = has_step_hooks(optimizer) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    if is_changed or is_hooked or not type(optimizer).__module__.startswith("torch.optim"):
+        return optimizer.step
+    note_step(optimizer)
+    return MethodType(step.__wrapped__, optimizer)
 
 
 def has_step_hooks(optimizer: Any) -> bool:

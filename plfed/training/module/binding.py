@@ -296,8 +296,9 @@ class BoundModule(ModuleTensors):
 
     def training_pass(self, batch_size: int) -> AbstractContextManager[Any]:
         """The context of one training pass."""
-        stack = ExitStack()
-        stack.enter_context(self.autocast())
+        if not self._recurrent and (batch_size > 1 or not self._norms):
+            return self.autocast()
+        (stack := ExitStack()).enter_context(self.autocast())
         if batch_size == 1 and self._norms:
             stack.enter_context(self._lone_sample())
         if self._recurrent:

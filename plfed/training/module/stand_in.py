@@ -258,7 +258,7 @@ _SHOWING = "ProgressBar ModelSummary LearningRateMonitor DeviceStatsMonitor Thro
 _REFUSED = "StochasticWeightAveraging GradientAccumulationScheduler LearningRateFinder BatchSizeFinder SpikeDetection"
 
 
-class Hooks:
+class Hooks(dict[str, list[Callable[..., Any]]]):
     """The hooks of ``module`` and of ``callbacks``, which get ``trainer`` and the user's own module as arguments.
 
     Attributes:
@@ -275,7 +275,6 @@ class Hooks:
         self.watching = [pair for pair in roles if pair[0] in ("EarlyStopping", "ModelCheckpoint")]
         acting = [callback for role, callback in roles if role is None]
         self.callbacks = deepcopy(acting, {id(held): held for held in (*module.modules(), *module.parameters())})
-        self._found: dict[str, list[Callable[..., Any]]] = {}
         for name in HOOKS:
             found: list[Callable[..., Any]] = [
                 partial(getattr(callback, name), trainer, self.target)
@@ -283,18 +282,15 @@ class Hooks:
                 if _overrides(callback, name)
             ]
             if found := found + [getattr(module, name) for _ in overrides(module, name) if name != "setup"]:
-                self._found[name] = found
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._found
+                self[name] = found
 
     def among(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name in self._found]
+        return [name for name in names if name in self]
 
     def __call__(self, name: str, *arguments: Any, **options: Any) -> Any:
         """Call the callbacks and then the module, and return what the last of them returned."""
         result = None
-        for hook in self._found.get(name, ()):
+        for hook in self.get(name, ()):
             result = hook(*arguments, **options)
         return result
 

@@ -152,9 +152,9 @@ def _like(fresh: Any, stored: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    return isinstance(value, bool | int | float | None) or all(
-        leaf is None or isinstance(leaf, bool | int | float | str | Tensor | Mapping) for leaf in tree_leaves(value)
-    )
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, int | float | str | Tensor | Mapping)
 
 
 def _differs(value: Any, fresh: Any) -> bool:
