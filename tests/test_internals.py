@@ -1,6 +1,7 @@
 """Each test fails if a library renames, or changes the meaning of, a private name that plfed relies on."""
 
 import multiprocessing
+from types import MethodType
 
 import jsonargparse
 import pytest
@@ -174,3 +175,19 @@ def test_persistent_workers_are_stopped_while_their_iterator_lives():
     assert next(batches) == 1 and set(multiprocessing.active_children()) > before
     internals.stop_workers(loader)
     assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("change", ["none", "scheduler", "hook", "patch"])
+def test_an_unprofiled_step_leaves_out_nothing_of_the_users(change):
+    weight, calls = nn.Parameter(torch.ones(())), []
+    optimizer = torch.optim.SGD([weight], lr=0.25)
+    if change == "hook":
+        optimizer.register_step_post_hook(lambda *_: calls.append(change))
+    if change == "patch":
+        optimizer.step = MethodType(lambda own: calls.append(change) or torch.optim.SGD.step(own), optimizer)
+    if change != "none":
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    weight.grad = torch.tensor(2.0)
+    (step := internals.unprofiled_step(optimizer))()
+    assert (weight.item(), calls) == (0.5, [change] * (change in ("hook", "patch")))
+    assert (step == optimizer.step) == bool(calls)

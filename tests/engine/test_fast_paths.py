@@ -1,5 +1,7 @@
 """Metric objects, schedulers of steps and private gradients are batched, and give what one client at a time gives."""
 
+from collections import UserList
+
 import pytest
 import torch
 import torchmetrics as tm
@@ -7,9 +9,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop, lr_scheduler
 
+from plfed import FederatedDataModule
 from plfed.algorithms import Ditto, FedAvg, FedRep
 from plfed.privacy import SamplePrivacy, dpsgd
-from tests.engine.support import Net, assert_close, federation, fit, models, summary
+from tests.engine.support import Net, assert_close, datasets, federation, fit, models, summary
 
 
 def assert_as_eager(make, algorithm, executor="batched", **options):
@@ -120,3 +123,22 @@ def test_a_cohorts_private_gradients_are_those_of_each_sample_alone(reads_weight
     privacy = SamplePrivacy(0.3, noise_multiplier=0.5, noise_seed=1)
     assert_as_eager(lambda: Net(Mixed(reads_weight)), FedAvg(), privacy=privacy)
     assert bool(passes) != reads_weight
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_list_of_samples_gives_the_batches_of_any_other_dataset(ragged):
+    class Padded(Net):
+        def training_step(self, batch, batch_idx):
+            assert type(batch) is list  # As a DataLoader gives it.
+            return super().training_step((batch[0][:, :4], batch[1]), batch_idx)
+
+    def trained(kind):
+        rows = {client: [(x, int(y)) for x, y in own] for client, own in datasets().items()}
+        rows = {c: [(F.pad(x, (0, ragged * i)), y) for i, (x, y) in enumerate(own)] for c, own in rows.items()}
+        data = FederatedDataModule.from_clients(
+            {c: kind(own) for c, own in rows.items()}, batch_size=1 if ragged else 5
+        )
+        torch.manual_seed(0)
+        return models(fit(Padded(), data, FedAvg()))
+
+    assert_close(trained(list), trained(UserList))

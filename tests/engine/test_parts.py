@@ -1,6 +1,8 @@
 """Buffers, frozen parameters, ties and the feature cache."""
 
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
+import plfed
 from plfed import ClientModule, FederatedDataModule
 from plfed.algorithms import FedAvg, FedBN, FedPer, FedRep, Local
+from plfed.callbacks import Callback
 from tests.engine.support import Net, assert_close, by_hand, convolutional, datasets, federation, fit, models, normed
 
 MOMENTUM = partial(torch.optim.SGD, lr=0.1, momentum=0.5, weight_decay=0.1)
@@ -185,3 +189,19 @@ def test_cached_features_pass_each_sample_through_the_body_once_a_round():
         return counts[1] - counts[0]
 
     assert (samples_a_round(True), samples_a_round(False)) == (30 * (1 + 1), 30 * (7 + 1))
+
+
+@pytest.mark.parametrize("executor", ["auto", "loop"])
+def test_a_round_of_fedavg_runs_code_in_few_files(executor):
+    files, package = set(), str(Path(plfed.__file__).parent)
+
+    class Watch(Callback):
+        def on_round_start(self, trainer):
+            if trainer.history:  # The first round works out what the others reuse.
+                sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+
+        def on_round_end(self, trainer, metrics):
+            sys.setprofile(None)
+
+    fit(Net(), federation(), FedAvg(), callbacks=Watch(), executor=executor)
+    assert 10 <= sum(name.startswith(package) for name in files) <= 30
