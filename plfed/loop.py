@@ -135,7 +135,7 @@ class FitLoop:
 
     def _score_round(self) -> dict[str, float]:
         trainer, simulation = self.trainer, self.simulation
-        if simulation.suspect_losses(figures := self.progress.history[-1]):
+        if self.server.suspect_losses(figures := self.progress.history[-1]):
             self.run.models().check_for_divergence(figures)
         scores = self.server.channel_figures()
         self._validation = None

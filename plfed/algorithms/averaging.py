@@ -57,7 +57,6 @@ def apply_optimizer(
 
 
 class FedAvgClient(ClientCallback):
-    __module__ = "plfed.algorithms.fedavg"  # Stored studies know it by this path.
     privacy_levels: Collection[str] = ("client", "sample")
 
     def __init__(self, work: Work) -> None:

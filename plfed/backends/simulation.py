@@ -21,8 +21,6 @@ from plfed.server.server import Sampler, Server
 from plfed.site.site import Site
 from plfed.site.store import ClientStore, Record
 
-DIVERGED_GROWTH = 100
-
 
 class SimulationState(TypedDict):
     """All that changes from round to round. ``clients`` is a store, or this rank's records to fill one with."""
@@ -42,7 +40,6 @@ class Simulation:
 
     members: Mapping[str, "Simulation"] = {}
     member: Any = None
-    sound_loss: float = DIVERGED_GROWTH  # Up to this, a loss needs no second look.
 
     def __init__(
         self,
@@ -109,11 +106,6 @@ class Simulation:
         """End the workers that read data."""
         for own in self.each:
             own.runtime.loader.close()
-
-    def suspect_losses(self, figures: Mapping[str, float]) -> list[float]:
-        """The losses among ``figures`` that may mean divergence. Simulated attacks and privacy's noise are none."""
-        suspect = [x for name, x in figures.items() if name.endswith("/loss") and not x <= self.sound_loss]
-        return [] if self.options.corruption or self.options.privacy else suspect
 
     def state_dict(self) -> SimulationState:
         """The state after the last round. The server's is a copy; the clients' store is the one in use."""

@@ -7,6 +7,8 @@ are continued. To change a default, add a row to ``CHANGED``.
 import inspect
 import json
 import pkgutil
+import re
+import sys
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
@@ -228,6 +230,16 @@ def migrate_study(manifest: dict[str, Any]) -> dict[str, Any]:
         manifest = manifest | {"metrics": [manifest["metric"]] if manifest["metric"] else [], "select": "last"}
     later: dict[str, Any] = {"mode": None, "baseline": None, "target": None, "vary": {}}
     return later | {"pooled": version == 1, "per_seed": version > 2} | manifest
+
+
+def migrate_paths(text: str) -> str:
+    """The config of a study of Python objects, which names each class by its file, with plfed's files of today."""
+
+    def moved(match: re.Match[str]) -> str:
+        kind = getattr(sys.modules.get(match[1], sys.modules["plfed"]), match[2], None)
+        return match[0] if kind is None else f"{kind.__module__}.{match[2]}"
+
+    return re.sub(r"(?<=class_path: )(plfed\.\w+)\.[\w.]+\.(\w+)", moved, text)
 
 
 def revision_of_study(manifest: Mapping[str, Any]) -> int:

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from plfed.backends.simulation import DIVERGED_GROWTH, Simulation
+from plfed.backends.simulation import Simulation
 from plfed.client import overrides
 from plfed.core.algorithm import ClientCallback
 from plfed.core.messages import DivergenceError
 from plfed.core.weights import State, Weights, finite_rows
 from plfed.data.clients import outside_sites
+from plfed.server.server import DIVERGED_GROWTH
 from plfed.site.cohort import Cohort
 from plfed.site.inference import predict
 from plfed.site.store import Record
@@ -159,13 +160,14 @@ class ClientModels:
 
     def check_for_divergence(self, figures: Mapping[str, float]) -> None:
         """If a loss among ``figures`` is suspect, raise for any model that is far worse than the untrained one."""
-        suspect = self.simulation.suspect_losses(figures)
+        suspect = self.simulation.server.suspect_losses(figures)
         for own in self.members.values() if suspect else ():
             with own.simulation.model.attached():
                 found = own._gather(chain.from_iterable(d for _, d in own._visits(range(len(own.ids)), own._diverged)))
             if found:
                 raise _divergence(*min(found.items()))
-        self.simulation.sound_loss = max([self.simulation.sound_loss, *(10 * x for x in suspect if math.isfinite(x))])
+        server = self.simulation.server
+        server.sound_loss = max([server.sound_loss, *(10 * x for x in suspect if math.isfinite(x))])
 
     def _diverged(self, cohort: Cohort, weights: Weights) -> list[tuple[str, str]]:
         """The clients whose loss on their training data has grown too much, each with that symptom."""

@@ -1,7 +1,7 @@
 """The server, which runs the aggregator and turns its exchanges into requests. It holds no data and no module."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,8 @@ from plfed.core.weights import PartLike, State, Weights, count_bytes, finite_row
 from plfed.utils.checks import check_choice
 from plfed.utils.devices import total_memory
 from plfed.utils.seeding import derive_seed, numpy_generator
+
+DIVERGED_GROWTH = 100
 
 
 class Sampler:
@@ -77,7 +79,10 @@ class Server:
         channels: The server's halves of what the uploads pass through, in order.
         stopped: The clients that have ended their own training.
         intact: Whether the state is that of a completed round. A round that fails late cannot be undone.
+        sound_loss: Up to this, a loss needs no second look.
     """
+
+    sound_loss: float = DIVERGED_GROWTH
 
     def __init__(self, algorithm: Algorithm, backend: Backend, options: Options) -> None:
         self._aggregator, self._backend, self._options = algorithm.aggregator, backend, options
@@ -176,6 +181,11 @@ class Server:
     def channel_figures(self) -> dict[str, float]:
         """What the channels add to the last round's figures, such as ε. Like a score, it may take a while."""
         return {name: value for channel in self.channels for name, value in channel.figures().items()}
+
+    def suspect_losses(self, figures: Mapping[str, float]) -> list[float]:
+        """The losses among ``figures`` that may mean divergence. Simulated attacks and privacy's noise are none."""
+        suspect = [x for name, x in figures.items() if name.endswith("/loss") and not x <= self.sound_loss]
+        return [] if self._options.corruption or self._options.privacy else suspect
 
     @property
     def _skips_divergence(self) -> bool:

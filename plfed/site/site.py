@@ -55,8 +55,7 @@ class Site:
         self.algorithm, layout = type(algorithm).__name__, self.model.layout
         self.attackers = options.corruption and Attackers(options.corruption, data, options.seed, layout.initial)
         with self.model.attached():
-            example, plain = max(clients.train.values(), key=len), self.callback.plain_steps
-            self.runtime = Runtime(self.model, data, example, options, plain, algorithm._refuses_idle_settings)
+            self.runtime = Runtime(self.model, data, max(clients.train.values(), key=len), options, algorithm)
             check_fit(algorithm, self.runtime)
             template = self.callback.initial_state(layout.initial.clone())
         self.visits = Visits(

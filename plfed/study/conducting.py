@@ -109,7 +109,9 @@ def _check_same_data(folder: Path, trial: Trial, config: Config, source: Source,
     if ("python" in saved) != ("python" in config) or differences(saved.get("data"), config["data"]):
         return  # Laying the study out names the option that differs.
     data = source.instantiate(trial.algorithm, config, None)[1]
-    if (checkpoint := find_checkpoint("last", home, ranks)) is not None:
+    checkpoint = find_checkpoint("last", home, ranks)
+    Migration.of_new_run(home).attributes(data, checkpoint and checkpoint.data_state())
+    if checkpoint is not None:
         data.read_as_stored(checkpoint.data_state())
     with ranks.without_timeout():
         prepare_data(data, trial.seed, ranks)

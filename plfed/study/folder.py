@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from plfed.runs.folder import PYTHON_NOTE, is_run_folder
-from plfed.runs.migration import Migration, migrate_study, revision_of_study
+from plfed.runs.migration import Migration, migrate_paths, migrate_study, revision_of_study
 from plfed.study.configs import Config, key_paths, value_of, with_setting
 from plfed.utils.atomic import replace_file
 from plfed.utils.checks import check_choice
@@ -288,7 +288,8 @@ def config_text(config: Config) -> str:
 
 def saved_config(folder: Path) -> Config | None:
     path = folder / "config.yaml"
-    return yaml.safe_load(path.read_bytes()) if path.exists() else None
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    return yaml.safe_load(migrate_paths(text) if text.startswith(PYTHON_NOTE) else text)
 
 
 def _other_choices(home: Path, trial: Trial, design: Design) -> list[str]:

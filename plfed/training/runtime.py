@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plfed.core.algorithm import Algorithm
 from plfed.core.messages import Task
 from plfed.core.options import Options
 from plfed.data import FederatedDataModule
@@ -16,6 +17,9 @@ from plfed.training.module.binding import BoundModule
 from plfed.training.optimization.optimizers import OptimizerFactory
 from plfed.training.selection import ExecutorSelector
 from plfed.utils.devices import is_host
+
+# Of weights and activations in one step. Smaller ones gain nothing from threads, and wait for any that is kept busy.
+LEAST_BYTES_FOR_THREADS = 4_000_000
 
 
 class Runtime:
@@ -31,38 +35,26 @@ class Runtime:
     """
 
     def __init__(
-        self,
-        model: BoundModule,
-        data: FederatedDataModule,
-        example: Any,
-        options: Options,
-        plain_steps: bool,
-        strict: bool,
+        self, model: BoundModule, data: FederatedDataModule, example: Any, options: Options, algorithm: Algorithm
     ) -> None:
         model.prepare(lambda: model.hooks("setup", "fit"))
-        self.model, self.layout, self.clip_norm, executor = (
-            model,
-            model.layout,
-            model.trainer.gradient_clip_val,
-            options.executor,
-        )
-        self.optimizers = optimizers = OptimizerFactory(model, plain_steps, options.keep_optimizer_state, strict)
+        self.model, self.layout, self.clip_norm = model, model.layout, model.trainer.gradient_clip_val
+        self.optimizers = OptimizerFactory(model, algorithm, options.keep_optimizer_state)
         self.task: Task | None = None
         self.class_counts: dict[str, Tensor] = {}
         self.probes: dict[str, Any] = {}
         self.directions: dict[str, bool | None] = {}
         self.stacks_scoring, self.warned = True, set[Any]()
         self.loader = BatchLoader(data, model)
-        obstacle = _obstacle(model, optimizers, executor)
-        self.selector = ExecutorSelector(model, self.loader, example, executor, obstacle)
-        self.frozen_features = FrozenFeatures(model, self.loader, self.selector)
+        obstacle = _obstacle(model, self.optimizers, options.executor)
+        self.selector = selector = ExecutorSelector(model, self.loader, example, options.executor, obstacle)
+        self.frozen_features = FrozenFeatures(model, self.loader, selector)
         if is_host(model.device):
-            keep_freed_memory()
-            if self.selector.sample_bytes[0]:
-                clients = (
-                    1 if self.selector.loops else max(1, round(model.trainer.participation * len(data.clients.train)))
-                )
-                model.single_threaded = is_too_small_for_threads(clients * self.selector.step_bytes)
+            # glibc keeps freed blocks up to the largest that it has seen, under 32 MiB. That spares steps page faults.
+            torch.empty(31 * 2**20, dtype=torch.uint8)
+            clients = 1 if selector.loops else max(1, round(model.trainer.participation * len(data.clients.train)))
+            is_small = bool(selector.sample_bytes[0]) and clients * selector.step_bytes < LEAST_BYTES_FOR_THREADS
+            model.single_threaded = is_small and not _threads_were_chosen()
 
 
 def _obstacle(model: BoundModule, optimizers: OptimizerFactory, executor: str) -> str | None:
@@ -81,25 +73,7 @@ def _obstacle(model: BoundModule, optimizers: OptimizerFactory, executor: str) -
     return next((reason for reason, holds in found.items() if holds), None)
 
 
-LEAST_BYTES_FOR_THREADS = 4_000_000  # Of weights and activations in one step of a cohort.
-
-
-def is_too_small_for_threads(step_bytes: int) -> bool:
-    """Small operations gain nothing from threads, and wait for them whenever another process has one of their cores.
-
-    Always false if the user has chosen a number of threads. torch's own choice is the number of cores.
-    """
-    cores = os.cpu_count() or 1
-    is_default = (
-        torch.get_num_threads() in (cores, cores // 2)
-        and not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
-    )
-    return is_default and step_bytes < LEAST_BYTES_FOR_THREADS
-
-
-def keep_freed_memory() -> None:
-    """Spare each step the page faults of memory that the last one gave back to the system.
-
-    glibc keeps freed blocks up to the size of the largest that it has seen freed, if that is under 32 MiB.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8)
+def _threads_were_chosen() -> bool:
+    """torch's own choice is the number of cores."""
+    cores, is_set = os.cpu_count() or 1, {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
+    return bool(is_set) or torch.get_num_threads() not in (cores, cores // 2)

@@ -6,7 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from plfed.study import load_study
+from plfed import Corruption, FederatedTrainer
+from plfed.algorithms import FedAvg
+from plfed.data import FEMNIST
+from plfed.models import MLP
+from plfed.runs.checkpoint import find_checkpoint
+from plfed.study import compare, load_study
 from plfed.study.overview import Overview
 from tests.cli.helpers import TINY, config, rows, run, scores
 
@@ -63,3 +68,20 @@ def test_a_study_of_format_2_continues():
     stored = rows("s/settings.csv")
     assert not run(f"{COMMANDS[2]} --trials 3 --output s").failed
     assert {row["setting"] for row in stored} < {row["setting"] for row in rows("s/settings.csv")}
+
+
+def compare_objects(seeds):
+    data = FEMNIST("writers", batch_size=2)
+    return compare(MLP(hidden=[1]), data, [FedAvg()], seeds=seeds, output="s", max_rounds=1, corruption=Corruption())
+
+
+def test_a_released_study_of_objects_continues_although_classes_have_moved_and_defaults_changed():
+    """Commit 67fb4ec wrote it with ``compare_objects([0])``, on made-up images that it did not invert."""
+    with tarfile.open(FIXTURES / "study-of-objects.tar.xz") as archive:
+        archive.extractall(filter="data")
+    first = Path("s/FedAvg/seed-0/metrics.csv")
+    stored = first.read_bytes()
+    compare_objects([0, 1])
+    assert first.read_bytes() == stored
+    assert [row["seeds"] for row in rows("s/table.csv")] == ["2"]
+    assert find_checkpoint("last", Path("s/FedAvg/seed-1"), FederatedTrainer().ranks).data_state()["invert"] is False

@@ -13,6 +13,7 @@ from torch.optim import SGD, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from plfed.client import ClientModule, Fallback
+from plfed.core.algorithm import Algorithm
 from plfed.core.weights import Part, Weights
 from plfed.data.samples.loaders import TRANSFER_HOOKS
 from plfed.training.module.binding import BoundModule
@@ -104,9 +105,9 @@ class OptimizerFactory:
         history: The figures of each round that the schedulers have been stepped past.
     """
 
-    def __init__(self, model: BoundModule, plain_steps: bool, keep_state: bool, strict: bool) -> None:
-        self.model, self.plain_steps, self.keep_state = model, plain_steps, keep_state
-        self.strict = strict
+    def __init__(self, model: BoundModule, algorithm: Algorithm, keep_state: bool) -> None:
+        self.model, self.keep_state = model, keep_state
+        self.plain_steps, self.strict = algorithm.callback.plain_steps, algorithm._refuses_idle_settings
         self.history: list[Mapping[str, Any]] = []
         made = model.prepare(self._configure_template)
         self.template, self.sets_attributes = self._templates[0], bool(made)
@@ -121,7 +122,7 @@ class OptimizerFactory:
         closure = inspect.signature(type(self.template).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         self._steps_schedule = any(config.interval == "step" for config in self._schedules)
-        if self._steps_schedule and plain_steps and strict:
+        if self._steps_schedule and self.plain_steps and self.strict:
             raise ValueError(
                 'This algorithm needs one learning rate for a whole round, and the scheduler\'s `interval` is "step". '
                 'Make it "epoch", or choose another algorithm, such as FedAvg or Ditto.'
