@@ -137,7 +137,7 @@ class ClientModels:
     def _cost(self) -> tuple[float, int]:
         start, samples = time.perf_counter(), 0
         for visit, _ in self._visits(range(len(self.ids)), lambda *_: None):
-            samples += visit.training.differentiate.totals([True] * len(visit.members)).get("loss", (0, 0))[1]
+            samples += visit.totals().get("loss", (0, 0))[1]
         return time.perf_counter() - start, samples
 
     def end_training(self) -> None:

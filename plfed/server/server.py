@@ -82,11 +82,12 @@ class Server:
         sound_loss: Up to this, a loss needs no second look.
     """
 
+    round = 0
     sound_loss: float = DIVERGED_GROWTH
 
     def __init__(self, algorithm: Algorithm, backend: Backend, options: Options) -> None:
         self._aggregator, self._backend, self._options = algorithm.aggregator, backend, options
-        self.ids, self.sizes, self.round, self._round = backend.ids, backend.sizes, 0, _Round()
+        self.ids, self.sizes, self._round = backend.ids, backend.sizes, _Round()
         self.sampler, self.intact, self.stopped = Sampler(options, len(self.ids)), True, set[int]()
         self.sampling: Callable[[], np.random.RandomState] = lambda: self.random("sample")
         check_choice("weighting", self._aggregator.weighting, ("samples", "uniform"))
