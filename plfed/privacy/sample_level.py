@@ -144,7 +144,7 @@ class PrivateTraining(PrivateChannel):
         try:
             with simulation.model.attached(), self._in_round(simulation.round + 1):
                 for visit, _ in simulation.site.visits.each(range(len(simulation.ids)), None, work):
-                    steps |= _steps_of(visit.members, visit.cohort)
+                    steps.update(zip(visit.members, visit.cohort.private.steps, strict=True))
         finally:
             self.rehearsing = False
         return self._by_client(steps)
@@ -168,7 +168,7 @@ class PrivateTraining(PrivateChannel):
         return clients
 
     def send(self, transfer: Transfer) -> None:
-        self._taken |= _steps_of(transfer.members, transfer.cohort)
+        self._taken.update(zip(transfer.members, transfer.cohort.private.steps, strict=True))
 
     def receive(self, uploads: Uploads, message: State) -> Uploads:
         """Count the steps of all ranks. A round that would break the budget is refused before the server sees it."""
@@ -190,7 +190,3 @@ class PrivateTraining(PrivateChannel):
             "epsilon": [min(spent[own], largest) if self.secret else None for own in schedules],
             "private_steps": [steps for _, steps in schedules],
         }
-
-
-def _steps_of(members: Sequence[int], cohort: Any) -> dict[int, int]:
-    return dict(zip(members, cohort.private.steps, strict=True))

@@ -157,8 +157,34 @@ class Run:
         return scores.overall
 
     def results(self, scores: Scores) -> tuple[dict[str, Any], Iterable[dict[str, Any]]]:
-        """The summary, and the clients' rows."""
-        return _summary(self.simulation, self.progress, scores), _client_rows(self.simulation, self.progress, scores)
+        """What goes into ``summary.json`` and ``clients.csv``."""
+        simulation, history = self.simulation, self.progress.history
+        totals = {name: sum(row[name] for row in history) for name in ("seconds", "bytes_up", "bytes_down")}
+        choices = [own.runtime.selector.choice for own in simulation.each]
+        tested = any(name.startswith("test/") for name in scores.overall)
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "algorithm": type(simulation.algorithm).__name__,
+            "round": simulation.round,
+            **scores.overall,
+            **totals,
+            **{name: value for channel in simulation.channels for name, value in channel.summary().items()},
+            "clients": len(simulation.ids),
+            "seed": simulation.options.seed,
+            "fingerprint": simulation.data.fingerprint,
+            **({"test_fingerprint": fingerprint(simulation.clients.test)} if tested else {}),
+            "world_size": simulation.ranks.world.size,
+            "device": simulation.ranks.device.type,
+            "precision": simulation.model.precision.name,
+            "deterministic": determinism(),
+            "executor": ", ".join(dict.fromkeys(choice.executor.name for choice in choices)),
+            "executor_reason": "; ".join(dict.fromkeys(choice.reason for choice in choices)),
+            "plfed_version": __version__,
+            "torch_version": str(torch.__version__),
+            "lightning_version": lightning.__version__,
+            "python_version": platform.python_version(),
+        }
+        return summary, ClientRows(simulation, self.progress.skipped, scores)
 
 
 def require_split(simulation: Simulation, split: str) -> None:
@@ -186,57 +212,24 @@ def mean_of_last_rounds(history: Sequence[Mapping[str, Any]], rounds: int) -> di
     return {f"test_last/{name.removeprefix('test/')}": statistics.fmean(row[name] for row in rows) for name in names}
 
 
-def _summary(simulation: Simulation, progress: Progress, scores: Scores) -> dict[str, Any]:
-    totals = {name: sum(row[name] for row in progress.history) for name in ("seconds", "bytes_up", "bytes_down")}
-    choices = [own.runtime.selector.choice for own in simulation.each]
-    tested = any(name.startswith("test/") for name in scores.overall)
-    return {
-        "format_version": FORMAT_VERSION,
-        "algorithm": type(simulation.algorithm).__name__,
-        "round": simulation.round,
-        **scores.overall,
-        **totals,
-        **{name: value for channel in simulation.channels for name, value in channel.summary().items()},
-        "clients": len(simulation.ids),
-        "seed": simulation.options.seed,
-        "fingerprint": simulation.data.fingerprint,
-        **({"test_fingerprint": fingerprint(simulation.clients.test)} if tested else {}),
-        "world_size": simulation.ranks.world.size,
-        "device": simulation.ranks.device.type,
-        "precision": simulation.model.precision.name,
-        "deterministic": determinism(),
-        "executor": ", ".join(dict.fromkeys(choice.executor.name for choice in choices)),
-        "executor_reason": "; ".join(dict.fromkeys(choice.reason for choice in choices)),
-        "plfed_version": __version__,
-        "torch_version": str(torch.__version__),
-        "lightning_version": lightning.__version__,
-        "python_version": platform.python_version(),
-    }
-
-
-def _client_rows(simulation: Simulation, progress: Progress, scores: Scores) -> "ClientRows":
-    columns: dict[str, Sequence[Any]] = {"client": simulation.ids, "train_samples": simulation.sizes}
-    if names := simulation.member_names():
-        columns["member"] = [names[client] for client in simulation.ids]
-    columns |= simulation.algorithm.aggregator.describe_clients(simulation.server)
-    for channel in simulation.channels:
-        columns |= channel.describe_clients()
-    if simulation.site.attackers is not None:
-        columns["corrupt"] = [int(client in simulation.site.attackers.clients) for client in range(len(simulation.ids))]
-    if progress.skipped:
-        columns["skipped_rounds"] = [" ".join(map(str, progress.skipped.get(client, ()))) for client in simulation.ids]
-    if outside := outside_sites(simulation.clients):
-        added: dict[str, Any] = {"client": outside, "train_samples": [0] * len(outside)}
-        columns = {name: [*own, *added.get(name, [""] * len(outside))] for name, own in columns.items()}
-    return ClientRows(columns, scores)
-
-
-@dataclass
 class ClientRows:
     """The rows of ``clients.csv``. They are made anew whenever they are read, as there may be millions."""
 
-    columns: Mapping[str, Sequence[Any]]
-    scores: Scores
+    def __init__(self, simulation: Simulation, skipped: Mapping[str, list[int]], scores: Scores) -> None:
+        columns: dict[str, Sequence[Any]] = {"client": simulation.ids, "train_samples": simulation.sizes}
+        if names := simulation.member_names():
+            columns["member"] = [names[client] for client in simulation.ids]
+        columns |= simulation.algorithm.aggregator.describe_clients(simulation.server)
+        for channel in simulation.channels:
+            columns |= channel.describe_clients()
+        if (attackers := simulation.site.attackers) is not None:
+            columns["corrupt"] = [int(client in attackers.clients) for client in range(len(simulation.ids))]
+        if skipped:
+            columns["skipped_rounds"] = [" ".join(map(str, skipped.get(client, ()))) for client in simulation.ids]
+        if outside := outside_sites(simulation.clients):
+            added: dict[str, Any] = {"client": outside, "train_samples": [0] * len(outside)}
+            columns = {name: [*own, *added.get(name, [""] * len(outside))] for name, own in columns.items()}
+        self.columns, self.scores = columns, scores
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         rows = (dict(zip(self.columns, values, strict=True)) for values in zip(*self.columns.values(), strict=True))
