@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -144,7 +144,7 @@ class PrivateTraining(PrivateChannel):
         try:
             with simulation.model.attached(), self._in_round(simulation.round + 1):
                 for visit, _ in simulation.site.visits.each(range(len(simulation.ids)), None, work):
-                    steps.update(zip(visit.members, visit.cohort.private.steps, strict=True))
+                    steps.update(zip(visit.members, cast(PrivateCohort, visit.cohort).private.steps, strict=True))
         finally:
             self.rehearsing = False
         return self._by_client(steps)
