@@ -320,7 +320,7 @@ class TrainingLog:
         self._zeros = zeros
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, list[tuple[slice, int]]] = {}
-        self._numbers: dict[str, list[tuple[int, float, int]]] = defaultdict(list)
+        self._singles: dict[str, list[tuple[int, int, Tensor]]] = defaultdict(list)
         self._epoch: tuple[slice, int] | None = None
         self._pending: dict[str, list[tuple[Any, Mapping[str, Any], int]]] = defaultdict(list)
 
@@ -335,11 +335,8 @@ class TrainingLog:
         self._counts[name] += [(own, size) for own in rows]
 
     def record_one(self, name: str, value: Tensor, row: int, size: int) -> None:
-        """As :meth:`record`, for one client. On the host, plain numbers are added in a fraction of the time."""
-        if value.is_cpu:
-            self._numbers[name].append((row, value.item(), size))
-        else:
-            self.record(name, value, [slice(row, row + 1)], size)
+        """As :meth:`record`, for one client, whose values are quicker to add up at the end."""
+        self._singles[name].append((row, size, value.clone()))
 
     def begin(self, rows: slice, epoch: int) -> None:
         """Say whose step, of which epoch, is about to run."""
@@ -375,10 +372,13 @@ class TrainingLog:
     def totals(self, kept: Sequence[bool]) -> dict[str, tuple[float, int]]:
         """For each logged name, its sum over the samples of the ``kept`` clients, and their number."""
         self.end_epoch()
-        found = {name: [(size * x, size) for row, x, size in own if kept[row]] for name, own in self._numbers.items()}
-        for name, sums in zip(self._sums, download(list(self._sums.values())), strict=True):
-            count = sum(size * sum(kept[rows]) for rows, size in self._counts[name])
-            found.setdefault(name, []).append((sum(compress(sums.tolist(), kept)), count))
+        found: dict[str, list[tuple[float, int]]] = defaultdict(list)
+        stacks = (torch.stack([value for *_, value in own]) for own in self._singles.values())
+        tensors = iter(download([*stacks, *self._sums.values()]))
+        for (name, own), values in zip(self._singles.items(), tensors, strict=False):
+            found[name] += [(n * x, n) for (row, n, _), x in zip(own, values.tolist(), strict=True) if kept[row]]
+        for (name, counts), sums in zip(self._counts.items(), tensors, strict=True):
+            found[name] += [(sum(compress(sums.tolist(), kept)), sum(n * sum(kept[rows]) for rows, n in counts))]
         return {name: (sum(own[0] for own in pairs), sum(own[1] for own in pairs)) for name, pairs in found.items()}
 
 

@@ -203,5 +203,5 @@ def test_a_round_of_fedavg_runs_code_in_few_files(executor):
         def on_round_end(self, trainer, metrics):
             sys.setprofile(None)
 
-    fit(Net(), federation(), FedAvg(), callbacks=Watch(), executor=executor)
+    fit(Net(), federation(), FedAvg(), callbacks=Watch(), executor=executor, barebones=True)
     assert 10 <= sum(name.startswith(package) for name in files) <= 30
