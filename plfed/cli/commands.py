@@ -175,7 +175,7 @@ class FederatedCLI(LightningCLI):
         from plfed.cli.comparing import Configs, complete_study
         from plfed.study.conducting import open_study, own_share, ranks_for
         from plfed.study.criteria import listed_metrics
-        from plfed.study.folder import Design
+        from plfed.study.design import Design
         from plfed.study.planning import Scope, plan
 
         scope = Scope(seeds, grid, folds, search, trials, select, vary)

@@ -14,12 +14,12 @@ import yaml
 from plfed.cli.configs import is_config_file, load_config, options_of
 from plfed.cli.settings import Parts, Settings
 from plfed.cluster.ranks import Ranks
-from plfed.study.conducting import run_trials, tabulate
-from plfed.study.configs import Config, arguments_of, class_of, label_of, stated_options
-from plfed.study.folder import Design, Planned
+from plfed.study.conducting import run_trials
+from plfed.study.design import Config, Design, Planned, arguments_of, class_of, label_of, stated_options
 from plfed.study.own_code import digest_of_own_code
 from plfed.study.planning import WHOLE_KEYS
 from plfed.study.report import write_page
+from plfed.study.tables import tabulate
 from plfed.utils.configured import defaults_of
 
 log = logging.getLogger("plfed")

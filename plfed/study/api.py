@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 
 from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
-from plfed.study.conducting import open_study, ranks_for, run_trials, tabulate
+from plfed.study.conducting import open_study, ranks_for, run_trials
 from plfed.study.criteria import listed_metrics
-from plfed.study.folder import Design
+from plfed.study.design import Design, Planned
 from plfed.study.objects import Model, Objects
-from plfed.study.overview import Overview
 from plfed.study.planning import Scope, plan
 from plfed.study.report import draw_figures, write_report
+from plfed.study.tables import Overview, tabulate
 
 Mode = Literal["min", "max"] | None
 
@@ -70,10 +70,10 @@ class Study:
         return write_report(self.folder, output, self._metric, mode=self._mode)
 
     def __repr__(self) -> str:
-        return self._overview.paper.markdown() if self._overview.varies else self._overview.markdown()
+        return self._overview.paper_markdown() if self._overview.varies else self._overview.markdown()
 
     def _repr_html_(self) -> str:
-        grid = self._overview.paper.grids[0] if self._overview.varies else self._overview.tables[0].grid
+        grid = self._overview.grids[0] if self._overview.varies else self._overview.tables[0].grid
         cells = [[text for text, _ in row] for row in grid.rows]
         notes = "".join(f"<p>{escape(note)}</p>" for note in (grid.caption, *self.notes))
         return pd.DataFrame(cells, columns=grid.headings).to_html(index=False, border=0) + notes
@@ -135,8 +135,8 @@ def compare(
     """
     scope = Scope(seeds, grid, folds, search, trials, select, vary)
     design = Design(listed_metrics(metric), select, mode, baseline, target, scope.labels)
-    objects = Objects(model, datamodule, algorithms, trainer_arguments, scope.varied)
-    planned = plan(objects, scope, trainer_arguments.get("seed", 0))
+    objects = Objects(model, datamodule, algorithms, trainer_arguments, scope)
+    planned: Planned = plan(objects, scope, trainer_arguments.get("seed", 0))
     ranks = ranks_for(planned, objects.instantiate(planned[0][0].algorithm, planned[0][1], None)[3], jobs)
     folder, planned = open_study(None if output is None else Path(output), planned, objects, design, ranks)
     run_trials(folder, planned, objects, design, ranks, jobs)

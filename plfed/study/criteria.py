@@ -1,11 +1,12 @@
 """The names of a study's metrics, and the validation score that it chooses by."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
 from plfed.metrics.directions import OVER_CLIENTS, higher_is_better
+from plfed.runs.csv_files import columns_of
 
 # Pooled over clients, these reward a personal model for knowing how common a class is at its own client.
 RANKING_METRICS = ("auroc", "average_precision")
@@ -28,11 +29,9 @@ def plain_name(metric: str) -> str:
     return OVER_CLIENTS.sub("", metric)
 
 
-def scored_metrics(rows: Iterable[Mapping[str, Any]], split: str) -> list[str]:
-    """The metrics that summaries, or rows of ``metrics.csv``, hold for a split."""
-    prefix = f"{split}/personal/"
-    names = [name.removeprefix(prefix) for row in rows for name in row if name.startswith(prefix)]
-    return [name for name in dict.fromkeys(names) if not name.endswith(("_mean", "_std", "_worst10", "_undefined"))]
+def metric_title(metric: str) -> str:
+    """A metric's name within a sentence."""
+    return metric.upper() if metric in ("rmse", "mae", "mse", "ece", "auroc", "f1", "r2") else metric.replace("_", " ")
 
 
 def named_in(known: Sequence[str], metric: str) -> str | None:
@@ -52,26 +51,34 @@ def leading(metric: str) -> str:
     return f"{metric}_mean" if any(name in metric for name in RANKING_METRICS) else metric
 
 
-def first_metric(asked: Sequence[str], rows: Sequence[Mapping[str, Any]], split: str) -> str:
-    """The study's first metric under its name in ``split``. The default is the first validation score."""
-    known = scored_metrics(rows, split)
-    wanted = next(iter([*asked, *scored_metrics(rows, "val"), *known]), "score")
-    return named_in(known, wanted) or (known[0] if known and not asked else wanted)
+class Scores:
+    """The metrics that summaries, or rows of ``metrics.csv``, hold, beside those that a study ``asked`` for.
 
+    Attributes:
+        known: The metrics of ``val`` and of ``test``.
+        split: The split that is reported: ``test``, unless only ``val`` has scores.
+        first: The study's first metric under its name in each split. The default is the first validation score.
+        criterion: The full name of the score that chooses settings and rounds.
+    """
 
-def criterion(asked: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:
-    """The full name of the score that chooses settings and rounds."""
-    name = first_metric(asked, rows, "val")
-    return f"val/personal/{leading(name) if name == plain_name(name) else name}"
+    def __init__(self, rows: Sequence[Mapping[str, Any]], asked: Sequence[str] = ()) -> None:
+        self._rows, self.known, self.first = rows, dict[str, list[str]](), dict[str, str]()
+        columns = [name for name in columns_of(rows) if not name.endswith(("_mean", "_std", "_worst10", "_undefined"))]
+        for split in ("val", "test"):
+            prefix = f"{split}/personal/"
+            self.known[split] = known = [name.removeprefix(prefix) for name in columns if name.startswith(prefix)]
+            wanted = next(iter([*asked, *self.known["val"], *known]), "score")
+            self.first[split] = named_in(known, wanted) or (known[0] if known and not asked else wanted)
+        self.split, name = "val" if self.known["val"] and not self.known["test"] else "test", self.first["val"]
+        self.criterion = f"val/personal/{leading(name) if name == plain_name(name) else name}"
 
-
-def direction(summaries: Sequence[Mapping[str, Any]], metric: str) -> int:
-    """1 if higher is better, -1 if lower is, and 0 if nothing says. ``metric`` may be a full name."""
-    metric = plain_name(listed_metrics([metric])[0])
-    declared = {name: own for summary in summaries for name, own in summary.get("higher_is_better", {}).items()}
-    if (higher := declared.get(named_in(list(declared), metric) or "")) is None:
-        higher = higher_is_better(metric)
-    for summary, name in product(summaries, (f"test/personal/{metric}", f"val/personal/{metric}")):
-        if metric not in declared and summary.get(f"{name}_worst10", 0) > summary.get(f"{name}_mean", 0) + 1e-9:
-            return -1  # A run outside a study shows a declared direction only by the side of its worst tenth.
-    return 0 if higher is None else 1 if higher else -1
+    def direction(self, metric: str) -> int:
+        """1 if higher is better, -1 if lower is, and 0 if nothing says. ``metric`` may be a full name."""
+        metric = plain_name(listed_metrics([metric])[0])
+        declared = {name: own for row in self._rows for name, own in row.get("higher_is_better", {}).items()}
+        if (higher := declared.get(named_in(list(declared), metric) or "")) is None:
+            higher = higher_is_better(metric)
+        for row, name in product(self._rows, (f"test/personal/{metric}", f"val/personal/{metric}")):
+            if metric not in declared and row.get(f"{name}_worst10", 0) > row.get(f"{name}_mean", 0) + 1e-9:
+                return -1  # A run outside a study shows a declared direction only by the side of its worst tenth.
+        return 0 if higher is None else 1 if higher else -1

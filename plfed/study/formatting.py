@@ -3,13 +3,13 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
@@ -20,8 +20,9 @@ _LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "–": "--", "[": "{[}", "]": "{]}", "*": "{*}"},
     **{"ε": r"$\varepsilon$", "α": r"$\alpha$", "β": r"$\beta$", "λ": r"$\lambda$", "μ": r"$\mu$", "`": "{}`"},
+    **{"↑": r"$^{\uparrow}$", "↓": r"$^{\downarrow}$"},
 }
-_ROWS_ON_A_PAGE = 40
+_ROWS_ON_A_PAGE, _COLUMNS_ON_A_PAGE = 40, 6
 _PRINTED = re.compile("[\n -~ßøØæÆœŒłŁ]|[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")  # By any pdfLaTeX.
 
 
@@ -48,6 +49,9 @@ class Unit:
     def number(self, value: float, signed: bool = False) -> str:
         sign, scaled = "+" * signed, value * self.scale
         return f"{scaled:{sign}z,.{self.decimals}f}" if abs(scaled) < 1e9 else f"{scaled:{sign}.2e}"
+
+    def points(self, difference: float, signed: bool = False) -> str:
+        return self.number(difference, signed) + " points" * bool(self.symbol)
 
     def estimate(self, value: Estimate, signed: bool = False) -> str:
         """A mean ± its margin. Where that would take a percentage past 0 or 100, the interval is written out."""
@@ -81,11 +85,6 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def metric_title(metric: str) -> str:
-    """A metric's name within a sentence."""
-    return metric.upper() if metric in ("rmse", "mae", "mse", "ece", "auroc", "f1", "r2") else metric.replace("_", " ")
-
-
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -106,70 +105,71 @@ class Grid(NamedTuple):
 
     def markdown(self) -> str:
         rule = ["---"] * self.text_columns + ["---:"] * (len(self.headings) - self.text_columns)
-        rows = [[markdown(printable(own)) for own in self.headings], rule, *self._marked(markdown, "**%s**")]
-        return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{markdown(printable(self.caption))}\n"
+        rows = [list(map(markdown, self.headings)), rule, *self._marked(markdown, "**%s**")]
+        return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{markdown(self.caption)}\n"
 
     def latex(self, title: str = "") -> str:
-        caption = f"{title}: {self.caption}" if title else self.caption
-        return latex_table(self.headings, self._marked(latex, r"\textbf{%s}"), self.text_columns, caption)
+        """With its caption as a comment. A table that needs several pages is a ``longtable``."""
+        long, caption = len(self.rows) > _ROWS_ON_A_PAGE, f"{title}: {self.caption}" if title else self.caption
+        comment = f"% {printable(caption)} Needs the booktabs{' and longtable packages' if long else ' package'}."
+        return f"{comment.replace('±', '+/-')}\n{self._tabular(map(latex, self.headings), long)}\n"
 
     def latex_float(self) -> str:
         """With its caption, and a line for each part of a heading. A table that is too wide is scaled down."""
-        lines = (latex(printable(own)).replace(", ", r"\\{}") for own in self.headings)
-        head = [rf"\shortstack[r]{{{own}}}" for own in lines]
-        rows = [" & ".join(cells) + r" \\" for cells in (head, *self._marked(latex, r"\textbf{%s}"))]
+        lines = (latex(heading).replace(", ", r"\\{}") for heading in self.headings)
         return "\n".join([
-            r"\begin{table}[ht]\centering\%s" % ("small" if len(rows) < _ROWS_ON_A_PAGE else "scriptsize"),
-            rf"\caption{{{latex(printable(self.caption))}}}\medskip",
+            r"\begin{table}[ht]\centering\%s" % ("small" if len(self.rows) + 1 < _ROWS_ON_A_PAGE else "scriptsize"),
+            rf"\caption{{{latex(self.caption)}}}\medskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{l{'r' * (len(head) - 1)}}}\toprule", rows[0], r"\midrule", *rows[1:],
-            r"\bottomrule\end{tabular}}", r"\end{table}",
+            self._tabular(rf"\shortstack[r]{{{own}}}" for own in lines) + "}",
+            r"\end{table}",
         ])  # fmt: skip
 
-    def split(self, room: int, size: Callable[[int], int] = lambda column: 1) -> list["Grid"]:
+    def _tabular(self, headings: Iterable[str], long: bool = False) -> str:
+        head, *body = (" & ".join(cells) + r" \\" for cells in (headings, *self._marked(latex, r"\textbf{%s}")))
+        kind, align = "longtable" if long else "tabular", ("l" * self.text_columns).ljust(len(self.headings), "r")
+        top = [rf"\begin{{{kind}}}{{{align}}}", r"\toprule", head, r"\midrule", *[r"\endhead"] * long]
+        return "\n".join([*top, *body, r"\bottomrule", rf"\end{{{kind}}}"])
+
+    def print(self, console: Console) -> None:
+        """Print the table, in several parts if it is wider than the terminal."""
+
+        def width(column: int) -> int:
+            texts = (*self.headings[column].split(), *(row[column][0] for row in self.rows))
+            return min(max(cell_len(printable(text)) for text in texts), console.width // 3) + 2
+
+        for part in self.split(console.width - width(0) - 2, width):
+            table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+            for position, heading in enumerate(part.headings):
+                side: JustifyMethod = "left" if position < part.text_columns else "right"
+                room = width(self.headings.index(heading)) - 2
+                table.add_column(Text(printable(heading)), justify=side, width=room, overflow="fold")
+            for row in part.rows:
+                table.add_row(*(Text(printable(text), "bold" if best else "") for text, best in row))
+            console.print(table)
+        console.print(printable(self.caption))
+
+    def split(self, room: int, size: Callable[[int], int] = lambda column: 1) -> Iterator["Grid"]:
         """As tables that each repeat the first column, and whose other columns' sizes add up to ``room`` at most."""
         parts: list[list[int]] = [[0]]
         for column in range(1, len(self.headings)):
             parts += [[0]] * (len(parts[-1]) > 1 and sum(map(size, [*parts[-1][1:], column])) > room)
             parts[-1].append(column)
-        return [
-            Grid(
-                [self.headings[column] for column in part],
-                [[row[column] for column in part] for row in self.rows],
-                sum(column < self.text_columns for column in part),
-                self.caption,
-            )
-            for part in parts
-        ]
+        for columns in parts:
+            headings, rows = [self.headings[c] for c in columns], [[row[c] for c in columns] for row in self.rows]
+            yield Grid(headings, rows, sum(column < self.text_columns for column in columns), self.caption)
 
     def _marked(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
-        return [[(bold if best else "%s") % escape(printable(text)) for text, best in cells] for cells in self.rows]
+        return [[(bold if best else "%s") % escape(text) for text, best in cells] for cells in self.rows]
 
 
-def print_table(grid: Grid, console: Console) -> None:
-    """Print the table, in several parts if it is wider than the terminal."""
-
-    def width(column: int) -> int:
-        texts = (*grid.headings[column].split(), *(row[column][0] for row in grid.rows))
-        return min(max(cell_len(printable(text)) for text in texts), console.width // 3) + 2
-
-    for part in grid.split(console.width - width(0) - 2, width):
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for position, heading in enumerate(part.headings):
-            side, room = "left" if position < part.text_columns else "right", width(grid.headings.index(heading)) - 2
-            table.add_column(Text(printable(heading)), justify=side, width=room, overflow="fold")  # type: ignore[arg-type]
-        for row in part.rows:
-            table.add_row(*(Text(printable(text), "bold" if best else "") for text, best in row))
-        console.print(table)
-    console.print(printable(grid.caption))
-
-
-def latex_document(parts: Sequence[str]) -> str:
+def latex_document(grids: Sequence[Grid], protocol: str) -> str:
     """A file that compiles by itself, and that another document can ``\\input``.
 
     Where pdfLaTeX has no glyph for a character, it prints the character's number.
     """
-    body = "\n\n".join(parts)
+    floats = [part.latex_float() for grid in grids for part in grid.split(_COLUMNS_ON_A_PAGE)]
+    body = "\n\n".join([*floats, rf"\paragraph{{Protocol.}} {latex(protocol)}"])
     rare = {f"{ord(char):04X}" for char in body if not _PRINTED.fullmatch(unicodedata.normalize("NFD", char))}
     return "\n".join([
         "% Compile this file, or input it into a document that loads booktabs and graphicx.",
@@ -182,18 +182,13 @@ def latex_document(parts: Sequence[str]) -> str:
 
 
 def markdown(text: str) -> str:
-    return re.sub(r"[\\`*\[\]|~$]|(?<!\w)_", r"\\\g<0>", text.replace("&", "&amp;").replace("<", "&lt;"))
+    return re.sub(r"[\\`*\[\]|~$]|(?<!\w)_", r"\\\g<0>", printable(text).replace("&", "&amp;").replace("<", "&lt;"))
 
 
 def latex(text: str) -> str:
-    return re.sub(r"(?<![^ (])-(?=\d)", "$-$", "".join(_LATEX.get(char, char) for char in text))
+    return re.sub(r"(?<![^ (])-(?=\d)", "$-$", "".join(_LATEX.get(char, char) for char in printable(text)))
 
 
-def latex_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int, caption: str) -> str:
-    """A table of cells that are LaTeX already. One that needs several pages is a ``longtable``."""
-    head, *body = (" & ".join(cells) + r" \\" for cells in ([latex(printable(own)) for own in headings], *rows))
-    long = len(body) > _ROWS_ON_A_PAGE
-    kind, align = "longtable" if long else "tabular", "l" * text_columns + "r" * (len(headings) - text_columns)
-    comment = f"% {printable(caption)} Needs the booktabs{' and longtable packages' if long else ' package'}."
-    top = [comment.replace("±", "+/-"), rf"\begin{{{kind}}}{{{align}}}", r"\toprule", head, r"\midrule"]
-    return "\n".join([*top, *[r"\endhead"] * long, *body, r"\bottomrule", rf"\end{{{kind}}}", ""])
+def listed(names: Iterable[object], word: str = "and") -> str:
+    *others, last = map(str, names)
+    return f"{', '.join(others)} {word} {last}" if others else last

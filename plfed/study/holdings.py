@@ -5,9 +5,8 @@ from pathlib import Path
 
 from plfed.data import FederatedDataModule, PartitionedDataModule
 from plfed.data.clients import tensor_rows
-from plfed.data.io.files import natural_key
 from plfed.data.samples.labels import TargetReader
-from plfed.runs.csv_files import csv_text, read_csv
+from plfed.runs.csv_files import csv_text
 from plfed.utils.atomic import replace_file
 
 CLASSES = "classes.csv"
@@ -31,11 +30,3 @@ def write_class_counts(data: FederatedDataModule, folder: Path) -> None:
         for label, count in sorted(Counter(read(dataset).long().tolist()).items())
     ]
     replace_file(folder / CLASSES, csv_text(counts, ["client", "class", "samples"]))
-
-
-def read_class_counts(folder: Path) -> tuple[list[str], dict[str, Counter[str]]]:
-    """The classes in order, and each client's counts. Both are empty if the run has no such file."""
-    counts: dict[str, Counter[str]] = {}
-    for row in read_csv(folder / CLASSES) if (folder / CLASSES).exists() else ():
-        counts.setdefault(row.get("client", ""), Counter())[row.get("class", "")] = int(row["samples"])
-    return sorted({name for own in counts.values() for name in own}, key=natural_key), counts

@@ -17,7 +17,7 @@ from plfed.metrics import IGNORED_LABEL
 
 _Z = float(stats.norm.ppf(0.975))
 _ROUNDING = 1e-9
-GROUPS = 20
+_GROUPS = 20
 # Metrics that count right and wrong answers, and metrics that lie between 0 and 1.
 COUNTED = ("accuracy", "balanced_accuracy")
 SHARES = (*COUNTED, "auroc", "average_precision", "f1", "ece")
@@ -30,13 +30,18 @@ class Estimate(NamedTuple):
     """A mean over seeds, and half the width of its 95% interval by Student's t. One seed gives no interval."""
 
     mean: float
-    margin: float | None
+    margin: float | None = None
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Estimate":
         if (count := len(values)) == 1:
-            return cls(values[0], None)
+            return cls(values[0])
         return cls(statistics.fmean(values), float(stats.t.ppf(0.975, count - 1) * np.std(values, ddof=1) / count**0.5))
+
+    @classmethod
+    def if_finite(cls, values: Sequence[float]) -> "Estimate | None":
+        """Nothing unless every seed has a value, as a mean without the bad runs flatters."""
+        return cls.of(values) if values and all(map(math.isfinite, values)) else None
 
 
 def paired_sums(differences: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -95,14 +100,14 @@ def jackknife_terms(score: Callable[[np.ndarray], float], units: np.ndarray, rep
 
 def rows_without(units: np.ndarray) -> list[np.ndarray]:
     """The rows that remain without each group in turn. ``units`` numbers the rows, alike where they go together."""
-    groups = min(GROUPS, units.max() + 1)
+    groups = min(_GROUPS, units.max() + 1)
     return [np.flatnonzero(units % groups != group) for group in range(groups)] if groups > 1 else []
 
 
 def pseudo_values(whole: float, without: Sequence[float], reported: float) -> np.ndarray | None:
     """The jackknife's terms, from the score of all samples and the scores without each group."""
-    groups = len(without)
-    return _if_reported((whole, whole + (groups - 1) * (np.mean(without) - np.array(without)), _even(groups)), reported)
+    values = whole + (len(without) - 1) * (np.mean(without) - np.array(without))
+    return _if_reported((whole, *_mean(values)[1:]), reported)
 
 
 def paired_differences(metric: str, ours: np.ndarray, theirs: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -124,12 +129,8 @@ def _if_reported(terms: Terms | None, reported: float) -> np.ndarray | None:
     return stacked if np.isfinite(stacked := np.stack(terms[1:], 1)).all() else None
 
 
-def _even(count: int) -> np.ndarray:
-    return np.full(count, 1 / count)
-
-
 def _mean(values: np.ndarray, weights: np.ndarray | None = None) -> Terms:
-    weights = _even(len(values)) if weights is None else weights
+    weights = np.full(len(values), 1 / len(values)) if weights is None else weights
     return float(values @ weights), values, weights
 
 
@@ -177,9 +178,8 @@ def _errors(output: np.ndarray, target: np.ndarray, power: int) -> Terms | None:
 
 def _rmse(output: np.ndarray, target: np.ndarray) -> Terms | None:
     """The root is replaced by its tangent at the mean squared error."""
-    if (terms := _errors(output, target, 2)) is None:
-        return None
-    return _mean((terms[1] + terms[0]) / (2 * math.sqrt(terms[0]) or 1))
+    squared = _errors(output, target, 2)
+    return squared and _mean((squared[1] + squared[0]) / (2 * math.sqrt(squared[0]) or 1))
 
 
 def _r2(output: np.ndarray, target: np.ndarray) -> Terms | None:

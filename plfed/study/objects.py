@@ -17,15 +17,17 @@ from plfed.models.around_body import AroundBody
 from plfed.models.base import SupervisedModel
 from plfed.models.split import as_client_module
 from plfed.site.preparation import check_arguments
-from plfed.study.configs import Config, arguments_of, key_paths, own_arguments, with_setting
-from plfed.study.folder import config_text, describe_setting
+from plfed.study.design import Config, arguments_of, describe_setting, key_paths, own_arguments, with_setting
+from plfed.study.folder import config_text
 from plfed.study.own_code import digest_of_own_code
+from plfed.study.planning import Scope
 from plfed.study.training import Parts
 from plfed.trainer import FederatedTrainer
 from plfed.utils.configured import Configured, defaults_of, describe
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
 
 Model = nn.Module | Callable[..., nn.Module]
+Algorithms = Sequence[Algorithm] | Mapping[str, Algorithm]
 
 _OPTIMIZER_ATTRIBUTES = ("lr", "momentum", "weight_decay")
 _DATA_ATTRIBUTES = ("batch_size", "val_fraction", "folds", "fold", "stratify", "new_clients")
@@ -35,17 +37,12 @@ class Objects:
     """The source of a study that was started from Python. The objects that it is given are never changed."""
 
     def __init__(
-        self,
-        model: Model,
-        data: FederatedDataModule,
-        algorithms: Sequence[Algorithm] | Mapping[str, Algorithm],
-        trainer: Mapping[str, Any],
-        varied: Mapping[str, Mapping[Any, Any]],
+        self, model: Model, data: FederatedDataModule, algorithms: Algorithms, trainer: Mapping[str, Any], scope: Scope
     ) -> None:
         if refused := sorted(trainer.keys() & {"run_dir", "barebones"}):
             raise ValueError(f"A study gives each run a folder in `output`. Remove `{refused[0]}`.")
         self._given, self._algorithms = {"model": model, "data": data}, _named(algorithms)
-        self._varied = varied
+        self._varied = scope.varied
         self._objects: dict[str, Any] = {}  # The objects among the settings' values, by their descriptions.
         bound = inspect.signature(FederatedTrainer).bind(**trainer)
         bound.apply_defaults()
@@ -61,19 +58,18 @@ class Objects:
         model, data = (setting.get(group, own) for group, own in self._given.items())
         config = self._config(entry, model, data)
         for group in setting.keys() & self._given:
-            label = next(label for label, own in self._varied[group].items() if own is setting[group])
-            config[group]["object"] = label
+            config[group]["object"] = next(label for label, own in self._varied[group].items() if own is setting[group])
         for option, value in ((option, value) for option, value in setting.items() if option not in self._given):
             group, argument, *_ = *option.split("."), ""
             if group == "data" and argument in (arguments := _data_arguments(data)):
                 arguments_of(config, "data").setdefault(argument, _described(arguments[argument]))
-            if option not in {path.replace(".init_args", "") for path in key_paths(config)}:
-                if group != "model":
-                    raise ValueError(f"There is no option {option} to set from Python.")
-                if is_lightning_module(model):
-                    raise ValueError(
-                        f"{option} cannot be changed in a built model. Give its class, or a function that makes it."
-                    )
+            is_known = option in {path.replace(".init_args", "") for path in key_paths(config)}
+            if not is_known and group != "model":
+                raise ValueError(f"There is no option {option} to set from Python.")
+            if not is_known and is_lightning_module(model):
+                raise ValueError(
+                    f"{option} cannot be changed in a built model. Give its class, or a function that makes it."
+                )
             first = self._objects.setdefault(repr(described := _described(value)), value)
             if first is not value and isinstance(described, str) and first != value:
                 raise ValueError(
@@ -88,23 +84,19 @@ class Objects:
             self._varied.get(group, {}).get(config[group].get("object"), own) for group, own in self._given.items()
         )
         options = self._changed(self._trainer, config["trainer"])
-        options["run_dir"] = run_dir
-        options["callbacks"] = deepcopy(options["callbacks"])
+        options.update(run_dir=run_dir, callbacks=deepcopy(options["callbacks"]))
         trainer = FederatedTrainer(**options)
         trainer.config_text = config_text(config)
         defaults, ours = _model_options(model), arguments_of(config, "model")
         changes = {k: self._objects.get(repr(v), v) for k, v in ours.items() if k not in defaults or v != defaults[k]}
-        algorithm = self._remade(self._algorithms[self._entry(entry)], config["algorithm"])
+        entry = entry if entry in self.entries else entry.rpartition(" (")[0]  # A row may end in a privacy budget.
+        algorithm = self._remade(self._algorithms[entry], config["algorithm"])
         data = self._new_data(data, arguments_of(config, "data"))
         return as_client_module(_new_model(model, changes, trainer.seed)), data, algorithm, trainer
 
     def complete(self, config: Config) -> Config:
         defaults = inspect.signature(FederatedTrainer).parameters
         return config | {"trainer": {name: own.default for name, own in defaults.items()} | config["trainer"]}
-
-    def _entry(self, row: str) -> str:
-        """The entry of a row, whose name may end in a privacy budget."""
-        return row if row in self.entries else row.rpartition(" (")[0]
 
     def _config(self, entry: str, model: Model, data: FederatedDataModule) -> Config:
         example, algorithm = _new_model(model, {}, self._trainer["seed"]), self._algorithms[entry]
@@ -173,7 +165,7 @@ def _new_model(given: Model, changes: Mapping[str, Any], seed: int) -> Any:
         return given(**changes)
 
 
-def _named(algorithms: Sequence[Algorithm] | Mapping[str, Algorithm]) -> dict[str, Algorithm]:
+def _named(algorithms: Algorithms) -> dict[str, Algorithm]:
     """The algorithms by name: their class's, with the arguments that tell several of one class apart."""
     if isinstance(algorithms, Algorithm | str) or not algorithms:
         raise ValueError("Give `algorithms` as a list or a dict of one or more, as in [Local(), FedRep()].")

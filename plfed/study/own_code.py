@@ -54,11 +54,8 @@ def _is_own(module: str) -> bool:
     spec = sys.modules[top].__spec__ if top in sys.modules else find_spec(top)
     places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
     installed = any({"site-packages", "dist-packages"} & set(Path(place).parts) for place in places)
-    return not (installed or top == "plfed" or (top in sys.stdlib_module_names and _in_python(places)))
-
-
-def _in_python(places: list[str]) -> bool:
-    return not places or places[0] in ("built-in", "frozen") or places[0].startswith(sys.base_prefix)
+    in_python = not places or places[0] in ("built-in", "frozen") or places[0].startswith(sys.base_prefix)
+    return not (installed or top == "plfed" or (top in sys.stdlib_module_names and in_python))
 
 
 def _contents(value: Any) -> list[Any]:

@@ -5,18 +5,19 @@ A search's settings are proposed by Optuna, from validation scores alone. The st
 
 import logging
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import product
 from numbers import Real
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from plfed.study.configs import Config, arguments_of, class_of, label_of, value_of, with_setting
-from plfed.study.criteria import criterion, direction
-from plfed.study.folder import Design, Planned, Trial, as_proposed, describe_setting, error_of, is_finished
+from plfed.study.criteria import Scores
+from plfed.study.design import Config, Trial, arguments_of, class_of, describe_setting, label_of, value_of, with_setting
+from plfed.study.folder import Layout, as_proposed, is_finished, outcome_of
 from plfed.study.records import RunRecord
+from plfed.study.training import Source
 from plfed.utils.checks import check_count
 from plfed.utils.file_names import file_names
 from plfed.utils.seeding import derive_seed, numpy_generator
@@ -43,21 +44,6 @@ WAVE = 4
 _EXAMPLE = "{low: 0.001, high: 1, log: true}"
 
 
-class Entries(Protocol):
-    """A study's algorithms, from the command line or from a Python program.
-
-    Attributes:
-        entries: Each one's config, by name.
-        fixed: The options that each sets itself, which neither tuning nor ``vary`` changes.
-    """
-
-    entries: dict[str, Config]
-    fixed: dict[str, set[str]]
-
-    def configure(self, entry: str, setting: Mapping[str, Any]) -> tuple[Config, str]:
-        """An entry's config at a setting, and the digest of its own code. Raises if the setting is not valid."""
-
-
 @dataclass
 class Scope:
     """The options of ``compare`` that say which runs there are, beside the algorithms."""
@@ -82,6 +68,9 @@ class Scope:
             raise ValueError(f"{both[0]} is in both `vary` and `{self.option}`. Keep it in one.")
         self.fold_numbers = [None] if self.folds is None else [*range(1, check_count("folds", self.folds, 2) + 1)]
         self.budget = check_count("trials", DEFAULT_TRIALS if self.trials is None else self.trials)
+        self.labels = {key: list(values) for key, values in self.varied.items()}
+        several = any(len(values) > 1 for key, values in self.axes.items() if key not in _BUDGETS)
+        self.chooses = several or bool(self.search) or self.select == "best"
 
     def _axis(self, key: str, values: Any) -> Any:
         if key.startswith(_SHARED) or key == "data":
@@ -89,22 +78,6 @@ class Scope:
         if self.search and key in _BUDGETS:
             raise ValueError(f"`search` has {key!r}, of which the least private would win. Put it in `vary`.")
         return check_space(key, values) if self.search else _listed("grid", key, values)
-
-    @property
-    def labels(self) -> dict[str, list[Any]]:
-        return {key: list(values) for key, values in self.varied.items()}
-
-    @property
-    def chooses(self) -> bool:
-        several = any(len(values) > 1 for key, values in self.axes.items() if key not in _BUDGETS)
-        return several or bool(self.search) or self.select == "best"
-
-    def seeds_from(self, first: int) -> list[int]:
-        given = range(first, first + (1 if self.folds else 3)) if self.seeds is None else self.seeds
-        seeds = [check_count("seeds", seed, 0) for seed in ([given] if isinstance(given, int) else given)]
-        if not seeds or len(set(seeds)) < len(seeds):
-            raise ValueError(f"`seeds` is {seeds}. Give one or more different seeds, as in [0, 1, 2].")
-        return seeds
 
 
 def _flat(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -138,10 +111,13 @@ def _labelled(key: str, values: Any) -> dict[Any, Any]:
     return found
 
 
-def plan(source: Entries, scope: Scope, first_seed: int) -> Planned:
+def plan(source: Source, scope: Scope, first_seed: int) -> list[tuple[Trial, Config]]:
     """Every run, seed by seed. Bad settings are refused here, before anything is trained."""
-    places = list(product(scope.seeds_from(first_seed), scope.fold_numbers))
-    planned = []
+    given = range(first_seed, first_seed + (1 if scope.folds else 3)) if scope.seeds is None else scope.seeds
+    seeds = [check_count("seeds", seed, 0) for seed in ([given] if isinstance(given, int) else given)]
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"`seeds` is {seeds}. Give one or more different seeds, as in [0, 1, 2].")
+    places, planned = list(product(seeds, scope.fold_numbers)), []
     for (seed, fold), (trial, base) in product(places, _Planner(source, scope, len(places)).points()):
         config = with_setting(base, {"trainer.seed": seed} | ({"data.fold": fold} if fold else {}))
         home = f"{trial.folder}/seed-{seed}" + (f"/fold-{fold}" if fold else "")
@@ -152,7 +128,7 @@ def plan(source: Entries, scope: Scope, first_seed: int) -> Planned:
 
 
 class _Planner:
-    def __init__(self, source: Entries, scope: Scope, repeats: int) -> None:
+    def __init__(self, source: Source, scope: Scope, repeats: int) -> None:
         self._source, self._scope, self._repeats = source, scope, repeats
         self._configs: dict[str, tuple[Config, str]] = {}
         self._first_cells: dict[tuple[str, ...], dict[str, Any]] = {}
@@ -223,9 +199,7 @@ class _Planner:
             row = f"{name} ({describe_setting(budget)})" if budget else name
             yield Trial(row, setting, 0, home, cell=cell, code=code), _ready(config, scope)
 
-    def _keys_of(
-        self, name: str, config: Config, keys: Collection[str], beside: Collection[str] = ()
-    ) -> dict[str, str]:
+    def _keys_of(self, name: str, config: Config, keys: Iterable[str], beside: Iterable[str] = ()) -> dict[str, str]:
         """The options of an entry that ``keys`` set, each with its key. The key that names it most closely wins."""
         found = {}
         for owner, key in product(("", "algorithm.", f"{class_of(config, 'algorithm')}.", f"{name}."), keys):
@@ -279,9 +253,8 @@ def _without_channels(config: Config) -> Config:
     """Pooled is the reference without privacy, and Local sends nothing that could be protected or compressed."""
     privacy = config["trainer"].get("privacy")
     if _is(config, "Pooled") or (_is(config, "Local") and not (privacy and "SamplePrivacy" in privacy["class_path"])):
-        return with_setting(
-            config, {f"trainer.{key}": None for key in ("privacy", "compression") if key in config["trainer"]}
-        )
+        channels = config["trainer"].keys() & {"privacy", "compression"}
+        return with_setting(config, {f"trainer.{key}": None for key in channels})
     return config
 
 
@@ -330,25 +303,46 @@ def wave_of(trial: Trial) -> int:
     return ((trial.number or 1) - 1) // WAVE
 
 
-def propose(folder: Path, trial: Trial, search: Sequence[Trial], design: Design) -> Trial | None:
+def search_of(trial: Trial) -> str:
+    """What the trials of one search have in common. A run that is in none stands alone."""
+    return repr((trial.algorithm, trial.cell, trial.seed, trial.fold)) if trial.number else trial.folder
+
+
+def proposed(layout: Layout, due: Iterable[tuple[Trial, Config]], searches: Mapping[str, list[Trial]]) -> list[Trial]:
+    """Those of the ``due`` runs that have a setting or can be given one, which is then written down."""
+    trials = []
+    for blank, config in due:
+        if (trial := as_proposed(layout.folder, blank)).number is None or trial.setting:
+            trials.append(trial)
+        elif (drawn := _propose(layout, trial, searches[search_of(trial)])) is not None:
+            layout.write_run(drawn, with_setting(config, drawn.setting))
+            trials.append(drawn)
+    return trials
+
+
+def _propose(layout: Layout, trial: Trial, search: Sequence[Trial]) -> Trial | None:
     """``trial`` with a setting, or ``None`` while a trial of ``search`` that it learns from has not ended."""
     if wave_of(trial) == 0:
         return replace(trial, setting={option: _spread_out(trial, option) for option in trial.space})
     import optuna
+    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-    earlier = [as_proposed(folder, own) for own in search if wave_of(own) < wave_of(trial)]
-    if not all(is_finished(folder / own.folder) or error_of(folder / own.folder) for own in earlier):
+    earlier = [as_proposed(layout.folder, own) for own in search if wave_of(own) < wave_of(trial)]
+    if not all(any(outcome_of(layout.folder / own.folder)) for own in earlier):
         return None
     seed = derive_seed(trial.seed, "search", trial.fold or 0, trial.number or 0) % 2**32
-    distributions = {option: _distribution(space) for option, space in sorted(trial.space.items())}
+    ranges = {int: IntDistribution, float: FloatDistribution}
+    distributions = {
+        option: CategoricalDistribution(space) if isinstance(space, list) else ranges[type(space["low"])](**space)
+        for option, space in sorted(trial.space.items())
+    }
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        study = optuna.create_study(
-            direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=WAVE, seed=seed)
-        )
+        sampler = optuna.samplers.TPESampler(n_startup_trials=WAVE, seed=seed)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
         for own in earlier:
-            merit = _merit(folder / own.folder, design)
+            merit = _merit(layout, own)
             study.add_trial(optuna.trial.create_trial(params=own.setting, distributions=distributions, value=merit))
         drawn = study.ask(distributions).params
     finally:
@@ -370,15 +364,6 @@ def _spread_out(trial: Trial, option: str) -> Any:
     return round(value) if isinstance(low, int) else _rounded(value, space)
 
 
-def _distribution(space: Any) -> Any:
-    from optuna import distributions
-
-    if isinstance(space, list):
-        return distributions.CategoricalDistribution(space)
-    kind = distributions.IntDistribution if isinstance(space["low"], int) else distributions.FloatDistribution
-    return kind(**space)
-
-
 def _rounded(value: Any, space: Any) -> Any:
     """To a thousandth of the range or of the value, so that a setting can be read and typed."""
     if isinstance(space, list) or isinstance(value, int):
@@ -387,11 +372,11 @@ def _rounded(value: Any, space: Any) -> Any:
     return min(max(round(value, 2 - math.floor(math.log10(size))), space["low"]), space["high"])
 
 
-def _merit(home: Path, design: Design) -> float:
+def _merit(layout: Layout, trial: Trial) -> float:
     """A run's validation score, made higher-is-better. One that failed is the worst, which steers the search away."""
-    if not is_finished(home):
+    if not is_finished(home := layout.folder / trial.folder):
         return -math.inf
-    (run := RunRecord(home)).orient(design.metrics, design.mode)
-    name = criterion(design.metrics, [run.summary])
-    merit = direction([run.summary], name) * run.summary.get(name, math.nan)
+    (run := RunRecord(home)).orient(layout.design.metrics, layout.design.mode)
+    scores = Scores([run.summary], layout.design.metrics)
+    merit = scores.direction(scores.criterion) * run.summary.get(scores.criterion, math.nan)
     return merit if math.isfinite(merit) else -math.inf

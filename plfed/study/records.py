@@ -14,14 +14,15 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from plfed.runs.csv_files import columns_of, read_csv
+from plfed.runs.csv_files import read_csv
 from plfed.runs.migration import migrate_summary
 from plfed.scoring.accumulation import spread
-from plfed.study.criteria import direction, first_metric, plain_name, scored_metrics
-from plfed.study.folder import ASSESSMENT, DIVERGED, TERMS, Trial, describe_setting, error_of, is_finished, read_json
+from plfed.study.criteria import Scores, plain_name
+from plfed.study.design import Trial, describe_setting
+from plfed.study.folder import ASSESSMENT, DIVERGED, TERMS, outcome_of, read_json
 from plfed.study.intervals import Estimate
 
-_COSTS = ("seconds", "bytes_up", "bytes_down")
+_COSTS = ("seconds", "bytes_up", "bytes_down", "bytes")
 
 
 class Record:
@@ -29,29 +30,22 @@ class Record:
 
     Attributes:
         summary: The scores over everyone and the costs, as in ``summary.json``.
-        clients: Each client's row, as in ``clients.csv``.
         samples: The number of samples that each client was scored on, where that is known.
+        clients: Each client's row, as in ``clients.csv``.
         parts: The runs that it is made of: one, or one for each fold.
+        trivial: The scores of the predictor that ignores its input, on the same data.
     """
 
     folder: Path
-    summary: dict[str, Any]
     clients: Mapping[str, Mapping[str, Any]]
-    samples: Mapping[str, int]
     parts: Sequence["RunRecord"] = ()
+    trivial: "Record | None" = None
 
-    @property
-    def seed(self) -> int:
-        return self.summary["seed"]
-
-    @property
-    def algorithm(self) -> str:
-        return self.summary["algorithm"]
-
-    @property
-    def trivial(self) -> "Record | None":
-        """The scores of the predictor that ignores its input, on the same data."""
-        return None
+    def __init__(self, summary: dict[str, Any], samples: Mapping[str, int]) -> None:
+        self.summary, self.samples = summary, samples
+        self.seed, self.algorithm = summary["seed"], summary["algorithm"]
+        self.data = self.seed, summary.get("fingerprint")  # Runs are comparable if this is equal.
+        self._columns: dict[str, dict[str, float]] = {}
 
     def by_round(self, name: str) -> np.ndarray:
         """A column of ``metrics.csv``, with NaN in the rounds that lack it."""
@@ -64,54 +58,50 @@ class Record:
             self._columns[name] = {client: value for client, value in values.items() if math.isfinite(value)}
         return self._columns[name]
 
-    @cached_property
-    def _columns(self) -> dict[str, dict[str, float]]:
-        return {}
+    def add_spread(self, like: Mapping[str, Any]) -> None:
+        """Put the clients' mean and worst tenth of each test score in the summary, in the directions of ``like``."""
+        scores = Scores([self.summary])
+        for metric in scores.known[scores.split]:
+            if values := list(self.by_client(name := f"{scores.split}/personal/{metric}").values()):
+                self.summary |= spread(name, values, {1: True, -1: False}.get(Scores([like]).direction(metric)))
 
 
 class RunRecord(Record):
-    """The files of one finished run, at the round that its study scored.
-
-    Attributes:
-        checkpoint: That round's checkpoint: ``last`` or ``best``.
-    """
+    """The files of one finished run, at the round that its study scored. ``checkpoint`` is ``last`` or ``best``."""
 
     def __init__(self, folder: Path, assessment: dict[str, Any] | None = None) -> None:
         self.folder, self.parts = folder, [self]
         self.assessment = read_json(folder / ASSESSMENT) if assessment is None else assessment
-        self.summary = final = _summary(folder)
+        summary = final = _summary(folder)
         self.last_round, self._scores = final["round"], folder
         self.checkpoint = self.assessment.get("checkpoint", "last")
         if (scored := self.assessment.get("round", self.last_round)) != self.last_round:
             self._scores = folder / "scores" / f"round-{scored:06d}"
             # The choice of a round looked at all of them, so all have spent privacy.
-            self.summary = _summary(self._scores) | {key: final[key] for key in final.keys() & {"epsilon"}}
-        self.summary["higher_is_better"] = self.assessment.get("higher_is_better", {})
-        self.summary["seconds"] += self.assessment.get("personalization", {}).get("seconds", 0)
-        self.samples = self.assessment.get("samples", {})
+            summary = _summary(self._scores) | {key: final[key] for key in final.keys() & {"epsilon"}}
+        summary["higher_is_better"] = self.assessment.get("higher_is_better", {})
+        summary["seconds"] += self.assessment.get("personalization", {}).get("seconds", 0)
+        summary["bytes"] = summary.get("bytes_up", math.nan) + summary.get("bytes_down", math.nan)
+        super().__init__(summary, self.assessment.get("samples", {}))
 
     @cached_property
     def clients(self) -> dict[str, dict[str, str]]:  # type: ignore[override]
         return {row.get("client", ""): row for row in read_csv(self._scores / "clients.csv")}
 
     @cached_property
-    def _rounds(self) -> list[dict[str, str]]:
+    def rounds(self) -> list[dict[str, str]]:
         return read_csv(self.folder / "metrics.csv")[: self.last_round]
-
-    @property
-    def round_columns(self) -> list[str]:
-        return columns_of(self._rounds)
 
     def orient(self, metrics: Sequence[str], mode: str | None) -> None:
         """Give the first metric the direction that the user chose, and the worst tenth that follows from it."""
         for split in ("test", "val") if mode else ():
-            metric = plain_name(first_metric(metrics, [self.summary], split))
+            metric = plain_name(Scores([self.summary], metrics).first[split])
             self.summary["higher_is_better"][metric] = mode == "max"
             if values := list(self.by_client(name := f"{split}/personal/{metric}").values()):
                 self.summary |= spread(name, values, mode == "max")
 
     def by_round(self, name: str) -> np.ndarray:
-        return np.array([row.get(name, "nan") for row in self._rounds], dtype=float)
+        return np.array([row.get(name, "nan") for row in self.rounds], dtype=float)
 
     @cached_property
     def passes(self) -> float:
@@ -120,21 +110,21 @@ class RunRecord(Record):
         trained += self.assessment.get("personalization", {}).get("samples", 0)
         return float(trained / sum(self.by_client("train_samples").values())) or math.nan
 
-    def terms(self, metric: str) -> tuple[np.ndarray, np.ndarray] | None:
-        """The terms of all clients' scores in a row, and how many each client of :attr:`samples` has."""
-        if not self.samples or not (self.folder / TERMS).exists():
-            return None
-        arrays = safetensors.numpy.load((self.folder / TERMS).read_bytes())
-        return (arrays[f"{metric}/terms"], arrays[f"{metric}/counts"]) if f"{metric}/terms" in arrays else None
+    def terms(self, metric: str) -> dict[str, np.ndarray]:
+        """The terms of each client's score, for the clients that have some."""
+        arrays = safetensors.numpy.load((self.folder / TERMS).read_bytes()) if (self.folder / TERMS).exists() else {}
+        if not self.samples or f"{metric}/terms" not in arrays:
+            return {}
+        terms = np.split(arrays[f"{metric}/terms"], arrays[f"{metric}/counts"].cumsum()[:-1])
+        return {client: own for client, own in zip(self.samples, terms, strict=True) if len(own)}
 
     @cached_property
-    def trivial(self) -> Record | None:
-        if "trivial" not in self.assessment:
+    def trivial(self) -> Record | None:  # type: ignore[override]
+        if (found := self.assessment.get("trivial")) is None:
             return None
-        record, found = Record(), self.assessment["trivial"]
-        record.clients, record.samples = found["clients"], self.samples
-        record.summary = {"seed": self.seed, "algorithm": "", **found["pooled"]}
-        _add_spread(record, self.summary)
+        record = Record({"seed": self.seed, "algorithm": "", **found["pooled"]}, self.samples)
+        record.clients = found["clients"]
+        record.add_spread(self.summary)
         return record
 
 
@@ -142,28 +132,21 @@ class FoldedRecord(Record):
     """A cross-validation. A score is the mean over the folds that have it, weighted by their test samples."""
 
     def __init__(self, folds: Sequence[Record]) -> None:
-        self._folds, self.parts = folds, [part for fold in folds for part in fold.parts]
+        self.parts = [part for fold in folds for part in fold.parts]
         self.folder = self.parts[0].folder if self.parts else Path()
         ids = dict.fromkeys(client for fold in folds for client in fold.clients)
-        self.samples = {c: count for c in ids if (count := sum(fold.samples.get(c, 0) for fold in folds))}
-        self.clients = {
-            client: _joined((fold.clients.get(client, {}), fold.samples.get(client, 1)) for fold in folds)
-            for client in ids
-        }
-        summaries = [fold.summary for fold in folds]
-        self.summary = _joined((fold.summary, sum(fold.samples.values()) or 1) for fold in folds)
-        self.summary |= {k: statistics.fmean(own[k] for own in summaries) for k in _COSTS if k in self.summary}
-        self.summary |= {k: max(own[k] for own in summaries) for k in ("epsilon", "round") if k in self.summary}
-        self.summary["fingerprint"] = tuple(own.get("fingerprint") for own in summaries)
-        _add_spread(self, self.summary)
-
-    @cached_property
-    def trivial(self) -> Record | None:
-        folds = [fold.trivial for fold in self._folds if fold.trivial is not None]
-        return FoldedRecord(folds) if len(folds) == len(self._folds) else None
+        self.clients = {c: _joined((fold.clients.get(c, {}), fold.samples.get(c, 1)) for fold in folds) for c in ids}
+        summary = _joined((fold.summary, sum(fold.samples.values()) or 1) for fold in folds)
+        summary |= {key: statistics.fmean(fold.summary[key] for fold in folds) for key in _COSTS if key in summary}
+        summary |= {key: max(fold.summary[key] for fold in folds) for key in ("epsilon", "round") if key in summary}
+        summary["fingerprint"] = tuple(fold.summary.get("fingerprint") for fold in folds)
+        super().__init__(summary, {c: count for c in ids if (count := sum(fold.samples.get(c, 0) for fold in folds))})
+        self.add_spread(summary)
+        trivial = [fold.trivial for fold in folds if fold.trivial is not None]
+        self.trivial = FoldedRecord(trivial) if len(trivial) == len(folds) else None
 
     def by_round(self, name: str) -> np.ndarray:
-        return stacked([fold.by_round(name) for fold in self._folds]).mean(0)
+        return stacked([part.by_round(name) for part in self.parts]).mean(0) if self.parts else np.empty(0)
 
 
 def stacked(series: Sequence[np.ndarray]) -> np.ndarray:
@@ -184,14 +167,6 @@ def _joined(weighted: Iterable[tuple[Mapping[str, Any], int]]) -> dict[str, Any]
             else:
                 joined.setdefault(name, value)
     return joined | {name: joined[name] / total for name, total in totals.items()}
-
-
-def _add_spread(record: Record, like: Mapping[str, Any]) -> None:
-    """Put the clients' mean and worst tenth of each test score in the summary."""
-    split = "test" if scored_metrics([record.summary], "test") else "val"
-    for metric in scored_metrics([record.summary], split):
-        if values := list(record.by_client(name := f"{split}/personal/{metric}").values()):
-            record.summary |= spread(name, values, {1: True, -1: False}.get(direction([like], metric)))
 
 
 def _summary(folder: Path) -> dict[str, Any]:
@@ -220,12 +195,12 @@ class Entry:
 
     name: str
     setting: dict[str, Any] = field(default_factory=dict)
-    runs: list[Record] = field(default_factory=list)
-    failures: dict[int, str] = field(default_factory=dict)
-    unfinished: int = 0
     place: tuple[int, int | None] | None = None
     space: dict[str, Any] = field(default_factory=dict)
     cell: dict[str, Any] = field(default_factory=dict)
+    runs: list[Record] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)
+    unfinished: int = 0
     chosen: list["Entry"] = field(default_factory=list)
 
     @property
@@ -244,9 +219,17 @@ class Entry:
         return ", ".join([str(len(self.runs))] * bool(self.runs) + self.gaps)
 
     def estimate(self, name: str) -> Estimate | None:
-        """A value of the summaries. It is absent unless every run has it, as a mean without the bad runs flatters."""
-        values = [run.summary.get(name, math.nan) for run in self.runs]
-        return Estimate.of(values) if values and all(map(math.isfinite, values)) else None
+        return Estimate.if_finite([run.summary.get(name, math.nan) for run in self.runs])
+
+    @property
+    def passes(self) -> float:
+        """The mean number of passes over the training data, or NaN."""
+        return statistics.fmean([part.passes for part in self.parts] or [math.nan])
+
+    @property
+    def epsilon(self) -> float | None:
+        """The largest of the seeds, as a bound must hold for each."""
+        return max(run.summary["epsilon"] for run in self.runs) if self.estimate("epsilon") else None
 
     def __str__(self) -> str:
         return f"{self.name} ({describe_setting(self.setting)})" if self.setting else self.name
@@ -261,12 +244,11 @@ def read_candidates(folder: Path, trials: Iterable[Trial], per_seed: bool) -> li
     for trial in trials:
         place = (trial.seed, trial.fold) if trial.fold or trial.number or (per_seed and trial.setting) else None
         key = trial.algorithm, repr(trial.setting), place, trial.number
-        entry = entries.setdefault(
-            key, Entry(trial.algorithm, trial.setting, place=place, space=trial.space, cell=trial.cell)
-        )
-        if is_finished(home := folder / trial.folder):
+        entry = entries.setdefault(key, Entry(trial.algorithm, trial.setting, place, trial.space, trial.cell))
+        finished, error = outcome_of(home := folder / trial.folder)
+        if finished:
             entry.runs.append(RunRecord(home))
-        elif (error := error_of(home)) is not None:
+        elif error is not None:
             entry.failures[trial.seed] = error
         else:
             entry.unfinished += 1
@@ -280,36 +262,36 @@ def choose(candidates: Sequence[Entry], criterion: str, sign: int) -> list[Entry
         validation = entry.estimate(criterion)
         return len(entry.runs), -math.inf if validation is None else sign * validation.mean
 
+    def best(rivals: list[Entry]) -> Entry:
+        first = max(rivals, key=merit)
+        if first.place is None:
+            return first
+        if any(entry.unfinished for entry in rivals):  # A search has not chosen until it has used its whole budget.
+            return Entry(first.name, unfinished=1)
+        if first.runs and len(rivals) > 1 and first.estimate(criterion) is None:
+            return Entry(first.name, failures={first.place[0]: f"No setting has a {criterion} to be chosen by."})
+        return first
+
     rivals: dict[str, dict[Any, list[Entry]]] = {}
     for entry in candidates:
         rivals.setdefault(entry.name, {}).setdefault(entry.place, []).append(entry)
-    entries = []
-    for name, places in rivals.items():
-        if None in places:
-            entries.append(max(places[None], key=merit))
-        else:  # A search that has not used its whole budget has not chosen yet.
-            best = {p: None if any(e.unfinished for e in own) else max(own, key=merit) for p, own in places.items()}
-            for place, own in places.items():
-                if (first := best[place]) and first.runs and len(own) > 1 and first.estimate(criterion) is None:
-                    best[place] = Entry(name, failures={place[0]: f"No setting has a {criterion} to be chosen by."})
-            entries.append(_over_places(name, best))
-    return entries
+    winners = {name: {place: best(own) for place, own in places.items()} for name, places in rivals.items()}
+    return [places.get(None) or _over_places(name, places) for name, places in winners.items()]
 
 
-def _over_places(name: str, best: Mapping[tuple[int, int | None], Entry | None]) -> Entry:
+def _over_places(name: str, best: Mapping[tuple[int, int | None], Entry]) -> Entry:
     """A seed counts only if all its folds do."""
     entry = Entry(name)
     for seed in dict.fromkeys(seed for seed, _ in best):
         folds = [own for place, own in best.items() if place[0] == seed]
-        ended = [own for own in folds if own is not None]
-        if errors := [own.failures[seed] for own in ended if own.failures]:
+        if errors := [own.failures[seed] for own in folds if own.failures]:
             entry.failures[seed] = errors[0]
-        elif len(ended) < len(folds):
+        elif any(own.unfinished for own in folds):
             entry.unfinished += 1
         else:
-            runs = [own.runs[0] for own in ended]
+            runs = [own.runs[0] for own in folds]
             entry.runs.append(FoldedRecord(runs) if len(runs) > 1 else runs[0])
-            entry.chosen += ended
+            entry.chosen += folds
     options = entry.chosen[0].setting if entry.chosen else ()
     entry.setting = {option: _in_short([own.setting[option] for own in entry.chosen]) for option in options}
     return entry

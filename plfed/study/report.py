@@ -1,28 +1,28 @@
 """A self-contained HTML page for a run or a study, and one for each cell of a study that varies something."""
 
 import base64
-import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import jinja2
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from plfed import __version__
 from plfed.study.criteria import plain_name
-from plfed.study.figures import MAX_NAMED, Plotter, draw_for_paper, draw_gains
-from plfed.study.folder import describe_setting, study_lock
-from plfed.study.formatting import Unit, metric_title, printable
-from plfed.study.overview import Overview, Paper
-from plfed.study.records import Entry, Record
-from plfed.study.remarks import findings
+from plfed.study.design import describe_setting
+from plfed.study.figures import MAX_NAMED, Figure, Plotter, draw_for_paper, save, styled
+from plfed.study.folder import study_lock
+from plfed.study.formatting import Unit, printable
+from plfed.study.records import Entry
+from plfed.study.remarks import findings, protocol
 from plfed.study.results import Results
-from plfed.study.run_figures import MAX_CLUSTERS, clusters_of, draw_clusters, draw_partition
-from plfed.study.style import Figure, colours_for, save, styled
-from plfed.study.tables import ClientTable, Table
+from plfed.study.run_figures import MAX_CLUSTERS, clustered, draw_clusters, draw_partition
+from plfed.study.tables import ClientTable, Overview, Table
 from plfed.utils.atomic import replace_file
 
-_LISTED_CLIENTS = 50
+_HTML = Environment(loader=PackageLoader("plfed.study"), autoescape=True, undefined=StrictUndefined, lstrip_blocks=True)
+_HTML.filters |= {"printable": printable, "setting": describe_setting}
+_HTML.globals |= {"version": __version__, "max_named": MAX_NAMED, "max_clusters": MAX_CLUSTERS}
 
 
 def write_report(
@@ -45,7 +45,7 @@ def write_report(
     """
     overview = Overview(Path(folder), metric=metric, baseline=baseline, target=target, mode=mode)
     page = Path(folder if output is None else output)
-    if overview.tables[0].results.is_study and metric is None and output is None:
+    if overview.cells[0].is_study and metric is None and output is None:
         with study_lock(page):
             overview.write()
     return write_page(overview, page if page.suffix.lower() in (".html", ".htm") else page / "report.html")
@@ -54,116 +54,66 @@ def write_report(
 def write_page(overview: Overview, page: Path) -> Path:
     """Write the page and its figures. Each cell of a study that has several gets a numbered page beside it."""
     page.parent.mkdir(parents=True, exist_ok=True)
-    figures, first = page.parent / "figures", overview.tables[0]
-    images = _saved(draw_figures(overview), figures)
+    images = _saved(draw_figures(overview), figures := page.parent / "figures")
     if not overview.varies:
-        _write_cell(first, images, page)
-        return page
-    pages = [page.with_stem(f"{page.stem}-{number + 1}") for number in range(len(overview.tables))]
-    for number, (table, own) in enumerate(zip(overview.tables, pages, strict=True), 1):
-        _write_cell(table, _saved(_draw_cell(table), figures / f"cell-{number}"), own)
+        return _write_cell(overview.tables[0], images, page)
+    pages = []
+    for number, table in enumerate(overview.tables, 1):
+        own = _saved(_draw_cell(table.results), figures / f"cell-{number}")
+        pages.append(_write_cell(table, own, page.with_stem(f"{page.stem}-{number}")))
     groups: dict[str, list[str]] = {}
     for name in images:
         kind = name.partition("-")[0]
         groups.setdefault(kind if kind in ("rounds", "bytes") else "varied", []).append(name)
-    found = {"pages": [own.name for own in pages], "groups": groups, "images": images, "notes": overview.notes}
-    _render("overview", page, overview.paper, **found)
-    return page
-
-
-def _saved(figures: dict[str, Figure], folder: Path) -> dict[str, str]:
-    with styled():
-        return {name: base64.b64encode(save(figure, folder / name)).decode() for name, figure in figures.items()}
-
-
-def _render(template: str, page: Path, paper: Paper, **values: Any) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("plfed.study"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"printable": printable, "setting": describe_setting}
-    results, sources = paper.tables[0].results, {table.results.data_name for table in paper.tables}
-    html = environment.get_template(f"{template}.html.jinja").render(
-        name=results.folder.resolve().name,
-        data=sources.pop() if len(sources) == 1 else None,
-        paper=paper,
-        results=results,
-        colours=_plotter(paper.tables[0]).colours,
-        version=__version__,
-        **values,
-    )
-    replace_file(page, html)
-
-
-def _write_cell(table: Table, images: dict[str, str], page: Path) -> None:
-    results = table.results
-    members = dict.fromkeys(row["member"] for run in results.runs for row in run.clients.values() if "member" in row)
-    _render(
-        "report",
-        page,
-        Paper([table]),
-        table=table,
-        metric=metric_title(results.metric),
-        images=images,
-        runs=results.runs,
-        facts=list(_facts(results)),
-        findings=list(findings(results, table.unit)),
-        clients=_client_table(results, table.unit),
-        members={name: results.score.replace("/personal/", f"/member_{name}/") for name in members},
-        settings=list(_settings(results)),
-        clusters=[
-            {"name": name, "seed": run.seed, "figure": _cluster_figure(number), "members": clusters_of(run)}
-            for number, (name, run) in enumerate(_clustered(results))
-        ],
-        max_named=MAX_NAMED,
-        max_clusters=MAX_CLUSTERS,
-        configs={entry.name: _config(entry.runs[0]) for entry in results.entries if entry.runs},
-    )
+    return _render("overview", page, overview.cells, overview=overview, pages=pages, groups=groups, images=images)
 
 
 def draw_figures(overview: Overview) -> dict[str, Figure]:
-    """The figures that the results allow, by name: those for a paper, and those of the page of a single cell."""
-    with styled():
-        drawn = dict(draw_for_paper(list(map(_plotter, overview.tables))))
-    return drawn if overview.varies else _draw_cell(overview.tables[0]) | drawn
+    """The figures that the results allow, by name: those of the page of a single cell, and those for a paper."""
+    return ({} if overview.varies else _draw_cell(overview.cells[0])) | draw_for_paper(overview.cells)
 
 
-def _draw_cell(table: Table) -> dict[str, Figure]:
-    results, runs, plotter = table.results, table.results.runs, _plotter(table)
-    first = runs[0] if runs and not any("privacy" in run.summary for run in runs) else None  # Its figure counts labels.
-    with styled():
-        drawn = {name: getattr(plotter, name)() for name in ("scores", "privacy", "curves", "spread")}
-        drawn |= {"gains": draw_gains(results, table.unit), "partition": first and draw_partition(first)}
-        for number, (_, run) in enumerate(_clustered(results)):
-            drawn[_cluster_figure(number)] = draw_clusters(run, results.score, table.unit, plotter.label)
+@styled()
+def _draw_cell(results: Results) -> dict[str, Figure]:
+    plotter = Plotter(results)
+    drawn = {name: getattr(plotter, name)() for name in ("scores", "privacy", "curves", "spread", "gains")}
+    if results.runs and not any("privacy" in run.summary for run in results.runs):  # Its figure counts labels.
+        drawn["partition"] = draw_partition(results.runs[0])
+    for name, (entry, clusters) in clustered(results.entries).items():
+        drawn[name] = draw_clusters(clusters, entry.runs[0].by_client(results.score), results.unit, plotter.label)
     return {name: figure for name, figure in drawn.items() if figure is not None}
 
 
-def _plotter(table: Table) -> Plotter:
+def _saved(figures: dict[str, Figure], folder: Path) -> dict[str, str]:
+    return {name: base64.b64encode(save(figure, folder / name)).decode() for name, figure in figures.items()}
+
+
+def _render(template: str, page: Path, cells: Sequence[Results], **values: Any) -> Path:
+    results, sources = cells[0], {cell.data_name for cell in cells}
+    values |= {"name": results.folder.resolve().name, "data": sources.pop() if len(sources) == 1 else None}
+    values |= {"results": results, "protocol": protocol(cells), "colours": Plotter(results).colours}
+    replace_file(page, _HTML.get_template(f"{template}.html.jinja").render(values))
+    return page
+
+
+def _write_cell(table: Table, images: dict[str, str], page: Path) -> Path:
     results = table.results
-    grey = results.baseline.name if results.baseline and len(results.entries) > 1 else None
-    return Plotter(results, table.unit, colours_for([entry.name for entry in results.entries], grey))
-
-
-def _clustered(results: Results) -> list[tuple[str, Record]]:
-    return [(entry.name, entry.runs[0]) for entry in results.entries if entry.runs and clusters_of(entry.runs[0])]
-
-
-def _cluster_figure(number: int) -> str:
-    return f"clusters-{number + 1}" if number else "clusters"
-
-
-def _config(run: Record) -> str:
-    path = run.folder / "config.yaml"
-    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+    members = dict.fromkeys(row["member"] for run in results.runs for row in run.clients.values() if "member" in row)
+    configs = {entry.name: entry.runs[0].folder / "config.yaml" for entry in results.entries if entry.runs}
+    sections = {
+        "facts": list(_facts(results)) if results.runs else [],
+        "findings": list(findings(results)),
+        "clients": ClientTable(results) if results.scored else None,
+        "members": {name: results.score.replace("/personal/", f"/member_{name}/") for name in members},
+        "clusters": clustered(results.entries),
+        "settings": list(_settings(results)),
+        "configs": {name: own.read_text("utf-8", "replace") if own.exists() else "" for name, own in configs.items()},
+    }
+    return _render("report", page, [results], table=table, images=images, **sections)
 
 
 def _facts(results: Results) -> Iterator[tuple[str, str]]:
-    if not (runs := results.runs):
-        return
-    sizes = runs[0].by_client("train_samples")
+    runs, sizes = results.runs, results.runs[0].by_client("train_samples")
     low, high = (pick(part.last_round for run in runs for part in run.parts) for pick in (min, max))
     yield f"{len(runs[0].clients):,}", "clients"
     yield f"{sum(sizes.values()):,.0f}", f"training samples{' in a fold' * bool(results.folds)}"
@@ -175,18 +125,6 @@ def _facts(results: Results) -> Iterator[tuple[str, str]]:
         yield str(seeds), "seed" if seeds == 1 else "seeds"
     if results.folds:
         yield str(results.folds), "folds"
-
-
-def _client_table(results: Results, unit: Unit) -> dict[str, Any] | None:
-    """The clients' scores and gains. Of many, those that the best algorithm serves worst."""
-    if not results.scored:
-        return None
-    table = ClientTable(results, unit)
-    others = [entry for entry in results.scored if entry is not results.baseline]
-    others = [entry for entry in others if entry.runs[0].algorithm != "Pooled"] or others or results.scored
-    best = max(others, key=lambda entry: results.sign * statistics.fmean(table.scores[entry].values() or [0]))
-    listed = table.clients if len(table.clients) <= _LISTED_CLIENTS else table.from_the_worst(best)[:_LISTED_CLIENTS]
-    return {"table": table, "listed": listed, "by": best.name, "gains": bool(results.gains(best))}
 
 
 def _settings(results: Results) -> Iterator[tuple[Entry, str, bool]]:

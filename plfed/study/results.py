@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,10 @@ import numpy as np
 import pandas as pd
 
 from plfed.metrics.directions import unknown_direction
-from plfed.study.configs import Config, class_of, value_of
-from plfed.study.criteria import (
-    UnknownMetric,
-    check_metrics,
-    criterion,
-    direction,
-    first_metric,
-    leading,
-    listed_metrics,
-    named_in,
-    plain_name,
-    scored_metrics,
-)
-from plfed.study.folder import MANIFEST, Design, describe_setting, read_study, saved_config
+from plfed.study.criteria import Scores, check_metrics, leading, listed_metrics, metric_title, named_in, plain_name
+from plfed.study.design import Config, Design, class_of, describe_setting, value_of
+from plfed.study.folder import MANIFEST, read_study, saved_config
+from plfed.study.formatting import Unit
 from plfed.study.intervals import COUNTED, SHARES, Estimate, paired_differences, paired_interval, paired_sums, verdicts
 from plfed.study.records import Entry, Record, RunRecord, choose, read_candidates
 
@@ -38,32 +29,24 @@ class Gains:
     """How much better ``ours`` do than ``theirs``, wherever the two have the same seed and data.
 
     Attributes:
-        seeds: For each seed, a row a client with ``gain``, ``test_samples``, ``gain_low`` and ``gain_high``. The last
+        seeds: For each seed, a row a client with ``gain``, ``samples``, ``gain_low`` and ``gain_high``. The last
             three are NaN where a run did not keep its test samples' terms.
+        mean: The clients' mean gain, with its interval over seeds.
     """
 
     def __init__(self, ours: Sequence[Record], theirs: Sequence[Record], score: str, sign: int) -> None:
         self._score, self._metric, self._sign = score, score.split("/", 2)[2], sign
         self.seeds: dict[int, pd.DataFrame] = {}
-        for run in ours:
-            for other in theirs:
-                if _data(run) == _data(other):
-                    folds = [self._fold(*pair) for pair in zip(run.parts, other.parts, strict=True)]
-                    folds = [own.assign(**_widest(own)) for own in folds] if len(folds) > 1 else folds
-                    if len(clients := pd.concat(folds)):
-                        self.seeds[run.seed] = self._with_ends(_weighted(clients, clients["samples"].fillna(1)))
+        for run, other in product(ours, theirs):
+            if run.data == other.data:
+                folds = [self._fold(*pair) for pair in zip(run.parts, other.parts, strict=True)]
+                if len(clients := pd.concat(map(_widest, folds) if len(folds) > 1 else folds)):
+                    self.seeds[run.seed] = self._weighted(clients, clients["samples"].fillna(1))
+        self.mean = Estimate.if_finite([float(own["gain"].mean()) for own in self.seeds.values()])
+        self.has_intervals = bool(self) and all(own["gain_low"].notna().any() for own in self.seeds.values())
 
     def __bool__(self) -> bool:
         return bool(self.seeds)
-
-    @cached_property
-    def has_intervals(self) -> bool:
-        return bool(self) and all(own["gain_low"].notna().any() for own in self.seeds.values())
-
-    @property
-    def mean(self) -> Estimate | None:
-        """The clients' mean gain, with its interval over seeds."""
-        return Estimate.of([float(own["gain"].mean()) for own in self.seeds.values()]) if self else None
 
     def interval(self, pooled: bool = False) -> tuple[float, float] | None:
         """The interval over test samples of the clients' mean gain, or of the gain pooled over their samples."""
@@ -71,9 +54,9 @@ class Gains:
             return None
         ends = []
         for clients in self.seeds.values():
-            everyone = clients.assign(**_widest(clients)).set_axis([0] * len(clients))
+            everyone = _widest(clients).set_axis([0] * len(clients))
             weights = everyone["samples"] if pooled else pd.Series(1.0, everyone.index)
-            ends.append(self._with_ends(_weighted(everyone, weights))[_ENDS].to_numpy()[0])
+            ends.append(self._weighted(everyone, weights)[_ENDS].to_numpy()[0])
         low, high = np.mean(ends, 0).tolist()
         return low, high
 
@@ -106,47 +89,28 @@ class Gains:
         clients["samples"] = pd.Series(run.samples, dtype=float).reindex(clients.index)
         clients["units"] = pd.Series(run.assessment.get("units", run.samples), dtype=float).reindex(clients.index)
         first, second = run.terms(self._metric), other.terms(self._metric)
-        if first is None or second is None:
+        if not (ids := [client for client, own in first.items() if len(second.get(client, ())) == len(own)]):
             return clients.assign(**dict.fromkeys(_SUMS, np.nan))
-        ids, terms, counts = _shared(list(run.samples), first, list(other.samples), second)
-        sums = paired_sums(
-            self._sign * paired_differences(self._metric, terms[0], terms[1], counts), terms[0][:, 1], counts
-        )
-        return clients.join(pd.DataFrame(sums, ids, _SUMS))
+        terms, other_terms = (np.concatenate([own[client] for client in ids]) for own in (first, second))
+        counts = np.array([len(first[client]) for client in ids])
+        differences = self._sign * paired_differences(self._metric, terms, other_terms, counts)
+        return clients.join(pd.DataFrame(paired_sums(differences, terms[:, 1], counts), ids, _SUMS))
 
-    def _with_ends(self, clients: pd.DataFrame) -> pd.DataFrame:
-        gain, units = clients["gain"].to_numpy(), clients["units"].to_numpy()
-        ends = paired_interval(gain, clients[_SUMS].to_numpy(), units, self._metric in COUNTED)
+    def _weighted(self, rows: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
+        """The weighted mean gain of the rows that share an index, with its interval and its verdict."""
+        share = (weights / weights.groupby(level=0, sort=False).transform("sum")).to_numpy()
+        scaled = rows[_SUMS].mul(share**2, axis=0).assign(gain=rows["gain"] * share, **rows[["samples", "units"]])
+        groups = scaled.groupby(level=0, sort=False)
+        clients = groups.sum().where(groups.count().eq(groups.size(), axis=0))
+        gain, sums, units = (clients[key].to_numpy() for key in ("gain", _SUMS, "units"))
+        ends = paired_interval(gain, sums, units, self._metric in COUNTED)
         low, high = (ends.clip(-1, 1) if self._metric in SHARES else ends).T
         return clients.assign(gain_low=low, gain_high=high, verdict=verdicts(low, high))
 
 
-def _data(run: Record) -> tuple[object, ...]:
-    return run.seed, run.summary.get("fingerprint")
-
-
-def _weighted(rows: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
-    """The weighted mean gain of the rows that share an index, with the sums for its interval."""
-    share = (weights / weights.groupby(level=0, sort=False).transform("sum")).to_numpy()
-    scaled = rows[_SUMS].mul(share**2, axis=0).assign(gain=rows["gain"] * share, **rows[["samples", "units"]])
-    groups = scaled.groupby(level=0, sort=False)
-    return groups.sum().where(groups.count().eq(groups.size(), axis=0))
-
-
-def _widest(clients: pd.DataFrame) -> dict[str, pd.Series]:
+def _widest(clients: pd.DataFrame) -> pd.DataFrame:
     """A client, or its fold, with no terms counts as a single sample, whose difference is its gain."""
-    return {name: clients[name].fillna(clients["gain"] ** power) for power, name in enumerate(_SUMS)}
-
-
-def _shared(
-    ids: list[str], ours: tuple[np.ndarray, np.ndarray], other_ids: list[str], theirs: tuple[np.ndarray, np.ndarray]
-) -> tuple[list[str], list[np.ndarray], np.ndarray]:
-    """The clients that have as many terms in both runs, their terms in each, and their numbers."""
-    sizes = [dict(zip(names, own[1].tolist(), strict=True)) for names, own in ((ids, ours), (other_ids, theirs))]
-    kept = [client for client, count in sizes[0].items() if sizes[1].get(client) == count]
-    pairs = ((ids, ours), (other_ids, theirs))
-    terms = [own[0][np.repeat(pd.Index(names).isin(kept), own[1])] for names, own in pairs]
-    return kept, terms, np.array([sizes[0][client] for client in kept], dtype=int)
+    return clients.assign(**{name: clients[name].fillna(clients["gain"] ** power) for power, name in enumerate(_SUMS)})
 
 
 def read_cells(
@@ -161,11 +125,14 @@ def read_cells(
         trials, design = read_study(folder)
         design = replace(design, baseline=design.baseline if baseline is None else str(baseline))
         design.check_baseline(trials)
-        cells = [(cell, [own for own in trials if own.cell.items() <= cell.items()]) for cell in design.cells]
-        found = [(cell, read_candidates(folder, own, design.per_seed)) for cell, own in cells]
+        found = []
+        for values in product(*design.vary.values()):  # A study that varies nothing has one cell.
+            cell = dict(zip(design.vary, values, strict=True))
+            own = [trial for trial in trials if trial.cell.items() <= cell.items()]
+            found.append((cell, read_candidates(folder, own, design.per_seed)))
     else:
         runs = [RunRecord(Path(home), {}) for home in (baseline, folder) if home is not None]
-        if len({(run.seed, run.summary.get("fingerprint")) for run in runs}) > 1:
+        if len({run.data for run in runs}) > 1:
             raise ValueError(f"{baseline} has other data or another seed than {folder}. Run it with the same.")
         entries = [Entry(run.algorithm, runs=[run]) for run in runs]
         if len(runs) > 1 and runs[0].algorithm == runs[1].algorithm:
@@ -186,8 +153,8 @@ class Results:
     Attributes:
         cell: The value of each varied key.
         candidates: Every setting of every algorithm.
-        entries: Each algorithm at its chosen setting.
-        runs: Their runs.
+        tries: The number of settings that each algorithm had to choose from.
+        entries: Each algorithm at its chosen setting. ``runs`` are their runs, and ``scored`` those with a score.
         metrics: The metrics of the table. The first is ``metric``, which gains and figures are in.
         score: The full name of that metric's pooled score, such as ``test/personal/accuracy``.
         headline: The score that leads: ``score``, or its client mean where pooling misleads.
@@ -202,35 +169,36 @@ class Results:
         self.folder, self.design, self.cell, self.candidates = folder, design, cell, candidates
         self.is_study, self.title = (folder / MANIFEST).exists(), describe_setting(cell)
         self.folds = max((entry.place[1] or 0 for entry in candidates if entry.place), default=0)
-        self._summaries = summaries = [run.summary for entry in self.candidates for run in entry.runs]
-        self.split = "test" if scored_metrics(summaries, "test") or not scored_metrics(summaries, "val") else "val"
+        self.tries = {name: count for (name, _), count in Counter((own.name, own.place) for own in candidates).items()}
+        self.is_tuned = max(self.tries.values()) > 1
+        self._summaries = [run.summary for entry in candidates for run in entry.runs]
+        scores = Scores(self._summaries, shown)
+        self.split, self.direction = scores.split, scores.direction
         self.split_name = "test" if self.split == "test" else "validation"
-        check_metrics(shown, known := scored_metrics(summaries, self.split))
+        check_metrics(shown, known := scores.known[self.split])
         others = [name for name in known if name != "loss"][:_MOST_METRICS] if len(shown) < 2 else []
-        shown = [first_metric(shown, summaries, self.split), *(named_in(known, name) or name for name in shown[1:])]
+        shown = [scores.first[self.split], *(named_in(known, name) or name for name in shown[1:])]
         self.metrics = list(dict.fromkeys([*map(plain_name, shown), *others]))
-        self.metric = self.metrics[0]
+        self.metric, self.sign = self.metrics[0], self.direction(self.metrics[0])
         self.score, self.headline = (f"{self.split}/personal/{name}" for name in (self.metric, leading(self.metric)))
-        self.sign = self.direction(self.metric)
-        # A report in another metric keeps the settings that the study chose.
-        self.criterion = criterion(design.metrics, summaries)
-        self.criterion = plain_name(self.criterion) if design.pooled else self.criterion
+        criterion = Scores(self._summaries, design.metrics).criterion  # Showing another metric changes no choice.
+        self.criterion = plain_name(criterion) if design.pooled else criterion
         for name in (self.metric, *[self.criterion] * self.is_tuned) if known else ():
             if not self.direction(name):
-                raise UnknownMetric(unknown_direction(name))
+                raise ValueError(unknown_direction(name))
         self.entries = choose(self.candidates, self.criterion, self.direction(self.criterion))
         self.runs = [run for entry in self.entries for run in entry.runs]
+        self.scored = [entry for entry in self.entries if entry.estimate(self.score)]
+        self.unit, self.metric_title = self.unit_of(self.metric), metric_title(self.metric)
+        self.criterion_title = f"validation {metric_title(self.criterion.removeprefix('val/personal/'))}"
         local = (entry for entry in self.entries if entry.runs and entry.runs[0].algorithm == "Local")
         least_noisy = max(local, key=lambda entry: entry.runs[0].summary.get("epsilon") or math.inf, default=None)
         self.baseline = next((entry for entry in self.entries if entry.name == design.baseline), least_noisy)
-        self._gains: dict[Entry, Gains] = {}
+        self.gains = cache(self._gains)
 
-    def direction(self, metric: str) -> int:
-        return direction(self._summaries, metric)
-
-    @property
-    def scored(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.estimate(self.score)]
+    def unit_of(self, metric: str) -> Unit:
+        values = (entry.estimate(f"{self.split}/personal/{metric}") for entry in self.entries)
+        return Unit.of(metric, min((abs(value.mean) for value in values if value), default=1.0))
 
     @cached_property
     def trivial(self) -> Entry | None:
@@ -242,13 +210,10 @@ class Results:
         classifies = next(iter(runs.values())).parts[0].assessment.get("classes")
         return Entry("Commonest class" if classifies else "Mean target", runs=known)
 
-    def gains(self, entry: Entry) -> Gains:
+    def _gains(self, entry: Entry) -> Gains:
         """How much better each client does than under the baseline."""
-        if entry not in self._gains:
-            compared = self.baseline is not None and entry is not self.baseline and entry is not self.trivial
-            theirs = self.baseline.runs if compared and self.baseline else []
-            self._gains[entry] = Gains(entry.runs, theirs, self.score, self.sign)
-        return self._gains[entry]
+        theirs = self.baseline.runs if self.baseline and entry not in (self.baseline, self.trivial) else []
+        return Gains(entry.runs, theirs, self.score, self.sign)
 
     @property
     def has_verdicts(self) -> bool:
@@ -259,8 +224,7 @@ class Results:
     @property
     def has_same_data(self) -> bool:
         """Whether the runs of each seed saw the same training data."""
-        partitions = {(run.seed, run.summary.get("fingerprint")) for run in self.runs}
-        return len(partitions) == len({seed for seed, _ in partitions})
+        return len({run.data for run in self.runs}) == len({run.seed for run in self.runs})
 
     def lead(self, best: Entry, other: Entry, name: str) -> tuple[Estimate | None, tuple[float, float] | None]:
         """How far ``best`` is ahead in the score ``name``: over their shared seeds, and over the test samples."""
@@ -280,53 +244,42 @@ class Results:
     @cached_property
     def curve(self) -> str | None:
         """The column of ``metrics.csv`` to draw: a score if the runs were scored as they went, or else their loss."""
-        validated = leading(first_metric([self.metric], self._summaries, "val"))
-        for name in (f"val/personal/{validated}", f"test/personal/{leading(self.metric)}", "train/loss"):
-            whole = name.startswith("test/")  # The last rounds alone are no learning curve.
-            known = [np.isfinite(run.by_round(name)) for run in self.runs]
-            if any(own.any() and (own.all() or not whole) for own in known):
-                return name
-        return None
+        validated = leading(Scores(self._summaries, [self.metric]).first["val"])
+        names = f"val/personal/{validated}", f"test/personal/{leading(self.metric)}", "train/loss"
+        return next((name for name in names if any(_is_curve(name, run.by_round(name)) for run in self.runs)), None)
 
-    def to_target(self, run: Record) -> tuple[float, float] | None:
-        """The first round whose score reaches the target, and the bytes sent until then. NaN if none does."""
+    def costs_of_target(self, entry: Entry) -> tuple[list[float], list[float]]:
+        """For each seed, the first round whose score reaches the target, and the bytes sent until then.
+
+        They are NaN where no round does. There are none unless every seed has a score by round.
+        """
         if self.design.target is None or self.curve in (None, "train/loss"):
-            return None
-        scores = run.by_round(self.curve)
-        if not np.isfinite(scores).any() or (self.curve.startswith("test/") and not np.isfinite(scores).all()):
-            return None
-        if not (reached := np.flatnonzero(self.sign * (scores - self.design.target) >= -1e-9)).size:
-            return math.nan, math.nan
-        sent = (run.by_round("bytes_up") + run.by_round("bytes_down")).cumsum()
-        return float(run.by_round("round")[reached[0]]), float(sent[reached[0]])
-
-    @cached_property
-    def tries(self) -> dict[str, int]:
-        """The number of settings that each algorithm had to choose from."""
-        return {name: count for (name, _), count in Counter((own.name, own.place) for own in self.candidates).items()}
-
-    @property
-    def is_tuned(self) -> bool:
-        return max(self.tries.values()) > 1
+            return [], []
+        rounds, sent = [], []
+        for run in entry.runs:
+            if not _is_curve(self.curve, scores := run.by_round(self.curve)):
+                return [], []
+            reached = np.flatnonzero(self.sign * (scores - self.design.target) >= -1e-9)
+            traffic = (run.by_round("bytes_up") + run.by_round("bytes_down")).cumsum()
+            rounds.append(float(run.by_round("round")[reached[0]]) if reached.size else math.nan)
+            sent.append(float(traffic[reached[0]]) if reached.size else math.nan)
+        return rounds, sent
 
     def tried(self, entry: Entry) -> dict[str, Any]:
         """The range, or the list of values, of each option that was tuned."""
         rivals = [own for own in self.candidates if own.name == entry.name]
-        values = {
-            key: {repr(own.setting.get(key)): own.setting.get(key) for own in rivals} for key in rivals[0].setting
-        }
-        return rivals[0].space or {key: list(own.values()) for key, own in values.items()}
+        values = {key: [own.setting.get(key) for own in rivals] for key in rivals[0].setting}
+        return rivals[0].space or {key: list({repr(v): v for v in own}.values()) for key, own in values.items()}
 
     @cached_property
-    def configs(self) -> list[Config]:
+    def configs(self) -> dict[Entry, Config]:
         """The config of each entry's first run."""
-        configs = (saved_config(entry.runs[0].folder) for entry in self.entries if entry.runs)
-        return [config if isinstance(config, dict) else {} for config in configs]
+        return {entry: saved_config(entry.runs[0].folder) for entry in self.entries if entry.runs}
 
     @cached_property
     def data_name(self) -> str | None:
         """The file or the class that the data came from."""
-        config = next(iter(self.configs), {})
+        config = next(iter(self.configs.values()), {})
         if not isinstance(config.get("data"), dict) or "class_path" not in config["data"]:
             return None
         name = Path(path).name if (path := value_of(config, "data.path")) else class_of(config, "data")
@@ -335,10 +288,15 @@ class Results:
     @property
     def compresses(self) -> bool:
         """Whether any algorithm's uploads are compressed. Downloads never are, and would hide the saving."""
-        return any(value_of(config, "trainer.compression") for config in self.configs)
+        return any(value_of(config, "trainer.compression") for config in self.configs.values())
 
     def is_chosen(self, candidate: Entry) -> bool:
         return any(candidate is entry or candidate in entry.chosen for entry in self.entries)
+
+
+def _is_curve(name: str, values: np.ndarray) -> bool:
+    """The test scores of the last rounds alone are no learning curve."""
+    return bool(np.isfinite(values).any() and (np.isfinite(values).all() or not name.startswith("test/")))
 
 
 def may_be_chance(seeds: Estimate | None, samples: tuple[float, float] | None) -> bool:

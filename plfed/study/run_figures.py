@@ -9,10 +9,13 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter, StrMethodFormatter
 
-from plfed.study.formatting import Unit, capitalised, metric_title, printable
-from plfed.study.holdings import read_class_counts
-from plfed.study.records import Record
-from plfed.study.style import NEUTRAL, WIDTH, Figure, colours_for, evenly, jitter, save, styled
+from plfed.data.io.files import natural_key
+from plfed.runs.csv_files import read_csv
+from plfed.study.criteria import metric_title
+from plfed.study.figures import NEUTRAL, WIDTH, Figure, colours_for, evenly, jitter, name_rows, save, styled
+from plfed.study.formatting import Unit, capitalised, printable
+from plfed.study.holdings import CLASSES
+from plfed.study.records import Entry, Record
 
 _BLUE = "#2f6fde"
 _SHADES = LinearSegmentedColormap.from_list("share", ["#f4f6fa", "#8fb4f2", _BLUE, "#12306b"])
@@ -24,12 +27,11 @@ def draw_partition(run: Record) -> Figure | None:
     """Each client's training samples and, if they are known, its classes. Of many, an even selection is drawn."""
     if not (sizes := {client: size for client, size in run.by_client("train_samples").items() if size}):
         return None
-    classes, counts = read_class_counts(run.folder)
-    totals: Counter[str] = Counter()
-    for own in counts.values():
-        totals.update(own)
-    common = dict(totals.most_common(_MAX_CLASSES))
-    classes = [name for name in classes if name in common]
+    counts, totals = dict[str, Counter[str]](), Counter[str]()
+    for row in read_csv(run.folder / CLASSES) if (run.folder / CLASSES).exists() else ():
+        counts.setdefault(row.get("client", ""), Counter())[row.get("class", "")] = int(row["samples"])
+        totals[row.get("class", "")] += int(row["samples"])
+    classes = sorted(dict(totals.most_common(_MAX_CLASSES)), key=natural_key)
     clients = sorted(sizes, key=lambda client: -sizes[client])
     if classes and len(clients) > _MAX_NAMED:
         rank = {name: position for position, name in enumerate(classes)}
@@ -81,18 +83,22 @@ def draw_partition(run: Record) -> Figure | None:
     return figure
 
 
-def clusters_of(run: Record) -> dict[str, list[str]]:
-    """The members of each cluster that the algorithm found, largest first."""
-    members: dict[str, list[str]] = {}
-    for client, row in run.clients.items():
-        if "cluster" in row:
-            members.setdefault(row["cluster"], []).append(client)
-    return dict(sorted(members.items(), key=lambda pair: -len(pair[1])))
+def clustered(entries: Sequence[Entry]) -> dict[str, tuple[Entry, dict[str, list[str]]]]:
+    """By its figure's name, each entry whose first run found clusters, with their members. The largest comes first."""
+    found = []
+    for entry in entries:
+        members: dict[str, list[str]] = {}
+        for client, row in entry.runs[0].clients.items() if entry.runs else ():
+            if "cluster" in row:
+                members.setdefault(row["cluster"], []).append(client)
+        if members:
+            found.append((entry, dict(sorted(members.items(), key=lambda pair: -len(pair[1])))))
+    return {f"clusters-{number}" if number > 1 else "clusters": own for number, own in enumerate(found, 1)}
 
 
-def draw_clusters(run: Record, score: str, unit: Unit, label: str) -> Figure:
+def draw_clusters(found: Mapping[str, list[str]], scores: Mapping[str, float], unit: Unit, label: str) -> Figure:
     """The size of the largest clusters, and their members' scores."""
-    clusters, scores = list(clusters_of(run).items())[:MAX_CLUSTERS], run.by_client(score)
+    clusters = list(found.items())[:MAX_CLUSTERS]
     colours = colours_for([name for name, _ in clusters])
     figure = Figure(figsize=(WIDTH, 1.1 + 0.34 * len(clusters)))
     sizes, dots = figure.subplots(1, 2, sharey=True)
@@ -100,13 +106,11 @@ def draw_clusters(run: Record, score: str, unit: Unit, label: str) -> Figure:
         sizes.bar_label(sizes.barh(row, len(members), 0.62, color=colours[name]), padding=4)
         values = [scores[client] * unit.scale for client in members if client in scores]
         dots.scatter(values, row + jitter(len(values)), 26, colours[name], alpha=0.6, lw=0)
-    sizes.set_yticks(range(len(clusters)), [f"Cluster {printable(name, 16)}" for name, _ in clusters])
-    sizes.set(title="Size", xlabel="Clients", ylim=(len(clusters) - 0.4, -0.6))
+    sizes.set(title="Size", xlabel="Clients")
     sizes.xaxis.set_major_locator(MaxNLocator(integer=True))
     dots.set(title="Members' scores", xlabel=label)
     for axes in (sizes, dots):
-        axes.grid(False, axis="y")
-        axes.grid(True, axis="x")
+        name_rows(axes, [f"Cluster {printable(name, 16)}" for name in colours])
     return figure
 
 

@@ -7,10 +7,12 @@ import json
 import logging
 import math
 import multiprocessing
+import operator
 import sys
+import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,33 +30,29 @@ from plfed.algorithms import Local
 from plfed.backends.simulation import Simulation
 from plfed.callbacks import Callback, ModelCheckpoint
 from plfed.client import ClientModule
+from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
 from plfed.data.samples.contents import fingerprint
 from plfed.metrics.base import CohortMetric
 from plfed.metrics.directions import unknown_direction
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat
+from plfed.runs.checkpoint import list_checkpoints
+from plfed.runs.folder import RunFolder
 from plfed.scoring.accumulation import named_metrics
 from plfed.scoring.client_models import ClientModels
 from plfed.scoring.output_formats import prediction_format
 from plfed.scoring.scoring import score
-from plfed.study.configs import Config, with_setting
-from plfed.study.criteria import (
-    UnknownMetric,
-    check_metrics,
-    criterion,
-    first_metric,
-    named_in,
-    plain_name,
-    scored_metrics,
-)
-from plfed.study.folder import ASSESSMENT, TERMS, Design, Trial, first_line, saved_config
+from plfed.study.criteria import Scores, UnknownMetric, check_metrics, named_in, plain_name
+from plfed.study.design import Config, Design, Trial, with_setting
+from plfed.study.folder import ASSESSMENT, OUTCOME, TERMS, first_line, is_finished, record_outcome, saved_config
 from plfed.study.holdings import write_class_counts
 from plfed.study.intervals import by_unit, exact_terms, jackknife_terms, pseudo_values, rows_without
 from plfed.study.records import RunRecord
 from plfed.trainer import FederatedTrainer
 from plfed.utils.atomic import replace_file
 from plfed.utils.internals import keep_on_rank
+from plfed.utils.locks import file_lock
 
 log = logging.getLogger("plfed")
 
@@ -64,7 +62,13 @@ _TINY = 1e-15
 
 
 class Source(Protocol):
-    """Where a study's objects come from: the command line's parser, or a Python program."""
+    """A study's algorithms and their objects, from the command line or from a Python program."""
+
+    entries: dict[str, Config]  # Each algorithm's config, by name.
+    fixed: dict[str, set[str]]  # The options that each sets itself, which neither tuning nor ``vary`` changes.
+
+    def configure(self, entry: str, setting: Mapping[str, Any]) -> tuple[Config, str]:
+        """An entry's config at a setting, and the digest of its own code. Raises if the setting is not valid."""
 
     def instantiate(self, entry: str, config: Config, run_dir: Path | None) -> Parts:
         """New objects for one run of an entry."""
@@ -81,7 +85,7 @@ class BestRound(ModelCheckpoint):
         self.metrics = design.metrics
 
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
-        if (name := criterion(self.metrics, [metrics])) in metrics:
+        if (name := Scores([metrics], self.metrics).criterion) in metrics:
             super().on_round_end(trainer, {name: metrics[name]})
 
 
@@ -94,8 +98,9 @@ class _MetricCheck(Callback):
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
         module = trainer.client_models().simulation.model.module
         asked, configured = self.design.metrics, list(named_metrics(module.configure_metrics()))
-        split = "val" if scored_metrics([metrics], "val") else "test"
-        known, name = scored_metrics([metrics], split), first_metric(asked, [metrics], split)
+        scores = Scores([metrics], asked)
+        split = "val" if scores.known["val"] else "test"
+        known, name = scores.known[split], scores.first[split]
         if known and self.strict and (self.chooses or split == "test"):
             check_metrics(asked if split == "test" else asked[:1], list(dict.fromkeys([*known, *configured])))
         higher, mode = trainer.higher_is_better(f"{split}/personal/{name}"), self.design.mode
@@ -128,8 +133,28 @@ class RunTrainer:
     checks_metrics: bool
     _warned: set[str] = field(default_factory=set, init=False)
 
-    def __call__(self, trial: Trial, home: Path) -> None:
-        model, data, algorithm, trainer = self._parts(trial, home)
+    def attempt(self, trial: Trial, home: Path, on_first: Callable[..., Any] = operator.call) -> None:
+        """Train a run, unless another job has it, and record how it ended. One that fails stops no other."""
+
+        def lock_trial() -> bool:
+            if not held.enter_context(file_lock(home / ".trial.lock", wait=False, warn=False)) or is_finished(home):
+                return False
+            (home / OUTCOME).unlink(missing_ok=True)
+            if not list_checkpoints((run := RunFolder(home)).checkpoints):
+                run.forget_results()
+            return True
+
+        with ExitStack() as held:
+            if on_first(lock_trial):
+                failure: tuple[str, ...] = ()
+                try:
+                    self._train(trial, home)
+                except Exception as error:
+                    failure = first_line(error), traceback.format_exc()
+                on_first(lambda: record_outcome(home, *failure))
+
+    def _train(self, trial: Trial, home: Path) -> None:
+        model, data, algorithm, trainer = self.source.instantiate(trial.algorithm, saved_config(home), home)
         trainer.enable_progress_bar &= sys.stderr.isatty() and multiprocessing.parent_process() is None
         check, best = _MetricCheck(self.design, self.checks_metrics, bool(trial.setting)), BestRound(self.design)
         if self.design.select == "best":
@@ -147,12 +172,18 @@ class RunTrainer:
                 write_class_counts(data, home)
             assess(trainer, home, self.design.metrics, "last" if best.best is None else "best")
 
-    def assess_again(self, trial: Trial, home: Path) -> None:
+    def assess_if_older(self, trial: Trial, home: Path, ranks: Ranks) -> None:
         """Add to a finished run of format 1 what later formats keep of it, from its last checkpoint."""
-        model, data, algorithm, trainer = self._parts(trial, home)
-        with _new_warnings_only(self._warned):
-            trainer.load(model, data, algorithm)
-            assess(trainer, home, self.design.metrics)
+        older = ranks.on_first(lambda: is_finished(home) and not (home / ASSESSMENT).exists())
+        if not (older and ranks.on_first(lambda: list_checkpoints(home / "checkpoints"))):
+            return
+        try:
+            model, data, algorithm, trainer = self.source.instantiate(trial.algorithm, saved_config(home), home)
+            with _new_warnings_only(self._warned):
+                trainer.load(model, data, algorithm)
+                assess(trainer, home, self.design.metrics)
+        except (ValueError, OSError) as error:
+            log.warning("%s keeps its scores, but gets no intervals over test samples. %s", trial, error)
 
     def rehearse(self, trial: Trial, config: Config) -> None:
         """Train a run's model on its data for one step, with neither its algorithm nor its folder, and score it."""
@@ -163,9 +194,6 @@ class RunTrainer:
         trainer.fit(model, data, Local(steps=1))
         if data.clients.test:
             trainer.test()
-
-    def _parts(self, trial: Trial, home: Path) -> Parts:
-        return self.source.instantiate(trial.algorithm, saved_config(home) or {}, home)
 
 
 @contextmanager
@@ -192,12 +220,9 @@ def assess(trainer: FederatedTrainer, folder: Path, asked: Sequence[str], checkp
     models = trainer.client_models()
     simulation, ranks = models.simulation, trainer.ranks
     seconds, samples = models.personalization_cost()
-    found: dict[str, Any] = {
-        "round": simulation.round,
-        "checkpoint": checkpoint,
-        "personalization": {"seconds": seconds, "samples": samples},
-        "test_fingerprint": fingerprint(simulation.clients.test),
-    }
+    found: dict[str, Any] = {"round": simulation.round, "checkpoint": checkpoint}
+    found["personalization"] = {"seconds": seconds, "samples": samples}
+    found["test_fingerprint"] = fingerprint(simulation.clients.test)
     record = ranks.on_first(lambda: RunRecord(folder, found))
     assessor = _Assessor(simulation, record, asked)
     clients = list(assessor.datasets)
@@ -222,14 +247,10 @@ def assess(trainer: FederatedTrainer, folder: Path, asked: Sequence[str], checkp
     found["samples"] = {client: len(dataset) for client, dataset in assessor.datasets.items()}
     found["units"] = {client: int(units.max()) + 1 for client, units in assessor.units.items()}
     found["val_samples"] = sum(map(len, simulation.clients.val.values()))
-    scored = [(split, name) for split in ("val", "test") for name in scored_metrics([record.summary], split)]
+    scored = [(split, name) for split, names in Scores([record.summary]).known.items() for name in names]
     found["higher_is_better"] = {name: trainer.higher_is_better(f"{split}/personal/{name}") for split, name in scored}
-
-    def write() -> None:
-        replace_file(folder / TERMS, safetensors.numpy.save(assessor.arrays()))
-        replace_file(folder / ASSESSMENT, json.dumps(found, indent=1) + "\n")
-
-    ranks.on_first(write)
+    ranks.on_first(lambda: replace_file(folder / TERMS, safetensors.numpy.save(assessor.arrays())))
+    ranks.on_first(lambda: replace_file(folder / ASSESSMENT, json.dumps(found, indent=1) + "\n"))
 
 
 class _Assessor:
@@ -237,15 +258,15 @@ class _Assessor:
 
     def __init__(self, simulation: Simulation, record: RunRecord, asked: Sequence[str]) -> None:
         self._split = split = "test" if simulation.clients.test else "val"
-        self.prefix, self.names = f"{split}/personal/", scored_metrics([record.summary], split)
+        scores = Scores([record.summary], asked)
+        self.prefix, self.names = f"{split}/personal/", scores.known[split]
         self.reported = {name: record.by_client(self.prefix + name) for name in self.names}
         scored = {client for own in self.reported.values() for client in own}
         self.datasets = {c: own for c, own in getattr(simulation.clients, split).items() if c in scored}
         groups = {c: simulation.data._scored_groups.get((split, c), range(len(d))) for c, d in self.datasets.items()}
         self.units = {client: np.unique(own, return_inverse=True)[1] for client, own in groups.items()}
         self.terms: dict[str, dict[str, np.ndarray]] = {name: {} for name in self.names}
-        wanted = [first_metric(asked, [record.summary], split), *asked[1:]]
-        self.wanted = [plain_name(named_in(self.names, name) or name) for name in wanted]
+        self.wanted = [plain_name(named_in(self.names, name) or name) for name in (scores.first[split], *asked[1:])]
         self._training, self._read = simulation.clients.train, simulation.data.target_reader()
         self._module, self._dtype = simulation.model.module, simulation.model.layout.dtype
         configured = named_metrics(self._module.configure_metrics()).items()
@@ -257,18 +278,15 @@ class _Assessor:
         self._form = form
         for client, raw in outputs.items():
             output = self._as_logits(raw)
-            target = _shaped(self._read(self.datasets[client]), output)
+            target = self._read(self.datasets[client])  # It is flat, and lacks the classes if the output has them.
+            target = target.view(output.shape if target.numel() == output.numel() else (len(output), *output.shape[2:]))
             arrays = output.double().numpy(), self._as_labels(target).numpy()
-            for name, reported in self.reported.items():
-                if client not in reported:
-                    continue
-                terms = exact_terms(name, *arrays, reported[client])
-                if terms is not None:
-                    terms = by_unit(terms, self.units[client])
+            for name in (name for name in self.names if client in self.reported[name]):
+                reported, units = self.reported[name][client], self.units[client]
+                if (terms := exact_terms(name, *arrays, reported)) is not None:
+                    terms = by_unit(terms, units)
                 elif name in self.wanted and (name in self._own or name == "loss"):
-                    terms = jackknife_terms(
-                        partial(self._score, name, output, target), self.units[client], reported[client]
-                    )
+                    terms = jackknife_terms(partial(self._score, name, output, target), units, reported)
                 if terms is not None:
                     self.terms[name][client] = terms
             self._add_trivial(client, output, target)
@@ -358,18 +376,10 @@ class _Assessor:
     def arrays(self) -> dict[str, np.ndarray]:
         """For each metric, all clients' terms in a row, and how many each client has."""
         arrays = {}
-        for name, terms in self.terms.items():
-            if terms:
-                arrays[f"{name}/terms"] = np.concatenate(list(terms.values()))
-                arrays[f"{name}/counts"] = np.array([len(terms.get(client, ())) for client in self.datasets])
+        for name in filter(self.terms.get, self.terms):
+            arrays[f"{name}/terms"] = np.concatenate(list(self.terms[name].values()))
+            arrays[f"{name}/counts"] = np.array([len(self.terms[name].get(client, ())) for client in self.datasets])
         return arrays
-
-
-def _shaped(targets: Tensor, output: Tensor) -> Tensor:
-    """Flat targets in the shape that goes with ``output``: its own, or its own without the classes."""
-    if targets.numel() == output.numel():
-        return targets.view(output.shape)
-    return targets.view(len(output), *output.shape[2:])
 
 
 def _alone(metric: Metric) -> Metric:

@@ -4,8 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -69,10 +68,8 @@ class Conformance:
         counters = {key: value for key, value in self._reference().items() if key.endswith("num_batches_tracked")}
         for key, counter in counters.items():
             require(counter.dtype == torch.int64 and not counter.shape, f"{self._name}: `{key}` is {counter!r}.")
-        require(
-            not counters or any(counters.values()),
-            f"{self._name}: no model has any BatchNorm statistics. Keep the buffers of the weights that are trained.",
-        )
+        hint = "Keep the buffers of the weights that are trained"
+        require(not counters or any(counters.values()), f"{self._name}: no model has any BatchNorm statistics. {hint}.")
 
     def check_unequal_clients(self) -> None:
         """Clients of 1 to 40 samples all train, in batches of 32, whoever shares their cohort."""
@@ -87,8 +84,7 @@ class Conformance:
     def check_resume(self) -> None:
         """A run that is stopped and resumed equals an unbroken one, bit for bit."""
         with TemporaryDirectory() as folder:
-            with self._fitted(rounds=ROUNDS - 1, run_dir=folder, enable_checkpointing=True):
-                pass
+            self._fit(rounds=ROUNDS - 1, run_dir=folder, enable_checkpointing=True)
             resumed = self._run(run_dir=folder, ckpt_path="last")
         hint = "Keep all state in `cohort.state` and `server.state`, and draw from `cohort.noise` and `server.random`"
         require_same(resumed, self._reference(), 0, f"{self._name}: after resuming, {{}}. {hint}.")
@@ -106,15 +102,13 @@ class Conformance:
         moved = (exact.view(len(SIZES), -1) - client_weights(start)).norm()
         for precision, allowed in PRECISIONS.items():
             error = (client_weights(self._run(batch_norm=False, precision=precision)) - exact).norm() / moved
-            require(
-                error <= allowed,
-                f"{self._name}: under {precision} the models are off by {error:.1%} of the distance that they moved.",
-            )
+            complaint = f"under {precision} the models are off by {error:.1%} of the distance that they moved"
+            require(error <= allowed, f"{self._name}: {complaint}.")
 
     def check_traffic(self, up: int, down: int) -> None:
         """A round after the first sends these numbers of bytes, with five clients in float32 and no BatchNorm."""
-        with self._fitted(2, SIZES[:5], batch_norm=False, participation=1, precision="32-true") as trainer:
-            found = trainer.history[-1]["bytes_up"], trainer.history[-1]["bytes_down"]
+        last = self._fit(2, SIZES[:5], batch_norm=False, participation=1, precision="32-true").history[-1]
+        found = last["bytes_up"], last["bytes_down"]
         require(found == (up, down), f"{self._name}: a round's bytes up and down are {found}, not {(up, down)}.")
 
     def check_ranks(self) -> None:
@@ -135,12 +129,12 @@ class Conformance:
             seed_globals(0)
             return self._model(batch_norm)
 
+    @quietly()
     def _run(self, **options: Any) -> Outcome:
-        with self._fitted(**options) as trainer:
-            return outcome_of(trainer)
+        return outcome_of(self._fit(**options))
 
-    @contextmanager
-    def _fitted(
+    @quietly()
+    def _fit(
         self,
         rounds: int = ROUNDS,
         sizes: Sequence[int] = SIZES,
@@ -148,24 +142,14 @@ class Conformance:
         batch_norm: bool = True,
         ckpt_path: str | None = None,
         **options: Any,
-    ) -> Iterator[FederatedTrainer]:
-        with TemporaryDirectory() as folder, quietly():
-            defaults: dict[str, Any] = {
-                "participation": 1 if self._needs_everyone else 0.5,
-                "accelerator": "cpu",
-                "devices": 1,
-                "precision": "64-true",
-                "check_val_every_n_rounds": None,
-                "run_dir": folder,
-                "enable_checkpointing": False,
-                "enable_progress_bar": False,
-            }
-            trainer = FederatedTrainer(rounds, **defaults | options)
-            data = federation(sizes, batch_size, self._regression)
-            algorithm = self._algorithm()
-            algorithm._refuses_idle_settings = False  # One model serves every rule, with or without its momentum.
-            trainer.fit(self._make_model(batch_norm), data, algorithm, ckpt_path)
-            yield trainer
+    ) -> FederatedTrainer:
+        defaults: dict[str, Any] = {"accelerator": "cpu", "devices": 1, "precision": "64-true"}
+        defaults |= {"participation": 1 if self._needs_everyone else 0.5, "check_val_every_n_rounds": None}
+        defaults |= {"barebones": "run_dir" not in options, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer, algorithm = FederatedTrainer(rounds, **defaults | options), self._algorithm()
+        algorithm._refuses_idle_settings = False  # One model serves every rule, with or without its momentum.
+        trainer.fit(self._make_model(batch_norm), federation(sizes, batch_size, self._regression), algorithm, ckpt_path)
+        return trainer
 
 
 class _ReadsModels(Callback):
@@ -245,43 +229,35 @@ def federation(sizes: Sequence[int], batch_size: int, regression: bool) -> Feder
             inputs = torch.randn(count, INPUTS, generator=generator)
             outputs = inputs @ rule
             split[str(client)] = TensorDataset(inputs, outputs[:, :1] if regression else outputs.argmax(1))
-    return FederatedDataModule.from_clients(
-        **splits, batch_size=batch_size, num_classes=None if regression else CLASSES
-    )
+    classes = None if regression else CLASSES
+    return FederatedDataModule.from_clients(**splits, batch_size=batch_size, num_classes=classes)
 
 
 def on_two_ranks(jobs: Sequence[Callable[..., Outcome]], timeout: float) -> list[Outcome]:
-    """The results of calling each job with the trainer's arguments for two ranks, on this machine's loopback."""
-    environment = without_launcher()
-    environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "MASTER_ADDR": "127.0.0.1"}
-    if sys.platform == "linux":
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    """The results of calling each job with the trainer's arguments for two ranks, on this machine's loopback.
+
+    They get processes of their own, as launching ranks from the caller would start its program again.
+    """
+    env = without_launcher() | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    env |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "MASTER_ADDR": "127.0.0.1"}
     with TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "jobs.pkl").write_bytes(cloudpickle.dumps(jobs))
         (script := folder / "run_jobs.py").write_text(f"from {__name__} import run_jobs\nrun_jobs({name!r})\n")
         with (folder / "log.txt").open("w") as log:
-            process = subprocess.Popen(
-                [sys.executable, script], env=environment, stdout=log, stderr=log, start_new_session=True
-            )
+            first = subprocess.Popen([sys.executable, script], env=env, stdout=log, stderr=log, start_new_session=True)
         try:
-            failure = f"ended with status {process.returncode}" if process.wait(timeout) else None
+            failure = f"ended with status {first.returncode}" if first.wait(timeout) else None
         except subprocess.TimeoutExpired:
             failure = f"took more than {timeout:g} s"
         finally:
-            _stop(process)
+            if first.poll() is None and hasattr(os, "killpg"):  # The second rank is in the group of the first.
+                os.killpg(first.pid, signal.SIGKILL)
+            first.kill()
+            first.wait()
         if failure:
             raise AssertionError(f"The run on two ranks {failure}:\n{(folder / 'log.txt').read_text()[-4000:]}")
         return [load_file(folder / f"{number}.safetensors") for number in range(len(jobs))]
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """End the first rank if it still runs, and with it the second, which it started."""
-    if process.poll() is None:
-        if hasattr(os, "killpg"):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-        process.wait()
 
 
 def run_jobs(name: str) -> None:

@@ -7,14 +7,14 @@ import json
 import os
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile, mkdtemp
@@ -29,38 +29,18 @@ from plfed.cluster.environment import find_launcher, without_launcher
 from plfed.cluster.launch import make_fabric
 from plfed.cluster.ranks import Ranks
 from plfed.testing.outcome import Outcome, client_weights, outcome_of, quietly, require, require_same
-from plfed.testing.workloads import COMPARED, KILLED, SHARDED, SHARED, TIMED, Workload, time_plain_loop, time_plfed
+from plfed.testing.workloads import ALLOWED, COMPARED, KILLED, SHARDED, SHARED, TIMED, Workload, allowed_errors
 from plfed.trainer import FederatedTrainer
 from plfed.utils.atomic import naming
 from plfed.utils.checks import check_count, check_positive
-from plfed.utils.devices import (
-    device_name,
-    has_bfloat16,
-    has_float64,
-    host_memory,
-    is_host,
-    rounding_slack,
-    set_deterministic,
-)
+from plfed.utils.devices import device_name, host_memory, is_host, set_deterministic
 
 SHOWN_CHARACTERS = 3000  # Of what a failed process wrote.
 PASSED, FAILED = "ok", "FAIL"
 ROUNDS, LAST_SAVED = 4, 2
-# How far models may be from the CPU's in float64, as a share of how far training has moved them.
-ALLOWED = {"64-true": 1e-6, "32-true": 1e-3, "bf16-mixed": 0.1, "16-mixed": 0.02}
 STATEFUL: dict[str, Any] = {"participation": 0.7, "keep_optimizer_state": True, "state_memory": "20kB"}
 
 Result = tuple[bool, str]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of ``check_machine``. Only the first rank is told the ``scratch`` folder."""
-
-    accelerator: str
-    devices: int | str
-    scratch: str
-    timeout: float
 
 
 def check_machine(
@@ -78,82 +58,72 @@ def check_machine(
     """
     start, launcher = time.monotonic(), find_launcher()
     deadline = start + check_positive("timeout", timeout)
-    fabric = make_fabric(
-        accelerator, devices if devices == "auto" else check_count("devices", devices), "auto", timeout
-    )
+    devices = devices if devices == "auto" else check_count("devices", devices)
+    fabric = make_fabric(accelerator, devices, "auto", timeout)
     if devices == "auto" and launcher is None and is_host(fabric.device):
         devices = 2
-    if not fabric.is_global_zero:
-        return _run("check", Settings(accelerator, devices, "", timeout), dict(os.environ), deadline).ended_well
+    job: dict[str, Any] = {"accelerator": accelerator, "devices": devices, "timeout": timeout}
+    if not fabric.is_global_zero:  # Its process learns the scratch folder from the first rank's.
+        return FAILED not in _run("check", job | {"scratch": ""}, os.environ, deadline)
 
-    with ExitStack() as stack:
-        with naming(Path(folder)):
-            scratch = stack.enter_context(TemporaryDirectory("", ".plfed-check-", folder, ignore_cleanup_errors=True))
-        settings = Settings(accelerator, devices, os.path.abspath(scratch), timeout)
+    with naming(Path(folder)):
+        scratch = TemporaryDirectory("", ".plfed-check-", folder, ignore_cleanup_errors=True)
+    with scratch:
+        job["scratch"] = os.path.abspath(scratch.name)
         print("Checking this machine. It takes a minute or two.", flush=True)
-        killed = _run("kill", settings, without_launcher(), deadline, must_end_well=False)
-        job = _run("check", settings, dict(os.environ), deadline)
-    verdicts = [text.split()[0] for text in killed.lines + job.lines if text.startswith((PASSED, FAILED))]
+        verdicts = _run("kill", job, without_launcher(), deadline) + _run("check", job, os.environ, deadline)
     failures, took = verdicts.count(FAILED), f"in {time.monotonic() - start:.0f} s"
     print(f"\nFailed: {failures} of {len(verdicts)} checks, {took}." if failures else f"\nPassed all checks, {took}.")
     return not failures
 
 
-class _Process:
-    """What a process printed, and whether it ended with status 0."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.ended_well = False
-
-    def show(self, text: str) -> None:
-        self.lines.append(text)
-        print(text, flush=True)
-
-
-def _run(
-    task: str, settings: Settings, environment: dict[str, str], deadline: float, must_end_well: bool = True
-) -> _Process:
-    """Run a task and show its lines as they come. Ranks that it starts end when it does."""
-    command = [sys.executable, "-m", __name__, task, json.dumps(asdict(settings))]
-    environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONIOENCODING": "utf-8"}
-    result = _Process()
-    with (
-        TemporaryFile() as log,
-        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log) as child,
-    ):
+def _run(task: str, job: dict[str, Any], environment: Mapping[str, str], deadline: float) -> list[str]:
+    """Run a task, show its lines as they come, and return their verdicts. Ranks that it starts end when it does."""
+    command, verdicts = [sys.executable, "-m", __name__, task, json.dumps(job)], []
+    env = {**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONIOENCODING": "utf-8"}
+    with TemporaryFile() as log, subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log) as child:
         (alarm := threading.Timer(deadline - time.monotonic(), child.kill)).start()
         try:
-            for text in child.stdout or ():
-                result.show(text.decode(errors="replace").rstrip())
-            result.ended_well = not child.wait()
+            for raw in child.stdout or ():
+                print(text := raw.decode(errors="replace").rstrip(), flush=True)
+                verdicts += [verdict for verdict in (PASSED, FAILED) if text.startswith(verdict)]
+            if not child.wait() or task == "kill":
+                return verdicts
         finally:
             alarm.cancel()
             child.kill()
-        if must_end_well and not result.ended_well:
-            late = time.monotonic() >= deadline
-            what = (
-                f"took over {settings.timeout:g} s (`--timeout`)" if late else f"ended with status {child.returncode}"
-            )
-            log.seek(0)
-            said = log.read().decode(errors="replace")[-SHOWN_CHARACTERS:]
-            result.show(line(False, "The job", f"{what}\n{said}".strip()))
-    return result
+        late = time.monotonic() >= deadline
+        what = f"took over {job['timeout']:g} s (`--timeout`)" if late else f"ended with status {child.returncode}"
+        log.seek(0)
+        _show("The job", False, f"{what}\n{log.read().decode(errors='replace')[-SHOWN_CHARACTERS:]}".strip())
+    return [*verdicts, FAILED]
 
 
-def line(passed: bool | None, name: str, detail: str) -> str:
-    return f"{'' if passed is None else PASSED if passed else FAILED:<6}{name:<17}{detail}"
+def _show(name: str, passed: bool | None, detail: str) -> None:
+    print(f"{'' if passed is None else PASSED if passed else FAILED:<6}{name:<17}{detail}", flush=True)
 
 
-def check_all(settings: Settings) -> None:
-    job = {name: value for name, value in vars(settings).items() if name != "scratch"}
+def check_all(scratch: str, **job: Any) -> None:
+    """Every rank runs the checks, and the first prints a line for each."""
     set_deterministic(True)  # cuBLAS reads its part of this as it starts.
     ranks = FederatedTrainer(**job).ranks
     set_deterministic(False)
-    checks = Checks(ranks, job, Path(ranks.on_first(lambda: settings.scratch)))
-    for name, passed, detail in checks.run():
+    for result in Checks(ranks, job, Path(ranks.on_first(lambda: scratch))).run():
         if ranks.rank == 0:
-            print(line(passed, name, detail), flush=True)
+            _show(*result)
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """What two processes must have in common to agree bit for bit."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    set_deterministic(True)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        set_deterministic(False)
 
 
 class Checks:
@@ -161,6 +131,7 @@ class Checks:
 
     def __init__(self, ranks: Ranks, job: dict[str, Any], scratch: Path) -> None:
         self._ranks, self._job, self._scratch = ranks, job, scratch
+        self._allowed = allowed_errors(ranks.device)
         self._references: dict[int, Outcome] = {}
 
     def run(self) -> Iterator[tuple[str, bool | None, str]]:
@@ -173,9 +144,8 @@ class Checks:
         yield "Folder", *(found := self._on_each(self.folder))
         if not found[0]:
             return
-        supported = {"64-true": has_float64(device), "bf16-mixed": has_bfloat16(device)}
         for precision in ALLOWED:
-            if all(ranks.gather(supported.get(precision, True))):
+            if all(ranks.gather(precision in self._allowed)):
                 yield precision, *self._on_each(partial(self.against_cpu, precision))
             else:
                 yield precision, None, "not checked, as a device lacks it"
@@ -189,8 +159,7 @@ class Checks:
             yield f"Speed, {name}", None if passed else False, detail
 
     def folder(self) -> Result:
-        if not self._scratch.is_dir():
-            return False, f"{self._scratch} is not there. Give a `--folder` that all nodes share."
+        require(self._scratch.is_dir(), f"{self._scratch} is not there. Give a `--folder` that all nodes share.")
         return True, f"every rank can see {self._scratch.parent}"
 
     def against_cpu(self, precision: str) -> Result:
@@ -202,31 +171,32 @@ class Checks:
             except Exception as error:
                 error.add_note(f"({name})")
                 raise
-        worst = max(errors, key=errors.__getitem__)
-        allowed = self._allowed(precision)
+        worst, allowed = max(errors, key=errors.__getitem__), self._allowed[precision]
         return errors[worst] <= allowed, f"off by {errors[worst]:.1e} at most, in {worst} ({allowed:.0e} is allowed)"
 
+    @_repeatable()
     def resume(self) -> Result:
         saved = self._scratch / "killed" / "checkpoints" / f"round-{LAST_SAVED:06d}"
-        with _repeatable():
-            expected = outcome_of(KILLED.fit(ROUNDS, **STATEFUL, **self._alone()))
-            require(saved.exists(), "The run that was to be killed did not get as far as its checkpoint.")
-            options = STATEFUL | self._alone() | {"run_dir": self._scratch / "killed", "enable_checkpointing": True}
-            require_same(outcome_of(KILLED.fit(ROUNDS, "last", **options)), expected, 0, "After resuming, {}.")
+        expected = outcome_of(KILLED.fit(ROUNDS, **STATEFUL, **self._alone()))
+        require(saved.exists(), "The run that was to be killed did not get as far as its checkpoint.")
+        options = STATEFUL | self._alone() | {"run_dir": self._scratch / "killed", "enable_checkpointing": True}
+        require_same(outcome_of(KILLED.fit(ROUNDS, "last", **options)), expected, 0, "After resuming, {}.")
         return True, f"resumed from round {LAST_SAVED}, and equal to an unbroken run bit for bit"
 
     def together(self, workload: Workload, replicas: int = 1, shard: str = "none") -> Result:
         """A run on all ranks, which is stopped and resumed on the way."""
-        precision = "64-true" if has_float64(self._ranks.device) else "32-true"
+        precision = "64-true" if "64-true" in self._allowed else "32-true"
         options: dict[str, Any] = STATEFUL | self._job | {"ranks_per_client": replicas, "shard": shard}
         options.update(run_dir=self._scratch / f"ranks-{replicas}-{shard}", enable_checkpointing=True)
         workload.fit(LAST_SAVED, precision=precision, **options)
         found = workload.fit(ROUNDS, "last", precision=precision, **options)
-        error, allowed = self._error(workload, found, self._reference(workload, **STATEFUL)), self._allowed(precision)
+        error, allowed = self._error(workload, found, self._reference(workload, **STATEFUL)), self._allowed[precision]
         return error <= allowed, f"over {dist.get_backend()}, off by {error:.1e} ({allowed:.0e} is allowed)"
 
     def speed(self, workload: Workload) -> Result:
-        own, plain = time_plfed(workload, **self._alone()), time_plain_loop(workload, self._ranks.device)
+        """The first round warms up, and is not counted."""
+        own = statistics.median(row["seconds"] for row in workload.fit(ROUNDS, **self._alone()).history[1:])
+        plain = workload.time_plain_loop(ROUNDS, self._ranks.device)
         figures = f"{own:.3f} s, and {plain:.3f} s in a plain loop ({plain / own:.1f} times as long)"
         return True, f"a round of {len(workload.sizes)} clients on one device takes {figures}"
 
@@ -239,9 +209,6 @@ class Checks:
     def _alone(self) -> dict[str, Any]:
         """The arguments of a trainer on this rank's device alone."""
         return {"accelerator": self._job["accelerator"], "run_dir": mkdtemp(dir=self._scratch)}
-
-    def _allowed(self, precision: str) -> float:
-        return ALLOWED[precision] * (rounding_slack(self._ranks.device) if precision == "32-true" else 1)
 
     def _reference(self, workload: Workload, **options: Any) -> Outcome:
         """What the CPU gives in float64, one client at a time."""
@@ -272,36 +239,21 @@ def _attempt(check: Callable[[], Result]) -> Result:
         return False, " ".join([text, *getattr(error, "__notes__", ())])
 
 
-@contextmanager
-def _repeatable() -> Iterator[None]:
-    """What two processes must have in common to agree bit for bit."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    set_deterministic(True)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        set_deterministic(False)
-
-
 class _Kill(Callback):
     def on_round_end(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> None:
         if trainer.current_round > LAST_SAVED:
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # On Windows, SIGTERM is as sudden.
 
 
-def train_until_killed(settings: Settings) -> None:
-    options: dict[str, Any] = STATEFUL | {"accelerator": settings.accelerator}
-    options["run_dir"] = Path(settings.scratch, "killed")
+def train_until_killed(scratch: str, accelerator: str, **_: Any) -> None:
+    options: dict[str, Any] = STATEFUL | {"accelerator": accelerator, "run_dir": Path(scratch, "killed")}
     try:
         with _repeatable():
             KILLED.fit(ROUNDS, callbacks=_Kill(), enable_checkpointing=True, checkpoint_every_n_rounds=1, **options)
     except Exception as error:
-        print(line(False, "First run", f"{type(error).__name__}: {error}"))
+        _show("First run", False, f"{type(error).__name__}: {error}")
 
 
-if __name__ == "__main__":  # A process that `check_machine` has started.
-    task = {"kill": train_until_killed, "check": check_all}[sys.argv[1]]
+if __name__ == "__main__":  # A process that `check_machine` has started, with a task and its arguments as JSON.
     with quietly():
-        task(Settings(**json.loads(sys.argv[2])))
+        (train_until_killed if sys.argv[1] == "kill" else check_all)(**json.loads(sys.argv[2]))

@@ -29,11 +29,8 @@ def quietly() -> Iterator[None]:
 
 def outcome_of(trainer: FederatedTrainer) -> Outcome:
     """The tensors of the server's model and of each client's, and each round's traffic and training figures."""
-    clients = {
-        f"client {client}: {key}": tensor
-        for client, state in trainer.client_state_dicts()
-        for key, tensor in state.items()
-    }
+    states = trainer.client_state_dicts()
+    clients = {f"client {client}: {key}": tensor for client, state in states for key, tensor in state.items()}
     outcome = {f"server: {key}": tensor for key, tensor in trainer.global_state_dict().items()}
     for share in trainer.ranks.gather(clients):
         outcome |= share
@@ -57,9 +54,8 @@ def require(condition: object, complaint: str) -> None:
 
 def require_same(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float, complaint: str) -> None:
     """``complaint`` has a ``{}`` for the first difference."""
-    require(
-        found.keys() == expected.keys(), complaint.format(f"only one has {sorted(found.keys() ^ expected.keys())[:3]}")
-    )
+    if lone := sorted(found.keys() ^ expected.keys()):
+        raise AssertionError(complaint.format(f"only one has {lone[:3]}"))
     for key, value in expected.items():
         if not torch.allclose(found[key], value, rtol=tolerance, atol=tolerance):
             raise AssertionError(complaint.format(f"`{key}` differs by {(found[key] - value).abs().max():.2g}"))

@@ -18,12 +18,20 @@ from plfed.data import FederatedDataModule
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.models.lstm import TextEncoder
 from plfed.trainer import FederatedTrainer
-from plfed.utils.devices import synchronize
+from plfed.utils.devices import has_bfloat16, has_float64, rounding_slack, synchronize
 from plfed.utils.frozen_base import FrozenBase
 from plfed.utils.seeding import preserved_rng, seed_globals, torch_generator
 
 CLASSES, FEATURES, TOKENS, LEARNING_RATE = 4, 16, 20, 0.05
-ROUNDS = 4  # The first warms up, and is not counted.
+# How far models may be from the CPU's in float64, as a share of how far training has moved them.
+ALLOWED = {"64-true": 1e-6, "32-true": 1e-3, "bf16-mixed": 0.1, "16-mixed": 0.02}
+
+
+def allowed_errors(device: torch.device) -> dict[str, float]:
+    """``ALLOWED`` on a device, for the precisions that it has."""
+    lacking = {"64-true": not has_float64(device), "bf16-mixed": not has_bfloat16(device)}
+    allowed = ALLOWED | {"32-true": ALLOWED["32-true"] * rounding_slack(device)}
+    return {precision: error for precision, error in allowed.items() if not lacking.get(precision)}
 
 
 class Network(ClientModule):
@@ -92,6 +100,27 @@ class Workload:
         trainer.fit(self.model(), data, self.algorithm(), ckpt_path)
         return trainer
 
+    def time_plain_loop(self, rounds: int, device: torch.device) -> float:
+        """The seconds of a round of FedAvg as one would write it: all data on the device, and one client at a time."""
+        model, seconds = self.model().to(device), []
+        clients = [(inputs.to(device), labels.to(device)) for inputs, labels in self.samples().values()]
+        shared = {name: value.clone() for name, value in model.state_dict().items()}
+        for _ in range(rounds):
+            start, mean = time.perf_counter(), {name: torch.zeros_like(value).float() for name, value in shared.items()}
+            for inputs, labels in clients:
+                model.load_state_dict(shared)
+                optimizer = model.configure_optimizers()
+                for rows in torch.randperm(len(labels), device=device).split(self.batch_size):
+                    optimizer.zero_grad()
+                    F.cross_entropy(model(inputs[rows]), labels[rows]).backward()
+                    optimizer.step()
+                for name, value in model.state_dict().items():
+                    mean[name].add_(value, alpha=len(labels) / sum(self.sizes))
+            shared = mean
+            synchronize(device)
+            seconds.append(time.perf_counter() - start)
+        return statistics.median(seconds[1:])
+
 
 COMPARED = {
     "SCAFFOLD on an MLP": Workload(SCAFFOLD, dense, [12]),
@@ -105,29 +134,3 @@ TIMED = {
     "MLP": Workload(FedAvg, partial(dense, 784, 100), [784], sizes=[100] * 40, batch_size=10),
     "CNN": Workload(FedAvg, partial(convolutional, 32, 16), [3, 32, 32], sizes=[100] * 10, batch_size=25),
 }
-
-
-def time_plfed(workload: Workload, **options: Any) -> float:
-    return statistics.median(row["seconds"] for row in workload.fit(ROUNDS, **options).history[1:])
-
-
-def time_plain_loop(workload: Workload, device: torch.device) -> float:
-    """With all the data on the device, and one client after another."""
-    model, seconds = workload.model().to(device), []
-    clients = [(inputs.to(device), labels.to(device)) for inputs, labels in workload.samples().values()]
-    shared = {name: value.clone() for name, value in model.state_dict().items()}
-    for _ in range(ROUNDS):
-        start, mean = time.perf_counter(), {name: torch.zeros_like(value).float() for name, value in shared.items()}
-        for inputs, labels in clients:
-            model.load_state_dict(shared)
-            optimizer = model.configure_optimizers()
-            for rows in torch.randperm(len(labels), device=device).split(workload.batch_size):
-                optimizer.zero_grad()
-                F.cross_entropy(model(inputs[rows]), labels[rows]).backward()
-                optimizer.step()
-            for name, value in model.state_dict().items():
-                mean[name].add_(value, alpha=len(labels) / sum(workload.sizes))
-        shared = mean
-        synchronize(device)
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:])

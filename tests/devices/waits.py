@@ -28,8 +28,7 @@ def waits_of_a_round(name, clients, samples):
     if name in WORKLOADS:
         run(name, clients, samples, callbacks=(counting := Counting()))
     else:
-        with SUITES[name]._fitted(2, [samples] * clients, participation=1, callbacks=(counting := Counting())):
-            pass
+        SUITES[name]._fit(2, [samples] * clients, participation=1, callbacks=(counting := Counting()))
     return counting.found
 
 

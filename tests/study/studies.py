@@ -8,13 +8,14 @@ import numpy as np
 import safetensors.numpy
 
 from plfed.runs.folder import RunFolder
-from plfed.study.folder import ASSESSMENT, TERMS, Design, Trial, lay_out, record_outcome
+from plfed.study.design import Design, Trial
+from plfed.study.folder import ASSESSMENT, TERMS, Layout, record_outcome
 
 
 def write_study(runs, metric="accuracy", higher=True, folder=Path("s")):
     """``runs`` has ``(algorithm, setting, seed, validation score, scores by client)``. Text for scores is an error."""
     trials = [Trial(name, setting, seed, f"run-{i}") for i, (name, setting, seed, *_) in enumerate(runs)]
-    lay_out(folder, [(trial, {"trainer": {"max_rounds": 2}}) for trial in trials], Design())
+    Layout(folder, Design()).write([(trial, {"trainer": {"max_rounds": 2}}) for trial in trials])
     name = f"test/personal/{metric}"
     for trial, (*_, validation, scores) in zip(trials, runs, strict=True):
         home = RunFolder(folder / trial.folder)

@@ -91,4 +91,4 @@ def test_only_a_method_that_helps_beyond_chance_is_named(helped, harmed, named):
         helped / 100,
         harmed / 100,
     ]
-    assert (list(findings(results, PERCENT))[-1].subject == "FedAvg") == named
+    assert (list(findings(results))[-1].subject == "FedAvg") == named

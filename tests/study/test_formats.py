@@ -12,7 +12,7 @@ from plfed.data import FEMNIST
 from plfed.models import MLP
 from plfed.runs.checkpoint import find_checkpoint
 from plfed.study import compare, load_study
-from plfed.study.overview import Overview
+from plfed.study.tables import Overview
 from tests.cli.helpers import TINY, config, rows, run, scores
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -11,7 +11,6 @@ import pytest
 
 from plfed.study import write_report
 from plfed.study.figures import Plotter
-from plfed.study.formatting import PERCENT
 from plfed.study.results import read_cells
 from tests.cli.helpers import HOSTILE, TABLE, TINY, run, summary, write_visits
 from tests.study.studies import write_study
@@ -85,7 +84,7 @@ def test_curves_are_the_mean_and_the_range_of_the_seeds_against_running_costs():
     [results] = read_cells(
         write_study([("FedAvg", {}, seed, value, {"a": 0.5}) for seed, value in enumerate([0.4, 0.8])])
     )
-    panels = Plotter(results, PERCENT, {"FedAvg": "red"}).curves().axes
+    panels = Plotter(results).curves().axes
     for axes, costs in zip(panels, ([1, 2], [1, 2], [1000, 2000]), strict=True):
         np.testing.assert_allclose(axes.lines[0].get_data(), [costs, [30, 60]])
         assert set(axes.collections[0].get_paths()[0].vertices[:, 1].round()) == {20, 40, 80}

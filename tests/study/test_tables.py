@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from plfed.study.formatting import byte_size
-from plfed.study.overview import Overview
 from plfed.study.results import read_cells
+from plfed.study.tables import Overview
 from tests.cli.helpers import rows
 from tests.study.studies import write_study
 
@@ -67,7 +67,7 @@ def test_the_cost_of_a_target_by_hand():
     overview = Overview(write_study(runs), target=0.5)
     table = overview.frame("table")[["reached_target", "rounds_to_target", "bytes_to_target"]]
     assert table.fillna(-1).to_numpy().tolist() == [[2, 1.5, 1500], [1, -1, -1], [0, -1, -1]]
-    assert [row[1][0] for row in overview.paper.grids[1].rows] == ["1.5 (1.5 kB)", "1 of 2 seeds", "never"]
+    assert [row[1][0] for row in overview.grids[1].rows] == ["1.5 (1.5 kB)", "1 of 2 seeds", "never"]
 
 
 @pytest.mark.parametrize("width", [40, 80])
