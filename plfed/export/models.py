@@ -24,7 +24,7 @@ from plfed.client import defines, overrides, users_module
 from plfed.data import FederatedDataModule
 from plfed.export.modules import arguments_in, describe_module, fill_in_sizes, with_attributes
 from plfed.privacy.base import statement
-from plfed.scoring.pooled_state import tensor_changes
+from plfed.scoring.epochs import tensor_changes
 from plfed.site.inference import predict
 from plfed.trainer import FederatedTrainer
 from plfed.training.module.binding import lent

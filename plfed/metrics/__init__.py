@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from plfed.metrics.base import CohortMetric
+from torchmetrics import Metric
+
 from plfed.metrics.outputs import IGNORED_LABEL
 from plfed.metrics.own import AUROC, F1, MAE, R2, RMSE, Accuracy, AveragePrecision, BalancedAccuracy, CalibrationError
 from plfed.utils.checks import check_choice
@@ -22,7 +23,7 @@ __all__ = [
     "metrics_by_name",
 ]
 
-FOR_CLASSES: dict[str, Callable[[], CohortMetric]] = {
+FOR_CLASSES: dict[str, Callable[[], Metric]] = {
     "accuracy": Accuracy,
     "balanced_accuracy": BalancedAccuracy,
     "f1": F1,
@@ -31,10 +32,10 @@ FOR_CLASSES: dict[str, Callable[[], CohortMetric]] = {
     "ece": CalibrationError,
 }
 OF_ONE_CLASS = {"f1": F1, "average_precision": AveragePrecision}
-FOR_NUMBERS: dict[str, Callable[[], CohortMetric]] = {"rmse": RMSE, "mae": MAE, "r2": R2}
+FOR_NUMBERS: dict[str, Callable[[], Metric]] = {"rmse": RMSE, "mae": MAE, "r2": R2}
 
 
-def metrics_by_name(names: Sequence[str], positive: int = 1) -> dict[str, CohortMetric]:
+def metrics_by_name(names: Sequence[str], positive: int = 1) -> dict[str, Metric]:
     """New metrics for ``configure_metrics``. Of two classes, F1 and average precision score ``positive``.
 
     >>> metrics_by_name(["accuracy", "auroc"])

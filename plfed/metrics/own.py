@@ -1,18 +1,86 @@
-"""plfed's own metrics, of classifiers and of regressions.
+"""plfed's own metrics, which score many clients at once: from sums, or from every sample.
 
 A classifier's outputs are ``[N, classes, ...]``, one value a target for two classes, or ``[N, labels]`` for several
 labels at once. A mean over classes or labels covers those that occur in the targets. A regression's targets may be
 ``[N]`` where its outputs are ``[N, 1]``.
 """
 
+from abc import abstractmethod
+from typing import Any
+
 import torch
 from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
-from plfed.metrics.base import CollectedMetric, SummedMetric, sum_by
-from plfed.metrics.outputs import Predictions
+from plfed.metrics.outputs import OutputFormat, Predictions
 from plfed.utils.checks import check_choice
 
 _VALUES_AT_ONCE = 2**21
+
+
+class CohortMetric(Metric):
+    """A metric that scores many clients at once, and is also an ordinary torchmetric. An undefined score is NaN."""
+
+    full_state_update = False
+    for_classes = True  # Or else it scores a regression.
+
+    def update(self, output: Any, target: Any) -> None:
+        """Add a batch of logits or numbers. Shapes tell the task; a target that nothing fits is not counted."""
+        if (form := OutputFormat.by_shapes(output, target)) is not None:
+            self._keep(self.measure(Predictions(output, target, form))[0])
+
+    @abstractmethod
+    def measure(self, batch: Predictions) -> Tensor:
+        """What the score needs of a batch, with a row a client."""
+
+    @abstractmethod
+    def _keep(self, measured: Tensor) -> None: ...
+
+
+class SummedMetric(CohortMetric):
+    """A metric that is a function of sums over samples."""
+
+    totals: Tensor
+    power = 0  # If not 0, the totals are a sum and a count, and the score is that root of their ratio.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("totals", torch.tensor(0), dist_reduce_fx="sum")
+
+    @abstractmethod
+    def score(self, totals: Tensor) -> Tensor:
+        """Each client's score from its row of summed measurements."""
+
+    def compute(self) -> Tensor:
+        return self.score(self.totals.unsqueeze(0))[0] if self.totals.ndim else torch.tensor(torch.nan)
+
+    def _keep(self, measured: Tensor) -> None:
+        self.totals = self.totals + measured
+
+
+class CollectedMetric(CohortMetric):
+    """A metric that needs all samples at once. Its measurements are ``[clients, samples, ...]``."""
+
+    samples: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("samples", [], dist_reduce_fx="cat")
+
+    @abstractmethod
+    def score(self, samples: Tensor, owners: Tensor, clients: int) -> Tensor:
+        """Each client's score from everyone's measured ``samples``, of which ``owners`` gives each one's client."""
+
+    def score_together(self, samples: Tensor) -> Tensor:
+        """The one score of all ``samples``."""
+        return self.score(samples, samples.new_zeros(len(samples), dtype=torch.long), 1)[0]
+
+    def compute(self) -> Tensor:
+        return self.score_together(dim_zero_cat(self.samples)) if len(self.samples) else torch.tensor(torch.nan)
+
+    def _keep(self, measured: Tensor) -> None:
+        self.samples.append(measured)
 
 
 class Accuracy(SummedMetric):
@@ -183,6 +251,11 @@ class R2(CollectedMetric):
         spread = sum_by(owners, (shifted - mean[owners]).square(), clients)
         each = 1 - sum_by(owners, (target - output).square(), clients) / spread
         return each.where(spread > 0, 0).sum(1) / (spread > 0).sum(1)
+
+
+def sum_by(owners: Tensor, values: Tensor, clients: int) -> Tensor:
+    """The sum of each client's rows of ``values``."""
+    return values.new_zeros(clients, *values.shape[1:]).index_add_(0, owners, values)
 
 
 def mean_where(values: Tensor, weights: Tensor) -> Tensor:

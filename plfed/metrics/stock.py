@@ -15,9 +15,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from plfed.metrics.base import CohortMetric, CollectedMetric, sum_by
+from plfed.metrics import own
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat, Predictions, widest_float
-from plfed.metrics.own import MAE, R2, RMSE, CountedByClass, curve_areas, mean_where, rank_by_class
+from plfed.metrics.own import CohortMetric, curve_areas, mean_where
 from plfed.utils.internals import tree_map_only
 
 RATIOS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
@@ -209,8 +209,13 @@ def as_cohort_metric(metric: Any, first: Predictions) -> CohortMetric | None:
     task, name = stock_kind(metric)
     if not stock_kind(metric, "update")[1] or not first.output.is_floating_point():
         return None
+    fits = first.output.numel() == first.target.numel()
+    if fits and name == "R2Score" and metric.multioutput == "uniform_average" and not metric.adjusted:
+        return own.R2()
+    if fits and name in ("MeanSquaredError", "MeanAbsoluteError") and metric.num_outputs == 1:
+        return own.MAE() if name == "MeanAbsoluteError" else _MSE() if metric.squared else own.RMSE()
     if not task:
-        return _for_numbers(metric, name) if first.output.numel() == first.target.numel() else None
+        return None
     _, _, labels, classes = first.scores.shape
     wanted = {"multiclass": (1, getattr(metric, "num_classes", 0)), "multilabel": (getattr(metric, "num_labels", 0), 2)}
     if (labels, classes) != wanted.get(task, (1, 2)):
@@ -222,20 +227,12 @@ def as_cohort_metric(metric: Any, first: Predictions) -> CohortMetric | None:
     return _Area(metric) if _is_exact_area(metric) else None
 
 
-def _for_numbers(metric: Any, name: str) -> CohortMetric | None:
-    if name == "R2Score":
-        return R2() if metric.multioutput == "uniform_average" and not metric.adjusted else None
-    if name not in ("MeanSquaredError", "MeanAbsoluteError") or metric.num_outputs != 1:
-        return None
-    return MAE() if name == "MeanAbsoluteError" else _MSE() if metric.squared else RMSE()
-
-
-class _MSE(RMSE):
+class _MSE(own.RMSE):
     def score(self, totals: Tensor) -> Tensor:
         return totals[:, 0] / totals[:, 1]
 
 
-class _Ratio(CountedByClass):
+class _Ratio(own.CountedByClass):
     def __init__(self, stock: Metric) -> None:
         super().__init__()
         self.stock = stock
@@ -247,16 +244,16 @@ class _Ratio(CountedByClass):
         return _ratio_score(self.stock, counts)
 
 
-class _Area(CollectedMetric):
+class _Area(own.CollectedMetric):
     def __init__(self, stock: Metric) -> None:
         super().__init__()
         self.stock = stock
 
     def measure(self, batch: Predictions) -> Tensor:
-        return rank_by_class(batch, every_class=stock_kind(self.stock)[0] == "multiclass")
+        return own.rank_by_class(batch, every_class=stock_kind(self.stock)[0] == "multiclass")
 
     def score(self, samples: Tensor, owners: Tensor, clients: int) -> Tensor:
         if getattr(self.stock, "average", "micro") == "micro":
             samples, owners = samples.mT.reshape(-1, 3, 1), owners.repeat_interleave(samples.shape[2])
         each = curve_areas(samples, owners, clients)[AREAS.index(stock_kind(self.stock)[1])]
-        return _averaged(self.stock, each, sum_by(owners, samples[:, 1], clients))
+        return _averaged(self.stock, each, own.sum_by(owners, samples[:, 1], clients))

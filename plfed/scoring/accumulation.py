@@ -169,16 +169,14 @@ class ScoreTable:
         """
         self.flush()
         entries: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
-        higher: dict[str, bool] = {}
         for own, directions, skipped in ranks.gather((self._entries, self._higher, self.skipped)):
-            higher |= directions
-            self.skipped |= skipped
+            self._higher, self.skipped = self._higher | directions, self.skipped | skipped
             for key, pieces in own.items():
                 entries[key] += pieces
         found: dict[str, Column] = {}
         for (name, reduction), pieces in sorted(entries.items(), key=lambda item: item[0][1] != COMPUTED):
             if name not in found:
-                direction = higher.get(name, higher_is_better(name))
+                direction = self._higher.get(name, higher_is_better(name))
                 found[name] = self._column(name, reduction, np.concatenate(pieces, axis=1), direction)
         for column in found.values() if alone else ():
             column.pooled = float(column.values[0]) if len(column.values) else None

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch.utils.data import Subset
@@ -81,15 +80,21 @@ def prepare_new_clients(
         count, train = check_count("samples", samples), clients.train
         orders = {client: numpy_generator(seed, client, "adapt").permutation(len(train[client])) for client in train}
         clients = replace(clients, train={c: Subset(train[c], order[:count].tolist()) for c, order in orders.items()})
-    if trained.members or member is not None or is_group(module, data):
-        chosen = _member_named(trained, member)
-        if new_labels or _has_other_classes(data, trained.data):
+    relabelled = (data.class_names or None) != (trained.data.class_names or None)
+    if trained.members or member is not None or is_group(module, data):  # Each starts as its member did.
+        known = {key: own.member for name, own in trained.members.items() for key in (name, str(own.member.position))}
+        if not known:
+            raise ValueError("This run has one model for all, which new clients get too. Give that, and no `member`.")
+        if member is not None and str(member) not in known:
+            raise ValueError(f"The run has no member {member!r}. Choose among: {', '.join(trained.members)}.")
+        if new_labels or relabelled:
             raise ValueError("New clients of a run with unlike models need its labels. Use the same classes.")
         algorithm = Algorithm(trained.algorithm.callback, _Replay(trained, frozenset(trained.model.layout.slots)))
-        kind, initial = partial(GroupSimulation, trained=trained, chosen=chosen), trained.initial_values()
+        kind = partial(GroupSimulation, trained=trained, chosen=known.get(str(member)))
+        initial = trained.initial_values()
     else:
         kind, module = partial(Simulation), copy_module(module)
-        algorithm, initial = _take_over(trained, module, data, new_labels)
+        algorithm, initial = _take_over(trained, module, data, new_labels, relabelled)
     new = kind(module, data, clients, algorithm, options, trained.ranks, initial=initial)
     new.go_to(trained.round)
 
@@ -102,7 +107,7 @@ def prepare_new_clients(
 
 
 def _take_over(
-    trained: Simulation, module: ClientModule, data: FederatedDataModule, new_labels: bool | None
+    trained: Simulation, module: ClientModule, data: FederatedDataModule, new_labels: bool | None, relabelled: bool
 ) -> tuple[Algorithm, State]:
     """Build ``module``, and give its algorithm and initial tensors: the run's, but for the head if labels are new."""
     fewer = not new_labels and bool(overrides(module, "build")) and _lacks_classes(data, trained.data)
@@ -113,7 +118,7 @@ def _take_over(
     shapes = [{name: slot.shape for name, slot in layout.slots.items()} for layout in (old, fresh)]
     changed = {name for name in shapes[0].keys() | shapes[1].keys() if shapes[0].get(name) != shapes[1].get(name)}
     if new_labels is None:
-        new_labels = bool(changed) or _has_other_classes(data, trained.data)
+        new_labels = bool(changed) or relabelled
     head = {name for layout in (old, fresh) for name, slot in layout.slots.items() if slot.side != "body"}
     if wrong := sorted(changed - head if new_labels else changed):
         raise ValueError(f"The model differs from the trained one in {wrong[:3]}. Only its head may, for new labels.")
@@ -121,20 +126,6 @@ def _take_over(
     algorithm = Algorithm(_NewHead() if new_labels else trained.algorithm.callback, _Replay(trained, names))
     algorithm.moves_frozen = moves
     return algorithm, fresh.values() | {name: value for name, value in old.values().items() if name in names}
-
-
-def _member_named(trained: Simulation, member: str | int | None) -> Any:
-    """The member of a group as which all new clients start, if one is named. They may have other columns."""
-    known = {key: own.member for name, own in trained.members.items() for key in (name, str(own.member.position))}
-    if not known:
-        raise ValueError("This run has one model for all, which new clients get too. Give that, and no `member`.")
-    if member is not None and str(member) not in known:
-        raise ValueError(f"The run has no member {member!r}. Choose among: {', '.join(trained.members)}.")
-    return known.get(str(member))
-
-
-def _has_other_classes(new: FederatedDataModule, old: FederatedDataModule) -> bool:
-    return (new.class_names or None) != (old.class_names or None)
 
 
 def _lacks_classes(new: FederatedDataModule, old: FederatedDataModule) -> bool:

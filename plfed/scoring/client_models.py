@@ -111,12 +111,15 @@ class ClientModels:
         message, trained = site.in_own_terms(aggregator.message(server)), len(self.simulation.ids)
         mine = visits.share_scoring([client for client in clients if client < trained])
         adapts = site.adapts_unvisited and self.simulation.round and self._rule is None
+        is_default = self._rule is None and type(callback).personalize is ClientCallback.personalize
 
         def work(visit: Visit) -> T:
             site.interruption.check()
             if adapts and not visits.was_visited(visit.members[0]):
                 sent = site.in_own_terms(aggregator.newcomer_message(server))
                 return read(visit.cohort, callback.adapt(visit.cohort, sent, None))
+            if is_default and (kept := visit.cohort.state.get("model")) is not None and not ~kept.part:
+                return read(visit.cohort, kept)  # The default would only copy these whole models.
             own = site.in_own_terms(aggregator.scoring_message(server, visit.members))
             return read(visit.cohort, (self._rule or callback.personalize)(visit.cohort, message | own))
 

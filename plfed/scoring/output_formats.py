@@ -1,6 +1,5 @@
 """Finds out what a model's output means, by watching it and its loss at work on a few training samples."""
 
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -25,9 +24,6 @@ _COMPETING = {"cross_entropy", "nll_loss", "log_softmax", "softmax", "kl_div", "
 _INDEPENDENT = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"}
 _INDEPENDENT |= {"sigmoid", "log_sigmoid", "soft_margin_loss"}
 _DISTANCES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss"}
-
-Step = Callable[[Any], tuple[Any, Any]]
-"""Gives a batch's output and target."""
 
 
 class Probe(NamedTuple):
@@ -65,31 +61,12 @@ def probe_step(runtime: Runtime, step: str) -> Probe | None:
 
     ``None`` means that the step gives no output and target for training samples.
     """
-    known, model, module = runtime.probes, runtime.model, runtime.model.module
-    key = step if overrides(module, step) or step == "predict_step" else "default"
-
-    def forward(batch: Any) -> tuple[Any, Any]:
-        inputs, target = module.split_batch(batch)
-        return module(inputs), target
-
-    def score(batch: Any) -> tuple[Any, Any]:
-        returned = getattr(module, step)(batch, 0)
-        is_complete = isinstance(returned, dict) and {"output", "target"} <= returned.keys()
-        return (returned["output"], returned["target"]) if is_complete else forward(batch)
-
-    def predict(batch: Any) -> tuple[Any, Any]:
-        return module.predict_step(batch, 0), module.split_batch(batch)[1]
-
-    def score_and_predict(batch: Any) -> tuple[Any, Any]:
-        with suppress(AttributeError):  # A step that needs its hooks has computed its loss by then, as a rule.
-            module.test_step(batch, 0)
-        return predict(batch)
-
+    model, known = runtime.model, runtime.probes
+    key = step if overrides(model.module, step) or step == "predict_step" else "default"
     if key not in known:
-        steps = {"default": (score, forward), "predict_step": (score_and_predict, predict)}.get(key, (score, score))
         with model.rehearsal(), preserved_rng(model.device), patch.object(model.context, "on_log", Mock()):
             model.seed(0)
-            known[key] = _Prober(runtime, *steps).probe()
+            known[key] = _Prober(runtime, step).probe()
     return known[key]
 
 
@@ -121,10 +98,8 @@ def check_default_loss(simulation: Simulation) -> None:
 
 
 class _Prober:
-    """``watched`` computes the loss too, where ``plain`` need not."""
-
-    def __init__(self, runtime: Runtime, watched: Step, plain: Step) -> None:
-        self._runtime, self._module, self._watched, self._plain = runtime, runtime.model.module, watched, plain
+    def __init__(self, runtime: Runtime, step: str) -> None:
+        self._runtime, self._module, self._name = runtime, runtime.model.module, step
         self._clients = runtime.loader.data.clients.train
         samples = runtime.loader.samples([max(self._clients.values(), key=len)])
         self._size, self._batch = next(samples.in_order(slice(0, 1), PROBED_SAMPLES))
@@ -134,15 +109,29 @@ class _Prober:
     def probe(self) -> Probe | None:
         try:
             with _Watcher(self._size) as watcher:
-                output, target = self._run(self._watched, self._runtime.layout.initial.clone())
+                output, target = self._run(self._runtime.layout.initial.clone(), with_loss=True)
         except (TypeError, ValueError, LookupError, AttributeError):  # The real step reports any fault.
             return None
         nbytes = watcher.nbytes + sum(tensor.nbytes for tensor in tensors_in(self._batch))
         return Probe(self._format(output, target, watcher.calls), (output, target), nbytes // self._size)
 
-    def _run(self, step: Step, weights: Weights) -> tuple[Any, Any]:
+    def _run(self, weights: Weights, with_loss: bool = False) -> tuple[Any, Any]:
         with self._runtime.model.evaluating(weights) as run:
-            return run(step, tree_map_only(Tensor, torch.clone, self._batch))
+            return run(self._step, tree_map_only(Tensor, torch.clone, self._batch), with_loss)
+
+    def _step(self, batch: Any, with_loss: bool) -> tuple[Any, Any]:
+        """The batch's output and target."""
+        module = self._module
+        if self._name == "predict_step":
+            if with_loss:
+                with suppress(AttributeError):  # A step that needs its hooks has computed its loss by then, as a rule.
+                    module.test_step(batch, 0)
+            return module.predict_step(batch, 0), module.split_batch(batch)[1]
+        returned = getattr(module, self._name)(batch, 0) if with_loss or overrides(module, self._name) else None
+        if isinstance(returned, dict) and {"output", "target"} <= returned.keys():
+            return returned["output"], returned["target"]
+        inputs, target = module.split_batch(batch)
+        return module(inputs), target
 
     def _format(self, output: Any, target: Any, calls: list[_Call]) -> OutputFormat | None:
         if (form := _prediction_among(output, target, calls)) is None:
@@ -153,8 +142,8 @@ class _Prober:
             return replace(form, task="regression")
         if not values.is_floating_point():
             return form
-        draws = [] if self._kind else list(self._bounded_outputs(form, values))
-        probabilities = "probabilities" in self._kind if self._kind else _are_probabilities(draws)
+        draws = [] if self._kind else self._bounded_outputs(form, values)
+        probabilities = "probabilities" in self._kind if self._kind else any(bool((draw > 0).any()) for draw in draws)
         ignored = next((call.ignored for call in calls if call.ignored is not None), IGNORED_LABEL)
         form = replace(form, probabilities=probabilities, ignored=ignored)
         if values.numel() != target.numel():
@@ -186,27 +175,17 @@ class _Prober:
         read = TargetReader(self._runtime.loader.data.collate_fn, self._module.split_batch)
         return TrainingTargets(self._clients.values(), read, target.shape[1:]).indicators == "one_hot"
 
-    def _bounded_outputs(self, form: OutputFormat, values: Tensor) -> Iterator[Tensor]:
-        """The output, and then the outputs under ever wilder heads, for as long as they stay within [0, 1]."""
-        initial, generator = self._runtime.layout.initial, torch_generator("probe")
+    def _bounded_outputs(self, form: OutputFormat, values: Tensor) -> list[Tensor]:
+        """The output, and those under ever wilder heads; or none, if one leaves [0, 1], as logits do in the end."""
+        initial, generator, draws = self._runtime.layout.initial, torch_generator("probe"), [values]
         head = initial.select("head") if initial.select("head").part.size else initial
-        yield values
-        for scale in (3, 30):
-            for sign in (1, -1):
-                if not _is_bounded(values):
-                    return
-                if sign == 1:
-                    noise = scale * torch.randn(head.part.size, generator=generator).to(head.params)
-                yield (values := form.pick(self._run(self._plain, initial.clone().load(head + sign * noise))[0]))
-
-
-def _is_bounded(values: Tensor) -> bool:
-    return not ((values < 0) | (values > 1)).any()
-
-
-def _are_probabilities(draws: list[Tensor]) -> bool:
-    """Logits may lie within [0, 1] by chance, but not whatever the weights are."""
-    return all(map(_is_bounded, draws)) and any(bool((draw > 0).any()) for draw in draws)
+        noises = (scale * torch.randn(head.part.size, generator=generator).to(head.params) for scale in (3, 30))
+        heads = (head + sign * noise for noise in noises for sign in (1, -1))
+        while not ((draws[-1] < 0) | (draws[-1] > 1)).any():
+            if (wilder := next(heads, None)) is None:
+                return draws
+            draws.append(form.pick(self._run(initial.clone().load(wilder))[0]))
+        return []
 
 
 def _prediction_among(output: Any, target: Any, calls: list[_Call]) -> OutputFormat | None:

@@ -21,9 +21,8 @@ from plfed.core.weights import Weights, rows_equal
 from plfed.metrics.outputs import OutputFormat
 from plfed.scoring.accumulation import Column, Scores, ScoreTable, named_metrics
 from plfed.scoring.client_models import ClientModels
-from plfed.scoring.configured_metrics import ConfiguredMetrics, score_members
-from plfed.scoring.epoch_log import reduction_of, score_name
-from plfed.scoring.epochs import Epochs, Step
+from plfed.scoring.epochs import Epochs, Step, read_logged, score_name
+from plfed.scoring.metrics import ConfiguredMetrics, score_members
 from plfed.scoring.output_formats import Probe, probe_step
 from plfed.site.inference import extract_features
 from plfed.site.visits import split_into_cohorts
@@ -93,10 +92,10 @@ def _join_members(members: Sequence["_Pass"]) -> dict[str, Column]:
     if len(members) == 1:
         return members[0].columns
     table, joined = ScoreTable(), {}
-    for name in dict.fromkeys(name for own in members for name in own.pools):
+    for name in dict.fromkeys(name for own in members for name in own.table.pools or ()):
         having = [own for own in members if any(f"{key}_".startswith(f"{name}_") for key in own.columns)]
-        pools = [own.pools.get(name) for own in having]
-        if all(pools) and len({type(metric) for metric, _ in pools}) == 1:
+        pools = [own.table.pools[name] for own in having if own.table.pools and name in own.table.pools]
+        if len(pools) == len(having) and len({type(metric) for metric, _ in pools}) == 1:
             table.add_result(name, None, score_members(pools))
     for name in dict.fromkeys(name for own in members for name in own.columns):
         columns = [own.columns[name] for own in members if name in own.columns]
@@ -122,7 +121,6 @@ class _Pass:
     Attributes:
         cohorts: The clients that this rank has scored.
         columns: Every rank's scores.
-        pools: What it takes to pool them with another member's.
         is_shared: Whether every client's model was the ``shared`` one.
     """
 
@@ -132,10 +130,9 @@ class _Pass:
         self._models, self._simulation, self._runtime = models, models.simulation, models.simulation.runtime
         self._split, self._kind, self._count, self._shared, self._keep = split, kind, count, shared, keep
         self._step, model = "validation_step" if split == "val" else "test_step", self._runtime.model
-        self.pools: dict[str, Any] = {}
-        self._table, self._exits = ScoreTable(pools=self.pools if self._simulation.member else None), ExitStack()
-        self._epochs = Epochs(model, self._step, self._table, alone=count == 1)
-        self._metrics = ConfiguredMetrics(named_metrics(model.module.configure_metrics()), self._table, model.device)
+        self.table, self._exits = ScoreTable(pools={} if self._simulation.member else None), ExitStack()
+        self._epochs = Epochs(model, self._step, kind, self.table, alone=count == 1)
+        self._metrics = ConfiguredMetrics(named_metrics(model.module.configure_metrics()), self.table, model.device)
         self._probe: Probe | None = None
         self._example: tuple[Any, Any] | None = None  # Where the step cannot run on training samples.
         self.cohorts: list[list[int]] = []
@@ -166,7 +163,7 @@ class _Pass:
             model.seed(derive_seed(self._simulation.options.seed, model.rounds.current, self._step))
             as_pool = self._simulation.site.visits.scoring(None, self._kind, self._split, keep=self._keep)
             self._epochs.pool(ranks, self._shared if self.is_shared else None, as_pool)
-        self.columns = self._table.columns(ranks, self._count == 1)
+        self.columns = self.table.columns(ranks, self._count == 1)
         self._runtime.directions |= {name: column.higher for name, column in self.columns.items()}
         if ranks.rank == 0:
             self._report()
@@ -209,7 +206,7 @@ class _Pass:
                 with self._models.module_of(client, self._kind, self._split, self._keep):
                     self._score_client(client, weights, samples, row, step)
         self._metrics.end_cohort()
-        self._table.flush()
+        self.table.flush()
         runtime.model.context.on_log = None  # The next cohort's models may be fine-tuned, which logs as training does.
 
     def _head_step(self, batch: Any, index: int) -> dict[str, Any]:
@@ -235,11 +232,11 @@ class _Pass:
             log.debug("Clients are scored one at a time, as the step fails when stacked: %s", error)
             self._runtime.stacks_scoring = False
             return False
-        by_client = defaultdict(list)
+        by_client, cast = defaultdict(list), self._runtime.loader.cast
         for rows, output, target, logged in batches:
-            clients, pair = [members[row] for row in rows], (self._cast(output), target)
+            clients, pair = [members[row] for row in rows], (tree_map_only(Tensor, cast, output), target)
             for (name, reduction, weight), values in logged:
-                self._table.add(name, clients, values, reduction, weight)
+                self.table.add(name, clients, values, reduction, weight)
             self._metrics.add(clients, *tree_map(lambda leaf: leaf.flatten(0, 1) if leaf.ndim > 1 else leaf, pair))
             for row, client in enumerate(clients if self._metrics.others else ()):
                 by_client[client].append(tree_map(itemgetter(row), pair))
@@ -255,7 +252,7 @@ class _Pass:
             self._models.begin_client(self._models.ids[client], self._step)
             for output, target in self._epochs.run(client, own, partial(self._batches, samples, row), step):
                 self._start_reading((output, target))
-                self._metrics.add([client], output := self._cast(output), target)
+                self._metrics.add([client], output := tree_map_only(Tensor, self._runtime.loader.cast, output), target)
                 self._metrics.update_others(output, target)
             self._metrics.end_client(client)
 
@@ -263,10 +260,6 @@ class _Pass:
         arrange = self._runtime.selector.loop.arrange
         for size, data in samples.in_order(slice(row, row + 1), self._runtime.loader.data.eval_batch_size):
             yield size, data if samples.holds_features else arrange(data)
-
-    def _cast(self, output: Any) -> Any:
-        cast = self._runtime.loader.cast
-        return cast(output) if isinstance(output, Tensor) else tree_map_only(Tensor, cast, output)
 
     def _report(self) -> None:
         """Say, once a run, what has been left out."""
@@ -276,11 +269,11 @@ class _Pass:
             and f"Some {self._split} scores are undefined, as when a client lacks a class: {_listed(undefined)} of "
             f"{self._count} clients. They are left out of the mean and the worst tenth, and counted in "
             "`<score>_undefined`.",
-            "skipped": self._table.skipped
-            and f"The result of {_listed(sorted(self._table.skipped))} is not a number, as with a curve, so it is not "
+            "skipped": self.table.skipped
+            and f"The result of {_listed(sorted(self.table.skipped))} is not a number, as with a curve, so it is not "
             "reported. Compute it from `trainer.predict`, or in an epoch-end hook.",
-            "averaged": self._table.averaged
-            and f"{_listed(sorted(self._table.averaged))} is logged as a value for each batch, so it is averaged over "
+            "averaged": self.table.averaged
+            and f"{_listed(sorted(self.table.averaged))} is logged as a value for each batch, so it is averaged over "
             "batches, as in Lightning. Log the metric object itself to have it computed once over all samples.",
             "unreadable": self._metrics.unreadable
             and f"There is no {_listed(self._metrics.unreadable)}, since the output and the target are not scores for "
@@ -314,9 +307,8 @@ def _stacked_steps(
     def note(name: str, value: Any, reduce_fx: Any = "mean", batch_size: int | None = None) -> None:
         if isinstance(value, Metric):
             raise RuntimeError("it logs a metric object")
-        number = value if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float64)
-        weight = size if batch_size is None else batch_size
-        logged.append(((score_name(name), reduction_of(reduce_fx), weight), number.reshape(())))
+        reduction, number = read_logged(name, value, reduce_fx)
+        logged.append(((score_name(name), reduction, size if batch_size is None else batch_size), number[0]))
 
     def run_client(tensors: dict[str, Tensor], data: Any, index: int) -> Any:
         logged.clear()

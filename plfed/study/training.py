@@ -34,9 +34,9 @@ from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
 from plfed.data import FederatedDataModule
 from plfed.data.samples.contents import fingerprint
-from plfed.metrics.base import CohortMetric
 from plfed.metrics.directions import unknown_direction
 from plfed.metrics.outputs import IGNORED_LABEL, OutputFormat
+from plfed.metrics.own import CohortMetric
 from plfed.runs.checkpoint import list_checkpoints
 from plfed.runs.folder import RunFolder
 from plfed.scoring.accumulation import named_metrics

@@ -19,7 +19,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from plfed.algorithms import FedAvg, Local
+from plfed.algorithms import Ditto, FedAvg, Local
 from plfed.export import export_models, load_export
 from plfed.privacy import SamplePrivacy
 from plfed.training.module.snapshot import Snapshot
@@ -185,6 +185,14 @@ def test_nor_from_a_count_that_training_and_validation_both_change(first, counts
     assert [row["val/personal/count_mean"] for row in history] == counts
     assert all(math.isnan(row.get("val/personal/count", math.nan)) for row in history[first:])
     assert [row["val/personal/samples"] for row in history] == [2 + 3] * 3  # Training empties the pool's list too.
+
+
+@pytest.mark.filterwarnings("ignore:count has no pooled score")
+def test_the_global_model_is_scored_with_what_training_has_counted_since():
+    history = fit(CountsInBoth(), federation((10, 15), val_fraction=0.2), Ditto(), 3).history
+    personal, shared = ([row[f"val/{kind}/count_mean"] for row in history] for kind in ("personal", "global"))
+    assert shared == personal and personal[2] - personal[1] == personal[0] + 100
+    assert all(math.isnan(row.get("val/global/count", math.nan)) for row in history)
 
 
 def test_a_hook_that_fails_without_that_leaves_the_clients_scores():
