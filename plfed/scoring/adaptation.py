@@ -90,7 +90,7 @@ def prepare_new_clients(
         if new_labels or relabelled:
             raise ValueError("New clients of a run with unlike models need its labels. Use the same classes.")
         algorithm = Algorithm(trained.algorithm.callback, _Replay(trained, frozenset(trained.model.layout.slots)))
-        kind = partial(GroupSimulation, trained=trained, chosen=known.get(str(member)))
+        kind: partial[Simulation] = partial(GroupSimulation, trained=trained, chosen=known.get(str(member)))
         initial = trained.initial_values()
     else:
         kind, module = partial(Simulation), copy_module(module)
