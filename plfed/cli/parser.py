@@ -21,6 +21,7 @@ from plfed import algorithms, callbacks, data, models
 from plfed.cli.configs import CONFIG_OPTIONS, find_config, keep_as_text, read_config
 from plfed.core.messages import DivergenceError
 from plfed.export.trust import ASK
+from plfed.utils.internals import ParserNotice
 
 CLASS_GROUPS = ("model", "data", "algorithm", "optimizer", "lr_scheduler")
 _CHOOSING = {*CONFIG_OPTIONS, *(f"--{group}{end}" for group in CLASS_GROUPS for end in ("", ".class_path"))}
@@ -51,7 +52,7 @@ _REWORDINGS = (
 _PACKAGES = {"model": models, "data": data, "algorithm": algorithms, "trainer": callbacks}
 _PACKAGES |= {"optimizer": optim, "lr_scheduler": optim.lr_scheduler}
 # Hides jsonargparse's notices about its next major release, which a user can do nothing about.
-quietly = partial(warnings.catch_warnings, action="ignore", category=DeprecationWarning)
+quietly = partial(warnings.catch_warnings, action="ignore", category=ParserNotice)
 
 
 class UsageError(ValueError):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from jsonargparse._common import parsing_settings
+from jsonargparse._deprecated import JsonargparseDeprecationWarning as ParserNotice
 from lightning.pytorch import LightningModule
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities import dim_zero_cat
 
-__all__ = ["BatchNorm", "Convolution", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
+__all__ = ["BatchNorm", "Convolution", "ParserNotice", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
 
 
 BOOKKEEPING = frozenset(vars(LightningModule())) - frozenset(vars(nn.Module())) | {

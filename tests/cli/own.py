@@ -1,6 +1,7 @@
 """What a user might write, to be named by ``class_path``."""
 
 import os
+import warnings
 
 import torch
 from torch import nn
@@ -17,6 +18,12 @@ class OwnNet(ClientModule):
         if width < 1:
             raise ValueError("The width must be positive.")
         self.body, self.head = nn.Sequential(nn.Linear(3, width), nn.Tanh()), nn.Linear(width, classes)
+
+
+class AgeingNet(OwnNet):
+    def __init__(self):
+        super().__init__()
+        warnings.warn("AgeingNet is going away.", DeprecationWarning, stacklevel=2)
 
 
 class OwnData(FederatedDataModule):

@@ -108,6 +108,11 @@ def test_reduce_on_plateau_by_its_short_name():
     assert losses[3] == pytest.approx(losses[2], abs=1e-7)
 
 
+def test_a_deprecation_in_the_users_own_code_is_shown():
+    with pytest.warns(DeprecationWarning, match="AgeingNet is going away"):
+        run("partition --model tests.cli.own.AgeingNet --data tests.cli.own.OwnData")
+
+
 def test_partition_trains_nothing(capsys):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
