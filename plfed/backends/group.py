@@ -3,26 +3,21 @@
 from collections import defaultdict
 from copy import copy
 from dataclasses import dataclass, replace
-from pathlib import Path
 from types import MethodType
 from typing import Any
-
-from torch import Tensor
 
 from plfed.backends.ranks import RanksBackend
 from plfed.backends.simulation import Simulation
 from plfed.client import ClientModule
-from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
 from plfed.core.messages import Reply, Request
-from plfed.core.options import Options
 from plfed.core.weights import take_rows
 from plfed.data import Clients, FederatedDataModule
 from plfed.data.clients import only, outside_sites
 from plfed.data.sources.table_encoder import inputs_of
 from plfed.models.group import ModelGroup, PairedModel, PooledModel
 from plfed.server.server import Sampler, Server
-from plfed.site.preparation import build_model
+from plfed.site.preparation import Setup, build_model
 from plfed.site.site import Site
 from plfed.site.store import fields
 from plfed.utils.frozen_base import copy_module
@@ -88,15 +83,6 @@ def as_group(model: ClientModule) -> ModelGroup:
     return model if isinstance(model, ModelGroup) else ModelGroup([model])
 
 
-def seen_by(member: Member, data: FederatedDataModule, clients: Clients, classes: int | None) -> FederatedDataModule:
-    """The data with the member's clients first, so that its ``info`` has their inputs and everyone's targets."""
-    view = copy(data)
-    view.clients = only(clients, list(dict.fromkeys([*member.ids, *clients.train])))
-    view.num_classes = classes or data.num_classes
-    vars(view).pop("info", None)
-    return view
-
-
 def check_alike(algorithm: Algorithm, members: list[tuple[str, Member, Site]]) -> None:
     """Refuse members that differ in what the algorithm's ``alike`` lists."""
     (first, *_), advice = members[0], "Give the ModelGroup `features`, or choose FD or Local."
@@ -117,9 +103,8 @@ def _facts(what: str, member: Member, site: Site) -> dict[str, Any]:
         return {f"the number of {what}": getattr(site.answer("task"), what)}
     layout = site.model.layout
     part = layout.whole.resolve({"shared": "body", "base": "all"}.get(what, what))
-    slots = [slot for slot in part.slots.values() if slot.name in part.names]
     facts: dict[str, Any] = {}
-    for slot in slots:
+    for slot in (slot for slot in part.slots.values() if slot.name in part.names):
         shape = "of any rank" if what == "base" and ".lora_" in slot.name else list(slot.shape)
         frozen = f" of sum {layout.constants[slot.name].sum():.6g}" if slot.name in layout.constants else ""
         facts[f"`{slot.name}`"] = f"a {slot.kind} {shape}{frozen}"
@@ -130,83 +115,41 @@ def _facts(what: str, member: Member, site: Site) -> dict[str, Any]:
     return facts
 
 
-class GroupBackend:
+class GroupBackend(RanksBackend):
     """Every site knows all clients by the same indices, and holds no samples of another member's."""
 
-    def __init__(self, sites: list[Site]) -> None:
-        self._sites, self._backends, self._requests = sites, list(map(RanksBackend, sites)), list[Request]()
-        self.ids, self.sizes = sites[0].ids, list(map(sum, zip(*(site.sizes for site in sites), strict=True)))
-        self.specs, self.submit = [backend.specs[0] for backend in self._backends], self._requests.append
-
     def ask(self, question: str, *arguments: Any) -> Any:
-        answers = (backend.ask(question, *arguments) for backend in self._backends)
+        answers = (site.answer(question, *arguments) for site in self._sites)
         if question in ("lr", "momentum", "fit_pooled"):
             raise ValueError(f"Clients with unlike models have no one `server.{question}`.")
         return sum(answers) if question == "batches" else next(answers)
 
-    def start(self, shared: list[str] | None) -> None:
-        for site in self._sites:
-            site.start(shared)
-
-    def begin(self, round: int, history: list[dict[str, Any]]) -> None:
-        for site in self._sites:
-            site.begin(round, history)
-
-    def collect(self) -> list[Reply]:
-        requests, self._requests[:], replies = list(self._requests), [], []
-        for request in requests:
-            for site, backend in zip(self._sites, self._backends, strict=True):
-                if rows := [row for row, client in enumerate(request.clients) if site.sizes[client]]:
-                    message, personal = map(site.in_own_terms, (request.message, take_rows(request.personal, rows)))
-                    clients = [request.clients[row] for row in rows]
-                    backend.submit(replace(request, clients=clients, message=message, personal=personal))
-                    site.interruption.deferred = request.exchange > 0
-                    with site.model.attached():
-                        replies += backend.collect()
-        return replies
-
-    def commit(self, clients: list[int]) -> None:
-        for site in self._sites:
-            site.commit([client for client in clients if site.sizes[client]])
-
-    def abort(self) -> None:
-        for site in self._sites:
-            site.abort()
+    def _replies(self, site: Site, request: Request) -> list[Reply]:
+        if not (rows := [row for row, client in enumerate(request.clients) if site.sizes[client]]):
+            return []
+        message, personal = map(site.in_own_terms, (request.message, take_rows(request.personal, rows)))
+        own = replace(request, clients=[request.clients[row] for row in rows], message=message, personal=personal)
+        site.interruption.deferred = request.exchange > 0
+        with site.model.attached():
+            return super()._replies(site, own)
 
 
 class MemberSimulation(Simulation):
     """One member's site and clients, with the server of its group."""
 
-    _clients: Clients
-
     def __init__(self, group: Simulation, member: Member, site: Site) -> None:
-        vars(self).update(vars(group), members={}, member=member, group=group.module, _clients=group.clients)
+        vars(self).update(vars(group), members={}, member=member, group=group.module)
         self.site, self.model, self.runtime, self.sizes = site, site.model, site.runtime, site.sizes
         self.module, self.data = site.model.module, site.runtime.loader.data
-
-    @property
-    def clients(self) -> Clients:  # type: ignore[override]
-        return only(self._clients, self.member.ids)
+        self.clients = only(group.clients, member.ids)
 
 
 class GroupSimulation(Simulation):
     """Its own ``site`` and ``model`` are the first member's. New clients must fit the ``trained`` simulation."""
 
-    def __init__(
-        self,
-        module: ClientModule,
-        data: FederatedDataModule,
-        clients: Clients,
-        algorithm: Algorithm,
-        options: Options,
-        ranks: Ranks,
-        folder: Path | None = None,
-        initial: dict[str, Tensor] | None = None,
-        trained: Simulation | None = None,
-        chosen: Member | None = None,
-    ) -> None:
-        self.data, self.clients, self.algorithm, self.options, self.ranks = data, clients, algorithm, options, ranks
-        self.module = module
+    def __init__(self, setup: Setup, trained: Simulation | None = None, chosen: Member | None = None) -> None:
+        self.module, self.data, self.clients, self.algorithm, self.options, self.ranks, *_ = setup
+        module, data, clients, algorithm, options, ranks, folder, initial = setup
         self._refuse(named := (trained or self).algorithm)
         kinds = [need for need in named.callback.needs if isinstance(need, type)] or [PairedModel]
         paired = kinds[0] if "shared" in (named.alike or ()) else None
@@ -215,20 +158,23 @@ class GroupSimulation(Simulation):
         info = vars(before[0][2].runtime.loader.data).get("info") if before else None
         for name, member in sort_clients(as_group(module), data, list(clients.train), chosen).items():
             own = module_of(module, member.position, member.rank, paired)
-            view = seen_by(member, data, clients, info and info.num_classes)
+            view = copy(data)  # With the member's clients first, its `info` has their inputs and everyone's targets.
+            view.clients = only(clients, list(dict.fromkeys([*member.ids, *clients.train])))
+            view.num_classes = (info and info.num_classes) or data.num_classes
+            vars(view).pop("info", None)
             with ranks.without_timeout():
                 ranks.on_first(own.prepare_data)
                 ranks.on_each(lambda: build_model(own, view, options.seed))  # noqa: B023
             info, view.clients = info or vars(view).get("info"), only(clients, member.ids)
             held = Clients(dict.fromkeys(clients.train, ()) | dict(view.clients.train))
-            site = Site(own, view, held, algorithm, options, ranks, rate, folder, fields(initial or {}, f"{name}/"))
-            sites.append((name, member, site))
+            start = fields(initial or {}, f"{name}/")
+            sites.append((name, member, Site(Setup(own, view, held, algorithm, options, ranks, folder, start), rate)))
         check_alike(named, before[:1] + sites)
         self.site = first = sites[0][2]
         for _, _, site in sites:
-            site.visits.store, site.interruption = first.visits.store, first.interruption
-            site.visits.interruption = first.interruption
-        self.server = Server(algorithm, GroupBackend([site for _, _, site in sites]), options)
+            site.visits.store = first.visits.store
+            site.interruption = site.visits.interruption = first.interruption
+        self.server = Server(algorithm, GroupBackend(*(site for _, _, site in sites)), options)
         self.model, self.runtime, self.channels = first.model, first.runtime, self.server.channels
         self.ids, self.sizes = self.server.ids, self.server.sizes
         self.members = {name: MemberSimulation(self, member, site) for name, member, site in sites}

@@ -3,21 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypedDict
 
 from torch import Tensor
 
 from plfed.backends.ranks import RanksBackend
 from plfed.backends.remote import Relay
-from plfed.client import ClientModule, Fallback
-from plfed.cluster.ranks import Ranks
-from plfed.core.algorithm import Algorithm
-from plfed.core.options import Options
+from plfed.client import Fallback
 from plfed.core.packing import pack, unpack
 from plfed.core.weights import Weights
-from plfed.data import Clients, FederatedDataModule
 from plfed.server.server import Sampler, Server
+from plfed.site.preparation import Setup
 from plfed.site.site import Site
 from plfed.site.store import ClientStore, Record
 
@@ -41,21 +37,10 @@ class Simulation:
     members: Mapping[str, "Simulation"] = {}
     member: Any = None
 
-    def __init__(
-        self,
-        module: ClientModule,
-        data: FederatedDataModule,
-        clients: Clients,
-        algorithm: Algorithm,
-        options: Options,
-        ranks: Ranks,
-        folder: Path | None = None,
-        initial: dict[str, Tensor] | None = None,
-    ) -> None:
-        self.data, self.clients, self.algorithm, self.options, self.ranks = data, clients, algorithm, options, ranks
-        self.module, seat = module, options.seat or {}
-        rate = seat.get("rate") or Sampler(options, len(clients.train)).rate
-        self.site = Site(module, data, clients, algorithm, options, ranks, rate, folder, initial)
+    def __init__(self, setup: Setup) -> None:
+        self.module, self.data, self.clients, self.algorithm, self.options, self.ranks, *_ = setup
+        algorithm, options, seat = setup.algorithm, setup.options, setup.options.seat or {}
+        self.site = Site(setup, seat.get("rate") or Sampler(options, len(self.clients.train)).rate)
         self.model, self.runtime = self.site.model, self.site.runtime
         self.ids, self.sizes = self.site.ids, self.site.sizes
         if "shared" in seat:

@@ -103,7 +103,7 @@ class Backend(Protocol):
     specs: list[Spec]
 
     def ask(self, question: str, *arguments: Any) -> Any:
-        """The answer of a site's ``Services`` to what only a module or data can tell."""
+        """A site's answer to what only a module or data can tell."""
 
     def start(self, shared: list[str] | None) -> None:
         """Tell the sites which tensors the global model has, if there is one."""

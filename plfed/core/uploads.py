@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plfed.core.messages import Reply, Request
-from plfed.core.weights import Part, State, Weights, count_bytes, flatten_state, map_state, parts_of, unflatten_state
+from plfed.core.weights import State, Weights, count_bytes, flatten_state, map_state, parts_of, unflatten_state
 
 
 @dataclass
@@ -80,33 +80,24 @@ def _like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if dtype.is_floating_point else tensor.round().to(dtype)
 
 
-class Collector:
-    """Adds uploads to a site's ``reply``. Its memory grows with the clients only for those that are ``stacked``."""
-
-    def __init__(self, request: Request, sizes: Sequence[int], reply: Reply) -> None:
-        self._request, self._reply = request, reply
-        self._row = {client: row for row, client in enumerate(request.clients)}
-        self._weights = _weights_of(request, request.clients, sizes)
-
-    def add(self, clients: Sequence[int], upload: State) -> None:
-        request, totals, rows = self._request, self._reply.totals, [self._row[client] for client in clients]
-        self._reply.parts = {k: None if part is None else sorted(part.names) for k, part in parts_of(upload).items()}
-        for key, value in upload.items():
-            for name, tensor in flatten_state({key: value}).items():
-                self._reply.dtypes[name] = str(tensor.dtype).removeprefix("torch.")
-                if key in request.stacked:
-                    exact = tensor if tensor.is_floating_point() else tensor.cpu().double()
-                    if name not in totals:
-                        totals[name] = exact.new_zeros(len(self._row), *tensor.shape[1:])
-                    totals[name][rows] = exact
-                else:
-                    total = _weighted_sum(
-                        tensor, torch.ones(len(rows)) if key in request.summed else self._weights[rows]
-                    )
-                    totals[name] = totals[name].add_(total) if name in totals else total
+def add_upload(reply: Reply, request: Request, upload: State, rows: list[int], weights: Tensor) -> None:
+    """Add what ``rows`` of the request's clients sent to ``reply``, which grows with them only if it is ``stacked``."""
+    totals = reply.totals
+    reply.parts = {key: None if part is None else sorted(part.names) for key, part in parts_of(upload).items()}
+    for key, value in upload.items():
+        for name, tensor in flatten_state({key: value}).items():
+            reply.dtypes[name] = str(tensor.dtype).removeprefix("torch.")
+            if key in request.stacked:
+                exact = tensor if tensor.is_floating_point() else tensor.cpu().double()
+                if name not in totals:
+                    totals[name] = exact.new_zeros(len(request.clients), *tensor.shape[1:])
+                totals[name][rows] = exact
+            else:
+                total = _weighted_sum(tensor, torch.ones(len(rows)) if key in request.summed else weights[rows])
+                totals[name] = totals[name].add_(total) if name in totals else total
 
 
-def _weights_of(request: Request, clients: Sequence[int], sizes: Sequence[int]) -> Tensor:
+def weights_of(request: Request, clients: Sequence[int], sizes: Sequence[int]) -> Tensor:
     by_samples = request.weighting == "samples"
     return torch.tensor([sizes[client] if by_samples else 1 for client in clients], dtype=torch.float64)
 
@@ -117,10 +108,8 @@ def join_replies(request: Request, replies: Sequence[Reply], sizes: Sequence[int
     position = {client: row for row, client in enumerate(client for reply in replies for client in reply.clients)}
     answered = position.keys() - {client for reply in replies for client in reply.diverged}
     clients, first = [client for client in request.clients if client in answered], next(iter(replies), Reply([]))
-    rows, weights = [position[client] for client in clients], _weights_of(request, clients, sizes)
-    parts: dict[str, Part | None] = {
-        k: None if names is None else like.part.of(names) for k, names in first.parts.items()
-    }
+    rows, weights = [position[client] for client in clients], weights_of(request, clients, sizes)
+    parts = {key: None if names is None else like.part.of(names) for key, names in first.parts.items()}
     totals = {}
     for key, value in unflatten_state(first.totals, parts).items():
         for name in flatten_state({key: value}):

@@ -243,7 +243,7 @@ class Saver:
         if self._held is not None:
             self._unsaved |= self._held.changed
         self._held, simulation, snapshot = None, self._simulation, self._snapshot(progress, callbacks)
-        mine, budget = snapshot.mine, simulation.site.visits.state_memory
+        mine, budget = snapshot.mine, simulation.site.visits.store.budget
         size = len(mine) * record_bytes(snapshot.read(mine[0]) or {}) if mine else 0
         if max(simulation.ranks.gather(size)) > min(budget, HELD_BYTES):
             return self.save(progress, callbacks)

@@ -21,7 +21,8 @@ from torch import Tensor
 
 from plfed.core.packing import pack, unpack
 from plfed.data import FederatedDataModule
-from plfed.site.store import OPTIMIZERS, STEPS, fields
+from plfed.site.store import fields
+from plfed.site.visits import OPTIMIZERS, STEPS
 from plfed.utils.configured import arguments_of, defaults_of, describe
 
 REVISION = 2  # 0 is release 0.1.0, and 1 is release 0.2.0.

@@ -29,7 +29,7 @@ from plfed.runs.migration import Migration, migrate_server
 from plfed.scoring.client_models import ClientModels
 from plfed.scoring.output_formats import check_default_loss
 from plfed.scoring.scoring import Scores, score
-from plfed.site.preparation import adopt_state, build_model, prepare_data
+from plfed.site.preparation import Setup, adopt_state, build_model, prepare_data
 from plfed.utils.configured import describe
 from plfed.utils.devices import determinism
 
@@ -194,7 +194,7 @@ def require_split(simulation: Simulation, split: str) -> None:
 
 
 def _simulate(model: ClientModule, data: FederatedDataModule, *others: Any) -> Simulation:
-    return (GroupSimulation if is_group(model, data) else Simulation)(model, data, data.clients, *others)
+    return (GroupSimulation if is_group(model, data) else Simulation)(Setup(model, data, data.clients, *others))
 
 
 def prepare(model: ClientModule | None, data: FederatedDataModule, seed: int, ranks: Ranks) -> None:

@@ -17,7 +17,7 @@ from plfed.data import FederatedDataModule
 from plfed.scoring.client_models import ClientModels
 from plfed.server.server import Server
 from plfed.site.cohort import Cohort
-from plfed.site.preparation import adopt_state, build_model, prepare_data
+from plfed.site.preparation import Setup, adopt_state, build_model, prepare_data
 from plfed.training.module.layout import Layout
 from plfed.utils.checks import check_count
 from plfed.utils.frozen_base import check_same_base, copy_module
@@ -95,7 +95,7 @@ def prepare_new_clients(
     else:
         kind, module = partial(Simulation), copy_module(module)
         algorithm, initial = _take_over(trained, module, data, new_labels, relabelled)
-    new = kind(module, data, clients, algorithm, options, trained.ranks, initial=initial)
+    new = kind(Setup(module, data, clients, algorithm, options, trained.ranks, initial=initial))
     new.go_to(trained.round)
 
     def rule(cohort: Cohort, message: State) -> Weights:

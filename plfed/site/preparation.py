@@ -1,9 +1,10 @@
 """Checks the user's objects, and gets the data and the model ready under the run's seed."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from plfed.cluster.ranks import Ranks
 from plfed.core.algorithm import Algorithm
 from plfed.core.batches import Work
 from plfed.core.options import Options, Precision
-from plfed.data import FederatedDataModule
+from plfed.data import Clients, FederatedDataModule
 from plfed.data.clients import split_batch
 from plfed.metrics.outputs import tensors_in
 from plfed.site.inference import task_of
@@ -26,6 +27,19 @@ from plfed.training.sharing import Sharing
 from plfed.utils.frozen_base import check_same_base, copy_module
 from plfed.utils.internals import weights_by_last_use
 from plfed.utils.seeding import derive_seed, preserved_rng, seed_globals
+
+
+class Setup(NamedTuple):
+    """What a run, or a site of it, is made of. It starts from the ``initial`` tensors, and spills into ``folder``."""
+
+    module: ClientModule
+    data: FederatedDataModule
+    clients: Clients
+    algorithm: Algorithm
+    options: Options
+    ranks: Ranks
+    folder: Path | None = None
+    initial: dict[str, Tensor] | None = None
 
 
 def check_arguments(data: Any, algorithm: Any) -> None:
@@ -100,16 +114,9 @@ def _prediction_weights(module: ClientModule, data: FederatedDataModule) -> list
     return [own for own, use in trained.items() if set(found[:1]) <= weights_by_last_use([use]).keys()] + found
 
 
-def bind_model(
-    module: ClientModule,
-    data: FederatedDataModule,
-    options: Options,
-    ranks: Ranks,
-    participation: float,
-    movable: Collection[str],
-    initial: dict[str, Tensor] | None,
-) -> BoundModule:
+def bind_model(setup: Setup, participation: float) -> BoundModule:
     """The module for a run, which starts from ``initial`` if that fits, or else from the first rank's weights."""
+    module, data, _, algorithm, options, ranks, _, initial = setup
     clip_norm, privacy = options.clip_norm, options.privacy
     if clip_norm is None and not (privacy and privacy.covers_new_clients):  # DP-SGD has its own.
         clip_norm = getattr(module, "_default_clip", None)
@@ -118,8 +125,10 @@ def bind_model(
     )
     if privacy and privacy.hides_clients:
         trainer.steps_an_epoch = 1  # A public number, in place of the average client's.
+    if options.seat and "steps" in options.seat:
+        trainer.steps_an_epoch = options.seat["steps"]
     shard = options.shard == "base" and ranks.replicas is not None
-    model = BoundModule(trainer, ranks.device, options.precision, movable, options.callbacks, shard)
+    model = BoundModule(trainer, ranks.device, options.precision, algorithm.moves_frozen, options.callbacks, shard)
     layout, replicas, ranks = model.layout, ranks.replicas, ranks.world
     model.sharing = replicas and Sharing(layout, model.context, replicas)
     for base in ranks.gather(layout.base_description) if ranks.size > 1 else ():  # Each rank loads its own.
@@ -133,13 +142,14 @@ def bind_model(
 
 def check_fit(algorithm: Algorithm, runtime: Runtime) -> None:
     """Refuse a model that lacks what the algorithm needs, and work by client that leaves out one who trains."""
-    if needs := algorithm.callback.needs:
-        check_needs(type(algorithm).__name__, needs, runtime)
+    name = type(algorithm).__name__
+    for need in algorithm.callback.needs:
+        _check_need(name, need, runtime)
     if algorithm._refuses_idle_settings:
         algorithm._check_effect(runtime.layout.initial)
         if algorithm.callback.plain_steps and not runtime.optimizers.is_plain:
             raise ValueError(
-                f"{type(algorithm).__name__} is defined by plain gradient steps, and the model's "
+                f"{name} is defined by plain gradient steps, and the model's "
                 f"{type(runtime.optimizers.template).__name__} does more. Use SGD without momentum or weight "
                 "decay, at a rate that suits plain SGD, such as `torch.optim.SGD(self.parameters(), lr=0.05)`."
             )
@@ -149,27 +159,24 @@ def check_fit(algorithm: Algorithm, runtime: Runtime) -> None:
                 work.for_client(client, 0)
 
 
-def check_needs(name: str, needs: Iterable[str | type], runtime: Runtime) -> None:
-    """Refuse a model or data that the algorithm ``name`` cannot work with."""
-    model = type(runtime.model.module).__name__
-    for need in needs:
-        if isinstance(need, type):
-            if not isinstance(runtime.model.module, need):
-                raise TypeError(
-                    f"{name} needs a {need.__name__}, and got a {model}. Wrap it, as in "
-                    f"`{need.__name__}({model}(...))` or `--model {need.__name__} --model.body {model}`."
-                )
-        elif need not in ("classes", "features", "one head"):
-            raise ValueError(f"{name} needs {need!r}. Choose among: classes, features, one head.")
-        if need == "classes" and not task_of(runtime).classes:
-            raise ValueError(
-                f"{name} needs classes: one class index a sample, and a head that ends in a logit for each class, "
-                "before any softmax. For regression or other targets choose another algorithm, such as FedPer or Ditto."
-            )
-        if need == "features" and not task_of(runtime).features:
-            raise ValueError(
-                f"{name} works on what enters the head, which in {model} is not one tensor with a row a sample. Move "
-                "the split to the last linear layer."
-            )
-        if need == "one head" and len(head_layers(runtime.model.module)) > 1:
-            raise ValueError(f"{name} runs the head by itself, and that of {model} is several modules. Name one.")
+def _check_need(name: str, need: str | type, runtime: Runtime) -> None:
+    model = type(module := runtime.model.module).__name__
+    if isinstance(need, type) and not isinstance(module, need):
+        raise TypeError(
+            f"{name} needs a {need.__name__}, and got a {model}. Wrap it, as in "
+            f"`{need.__name__}({model}(...))` or `--model {need.__name__} --model.body {model}`."
+        )
+    if not isinstance(need, type) and need not in ("classes", "features", "one head"):
+        raise ValueError(f"{name} needs {need!r}. Choose among: classes, features, one head.")
+    if need == "classes" and not task_of(runtime).classes:
+        raise ValueError(
+            f"{name} needs classes: one class index a sample, and a head that ends in a logit for each class, "
+            "before any softmax. For regression or other targets choose another algorithm, such as FedPer or Ditto."
+        )
+    if need == "features" and not task_of(runtime).features:
+        raise ValueError(
+            f"{name} works on what enters the head, which in {model} is not one tensor with a row a sample. Move "
+            "the split to the last linear layer."
+        )
+    if need == "one head" and len(head_layers(module)) > 1:
+        raise ValueError(f"{name} runs the head by itself, and that of {model} is several modules. Name one.")

@@ -1,29 +1,33 @@
 """A site: some clients' data and records, their module, and the work that the server asks of them."""
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from plfed.client import ClientModule, Fallback
-from plfed.cluster.interruption import Interruption
-from plfed.cluster.ranks import Ranks
-from plfed.core.algorithm import Aggregator, Algorithm
+from plfed.client import Fallback
+from plfed.core.algorithm import Aggregator
+from plfed.core.batches import Work
 from plfed.core.channels import SiteChannel, Transfer
-from plfed.core.messages import Reply, Request
-from plfed.core.options import Options
-from plfed.core.uploads import Collector, count_upload
+from plfed.core.messages import Reply, Request, Task
+from plfed.core.uploads import add_upload, count_upload, weights_of
 from plfed.core.weights import State, Weights, finite_rows, flatten_state, take_rows
-from plfed.data import Clients, FederatedDataModule
+from plfed.data.splits import join
 from plfed.site.corruption import Attackers
-from plfed.site.preparation import bind_model, check_fit
-from plfed.site.services import Services
+from plfed.site.inference import task_of
+from plfed.site.preparation import Setup, bind_model, check_fit
+from plfed.site.store import ClientStore, Record
 from plfed.site.visits import Visit, Visits
+from plfed.training.module.heads import run_head
 from plfed.training.runtime import Runtime
+from plfed.utils.devices import HOST, total_memory
+from plfed.utils.seeding import preserved_rng, seed_globals
+
+LEAST_STATE_BYTES = 64 * 2**20
 
 
 class Site:
@@ -35,34 +39,23 @@ class Site:
         adapts_unvisited: Whether a client that has had no visit gets its model as a new client does.
     """
 
-    def __init__(
-        self,
-        module: ClientModule,
-        data: FederatedDataModule,
-        clients: Clients,
-        algorithm: Algorithm,
-        options: Options,
-        ranks: Ranks,
-        participation: float = 1.0,
-        folder: Path | None = None,
-        initial: dict[str, Tensor] | None = None,
-    ) -> None:
-        self.callback, self.options, self.ranks = algorithm.callback, options, ranks
-        self.interruption, seat = Interruption(ranks), options.seat or {}
-        self.model = bind_model(module, data, options, ranks, participation, algorithm.moves_frozen, initial)
-        if "steps" in seat:
-            self.model.trainer.steps_an_epoch = seat["steps"]
-        self.algorithm, layout = type(algorithm).__name__, self.model.layout
+    def __init__(self, setup: Setup, participation: float) -> None:
+        _, data, clients, algorithm, options, ranks, folder, _ = setup
+        self.algorithm, self.callback = type(algorithm).__name__, algorithm.callback
+        self.model, self.options, self.ranks = bind_model(setup, participation), options, ranks
+        layout, budget = self.model.layout, options.state_memory
         self.attackers = options.corruption and Attackers(options.corruption, data, options.seed, layout.initial)
         with self.model.attached():
             self.runtime = Runtime(self.model, data, max(clients.train.values(), key=len), options, algorithm)
             check_fit(algorithm, self.runtime)
             template = self.callback.initial_state(layout.initial.clone())
-        self.visits = Visits(
-            clients.train, template, self.runtime, ranks, self.interruption, options, self.attackers, folder
-        )
-        self.ids, self.sizes = self.visits.ids, self.visits.sizes
-        self._services, self._round = Services(self.visits), ExitStack()
+        if budget is None:
+            budget = total_memory(HOST) // (4 * getattr(ranks.fabric.strategy, "num_processes", 1))
+            if base := sum(tensor.nbytes for tensor in layout.base.values()):
+                budget = min(budget, max(base // 4, LEAST_STATE_BYTES))  # Beside its passes, the disk costs nothing.
+        self.visits = Visits(clients.train, template, self.runtime, options, ClientStore(ranks, budget, folder))
+        self.ids, self.sizes, self.interruption = self.visits.ids, self.visits.sizes, self.visits.interruption
+        self.visits.attackers, self._round = self.attackers, ExitStack()
         is_personal = bool(template) or type(algorithm.aggregator).scoring_message is not Aggregator.scoring_message
         self.adapts_unvisited = algorithm._adapts_unvisited and is_personal
         if self.adapts_unvisited:
@@ -98,13 +91,9 @@ class Site:
             self.runtime.optimizers.advance(row)
 
     def handle(self, request: Request, mine: Sequence[int]) -> Reply:
-        """Do the work of ``mine`` among the request's clients, a cohort at a time, and stage their records."""
-        with self.model.attached():
-            return self._handle(request, mine)
-
-    def _handle(self, request: Request, mine: Sequence[int]) -> Reply:
+        """With the module attached, do the work of ``mine`` among the request's clients, and stage their records."""
         rows, reply = {client: row for row, client in enumerate(request.clients)}, Reply(request.clients)
-        collector, sums, counts = Collector(request, self.sizes, reply), defaultdict[str, float](float), Counter[str]()
+        weights = weights_of(request, request.clients, self.sizes)
 
         def work(visit: Visit) -> tuple[State, Any]:
             sent = request.message | take_rows(request.personal, [rows[client] for client in visit.members])
@@ -120,19 +109,15 @@ class Site:
             kept = finite_rows(upload | {f"state {key}": value for key, value in cohort.state.items()}, len(members))
             self.visits.stage(visit, kept)
             if good := [row for row, keep in enumerate(kept) if keep]:
-                collector.add([members[row] for row in good], upload if all(kept) else take_rows(upload, good))
+                places = [rows[members[row]] for row in good]
+                add_upload(reply, request, upload if all(kept) else take_rows(upload, good), places, weights)
             reply.nbytes += transfer.nbytes
             reply.diverged += [client for client, keep in zip(members, kept, strict=True) if not keep]
             reply.stopped += members if visit.stopped else []
             for name, (total, count) in visit.totals(kept).items():
-                sums[name] += total
-                counts[name] += count
-        reply.sums, reply.counts = dict(sums), dict(counts)
+                reply.sums[name] = reply.sums.get(name, 0.0) + total
+                reply.counts[name] = reply.counts.get(name, 0) + count
         return reply
-
-    def answer(self, question: str, *arguments: Any) -> Any:
-        with self.model.attached():
-            return getattr(self._services, question)(*arguments)
 
     def commit(self, clients: list[int]) -> None:
         self._end_round()
@@ -146,6 +131,82 @@ class Site:
     def _end_round(self) -> None:
         self._round.close()
         self.model.rounds.running = self.interruption.deferred = False
+
+    def answer(self, question: str, *arguments: Any) -> Any:
+        """Call one of the methods below, for a server that has no module and no data. ``Server`` explains them."""
+        with self.model.attached():
+            return getattr(self, question)(*arguments)
+
+    def lr(self) -> Tensor:
+        return self.runtime.optimizers.lr
+
+    def momentum(self) -> float | None:
+        optimizers = self.runtime.optimizers
+        groups = optimizers.template.param_groups
+        if type(optimizers.template) is not torch.optim.SGD or any(g["nesterov"] or g["dampening"] for g in groups):
+            return None
+        momentum, *others = {float(group["momentum"]) for group in groups}
+        return None if others or (momentum and optimizers.keep_state) else momentum
+
+    def batches(self) -> int:
+        """The batches in an epoch of all the site's clients."""
+        return sum(-(-size // (self.runtime.loader.data.batch_size or size)) for size in self.sizes if size)
+
+    def task(self) -> Task:
+        return task_of(self.runtime)
+
+    def corrupt(self) -> int | None:
+        return None if self.attackers is None else len(self.attackers.clients)
+
+    def draw_weights(self, names: list[str], seed: int) -> Weights:
+        model, layout = self.model, self.model.layout
+        layers = dict.fromkeys(layout.slots[name].layer for name in layout.whole.of(names).params)
+        inside, values = {inner for layer in layers for inner in layer.modules()}, layout.values()
+        drawn = {name: values[name].to("cpu", copy=True) for name, slot in layout.slots.items() if slot.layer in inside}
+        with model.rehearsal(), preserved_rng():
+            model.bind(drawn)  # Copies on the host, so that every device draws the same.
+            seed_globals(seed)
+            for layer in layers:
+                if hasattr(layer, "reset_parameters"):
+                    layer.reset_parameters()  # type: ignore[operator]
+        weights = layout.initial.clone()
+        for name, view in weights.named().items():
+            if name in names and name in drawn:
+                view.copy_(drawn[name])
+        return weights
+
+    def head_grad(self, head: Weights, features: Tensor, target: Tensor) -> Tensor:
+        model, params = self.model, head.params.detach().requires_grad_()
+        features = features.unflatten(1, self.task().feature_shape)
+        with model.carrying(), model.evaluating(head), torch.enable_grad():
+            model.bind(head.part.split(params))
+            return torch.autograd.grad(model.module.loss(run_head(model.module, features), target), params)[0]
+
+    def fit_pooled(self, start: Weights, work: Work, record: Record) -> tuple[Weights, dict[str, Any], Record]:
+        """The trained copy of ``start``, the figures of its steps, and the new ``record`` of the pooled client."""
+        pooled = self._pooled
+        pooled.store.put(0, {name: tensor.cpu() for name, tensor in record.items()})
+
+        def train(visit: Visit) -> Weights:
+            return visit.cohort.fit(visit.cohort.model(start), visit.cohort.batches(work))[0]
+
+        ((visit, trained),) = pooled.each([0], {}, train)
+        pooled.stage(visit, [True])
+        if self.ranks.world.size > 1:  # Each rank has done the same work, up to rounding.
+            buffers = self.ranks.broadcast({"": trained.params, **trained.buffers})
+            trained = Weights(trained.part, buffers.pop(""), buffers)
+        figures = visit.figures() | {"trained_samples": visit.totals().get("loss", (0, 0))[1]}
+        return trained, figures, pooled.store.get(0) or {}
+
+    @cached_property
+    def _pooled(self) -> Visits:
+        """A single client, named ``everyone``, who holds all training samples."""
+        if self.options.privacy is not None:
+            raise ValueError("Training on the pooled data has neither clipping nor noise. Remove `privacy`.")
+        union = {"everyone": join([self.visits.training_data(client) for client in range(len(self.ids))])}
+        pooled = Visits(union, {}, self.runtime, self.options, ClientStore(self.ranks, self.visits.store.budget, None))
+        pooled.interruption = self.interruption
+        return pooled
 
 
 def _checked_upload(upload: Any, clients: int) -> State:

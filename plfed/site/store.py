@@ -1,7 +1,4 @@
-"""What clients keep between visits: on the host, spilled to disk past a budget, and moved to the rank that needs it.
-
-A client's record is a dict of flat tensors: the algorithm's state, and a group of fields under each prefix below.
-"""
+"""What clients keep between visits: on the host, spilled to disk past a budget, and moved to the rank that needs it."""
 
 import shutil
 import tempfile
@@ -27,6 +24,16 @@ SPILL, SPILL_LOCK = ".spill-", ".lock"
 
 def record_bytes(record: Record) -> int:
     return sum(tensor.nbytes for tensor in record.values())
+
+
+def fields(record: Mapping[str, Tensor], prefix: str) -> Record:
+    return {name.removeprefix(prefix): tensor for name, tensor in record.items() if name.startswith(prefix)}
+
+
+def with_fields(record: Mapping[str, Tensor], prefix: str, values: Mapping[str, Tensor]) -> Record:
+    """``record`` with ``values`` in place of its fields under ``prefix``."""
+    others = {name: tensor for name, tensor in record.items() if not name.startswith(prefix)}
+    return others | {prefix + name: tensor for name, tensor in values.items()}
 
 
 def join_records(records: Mapping[str, Record]) -> bytes:
@@ -62,7 +69,7 @@ class ClientStore:
     def __init__(self, ranks: Ranks, budget: int, folder: Path | None) -> None:
         self.owners: dict[int, int] = {}
         self._changed: set[int] = set()
-        self._ranks, self._budget, self._folder = ranks, budget, folder
+        self.ranks, self.budget, self._folder = ranks, budget, folder
         self._memory: OrderedDict[Key, Record] = OrderedDict()
         self._disk: dict[Key, Path] = {}
         self._scratch: Path | None = None
@@ -77,7 +84,7 @@ class ClientStore:
         self._discard(key := (client, staged))
         self._memory[key] = record
         self._bytes += record_bytes(record)
-        while self._bytes > self._budget:
+        while self._bytes > self.budget:
             self._spill(next(iter(self._memory)))
 
     def load(self, owners: dict[int, int], records: Iterable[tuple[int, Record]]) -> None:
@@ -110,15 +117,15 @@ class ClientStore:
     def move(self, assigned: Mapping[int, int], typical_bytes: int) -> None:
         """Hand each client's records to its ``assigned`` rank, a bounded amount at a time."""
         moving = sorted(client for client, rank in assigned.items() if self.owners.get(client, rank) != rank)
-        wave = self._ranks.size * max(1, PARCEL_BYTES // max(typical_bytes, 1))
+        wave = self.ranks.size * max(1, PARCEL_BYTES // max(typical_bytes, 1))
         for start in range(0, len(moving), wave):
-            outgoing: list[dict[str, Record]] = [{} for _ in range(self._ranks.size)]
+            outgoing: list[dict[str, Record]] = [{} for _ in range(self.ranks.size)]
             for client in moving[start : start + wave]:
                 for staged in (False, True):
                     if (record := self._read((client, staged))) is not None:
                         outgoing[assigned[client]][f"{client}:{staged:d}"] = record
                         self._discard((client, staged))
-            for parcel in self._ranks.swap([join_records(records) for records in outgoing]):
+            for parcel in self.ranks.swap([join_records(records) for records in outgoing]):
                 for label, record in split_records(parcel).items():
                     self.put(int(label[:-2]), record, label.endswith("1"))
         self.owners.update(assigned)
@@ -145,24 +152,3 @@ class ClientStore:
             self._bytes -= record_bytes(self._memory.pop(key))
         if key in self._disk:
             self._disk.pop(key).unlink()
-
-
-OPTIMIZERS, STEPS, MEMORY = "_optimizers", "_steps/", "_channel/"
-UNVISITED = "_unvisited"  # The client has been scored, and has not trained yet.
-MODULE = "_module:"
-"""What the client has changed in its module, in layers that each lie on those before: ``trained``; what validation left
-with the ``personal`` or the ``global`` model; what the hooks that end training did; and what a test left."""
-
-
-def fields(record: Mapping[str, Tensor], prefix: str) -> Record:
-    return {name.removeprefix(prefix): tensor for name, tensor in record.items() if name.startswith(prefix)}
-
-
-def with_fields(record: Mapping[str, Tensor], prefix: str, values: Mapping[str, Tensor]) -> Record:
-    """``record`` with ``values`` in place of its fields under ``prefix``."""
-    others = {name: tensor for name, tensor in record.items() if not name.startswith(prefix)}
-    return others | {prefix + name: tensor for name, tensor in values.items()}
-
-
-def layer(name: str) -> str:
-    return f"{MODULE}{name}:"

@@ -1,11 +1,13 @@
-"""How a site's clients become cohorts, and how what they change returns to their records."""
+"""How a site's clients become cohorts, and how what they change returns to their records.
+
+A client's record is a dict of flat tensors: the algorithm's state, and a group of fields under each prefix below.
+"""
 
 import heapq
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,36 +15,29 @@ from torch import Tensor
 
 from plfed.client import Fallback
 from plfed.cluster.interruption import Interruption
-from plfed.cluster.ranks import Ranks
 from plfed.core.options import Options
 from plfed.core.packing import pack, to_host, unpack
 from plfed.core.weights import State, count_bytes, flatten_state, parts_of, unflatten_state
 from plfed.site.cohort import Cohort
 from plfed.site.corruption import Attackers
-from plfed.site.store import (
-    MEMORY,
-    MODULE,
-    OPTIMIZERS,
-    STEPS,
-    UNVISITED,
-    ClientStore,
-    Record,
-    fields,
-    layer,
-    with_fields,
-)
+from plfed.site.store import ClientStore, Record, fields, with_fields
 from plfed.training.module.snapshot import Snapshot, label
 from plfed.training.module.storable import encode
 from plfed.training.runtime import Runtime
-from plfed.utils.devices import HOST, download, has_own_memory, is_host, total_memory, upload
+from plfed.utils.devices import download, has_own_memory, is_host, total_memory, upload
 from plfed.utils.internals import tree_flatten, tree_map_only
 
 T = TypeVar("T")
 
+OPTIMIZERS, STEPS, MEMORY = "_optimizers", "_steps/", "_channel/"
+UNVISITED = "_unvisited"  # The client has been scored, and has not trained yet.
+MODULE, TRAINED, PERSONAL, GLOBAL = "_module:", "_module:trained:", "_module:personal:", "_module:global:"
+"""What the client has changed in its module, in layers that each lie on those before: ``trained``; what validation left
+with the ``personal`` or the ``global`` model; what the hooks that end training did; and what a test left."""
+
 WORKING_COPIES = 6  # Of a client's weights: the model, its gradient, momentum, state and an algorithm's temporaries.
 CACHE_BYTES = 8 * 2**20  # A CPU is fastest while a cohort's weights stay in its last cache.
 HOST_COHORT_BYTES = 256 * 2**20
-LEAST_STATE_BYTES = 64 * 2**20
 
 
 @dataclass
@@ -76,21 +71,13 @@ class Visits:
     """Builds cohorts from stored records, and stages what they changed. Clients are known by their index."""
 
     def __init__(
-        self,
-        datasets: Mapping[str, Any],
-        template: State,
-        runtime: Runtime,
-        ranks: Ranks,
-        interruption: Interruption,
-        options: Options,
-        attackers: Attackers | None,
-        folder: Path | None,
+        self, datasets: Mapping[str, Any], template: State, runtime: Runtime, options: Options, store: ClientStore
     ) -> None:
-        self.ids, self._datasets = list(datasets), list(datasets.values())
-        self.sizes = [len(dataset) for dataset in self._datasets]
-        self.attackers = attackers
+        self.ids, self._datasets, self.sizes = list(datasets), list(datasets.values()), [*map(len, datasets.values())]
+        self.runtime, self.options, self.store, self.ranks = runtime, options, store, store.ranks
+        self.attackers: Attackers | None = None
+        self.interruption = Interruption(store.ranks)
         self.make_cohort: Callable[..., Cohort] = Cohort
-        self.runtime, self.ranks, self.interruption, self.options = runtime, ranks, interruption, options
         self._template = {name: to_host(tensor) for name, tensor in flatten_state(template).items()}
         self._parts = parts_of(template)
         if self._parts.keys() - self._template.keys():
@@ -101,13 +88,6 @@ class Visits:
         self.pool: dict[str, Record] = {}
         self._starts: dict[int, Record] = {}
         self._touched: set[int] = set()
-        budget = options.state_memory
-        if budget is None:
-            budget = total_memory(HOST) // (4 * getattr(ranks.fabric.strategy, "num_processes", 1))
-            if base := sum(tensor.nbytes for tensor in runtime.layout.base.values()):
-                budget = min(budget, max(base // 4, LEAST_STATE_BYTES))  # Beside its passes, the disk costs nothing.
-        self.state_memory = budget
-        self.store = ClientStore(ranks, budget, folder)
 
     @property
     def has_state(self) -> bool:
@@ -127,13 +107,12 @@ class Visits:
             with model.carrying(), model.evaluating(model.layout.initial):
                 with model.keeping_changes(refuse="`setup`"):
                     (ours := Snapshot({"self": model.module})).apply(ours.changes_to(theirs))
-                self._starts[client] = with_fields(self._template, layer("trained"), self._changes())
+                self._starts[client] = with_fields(self._template, TRAINED, self._changes())
 
     def was_visited(self, client: int) -> bool:
         """Whether a client of this rank has taken part in a round. Known only if clients have state."""
-        if not (self.runtime.model.may_change or self._keeps_scores):
-            return client in self.store.owners
-        return client in self.store.owners and UNVISITED not in (self.store.get(client) or {})
+        marks = self.runtime.model.may_change or self._keeps_scores
+        return client in self.store.owners and not (marks and UNVISITED in (self.store.get(client) or {}))
 
     def _record(self, client: int) -> Record:
         return self.store.get(client) or self._starts.get(client, self._template)
@@ -199,9 +178,9 @@ class Visits:
             model.keeps_state = True
             if not is_alone:
                 raise Fallback("its clients keep state of their own")
-        layers = ("trained",) if visits is None else ("trained", "personal")
+        layers = (TRAINED,) if visits is None else (TRAINED, PERSONAL)
         model.keeps_scores = self._keeps_scores
-        with model.carrying(*(fields(visit.records[0], layer(name)) for name in layers), shared=not is_alone):
+        with model.carrying(*(fields(visit.records[0], layer) for layer in layers), shared=not is_alone):
             model.context.scores = self._last_scores(visit.records[0])
             result = work(visit)
             if is_alone:
@@ -215,12 +194,13 @@ class Visits:
         return [self.ids[client] for client in members], [self.training_data(client) for client in members], keys
 
     def _open(self, members: list[int], visits: Mapping[int, int] | None) -> Visit:
-        runtime, records = self.runtime, [self._record(client) for client in members]
+        runtime, device, records = self.runtime, self.runtime.model.device, [self._record(client) for client in members]
         ids, datasets, keys = self._identify(members, visits)
         lasts = visits is not None and self.has_state
         optimizers = [self._optimizer_state(record) for record in records] if lasts else None
         steps = [{slot: int(n) for slot, n in fields(record, STEPS).items()} if lasts else {} for record in records]
-        state, memory = self._stack(records), [fields(own, MEMORY) if lasts else {} for own in records]
+        flat = {name: upload(torch.stack([own[name] for own in records]), device) for name in self._template}
+        state, memory = unflatten_state(flat, self._parts), [fields(own, MEMORY) if lasts else {} for own in records]
         cohort = self.make_cohort(runtime, ids, datasets, keys, state, optimizers, steps, self.interruption.check)
         return Visit(members, cohort, optimizers, steps, memory, records)
 
@@ -238,11 +218,11 @@ class Visits:
             yield
             return
         record = self.pool.get(kind, {}) if client is None else self._record(client)
-        names, ended = [kind], f"{kind} after round {model.rounds.current}"
-        names += [ended] if occasion == "end" or fields(record, layer(ended)) else []
-        names += [f"{kind} test"] if occasion == "test" else []
-        trained = fields(record, layer("trained")) if changes is None else changes
-        *below, top = [trained, *(fields(record, layer(name)) for name in names)]
+        layers, ended = [f"{MODULE}{kind}:"], f"{MODULE}{kind} after round {model.rounds.current}:"
+        layers += [ended] if occasion == "end" or fields(record, ended) else []
+        layers += [f"{MODULE}{kind} test:"] if occasion == "test" else []
+        trained = fields(record, TRAINED) if changes is None else changes
+        *below, top = [trained, *(fields(record, layer) for layer in layers)]
         with model.carrying(*below):
             start = model.snapshot() if any(below) else model.given
             if top:
@@ -252,7 +232,7 @@ class Visits:
                 model.context.scores = self._last_scores(record)
             yield
             if keep and ((own := encode(start.changes(), start)) or top):
-                self._keep(client, kind, with_fields(record, layer(names[-1]), own))
+                self._keep(client, kind, with_fields(record, layers[-1], own))
 
     def _keep(self, client: int | None, kind: str, record: Record) -> None:
         if client is None:
@@ -298,7 +278,9 @@ class Visits:
             visit.optimizers[0]["scores"] = {self.runtime.model.rounds.current: visit.figures()}
         optimizers, memory, runtime = visit.optimizers, visit.memory, self.runtime
         if not is_host(runtime.model.device):
-            flat, optimizers, memory = _download_all((flat, optimizers, memory))
+            leaves, structure = tree_flatten((flat, optimizers, memory))
+            copies = iter(download([leaf for leaf in leaves if isinstance(leaf, Tensor)]))  # For one wait.
+            flat, optimizers, memory = structure.unflatten([next(copies) if torch.is_tensor(x) else x for x in leaves])
         is_alone = runtime.selector.one_at_a_time
         for row, client in enumerate(members):
             if kept[row]:
@@ -309,14 +291,9 @@ class Visits:
                 if optimizers and optimizers[row]:
                     record |= pack(optimizers[row], OPTIMIZERS)
                 if is_alone:
-                    record |= with_fields({}, layer("global"), fields(visit.records[0], layer("global")))
-                    record |= with_fields({}, layer("trained"), visit.changes)
+                    record |= {name: tensor for name, tensor in visit.records[0].items() if name.startswith(GLOBAL)}
+                    record |= with_fields({}, TRAINED, visit.changes)
                 self.store.put(client, record)
-
-    def _stack(self, records: list[Record]) -> State:
-        device = self.runtime.model.device
-        flat = {name: upload(torch.stack([record[name] for record in records]), device) for name in self._template}
-        return unflatten_state(flat, self._parts)
 
     def _optimizer_state(self, record: Record) -> dict[str, Any]:
         """On the device, but for scalars such as Adam's count of steps, which torch keeps on the host."""
@@ -329,13 +306,6 @@ class Visits:
         if self.attackers is not None and client in self.attackers.clients:
             return self.attackers.poison(self.ids[client], self._datasets[client])
         return self._datasets[client]
-
-
-def _download_all(tree: Any) -> Any:
-    """``tree`` with its tensors on the host, for one wait."""
-    leaves, structure = tree_flatten(tree)
-    copies = iter(download([leaf for leaf in leaves if isinstance(leaf, Tensor)]))
-    return structure.unflatten([next(copies) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
 
 def split_into_cohorts(

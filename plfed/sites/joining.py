@@ -146,7 +146,8 @@ class Member:
             simulation.go_to(request.round - 1, running=True)
         for account in simulation.channels:
             account.deliver([0], request.message, request.personal, request.task)
-        reply = site.handle(replace(request, visits={0: self._visits}), site.visits.share_training([0]))
+        with site.model.attached():
+            reply = site.handle(replace(request, visits={0: self._visits}), site.visits.share_training([0]))
         if self._options.privacy or min(reply.counts.values(), default=0) < self._least:
             reply.sums, reply.counts = {}, {}
         for account in simulation.channels:

@@ -132,6 +132,24 @@ def test_a_resumed_run_equals_an_unbroken_one(name, tmp_path):
     require_same(job(name, ckpt_path="last", run_dir=tmp_path), job(name), 0, "{}")
 
 
+@pytest.mark.parametrize("make", [group, partial(Net, 5)])
+def test_a_round_that_fails_is_counted_nowhere(make):
+    trainer = fit(make(), algorithm := a.Local(), 2)
+    simulation, seen = trainer._simulation, []
+
+    def fail(server):
+        server.exchange([0, 1], {})
+        seen.extend([server.round, trainer.current_round, *(own.model.rounds.current for own in simulation.each)])
+        raise KeyError
+
+    algorithm.aggregator.run_round = fail
+    with pytest.raises(KeyError):
+        simulation.server.run_round(trainer.history)
+    assert seen == [3, 2] + [3] * len(simulation.each)
+    for own in simulation.each:
+        assert (own.round, own.server.round, own.model.rounds.current, own.model.rounds.running) == (2, 2, 2, False)
+
+
 def test_two_ranks_equal_one():
     names = ["LGFedAvg", "FedProto", "FedKD"]
     for name, found in zip(names, on_two_ranks([partial(job, name) for name in names], 300), strict=True):
