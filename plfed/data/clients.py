@@ -32,8 +32,7 @@ class Clients:
 
 def only(clients: Clients, ids: list[str]) -> Clients:
     """The datasets of these clients, in this order."""
-    splits = (clients.train, clients.val, clients.test)
-    return Clients(*({client: split[client] for client in ids if client in split} for split in splits))
+    return Clients(*({client: split[client] for client in ids if client in split} for split in vars(clients).values()))
 
 
 def check_clients(clients: Clients) -> Clients:
@@ -47,8 +46,8 @@ def check_clients(clients: Clients) -> Clients:
             raise TypeError(f"Client {client!r} has a {type(dataset).__name__}. Give a map-style dataset.")
         if len(dataset) == 0:
             raise ValueError(f"Client {client!r} has no training samples. Leave it out.")
-    for split in ("val", "test"):
-        if not isinstance(datasets := getattr(clients, split), Mapping):
+    for split, datasets in vars(clients).items():
+        if not isinstance(datasets, Mapping):
             raise TypeError(f"`{split}` is a {type(datasets).__name__}. Give a dict from client id to dataset.")
     if unknown := [client for client in clients.val if client not in clients.train]:
         raise ValueError(f"`val` has clients that `train` lacks: {unknown[:5]}. Such a site can only test.")

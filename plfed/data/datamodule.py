@@ -20,7 +20,7 @@ from plfed.data.samples.labels import TargetReader, TrainingTargets, match_class
 from plfed.data.samples.loaders import LOADER_METHODS, Batching, adopt_loaders, is_own, loaders_of
 from plfed.data.splits import GroupsOf, HoldOut, split_fold, split_validation
 from plfed.data.transforms import Normalize
-from plfed.utils.checks import check_count, check_range
+from plfed.utils.checks import check_count, check_optional_count, check_range
 from plfed.utils.configured import Configured
 from plfed.utils.seeding import numpy_generator, preserved_rng
 
@@ -76,7 +76,7 @@ class FederatedDataModule(LightningDataModule, Configured):
     _matches_classes = True
     _loaders_workers = (0, 2)
     _pixel_range: tuple[float, float] | None = None
-    _vocab_size: int | None = None
+    _details: Mapping[str, Any] = {}  # The fields of `info` that the source knows and the samples do not show.
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class FederatedDataModule(LightningDataModule, Configured):
         prefetch_factor: int | None = None,
     ) -> None:
         super().__init__()
-        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self.batch_size = check_optional_count("batch_size", batch_size)
         self.eval_batch_size = check_count("eval_batch_size", eval_batch_size)
         self.val_fraction = check_range("val_fraction", val_fraction, 0, 1)
         if isinstance(new_clients, list | tuple):
@@ -102,7 +102,7 @@ class FederatedDataModule(LightningDataModule, Configured):
             raise ValueError(f"`fold` is {fold} and `folds` is {folds}. Set `folds`, and a `fold` from 1 to that.")
         self.stratify, self.folds, self.fold = stratify, folds, fold
         self.num_workers = None if num_workers is None else check_count("num_workers", num_workers, 0)
-        self.prefetch_factor = None if prefetch_factor is None else check_count("prefetch_factor", prefetch_factor)
+        self.prefetch_factor = check_optional_count("prefetch_factor", prefetch_factor)
         self.seed = 0
         self._batch_rule: Split = split_batch
         self._seed_in_use: int | None = None
@@ -132,7 +132,7 @@ class FederatedDataModule(LightningDataModule, Configured):
         data.augment, data.transform, data.collate_fn = augment, transform, collate_fn
         data._given = adopt_loaders(data, Clients(train, {} if val is None else val, {} if test is None else test))
         data.eval_batch_size = options.get("eval_batch_size", data.eval_batch_size)
-        data.num_classes = None if num_classes is None else check_count("num_classes", num_classes)
+        data.num_classes = check_optional_count("num_classes", num_classes)
         return data
 
     @staticmethod
@@ -153,6 +153,10 @@ class FederatedDataModule(LightningDataModule, Configured):
         count, ahead = self._loaders_workers
         return count if self.num_workers is None else self.num_workers, self.prefetch_factor or ahead
 
+    @property
+    def _all_clients(self) -> list[Clients]:
+        return [self.clients] if self.newcomers is None else [self.clients, self.newcomers]
+
     def prepare_data(self) -> None:
         """Download or write what the clients' data is read from. Runs on one rank of each node."""
         for datamodule in self.datamodules.values():
@@ -163,10 +167,8 @@ class FederatedDataModule(LightningDataModule, Configured):
         if self.datamodules:
             return loaders_of(self.datamodules, self.seed)
         if self._given is None:
-            raise NotImplementedError(
-                f"{type(self).__name__} has no data. Use `FederatedDataModule.from_clients`, or implement "
-                "`load_clients` in a subclass."
-            )
+            advice = "Use `FederatedDataModule.from_clients`, or implement `load_clients` in a subclass."
+            raise NotImplementedError(f"{type(self).__name__} has no data. {advice}")
         return self._given
 
     def choose_newcomers(self, ids: list[str]) -> list[str]:
@@ -275,7 +277,7 @@ class FederatedDataModule(LightningDataModule, Configured):
                 raise TypeError(f"A target is {target!r:.40}. Give class indices, or floats for regression.")
             known = len(self.class_names) if self.class_names else self.num_classes
             targets = TrainingTargets(self.clients.train.values(), self.target_reader(), target.shape[1:])
-            info = DataInfo(shape, vocab_size=self._vocab_size, targets=targets)
+            info = DataInfo(shape, targets=targets, **self._details)
             if isinstance(self.transform, Normalize):
                 info = replace(info, pixel_mean=self.transform.mean, pixel_std=self.transform.std)
             if known is None and target.is_floating_point():
@@ -286,8 +288,8 @@ class FederatedDataModule(LightningDataModule, Configured):
         return self._batch_rule(take(next(iter(self.clients.train.values())), [0], self.collate_fn))
 
     def _count_classes(self) -> int:
-        groups, read = filter(None, (self.clients, self.newcomers)), self.target_reader()
-        datasets = [dataset for group in groups for split in (group.train, group.val) for dataset in split.values()]
+        read = self.target_reader()
+        datasets = [own for group in self._all_clients for split in (group.train, group.val) for own in split.values()]
         return max(2, 1 + max(int(read(dataset).max()) for dataset in datasets if len(dataset)))
 
     @cached_property
@@ -336,10 +338,10 @@ class FederatedDataModule(LightningDataModule, Configured):
     def _stored_input(self) -> Tensor | None:
         """A sample's input before any transform, if it is a plain tensor."""
         self._ensure_setup()
-        stored = None
         with preserved_rng(), suppress(TypeError):
-            stored = self._first_sample()[0]
-        return stored[0] if self.collate_fn is None and isinstance(stored, Tensor) else None
+            if self.collate_fn is None and isinstance(stored := self._first_sample()[0], Tensor):
+                return stored[0]
+        return None
 
     def diagnose(self, global_state: Mapping[str, Tensor]) -> dict[str, float]:
         """Figures to log each round that compare the server's tensors with a truth that the data knows."""

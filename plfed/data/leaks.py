@@ -21,13 +21,12 @@ _MAX_CLIENTS, _MAX_SHUFFLED_VALUES = 2000, 10**8
 def report_leaks(clients: Clients) -> None:
     """Warn of a leak among the samples that are in memory. Of very many clients, some are looked at."""
     some = only(clients, list(clients.train)[:: 1 + len(clients.train) // _MAX_CLIENTS])
-    if some.test and all(_in_memory(dataset) for split in (some.train, some.test) for dataset in split.values()):
-        for line in describe_overlap([some], tolerated=0.01):
-            if line.startswith("Warning: "):
-                log.warning("%s", line.removeprefix("Warning: "))
+    readable = some.test and all(map(_in_memory, [*some.train.values(), *some.test.values()]))
+    if readable and (line := describe_overlap([some], tolerated=0.01)).startswith("Warning: "):
+        log.warning("%s", line.removeprefix("Warning: "))
 
 
-def describe_overlap(groups: Sequence[Clients], tolerated: float = 0) -> list[str]:
+def describe_overlap(groups: Sequence[Clients], tolerated: float = 0) -> str:
     """A line, if more than the share ``tolerated`` of the test samples have the input of a training sample."""
     training = {client: dataset for group in groups for client, dataset in group.train.items()}
     trained = {client: _digests(dataset) for client, dataset in training.items()}
@@ -39,17 +38,15 @@ def describe_overlap(groups: Sequence[Clients], tolerated: float = 0) -> list[st
         shared[client], tested = len(repeated), tested + len(dataset)
         own += sum(map(set(trained.get(client, ())).__contains__, repeated))
     if (count := shared.total()) <= tolerated * tested:
-        return []
+        return ""
     found = f"{count:,} test samples have the same input as a training sample"
     # Without a leak, a test sample repeats a training sample as often as a training sample repeats another.
     rate = _share_repeated(np.fromiter(anywhere.values(), int))
     spread = (tested * rate * (1 - rate) * (1 + 2 * tested / anywhere.total())) ** 0.5
     if rate and count <= tested * rate + 4 * spread + 1 and rate <= 3 * _rate_by_chance(list(training.values())):
-        return [f"{found}. The inputs are so coarse that chance explains it: {tested * rate:,.0f} are to be expected."]
-    return [
-        f"Warning: {found}, {own:,} of them at the same client. Client {shared.most_common(1)[0][0]!r} has the most. "
-        "Test scores may be too high."
-    ]
+        return f"{found}. The inputs are so coarse that chance explains it: {tested * rate:,.0f} are to be expected."
+    where = f"{own:,} of them at the same client. Client {shared.most_common(1)[0][0]!r} has the most"
+    return f"Warning: {found}, {where}. Test scores may be too high."
 
 
 def _in_memory(dataset: Any) -> bool:
@@ -90,8 +87,7 @@ def _rate_by_chance(datasets: list[Any]) -> float:
 
     Columns of two values stay together, as a one-hot category spans several. Inputs that are no flat rows give 0.
     """
-    found = list(map(tensor_rows, datasets))
-    shapes = {None if own is None else own.columns[0].shape[1:] for own in found}
+    shapes = {None if own is None else own.columns[0].shape[1:] for own in map(tensor_rows, datasets)}
     if len(shapes) > 1 or (shape := shapes.pop()) is None or len(shape) > 1:
         return 0.0
     if shape.numel() * sum(map(len, datasets)) > _MAX_SHUFFLED_VALUES:

@@ -1,10 +1,10 @@
 """Shows who holds what, without training."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -24,7 +24,6 @@ _FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 class _Holding(NamedTuple):
     client: str
-    new: bool
     sizes: tuple[int, ...]
     classes: Counter[int]
 
@@ -37,12 +36,10 @@ def show_partition(datamodule: FederatedDataModule, output: Path | None = None) 
     """
     datamodule.prepare_data()
     datamodule.setup("fit")
-    groups = [datamodule.clients, *([datamodule.newcomers] if datamodule.newcomers else [])]
-    info, read = datamodule.info, datamodule.target_reader()
+    groups, info, read = datamodule._all_clients, datamodule.info, datamodule.target_reader()
     holdings = [
         _Holding(
             client + " (new)" * (group is not datamodule.clients),
-            group is not datamodule.clients,
             tuple(len(split.get(client, ())) for split in (group.train, group.val, group.test)),
             Counter(read(dataset).long().tolist() if info.num_classes else []),
         )
@@ -56,7 +53,8 @@ def show_partition(datamodule: FederatedDataModule, output: Path | None = None) 
         console.print(_listing(["file", "read as"], files.items(), _PRINTED_FILES), "")
         console.print(_listing(["column", "became"], columns.items(), _PRINTED_COLUMNS), "")
     console.print(_table(holdings, names))
-    for line in (*_summary(holdings), f"Fingerprint: {datamodule.fingerprint}", *describe_overlap(groups)):
+    summary = _summary(holdings, len(datamodule.clients.train))
+    for line in filter(None, (*summary, f"Fingerprint: {datamodule.fingerprint}", describe_overlap(groups))):
         console.print(line, soft_wrap=True)
     if output is None:
         return
@@ -87,18 +85,13 @@ def _table(holdings: list[_Holding], names: dict[int, str]) -> Table:
     return table
 
 
-def _summary(holdings: list[_Holding]) -> list[str]:
-    sizes, new = np.array([held.sizes for held in holdings]), sum(held.new for held in holdings)
-    train, val, test = sizes.sum(0)
-    lines = [
-        f"{len(holdings) - new:,} clients{f' and {new:,} newcomers' if new else ''} hold {train:,} training, "
-        f"{val:,} validation and {test:,} test samples.",
-        f"Training samples a client: {sizes[:, 0].min():,} to {sizes[:, 0].max():,}, "
-        f"median {np.median(sizes[:, 0]):,g}.",
-    ]
-    if test and (untested := int((sizes[:, 2] == 0).sum())):
-        lines.append(f"{untested:,} of the clients have no test samples, and get no test score.")
-    return lines
+def _summary(holdings: list[_Holding], trained: int) -> Iterator[str]:
+    train, val, test = np.array([held.sizes for held in holdings]).T
+    who = f"{trained:,} clients" + f" and {len(holdings) - trained:,} newcomers" * (len(holdings) > trained)
+    yield f"{who} hold {train.sum():,} training, {val.sum():,} validation and {test.sum():,} test samples."
+    yield f"Training samples a client: {train.min():,} to {train.max():,}, median {np.median(train):,g}."
+    if test.any() and not test.all():
+        yield f"{(test == 0).sum():,} of the clients have no test samples, and get no test score."
 
 
 def _listing(headings: list[str], rows: Collection[Sequence[str]], limit: int) -> Table:
@@ -127,7 +120,7 @@ def _draw(holdings: list[_Holding], names: dict[int, str], file: Path) -> None:
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(10, 4.5), dpi=150, layout="constrained")
         axes = figure.subplots()
-        bars: list[Any] = []
+        bars = []
         for colour, label in enumerate(labels):
             heights = [held.classes[label] for held in holdings]
             bars.append(axes.bar(positions, heights, 0.9, bottom.copy(), color=colours(colour)))

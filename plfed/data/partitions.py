@@ -23,6 +23,7 @@ from plfed.utils.seeding import numpy_generator
 
 log = logging.getLogger(__name__)
 
+Owners = Sequence[str] | np.ndarray | None
 FORMAT_VERSION = 1
 _FORMS = 'Write {"a": [0, 5], ...}, {"train": {"a": [0, 5], ...}, "test": {...}} or {"a": {"train": [0], "test": [5]}}.'
 
@@ -41,7 +42,7 @@ class Samples:
 
     dataset: Any
     labels: np.ndarray | None = None
-    owners: Sequence[str] | np.ndarray | None = None
+    owners: Owners = None
     positions: np.ndarray | None = None
     groups: np.ndarray | None = None
 
@@ -64,6 +65,12 @@ class Samples:
         positions = np.concatenate([first, np.where(second < 0, -1, second + len(self))])
         groups = None if self.groups is None or other.groups is None else np.concatenate([self.groups, other.groups])
         return Samples(dataset, labels, owners, positions, groups)
+
+
+def samples_of(inputs: np.ndarray, targets: np.ndarray, owners: Owners, positions: np.ndarray | None = None) -> Samples:
+    """Samples that share the memory of two arrays. Targets of an integer type are classes."""
+    dataset = TensorDataset(torch.from_numpy(inputs), torch.from_numpy(targets))
+    return Samples(dataset, targets if targets.dtype.kind == "i" else None, owners, positions)
 
 
 class Partition(Configured):
@@ -150,9 +157,8 @@ class Shards(Partition):
             raise ValueError(f"`classes_per_client` is {self.classes_per_client}. Give at most {len(classes)}.")
         total = self.num_clients * self.classes_per_client
         if total < len(classes):
-            raise ValueError(
-                f"{total} shards cannot cover {len(classes)} classes. Raise `num_clients` or `classes_per_client`."
-            )
+            advice = "Raise `num_clients` or `classes_per_client`."
+            raise ValueError(f"{total} shards cannot cover {len(classes)} classes. {advice}")
         sizes = np.array([len(rows) for rows in classes])
         shards = np.full(len(classes), total // len(classes))
         shards[np.argsort(-sizes, kind="stable")[: total % len(classes)]] += 1

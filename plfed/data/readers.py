@@ -59,8 +59,7 @@ def _read_texts(reader: Mapping[str, Any], request: Request) -> NewInput:
     path = Path(request.path).expanduser()
     if len(columns) < 2 and not (columns and (path.is_dir() or path.suffix.lower() in (*SUFFIXES, ".jsonl"))):
         request.refuse_columns()
-        lines = read_lines(path)
-        return NewInput(list(lines.values()), list(lines))
+        return NewInput(*read_lines(path))
     found = read_new_rows(columns, reader, request)
     cells = [[text for sheet, _ in found.dataset for text in sheet.column(name).texts()] for name in columns]
     return found._replace(dataset=cells[0] if len(cells) == 1 else list(zip(*cells, strict=True)))

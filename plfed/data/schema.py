@@ -31,11 +31,7 @@ def schema_hint(kinds: Mapping[str, str]) -> str:
 
 
 class Schema:
-    """A JSON file or a dict, such as ``{"age": {"low": 0, "high": 110}, "ward": {"categories": ["A", "B"]}}``.
-
-    Attributes:
-        declared: The entries, by column.
-    """
+    """The entries ``declared`` in a JSON file or a dict, such as ``{"age": {"low": 0, "high": 110}}``."""
 
     def __init__(self, source: SchemaLike, label: str) -> None:
         if isinstance(source, Mapping):
@@ -80,8 +76,7 @@ class Schema:
             targets = Targets(labels.astype(np.int64), tuple(names), labels >= 0)
         if not targets.present.any():
             raise ValueError(f"{values.sheet.name}: no label in {column.name!r} fits the schema. Check its entry.")
-        report_unlabelled(values.sheet, targets)
-        return targets
+        return report_unlabelled(values.sheet, targets)
 
 
 def _keys(item: dict[str, Any], values: Values, column: Column) -> list[str]:

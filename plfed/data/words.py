@@ -9,6 +9,7 @@ import textwrap
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,8 @@ from plfed.data.encoded import EncodedDataModule, Rule
 from plfed.data.inputs import Inputs
 from plfed.data.io.files import check_size
 from plfed.data.io.text import decoded, existing_file, read_json, read_text
-from plfed.data.partitions import Samples
-from plfed.utils.checks import check_count
+from plfed.data.partitions import Samples, samples_of
+from plfed.utils.checks import check_count, check_optional_count
 
 Tokenizer = Callable[[str], list[str]]
 
@@ -59,7 +60,7 @@ class WordDataModule(EncodedDataModule):
         if not callable(tokenizer) and tokenizer != "basic_english":
             raise ValueError(f"`tokenizer` is {tokenizer!r}. Give basic_english, or a function from text to tokens.")
         self.tokenizer, self.vectors, self.vocabulary = tokenizer, vectors, vocabulary
-        self.max_length = None if max_length is None else check_count("max_length", max_length)
+        self.max_length = check_optional_count("max_length", max_length)
         self.max_words = check_count("max_words", max_words)
         self.min_count = check_count("min_count", min_count)
 
@@ -68,14 +69,13 @@ class WordDataModule(EncodedDataModule):
     ) -> tuple[Samples, Samples | None]:
         """Samples of ``texts``: as they are for a model with a tokenizer, which alone takes pairs or no targets."""
         if self.raw_text:
-            self.encoder = None
-            return text_samples(texts, others, targets, owners, training)
+            self.encoder, labels = None, targets if targets is not None and targets.dtype.kind == "i" else None
+            return train_and_test(Samples(TextSamples(texts, others, targets), labels, owners), training)
         if targets is None or others is not None:
-            raise ValueError(
-                "Pairs of texts, and texts without labels, need a model with its own tokenizer. Use TransformersModel."
-            )
+            advice = "Use TransformersModel."
+            raise ValueError(f"Pairs of texts, and texts without labels, need a model with its own tokenizer. {advice}")
         self.encoder = WordEncoder(texts, self)
-        return self.numbered(targets, owners, training)
+        return train_and_test(samples_of(np.arange(len(texts)), targets, owners), training)
 
     def undeclared(self) -> dict[str, str]:
         found = super().undeclared()
@@ -90,10 +90,9 @@ class WordDataModule(EncodedDataModule):
         self.setup()
         if self.encoder is None and not self.raw_text:
             return super().read_inputs(path)
-        lines = read_lines(path)
-        if self.raw_text:
-            return Inputs([(line,) for line in lines.values()], list(lines))
-        return Inputs(TensorDataset(encode_words(lines.values(), self._rule, self.tokenizer)), list(lines))
+        texts, names = read_lines(path)
+        dataset = list(zip(texts)) if self.raw_text else TensorDataset(encode_words(texts, self._rule, self.tokenizer))
+        return Inputs(dataset, names)
 
     def _describe_reader(self) -> dict[str, Any] | None:
         if self.encoder is None:
@@ -138,10 +137,8 @@ class WordEncoder:
     def learn(self, rows: np.ndarray) -> Rule:
         data = self.data
         table = self._numbered(rows, data.max_length)
-        rule = {
-            "tokenizer": getattr(data.tokenizer, "__qualname__", None) or str(data.tokenizer).partition(" at 0x")[0],
-            "max_length": table.shape[1],
-        }
+        name = getattr(data.tokenizer, "__qualname__", None) or str(data.tokenizer).partition(" at 0x")[0]
+        rule = {"tokenizer": name, "max_length": table.shape[1]}
         if data.vocabulary is not None:
             return rule | {"vocabulary": _listed_words(data.vocabulary, data.max_words), "public_vocabulary": True}
         uses = np.zeros(len(self._numbers) + 1, dtype=np.int64)
@@ -199,15 +196,15 @@ def encode_words(texts: Iterable[str], rule: Rule, tokenizer: Tokenizer | str) -
     return WordEncoder(held, WordDataModule(tokenizer)).encode(rule, np.arange(len(held)))
 
 
-def read_lines(path: str | Path) -> dict[str, str]:
-    """The texts of a file that holds one a line, by line number."""
+def read_lines(path: str | Path) -> tuple[list[str], list[str]]:
+    """The texts of a file that holds one a line, and the numbers of their lines."""
     if Path(path).suffix.lower() in (".csv", ".tsv", ".json", ".jsonl"):
         advice = "Give a .txt file, a text a line."
         raise ValueError(f"{path} has fields, which would be read as part of the text. {advice}")
     lines = {str(row): line for row, line in enumerate(read_text(path).split("\n"), 1) if line.strip()}
     if not lines:
         raise ValueError(f"{path} is empty. Give a text on each line.")
-    return lines
+    return list(lines.values()), list(lines)
 
 
 def _listed_words(path: str | Path, most: int) -> list[str]:
@@ -220,11 +217,10 @@ def _listed_words(path: str | Path, most: int) -> list[str]:
 
 
 def _checked_tokens(tokens: Any) -> list[str]:
-    if isinstance(tokens, Iterable) and not isinstance(tokens, str):
-        listed = list(tokens)
-        if not listed or isinstance(listed[0], str):
-            return listed
-    raise TypeError(f"`tokenizer` returned {tokens!r:.60}. It must return a list of strings.")
+    listed = list(tokens) if isinstance(tokens, Iterable) and not isinstance(tokens, str) else None
+    if listed is None or (listed and not isinstance(listed[0], str)):
+        raise TypeError(f"`tokenizer` returned {tokens!r:.60}. It must return a list of strings.")
+    return listed
 
 
 def _english(texts: list[str]) -> Iterator[list[str]]:
@@ -268,15 +264,12 @@ def _read_glove(file: Path, words: Collection[str]) -> dict[str, np.ndarray]:
             if line[: line.find(" ")] not in starts and row != first[0]:
                 continue
             word, *numbers = line.rsplit(" ", size)
-            try:
+            vector = np.empty(0)
+            with suppress(ValueError):
                 vector = np.array(numbers, dtype=np.float32)
-                if not size or len(vector) != size or not np.isfinite(vector).all():
-                    raise ValueError
-            except ValueError:
-                raise ValueError(
-                    f"{file}, row {row}: expected a word and {size or 'its'} numbers, with spaces between. Give an "
-                    "unpacked GloVe text file."
-                ) from None
+            if not size or len(vector) != size or not np.isfinite(vector).all():
+                expected = f"a word and {size or 'its'} numbers, with spaces between"
+                raise ValueError(f"{file}, row {row}: expected {expected}. Give an unpacked GloVe text file.")
             if word in words:
                 found.setdefault(word, vector)
     return found
@@ -298,42 +291,36 @@ class TextSamples(Dataset):
     """
 
     def __init__(self, texts: Any, others: Any = None, targets: np.ndarray | None = None) -> None:
-        self._texts, self._others, self._targets = texts, others, targets
+        self._texts, self._others, self.targets = texts, others, targets
         digest = hashlib.sha256()
         for row in range(len(texts)):
             digest.update(ascii(self[row]).encode())
         self.fingerprint = digest.hexdigest()
-
-    @property
-    def targets(self) -> Any:
-        return () if self._targets is None else self._targets
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def __getitem__(self, row: int) -> tuple[Any, Any]:
         text = self._texts[row]
-        if self._targets is None:
+        if self.targets is None:
             return ("", text) if self._others is None else (text, self._others[row])
-        return text if self._others is None else (text, self._others[row]), self._targets[row].item()
+        return text if self._others is None else (text, self._others[row]), self.targets[row].item()
 
 
-def text_samples(
-    texts: Any, others: Any, targets: np.ndarray | None, owners: Sequence[str] | None, training: int
-) -> tuple[Samples, Samples | None]:
-    """The first ``training`` texts as samples to deal, and any further ones as the source's test set."""
-    dataset = TextSamples(texts, others, targets)
-    labels = targets if targets is not None and targets.dtype.kind == "i" else None
+def train_and_test(whole: Samples, training: int) -> tuple[Samples, Samples | None]:
+    """The first ``training`` samples, to deal, and any further ones as the source's test set."""
 
-    def samples(rows: slice) -> Samples:
-        subset = Subset(dataset, range(len(dataset))[rows])
-        return Samples(subset, None if labels is None else labels[rows], owners and owners[rows])
+    def part(rows: slice) -> Samples:
+        own = whole.dataset
+        own = TensorDataset(*own[rows]) if type(own) is TensorDataset else Subset(own, range(len(own))[rows])
+        return Samples(own, *(None if column is None else column[rows] for column in (whole.labels, whole.owners)))
 
-    return samples(slice(training)), samples(slice(training, None)) if training < len(dataset) else None
+    return part(slice(training)), part(slice(training, None)) or None
 
 
 def passage_samples(passages: Sequence[tuple[str, str]], length: int) -> Samples:
     """Each owner's text for a language model, cut between words into pieces of at most ``length`` characters."""
     wrap = textwrap.TextWrapper(length, break_on_hyphens=False).wrap
     pieces = [(owner, piece) for owner, text in passages for piece in wrap(text)]
-    return text_samples([piece for _, piece in pieces], None, None, [owner for owner, _ in pieces], len(pieces))[0]
+    whole = Samples(TextSamples([piece for _, piece in pieces]), owners=[owner for owner, _ in pieces])
+    return train_and_test(whole, len(whole))[0]

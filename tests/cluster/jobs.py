@@ -13,7 +13,7 @@ import torch
 from plfed import DivergenceError, FederatedDataModule, algorithms
 from plfed.algorithms import Ditto
 from plfed.cluster import interruption
-from plfed.data.io.cache import cached
+from plfed.data.io.images import cached
 from plfed.runs import checkpoint
 from tests.runs.federation import Acting, After, Net, federation, fit, outcome, trainer
 

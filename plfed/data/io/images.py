@@ -1,19 +1,67 @@
-"""Decodes the files that public image sets come in, to uint8 ``images`` ``[N, C, H, W]`` and int64 ``labels``."""
+"""Decodes the files that public image sets come in, to uint8 ``images`` ``[N, C, H, W]`` and int64 ``labels``.
+
+The arrays are cached on disk, so that a set is decoded once and its folder may be read-only.
+"""
 
 import gzip
+import hashlib
 import io
 import json
+import logging
 import math
+import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
 
-from plfed.data.io.cache import Arrays
 from plfed.data.io.files import check_size, unpickle_arrays
+from plfed.utils.atomic import replace_file
+from plfed.utils.locks import file_lock
+
+log = logging.getLogger(__name__)
+
+Arrays = dict[str, np.ndarray]
+_FORMAT_VERSION = 1
+
+
+def cache_folder() -> Path:
+    """``$PLFED_CACHE``, or else ``plfed`` in the user's cache folder."""
+    if chosen := os.environ.get("PLFED_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plfed").expanduser()
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
+    """Let one process at a time do the job ``name``. Where the cache cannot be written, all may."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            stack.enter_context(file_lock(cache_folder() / f"{name}.lock", warn=False))
+        yield
+
+
+def cached(name: str, sources: Sequence[Path], decode: Callable[[], Arrays]) -> Arrays:
+    """What ``decode`` makes of the files ``sources``, from the cache unless one of them has changed."""
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
+    key = f"{name}-{hashlib.sha256(repr((_FORMAT_VERSION, stamps)).encode()).hexdigest()[:16]}"
+    file = cache_folder() / f"{key}.safetensors"
+    with locked(key):
+        with suppress(OSError, SafetensorError):
+            return load_file(file)
+        arrays = {label: np.ascontiguousarray(array) for label, array in decode().items()}
+        try:
+            replace_file(file, save(arrays))
+        except (OSError, SafetensorError) as error:
+            log.warning("Cannot cache %s in %s (%s). Set PLFED_CACHE to a writable folder.", name, file.parent, error)
+        return arrays
 
 
 def read_idx(file: Path) -> np.ndarray:
@@ -54,7 +102,7 @@ def read_cifar_batches(files: Sequence[Path]) -> Arrays:
             images.append(np.asarray(batch["data"], np.uint8).reshape(len(labels[-1]), 3, 32, 32))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{file} is not a batch of CIFAR images ({error!r}). Fetch it again.") from error
-    return {"images": np.concatenate(images), "labels": np.concatenate(labels)}
+    return as_arrays(images, labels, [])
 
 
 def read_parquet(files: Sequence[Path], shape: tuple[int, ...], label: str, owner: str | None = None) -> Arrays:
@@ -66,8 +114,7 @@ def read_parquet(files: Sequence[Path], shape: tuple[int, ...], label: str, owne
         if (match := re.search(r"-\d+-of-(\d+)", file.name)) and int(match[1]) != len(files):
             found = f"{file.name} is one of {int(match[1])} files, but {file.parent} has {len(files)}."
             raise FileNotFoundError(f"{found} Complete the set.")
-    images, labels = [], []
-    owners: list[str] = []
+    images, labels, owners = [], [], list[str]()
     for file in files:
         try:
             table = parquet.ParquetFile(file)
@@ -83,13 +130,12 @@ def read_parquet(files: Sequence[Path], shape: tuple[int, ...], label: str, owne
                 for cell in batch[columns[0]].to_pylist():
                     pixels[row] = _decode(cell["bytes"] if isinstance(cell, dict) else cell, shape, row)
                     row += 1
-                labels += batch[label].cast(pyarrow.int64()).to_pylist()
+                labels.append(batch[label].cast(pyarrow.int64()).to_numpy())
                 owners += map(str, batch[owner].to_pylist()) if owner else []
         except (ValueError, OSError, pyarrow.ArrowException) as error:
             raise ValueError(f"Cannot read {file}: {error}. Check that it is this data set's, and whole.") from error
         images.append(pixels)
-    arrays = {"images": np.concatenate(images), "labels": np.array(labels, np.int64)}
-    return arrays | {"owners": pack_ids(owners)} if owner else arrays
+    return as_arrays(images, labels, owners)
 
 
 def _decode(content: bytes, shape: tuple[int, ...], row: int) -> np.ndarray:
@@ -102,10 +148,7 @@ def _decode(content: bytes, shape: tuple[int, ...], row: int) -> np.ndarray:
         raise ValueError(f"row {row} holds no readable image") from error
 
 
-def pack_ids(ids: list[str]) -> np.ndarray:
-    """Client ids as an array that the cache can hold."""
-    return np.frombuffer(json.dumps(ids).encode(), np.uint8)
-
-
-def unpack_ids(packed: np.ndarray) -> list[str]:
-    return json.loads(packed.tobytes())
+def as_arrays(images: list[np.ndarray], labels: list[np.ndarray], owners: list[str]) -> Arrays:
+    """The pieces of a set, joined. The cache holds numbers only, so ``owners`` become the bytes of a JSON list."""
+    ids = np.frombuffer(json.dumps(owners).encode(), np.uint8)
+    return {"images": np.concatenate(images), "labels": np.concatenate([np.arange(0), *labels]), "owners": ids}

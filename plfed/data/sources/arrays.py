@@ -10,17 +10,15 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike
 from torch import Tensor
-from torch.utils.data import TensorDataset
 
 from plfed.data.io.files import check_size, existing, natural_key, subfolder, tidy_name, unpickle_arrays, visible_files
 from plfed.data.io.tables.folders import SPLITS
 from plfed.data.io.text import read_json
 from plfed.data.partitioned import MAX_CLASSES, PartitionedDataModule
-from plfed.data.partitions import Samples
+from plfed.data.partitions import Samples, samples_of
 from plfed.data.samples.labels import check_class_names, class_indices
 from plfed.data.transforms import Normalize
 from plfed.utils.checks import check_choice, check_count
@@ -44,6 +42,11 @@ class Block(NamedTuple):
 
     def error(self, cause: str) -> ValueError:
         return ValueError(f"{self.file}, client {self.client!r}: {cause}")
+
+    def size(self) -> int:
+        if len(self.x) != len(self.y):
+            raise self.error(f"`x` has {len(self.x)} samples and `y` has {len(self.y)}. Give a `y` for each.")
+        return len(self.x)
 
 
 @np.errstate(over="ignore")
@@ -113,10 +116,8 @@ class ArrayDataModule(PartitionedDataModule):
 
         def part(split: Sequence[Block], start: int) -> Samples:
             rows = slice(start, start + sum(len(block.x) for block in split))
-            dataset = TensorDataset(torch.from_numpy(inputs[rows]), torch.from_numpy(targets[rows]))
             owners = [own for b in split for own in ([b.client] * len(b.x) if b.owners is None else b.owners)]
-            labels = targets[rows] if targets.dtype == np.int64 else None
-            return Samples(dataset, labels, owners if len(owners) == len(dataset) else None)
+            return samples_of(inputs[rows], targets[rows], owners if len(owners) == rows.stop - start else None)
 
         trained = part(train, 0)
         tested = part(test, len(trained))
@@ -164,8 +165,12 @@ def _by_client(blocks: Iterable[Block]) -> list[Block]:
 
 
 def _is_name(value: Any) -> bool:
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(value, str):
         return False
+    with suppress(ValueError):
+        float(value.replace(",", "."))
+        return False
+    return bool(value.strip())
     try:
         float(value.replace(",", "."))
     except ValueError:
@@ -292,10 +297,10 @@ def leaf_files(path: str | Path) -> tuple[list[Path], list[Path]]:
     if path.is_file():
         return [path], []
     for folder in filter(None, (path, subfolder(path, "data"))):
-        train, test = (_json_files(subfolder(folder, split)) for split in ("train", "test"))
+        train, test = (_files_in(subfolder(folder, split)) for split in ("train", "test"))
         if train:
             return train, test
-        files = _json_files(folder) or _json_files(subfolder(folder, "all_data"))
+        files = _files_in(folder) or _files_in(subfolder(folder, "all_data"))
         train, test = ([file for file in files if re.search(word, file.stem.lower())] for word in _SPLIT_WORDS)
         if train and test and (unsure := [file for file in files if (file in train) == (file in test)]):
             raise ValueError(f"Is {unsure[0]} training or test data? Move the files into folders `train` and `test`.")
@@ -318,9 +323,7 @@ def leaf_blocks(files: Iterable[Path]) -> Iterator[Block]:
             block = Block(file, tidy_name(user), fields.get("x"), fields.get("y"))
             if not isinstance(block.x, list) or not isinstance(block.y, list):
                 raise block.error("`x` and `y` must both be lists, with an item for each sample.")
-            if len(block.x) != len(block.y):
-                raise block.error(f"`x` has {len(block.x)} samples and `y` has {len(block.y)}. Give a `y` for each.")
-            if block.x:
+            if block.size():
                 yield block
 
 
@@ -334,8 +337,8 @@ def _numeric(block: Block) -> Block:
         raise
 
 
-def _json_files(folder: Path | None) -> list[Path]:
-    return [] if folder is None else visible_files(folder, [".json"], recursive=False)
+def _files_in(folder: Path | None, suffix: str = ".json") -> list[Path]:
+    return [] if folder is None else visible_files(folder, [suffix], recursive=False)
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -354,35 +357,30 @@ class PFLlib(ArrayDataModule):
         if not path.is_dir() or subfolder(path, "train") is None:
             raise FileNotFoundError(f"{path} has no folder `train`. Give the data set's folder, such as dataset/MNIST.")
         self._padded = False
-        samples = self._join(*(_by_client(self._blocks(subfolder(path, split))) for split in ("train", "test")))
+        splits = (_files_in(subfolder(path, split), ".npz") for split in ("train", "test"))
+        samples = self._join(*(_by_client(filter(None, map(self._block, files))) for files in splits))
         inputs = [part.dataset.tensors[0] for part in samples if part is not None]
         if not inputs[0].is_floating_point():
             self.transform = None if self._padded else add_one
             needed = max(int(ids.max()) for ids in inputs) + (1 if self._padded else 2)
-            self._vocab_size = self._trained.get("vocab_size") or needed
-            if needed > self._vocab_size:
+            self._details = {"vocab_size": self._trained.get("vocab_size") or needed}
+            if needed > self._details["vocab_size"]:
                 raise ValueError(f"{path} has token ids that the trained model lacks. Encode it as the training data.")
         return samples
 
     def undeclared(self) -> dict[str, str]:
         hint = "load the token ids with `from_clients`, and give the model a public `vocab_size`"
-        return super().undeclared() | ({"the number of token ids": hint} if self._vocab_size else {})
+        return super().undeclared() | ({"the number of token ids": hint} if self._details else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"vocab_size": self._vocab_size}
+        return super().state_dict() | {"vocab_size": self.info.vocab_size}
 
-    def _blocks(self, folder: Path | None) -> Iterator[Block]:
-        for file in [] if folder is None else visible_files(folder, [".npz"], recursive=False):
-            content = _read_archive(file)
-            if not isinstance(content, dict) or not all(_is_sequence(content.get(key)) for key in "xy"):
-                raise ValueError(f"{file} does not hold a dict with the arrays `x` and `y`, as PFLlib's files do.")
-            block = Block(file, file.stem, content["x"], content["y"])
-            if len(block.x) != len(block.y):
-                raise block.error(f"`x` has {len(block.x)} samples and `y` has {len(block.y)}. Write it again.")
-            if len(block.x):
-                yield self._with_array(block)
-
-    def _with_array(self, block: Block) -> Block:
+    def _block(self, file: Path) -> Block | None:
+        content = _read_archive(file)
+        if not isinstance(content, dict) or not all(_is_sequence(content.get(key)) for key in "xy"):
+            raise ValueError(f"{file} does not hold a dict with the arrays `x` and `y`, as PFLlib's files do.")
+        if not (block := Block(file, file.stem, content["x"], content["y"])).size():
+            return None
         first = block.x[0]
         if _is_sequence(first) and len(first) == 2 and _is_sequence(first[0]) and not _is_sequence(first[1]):
             self._padded = True  # The news sets: pairs of token ids, padded with 0, and their length.

@@ -22,12 +22,12 @@ from plfed.data.io.tables.rows import Wanted
 from plfed.data.io.tables.sheet import FileFormat, Sheet, TableFile, arrow_column, column_key, listed
 from plfed.data.io.tables.targets import Targets, Task, read_owners, read_targets, report_unlabelled
 from plfed.data.io.tables.values import Values
-from plfed.data.partitions import Samples
+from plfed.data.partitions import Samples, samples_of
 from plfed.data.schema import SchemaLike, schema_hint
 from plfed.data.splits import positions_of
 from plfed.data.transforms import Normalize
-from plfed.data.words import Texts, WordDataModule
-from plfed.utils.checks import check_choice, check_count, import_extra
+from plfed.data.words import Texts, WordDataModule, train_and_test
+from plfed.utils.checks import check_choice, check_optional_count, import_extra
 
 MAX_HELD_BYTES = 2 * 2**30
 _INPUT_NAMES = ("image", "img", "text", "sentence", "x", "input", "inputs", "features")
@@ -90,11 +90,10 @@ class HuggingFace(WordDataModule):
         self.path, self.name, self.revision, self.split, self.test_split = path, name, revision, split, test_split
         self.label_column, self.client_column, self.input_column = label_column, client_column, input_column
         self.task = check_choice("task", task, get_args(Task))
-        self.image_size = None if image_size is None else check_count("image_size", image_size)
+        self.image_size = check_optional_count("image_size", image_size)
         self.pair_column, self.grayscale, self._pixel_range = pair_column, grayscale, check_pixel_range(pixel_range)
         self.missing_values, self.exact_columns = listed(missing_values), listed(exact_columns)
-        self.schema = schema
-        self.format = FileFormat().updated(file_format or {})
+        self.schema, self.format = schema, FileFormat().updated(file_format or {})
         self._roles = [name for name in (label_column, client_column, input_column, pair_column) if name is not None]
         if len(set(map(column_key, self._roles))) < len(self._roles):
             raise ValueError("`label_column`, `client_column`, `input_column` and `pair_column` must all differ.")
@@ -224,29 +223,26 @@ class HuggingFace(WordDataModule):
         self._reads_labels = False
         if self.label_column is None:
             return Targets(np.zeros(len(sheet)), None, np.ones(len(sheet), dtype=bool))
-        column = sheet.columns[column_key(self.label_column)]
+        column = sheet.column(self.label_column)
         if self._schema and (classes is None or "categories" not in self._schema.label):
             return self._schema.targets(self._values(sheet), column)
         if classes is None or self.task == "regression":
             self._reads_labels = not self._schema
             return read_targets(self._values(sheet), column, *self.known_task(self.task))
         labels = np.array([int(cell or -1) for cell in column.cells.to_pylist()], dtype=np.int64)[column.codes]
-        targets = Targets(labels, tuple(classes), labels >= 0)  # The Hub marks a withheld label with -1.
-        report_unlabelled(sheet, targets)
-        return targets
+        return report_unlabelled(sheet, Targets(labels, tuple(classes), labels >= 0))  # The Hub withholds one as -1.
 
     def _samples(
         self, sheet: Sheet, targets: Targets, training: int, texts: Iterable[str] | None = None
     ) -> tuple[Samples, Samples | None]:
         """The rows that have a target, as ``texts`` or else as row numbers. Each sample knows its row in its split."""
         self.class_names, sheet = targets.class_names, sheet.take(targets.present)
-        owner = None if self.client_column is None else sheet.columns[column_key(self.client_column)]
-        owners = None if owner is None else read_owners(sheet, owner, self._values(sheet))
+        owners = None if self.client_column is None else read_owners(sheet, self.client_column, self._values(sheet))
         values, kept = targets.values[targets.present], int(targets.present[:training].sum())
         if texts is None:
-            parts = self.numbered(values, owners, kept)
+            parts = train_and_test(samples_of(np.arange(len(values)), values, owners), kept)
         else:
-            others = self.pair_column and Texts(sheet.columns[column_key(self.pair_column)].texts())
+            others = self.pair_column and Texts(sheet.column(self.pair_column).texts())
             parts = self.from_texts(Texts(texts), None if self.label_column is None else values, owners, kept, others)
         for samples, present in zip(parts, np.split(targets.present, [training]), strict=True):
             if samples is not None:

@@ -1,5 +1,6 @@
 """The public image sets: scikit-learn's digits, MNIST, Fashion-MNIST, CIFAR and FEMNIST."""
 
+import json
 import string
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,14 +8,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset
 
-from plfed.data.io.cache import Arrays, cached, locked
 from plfed.data.io.files import check_size, existing, natural_key, visible_files
-from plfed.data.io.images import pack_ids, read_cifar_batches, read_idx_pair, read_parquet, unpack_ids
+from plfed.data.io.images import Arrays, as_arrays, cached, locked, read_cifar_batches, read_idx_pair, read_parquet
 from plfed.data.partitioned import PartitionedDataModule
-from plfed.data.partitions import Natural, Partition, Samples, Saved, Shards
+from plfed.data.partitions import Natural, Partition, Samples, Saved, Shards, samples_of
 from plfed.data.sources.arrays import Block, as_numbers, leaf_blocks, leaf_files
 from plfed.data.splits import HoldOut, Rows, positions_of
 from plfed.data.transforms import CropAndFlip, Normalize
@@ -69,7 +68,7 @@ class ImageSet(PartitionedDataModule):
         if len(kept := np.flatnonzero(labels >= 0)) < len(labels):
             positions = positions_of(kept, len(labels))
             images, labels, owners = images[kept], labels[kept], owners and [owners[row] for row in kept]
-        return Samples(TensorDataset(torch.from_numpy(images), torch.from_numpy(labels)), labels, owners, positions)
+        return samples_of(images, labels, owners, positions)
 
 
 class Digits(ImageSet):
@@ -120,7 +119,7 @@ class TorchvisionSet(ImageSet):
 
     def prepare_data(self) -> None:
         """Download the set, unless ``root`` has it."""
-        if self._find() is not None:
+        if self._find():
             return
         import torchvision
 
@@ -257,7 +256,7 @@ class FEMNIST(ImageSet):
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         splits = [cached("FEMNIST", files, partial(_decode, files)) for files in self._find() if files]
-        train, *test = (self._samples(own["images"], own["labels"], unpack_ids(own["owners"])) for own in splits)
+        train, *test = (self._samples(a["images"], a["labels"], json.loads(a["owners"].tobytes())) for a in splits)
         return train, test[0] if test else None
 
     def _find(self) -> tuple[list[Path], list[Path]]:
@@ -305,11 +304,11 @@ class FEMNISTLetters(FEMNIST):
     def load_samples(self) -> tuple[Samples, None]:
         train, test = super().load_samples()
         whole = train if test is None else train + test
-        images, labels = whole.dataset.tensors
-        self._is_digit = (labels >= 10).numpy()
+        images, labels = (tensor.numpy() for tensor in whole.dataset.tensors)
+        self._is_digit = labels >= 10
         if self._is_digit.all():
             raise ValueError(f"{self.root} has none of the letters a to j (labels 36 to 45). Read it with `LEAF`.")
-        return Samples(TensorDataset(images, labels % 10), labels.numpy() % 10, whole.owners), None
+        return samples_of(images, labels % 10, whole.owners), None
 
     def _split(self, train: Samples, test: Samples | None, hold_out: HoldOut) -> tuple[Rows, Rows]:
         if isinstance(self.partition, Saved):
@@ -352,7 +351,7 @@ def _decode(files: list[Path]) -> Arrays:
         owners += [block.client] * len(pixels)
     if not images:
         raise ValueError(f"{files[0]} holds no samples.")
-    return {"images": np.concatenate(images), "labels": np.concatenate(labels), "owners": pack_ids(owners)}
+    return as_arrays(images, labels, owners)
 
 
 def _hdf5_blocks(files: list[Path]) -> Iterator[Block]:

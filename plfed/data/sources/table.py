@@ -17,7 +17,7 @@ from plfed.data.io.tables.rows import Wanted
 from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, TableFile, column_key, expectation, listed, summarize
 from plfed.data.io.tables.targets import Task, read_owners, read_splits, read_targets, read_times
 from plfed.data.io.tables.values import Values
-from plfed.data.partitions import Natural, Samples
+from plfed.data.partitions import Natural, Samples, samples_of
 from plfed.data.schema import SchemaLike, schema_hint
 from plfed.data.sources.table_encoder import OwnColumnsEncoder, TableEncoder, read_table_input, with_all_columns
 from plfed.data.sources.table_groups import Groups, cell_ids, copies, ignored_groups, named_groups, refuse_ids
@@ -174,7 +174,7 @@ class Table(EncodedDataModule):
                 return None
             part, same_files = slice(own[0], own[-1] + 1), np.isin(by_file, by_file[rows[own]])
             positions = positions_of(rows[own], len(splits))[same_files]
-            found = self.numbered_part(labels, part, self._owners(values.sheet, part), positions)
+            found = samples_of(own, labels[part], self._owners(values.sheet, part), positions)
             return replace(found, groups=groups and groups.numbers[part])
 
         train, test, self._val = map(samples, range(len(SPLIT_ORDER)))
@@ -253,8 +253,7 @@ class Table(EncodedDataModule):
         sources = sheet.sources[rows]
         files = {source: sheet.files[source] for source in np.unique(sources).tolist()}
         if self.client_column is not None and not files.keys() <= self._ownerless:
-            part = sheet.take(rows)
-            return read_owners(part, part.column(self.client_column), self.encoder.values)
+            return read_owners(sheet.take(rows), self.client_column, self.encoder.values)
         if self.client_column is None and not Path(self.path).expanduser().is_dir():
             if isinstance(self.partition, Natural) and self.site is None:
                 raise ValueError(
@@ -271,7 +270,7 @@ class Table(EncodedDataModule):
 
     def fit_preprocessing(self) -> None:
         self._scales_targets = self.scaling == "pooled"
-        self.encoder.holders = list(filter(None, (self.clients, self.newcomers)))
+        self.encoder.holders = self._all_clients
         if self._groups is not None:
             self._groups.check(self.encoder.values.sheet, [split.values() for split in vars(self.clients).values()])
             scored = ((split, *own) for split in ("val", "test") for own in getattr(self.clients, split).items())

@@ -29,7 +29,7 @@ from plfed.data.splits import group_rows
 
 log = logging.getLogger(__name__)
 
-_FEWEST_IDENTIFIERS = 20
+_FEWEST_IDENTIFIERS, _FAR_IN_DEVIATIONS = 20, 6
 _MEASURED = r"^[<>≤≥~]?=?\s*[+-]?[$€£]?[.,]?\d[\d.,:/\s-]*\D*$"
 FORMULA = (
     "Each column in turn. A number gives (value - mean) / std, or 0 if missing, and then, with flag_missing, 1 if "
@@ -41,7 +41,6 @@ CLIPPING = "With clip, a number is first limited to the range from min to max."
 Statistics = dict[str, float]
 # Under `scaling: client`: each client's rows, with its statistics by column.
 OwnScales = list[tuple[np.ndarray, dict[str, Statistics]]] | None
-_FAR_IN_DEVIATIONS = 6
 
 
 @dataclass(eq=False)
@@ -301,10 +300,10 @@ def read_new_rows(columns: list[str], reader: Mapping[str, Any], request: Reques
     owner_key, parts, names = column_key(owner_column if owner_column and client is None else ""), [], []
     wanted = Wanted(named, [*named, owner_key], to_predict=True, label=reader.get("label_column"))
     for sheet in read_sheets(files, wanted, Path(request.path).expanduser().is_dir()):
-        (file,), owners = sheet.files, sheet.columns.get(owner_key)
+        (file,) = sheet.files
         names += np.char.add(f"{file.path.name}:" * (len(files) > 1), sheet.lines.astype(str)).tolist()
         by_name = [] if file.owner is None else [file.owner] * len(sheet)
-        parts.append((sheet, by_name if owners is None else read_owners(sheet, owners)))
+        parts.append((sheet, read_owners(sheet, owner_column) if owner_key in sheet.columns else by_name))
     clients = [client for _, own in parts for client in own]
     kept = {name: [cell for sheet, _ in parts for cell in sheet.column(name).texts()] for name in request.keep}
     return NewInput(parts, names, clients if len(clients) == len(names) else None, kept)

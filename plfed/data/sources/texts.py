@@ -22,7 +22,7 @@ from plfed.data.inputs import Inputs
 from plfed.data.io.files import CURRENT_RULES, check_size, existing, is_stray, visible_files
 from plfed.data.io.text import MAX_TEXT_BYTES, decoded, read_text
 from plfed.data.partitioned import PartitionedDataModule
-from plfed.data.partitions import IID, Dirichlet, Samples, Shards
+from plfed.data.partitions import IID, Dirichlet, Samples, Shards, samples_of
 from plfed.data.sources.arrays import Block, leaf_blocks, leaf_files
 from plfed.data.splits import group_rows
 from plfed.data.words import Texts, WordDataModule, passage_samples, read_lines
@@ -167,7 +167,7 @@ class Shakespeare(PartitionedDataModule):
             raise ValueError("Dealing overlapping windows at random puts test text in training. Use `Natural`.")
         self.root = root
         self.window, self.stride = check_count("window", window), check_count("stride", stride)
-        self.transform, self._vocab_size = as_ids, len(ALPHABET) + 1
+        self.transform, self._details = as_ids, {"vocab_size": len(ALPHABET) + 1}
 
     def load_samples(self) -> tuple[Samples, Samples | None]:
         self.class_names, self.window_gap = (None, 0) if self.raw_text else (ALPHABET, self.window // self.stride)
@@ -205,7 +205,7 @@ class Shakespeare(PartitionedDataModule):
         inputs = np.concatenate([view[:, :-1] for view in views])
         labels = np.concatenate([view[:, -1] for view in views]).astype(np.int64) - 1
         owners = [speaker for (speaker, _), view in zip(long, views, strict=True) for _ in range(len(view))]
-        return Samples(TensorDataset(torch.from_numpy(inputs), torch.from_numpy(labels)), labels, owners)
+        return samples_of(inputs, labels, owners)
 
     def preprocessing(self) -> dict[str, Any]:
         if self.raw_text:
@@ -214,10 +214,8 @@ class Shakespeare(PartitionedDataModule):
 
     def read_inputs(self, path: str | Path) -> Inputs:
         """Read a text a line, to predict the character after each. A long line is read from its end."""
-        lines = read_lines(path)
-        if self.raw_text:
-            return Inputs([(line,) for line in lines.values()], list(lines))
-        return Inputs(TensorDataset(last_windows(list(lines.values()), self.window)), list(lines))
+        texts, names = read_lines(path)
+        return Inputs(list(zip(texts)) if self.raw_text else TensorDataset(last_windows(texts, self.window)), names)
 
     def _describe_reader(self) -> dict[str, Any] | None:
         return {"kind": "texts" if self.raw_text else "characters"}

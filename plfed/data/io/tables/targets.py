@@ -41,13 +41,13 @@ def read_targets(values: Values, column: Column, task: Task, known: Sequence[str
         targets = _classes(values, column, gaps, task, known)
     if not targets.present.any():
         raise ValueError(f"{values.sheet.name}: the label column {column.name!r} is empty. Check `label_column`.")
-    report_unlabelled(values.sheet, targets)
-    return targets
+    return report_unlabelled(values.sheet, targets)
 
 
-def report_unlabelled(sheet: Sheet, targets: Targets) -> None:
+def report_unlabelled(sheet: Sheet, targets: Targets) -> Targets:
     if len(absent := np.flatnonzero(~targets.present)):
         log.warning("Left out %d rows without a label. The first is %s.", len(absent), sheet.where(absent[0]))
+    return targets
 
 
 def _are_classes(sheet: Sheet, column: Column, numbers: np.ndarray) -> bool:
@@ -80,8 +80,9 @@ def _classes(values: Values, column: Column, gaps: np.ndarray, task: Task, known
     return Targets(labels.astype(np.int64), tuple(names), labels >= 0)
 
 
-def read_owners(sheet: Sheet, column: Column, values: Values | None = None) -> list[str]:
+def read_owners(sheet: Sheet, name: str, values: Values | None = None) -> list[str]:
     """Each row's client id, as written: ``007``, ``7`` and ``NA`` are three. With ``values``, slips are refused."""
+    column = sheet.column(name)
     used = np.flatnonzero(column.uses())
     ids = column.cells.take(used).to_pylist()
     if "" in ids:
