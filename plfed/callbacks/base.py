@@ -57,10 +57,8 @@ class _Monitor(Callback):
     def on_fit_start(self, trainer: FederatedTrainer) -> None:
         self.best, self.waited = None, 0
         if (self.monitor or "val/").startswith(("val/", "val_")) and not trainer.validates:
-            raise ValueError(
-                f"{type(self).__name__} needs validation scores. Set the data's `val_fraction`, or give it `val` data, "
-                "and keep `check_val_every_n_rounds` set."
-            )
+            hint = "Set the data's `val_fraction`, or give it `val` data, and keep `check_val_every_n_rounds` set"
+            raise ValueError(f"{type(self).__name__} needs validation scores. {hint}.")
 
     def _improved(self, trainer: FederatedTrainer, metrics: Mapping[str, Any]) -> bool | None:
         """Whether the score is the best so far, or ``None`` in a round without it."""
@@ -76,10 +74,9 @@ class _Monitor(Callback):
                 return None  # Without a direction, no round is the best.
             missing = f"There is no score {self.monitor!r} to monitor. Choose one of: {', '.join(metrics)}."
             raise ValueError(missing if self.monitor else unknown_direction(scored[0]))
-        name = names[0]
+        name, value = names[0], metrics[names[0]]
         if (higher := trainer.higher_is_better(name) if self.mode is None else self.mode == "max") is None:
             raise ValueError(unknown_direction(name))
-        value = metrics[name]
         if value == value and (self.best is None or (value - self.best) * (1 if higher else -1) > self.min_delta):
             self.best, self.waited = value, 0
             return True

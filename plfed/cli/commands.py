@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +30,7 @@ from plfed.runs.folder import locked
 from plfed.sites import joining, messages, serving, terms
 from plfed.study.holdings import write_class_counts
 from plfed.trainer import FederatedTrainer
+from plfed.utils.checks import import_extra
 
 _OF_A_RUN = ("--ckpt_path", "--model", "--data", "--algorithm")
 
@@ -172,23 +172,24 @@ class FederatedCLI(LightningCLI):
             mode: Whether min or max is better, for a first metric whose direction plfed does not know.
             dry_run: Only check the study, and say how many runs it has.
         """
-        from plfed.cli.comparing import Configs, complete_study
-        from plfed.study.conducting import open_study, own_share, ranks_for
-        from plfed.study.criteria import listed_metrics
+        from plfed.cli.comparing import Configs, show_study
+        from plfed.study import conducting, criteria, planning
         from plfed.study.design import Design
-        from plfed.study.planning import Scope, plan
 
-        scope = Scope(seeds, grid, folds, search, trials, select, vary)
-        design = Design(listed_metrics(metric), select, mode, baseline, target, scope.labels)
+        scope = planning.Scope(seeds, grid, folds, search, trials, select, vary)
+        design = Design(criteria.listed_metrics(metric), select, mode, baseline, target, scope.labels)
         with self._trust.guard(self._trust.distrusts_config):
-            planned = plan(source := Configs(self.settings, algorithms, self._args), scope, self.trainer.seed)
+            source = Configs(self.settings, algorithms, self._args, self._own_options)
+            planned = planning.plan(source, scope, self.trainer.seed)
         folder = output or self.trainer.run_dir
-        if (share := own_share(shard)) != slice(None) and folder is None:
+        if (share := conducting.own_share(shard)) != slice(None) and folder is None:
             raise ValueError("The jobs that share a study need one folder. Set `--output`.")
         with self._trust.guard(folder is not None and any(folder.glob("*")), [config for _, config in planned]):
-            ranks = ranks_for(planned, self.trainer, jobs)
-            folder, planned = open_study(folder, planned, source, design, ranks, dry_run)
-            self.failed = not dry_run and complete_study(folder, planned, source, design, ranks, jobs, share)
+            ranks = conducting.ranks_for(planned, self.trainer, jobs)
+            folder, planned = conducting.open_study(folder, planned, source, design, ranks, dry_run)
+            if not dry_run:
+                conducting.run_trials(folder, planned, source, design, ranks, jobs, share)
+                self.failed = ranks.on_first(partial(show_study, folder))
 
     def report(
         self,
@@ -403,6 +404,5 @@ class FederatedCLI(LightningCLI):
 
 
 def _link() -> Any:
-    if find_spec("nvflare") is None:
-        raise ModuleNotFoundError("Real sites need NVFlare, on Linux. Run `pip install 'plfed[sites]'`.")
+    import_extra("nvflare", "sites", "A real site or server, which runs on Linux alone,")
     return import_module("plfed.sites.link")

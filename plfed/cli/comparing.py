@@ -1,4 +1,4 @@
-"""``plfed compare``: reads a study's entries, trains what is missing, and writes its tables and its report."""
+"""``plfed compare``: reads a study's entries, and shows its tables and its report."""
 
 import logging
 import math
@@ -13,23 +13,15 @@ import yaml
 
 from plfed.cli.configs import is_config_file, load_config, options_of
 from plfed.cli.settings import Parts, Settings
-from plfed.cluster.ranks import Ranks
-from plfed.study.conducting import run_trials
-from plfed.study.design import Config, Design, Planned, arguments_of, class_of, label_of, stated_options
+from plfed.study.design import Config, arguments_of, class_of, label_of, stated_options
 from plfed.study.own_code import digest_of_own_code
 from plfed.study.planning import WHOLE_KEYS
 from plfed.study.report import write_page
 from plfed.study.tables import tabulate
 from plfed.utils.configured import defaults_of
 
-log = logging.getLogger("plfed")
-
 DEFAULT_ALGORITHMS = ("Local", "FedAvg", "FedAvgFT", "FedRep", "Ditto")
 _OPTIMIZATION = ("optimizer", "lr_scheduler", "no_decay")
-_OF_THE_STUDY = (
-    *("algorithms", "seeds", "grid", "output", "metric", "jobs", "shard", "folds", "select", "search", "trials"),
-    *("vary", "baseline", "target", "mode", "dry_run"),
-)
 
 
 class _Entry(NamedTuple):
@@ -39,15 +31,15 @@ class _Entry(NamedTuple):
 
 
 class Configs:
-    """A study's entries as configs, and their objects. The command line, ``args``, wins over an entry's file."""
+    """A study's entries as configs. The command line, ``args``, wins over a file, whose ``ignored`` are the study's."""
 
-    def __init__(self, base: Settings, algorithms: Sequence[Any] | str | None, args: Sequence[str] = ()) -> None:
+    def __init__(self, base: Settings, algorithms: Any, args: Sequence[str] = (), ignored: Sequence[str] = ()) -> None:
         if isinstance(algorithms, str):
             algorithms = algorithms.replace(",", " ").split()
         if algorithms is not None and not algorithms:
             raise ValueError("`algorithms` is empty. Give one or more, as in [Local, FedRep].")
         found = [
-            _from_file(base, entry, args) if is_config_file(entry) else _from_words(base, entry)
+            _from_file(base, entry, args, ignored) if is_config_file(entry) else _from_words(base, entry)
             for entry in algorithms or DEFAULT_ALGORITHMS
         ]
         self._read: dict[str, _Entry] = {}
@@ -88,15 +80,15 @@ class Configs:
         return Settings.read(_inline(config)).config
 
 
-def _from_file(base: Settings, file: str, args: Sequence[str]) -> _Entry:
+def _from_file(base: Settings, file: str, args: Sequence[str], ignored: Sequence[str]) -> _Entry:
     """A file applies after ``--config`` and before the other options. One for other data lends its method alone."""
     if "algorithm" not in (keys := load_config(file)):
         raise ValueError(f"{file} names no `algorithm`. Add one, or pass the file as `--config`.")
     groups: Sequence[str] = ("model", "trainer", *_OPTIMIZATION)
     if "data" in keys and Settings.read(file).options.data.class_path != base.options.data.class_path:
-        log.warning("%s is for other data, so only its algorithm and optimizer are used.", file)
+        logging.getLogger("plfed").warning("%s is for other data, so only its algorithm and optimizer are used.", file)
         groups = _OPTIMIZATION
-    own = Settings.parse([*_only(args, ("config", "c")), "--config", file, *_only(args, groups)], _OF_THE_STUDY)
+    own = Settings.parse([*_only(args, ("config", "c")), "--config", file, *_only(args, groups)], ignored)
     options = base.options.clone()
     for group in ("algorithm", *groups):
         options[group] = own.options[group]
@@ -135,15 +127,8 @@ def _defaults(config: Config, group: str) -> dict[str, Any]:
     return defaults_of(resolve_name(config[group]["class_path"]))
 
 
-def complete_study(
-    folder: Path, planned: Planned, source: Configs, design: Design, ranks: Ranks, jobs: int, share: slice
-) -> bool:
-    """Train what is missing and show the table. Returns whether that lacks a run that failed."""
-    run_trials(folder, planned, source, design, ranks, jobs, share)
-    return ranks.on_first(lambda: _show(folder))
-
-
-def _show(folder: Path) -> bool:
+def show_study(folder: Path) -> bool:
+    """Print the tables, and write the report. Returns whether they lack a run that failed."""
     (overview := tabulate(folder)).print()
     entries = [entry for table in overview.tables for entry in table.entries]
     if not any(entry.unfinished for entry in entries):  # Of the jobs that share a study, the last one draws.

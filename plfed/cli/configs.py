@@ -103,7 +103,6 @@ def load_config(name: str) -> dict[str, Any]:
 
 
 def options_of(args: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each option with its value."""
     rest = iter(args)
     for arg in rest:
         name, equals, value = arg.partition("=")

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, suppress
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +64,7 @@ class Parser(LightningArgumentParser):
     _incomplete = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs.update(exit_on_error=False, allow_abbrev=False)
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs | {"exit_on_error": False, "allow_abbrev": False})
 
     def resolve(self, args: Sequence[str], start: Namespace | None = None) -> Namespace:
         """The options that ``args`` give on top of ``start``, with every default filled in.
@@ -79,7 +77,7 @@ class Parser(LightningArgumentParser):
         try:
             with quietly():
                 self._incomplete = True
-                for step in _steps(list(_with_quoted_lists([arg for arg in args if arg not in final]))):
+                for step in filter(None, _steps([arg for arg in args if arg not in final])):
                     options = self._apply(step, options)
                 self._incomplete = False
                 return self.parse_args(final, options)
@@ -90,11 +88,8 @@ class Parser(LightningArgumentParser):
 
     def _apply(self, step: list[str], options: Namespace) -> Namespace:
         after = self.parse_args(step, options.clone(), defaults=False)
-        changed = [
-            group
-            for group in CLASS_GROUPS
-            if options.get(f"{group}.init_args") and options[group].class_path != after.get(f"{group}.class_path")
-        ]
+        given = (group for group in CLASS_GROUPS if options.get(f"{group}.init_args"))
+        changed = [group for group in given if options[group].class_path != after.get(f"{group}.class_path")]
         for group in changed:
             old = options[group]
             defaults = self.parse_args([f"--{group}={old.class_path}"])[group]
@@ -118,36 +113,32 @@ def _spell_out(text: str) -> str:
     return _SHARED_NAME.sub(lambda match: _CLASS_PATHS[match[0]], text)
 
 
-def _with_quoted_lists(args: list[str]) -> Iterator[str]:
-    """``args`` with the names or ids in a list of them quoted."""
-    for before, arg in pairwise(["", *args]):
-        name, equals, value = arg.partition("=") if arg.startswith("--") else ("", "", arg)
-        with suppress(yaml.YAMLError):
-            node = yaml.compose(value, yaml.SafeLoader) if value.lstrip().startswith("[") else None
-            if node and keep_as_text(name or before, node):
-                value = yaml.serialize(node, allow_unicode=True).strip()
-        yield name + equals + value
+def _with_quoted_list(before: str, arg: str) -> str:
+    """``arg`` with the names or ids in a list of them quoted."""
+    name, equals, value = arg.partition("=") if arg.startswith("--") else ("", "", arg)
+    with suppress(yaml.YAMLError):
+        node = yaml.compose(value, yaml.SafeLoader) if value.lstrip().startswith("[") else None
+        if node and keep_as_text(name or before, node):
+            return name + equals + yaml.serialize(node, allow_unicode=True).strip()
+    return arg
 
 
 def _steps(args: list[str]) -> Iterator[list[str]]:
-    """``args`` in runs, with each option that can choose a class in a run of its own."""
-    others: list[str] = []
+    """``args`` in runs, some of them empty, with each option that can choose a class in a run of its own."""
+    args, others = list(map(_with_quoted_list, ["", *args], args)), list[str]()
     while args:
         arg = args.pop(0)
         name, equals, value = arg.partition("=")
         if name.endswith(".help"):
-            yield from ([*others], [_spell_out(piece) for piece in (arg, *args)])
+            yield from (others, [_spell_out(piece) for piece in (arg, *args)])
             return
-        if name not in _CHOOSING or not (equals or args):
+        if name in _CHOOSING and (equals or args):
+            value = value if equals else args.pop(0)
+            yield from (others, [name, _spell_out(find_config(value) if name in CONFIG_OPTIONS else value)])
+            others = []
+        else:
             others.append(_spell_out(arg) if "logger" in name or "logger" in "".join(others[-1:]) else arg)
-            continue
-        value = value if equals else args.pop(0)
-        if others:
-            yield others
-        yield [name, _spell_out(find_config(value) if name in CONFIG_OPTIONS else value)]
-        others = []
-    if others:
-        yield others
+    yield others
 
 
 def _explain(message: str) -> str:

@@ -86,7 +86,7 @@ class Settings:
         self.options = Namespace(**{group: options.get(group) for group in GROUPS}).clone()
 
     @classmethod
-    def parse(cls, args: Sequence[str], ignored: tuple[str, ...] = ()) -> "Settings":
+    def parse(cls, args: Sequence[str], ignored: Sequence[str] = ()) -> "Settings":
         """The settings that ``args`` give by themselves. Their configs may also hold the options ``ignored``."""
         return cls(_run_parser(*ignored).resolve([*DEFAULT_CLASSES, *args]))
 

@@ -76,10 +76,9 @@ def run_in_study(args: Sequence[str]) -> list[str]:
         raise ValueError(f"{name} has no finished run{f' with seed {seed}' if seed else ''} in {folder}. {seeds}")
     run, *other_folds = chosen[0].parts
     if other_folds:
-        raise ValueError(
-            f"{folder} is a cross-validation, so {name} has a model for each fold. Train one with `plfed fit` and "
-            f"export that, or export a fold: `--config {run.folder} --ckpt_path {run.checkpoint}`."
-        )
+        why = f"{folder} is a cross-validation, so {name} has a model for each fold"
+        fold = f"--config {run.folder} --ckpt_path {run.checkpoint}"
+        raise ValueError(f"{why}. Train one with `plfed fit` and export that, or export a fold: `{fold}`.")
     rest = chain.from_iterable(pair for pair in options_of(args) if pair[0] not in (given, "--algorithm"))
     return ["--config", str(run.folder / "config.yaml"), "--ckpt_path", run.checkpoint, *rest]
 
@@ -89,12 +88,7 @@ def _is_study(path: str) -> bool:
 
 
 class Trust:
-    """What one command may import.
-
-    Attributes:
-        is_given: Whether the command line has ``--trust_code``. A config cannot give it.
-        distrusts_config: Whether a config is a stored run's, and trust was not given.
-    """
+    """What one command may import. Trust ``is_given`` by ``--trust_code`` on the command line, never by a config."""
 
     def __init__(self, command: str, args: Sequence[str]) -> None:
         options = list(options_of([arg for arg in args if not arg.startswith(("--print_config", "--help"))]))
@@ -102,11 +96,10 @@ class Trust:
         entries = re.findall(r"[^\s,\[\]'\"]+\.yaml", dict(options).get("--algorithms", ""))
         self._entries = [entry for entry in entries if Path(entry).is_file()]
         files += self._entries
-        stored = [file for file in files if _is_stored(Path(file), command)]
+        self._own = [file for file in files if not _is_stored(Path(file), command)]
         self.is_given = dict(options).get("--trust_code", "").lower() in ("true", "yes")
-        self.distrusts_config = bool(stored) and not self.is_given
+        self.distrusts_config = self._own != files and not self.is_given  # A config is a stored run's.
         self._typed = [{name: value} for name, value in options if name.lstrip("-").startswith(GROUPS)]
-        self._own = [file for file in files if file not in stored]
 
     def guard(self, applies: bool, named: Any = None) -> AbstractContextManager[None]:
         """If it ``applies``, the block imports nothing but what the user has named, or ``named`` does."""

@@ -39,14 +39,12 @@ class Interruption:
         """Every rank's result of ``work``. If any rank is interrupted in it, all are."""
 
         def attempt() -> list[Any]:
-            try:
+            with suppress(Interrupted):
                 self.check()
                 return [work()]
-            except Interrupted:
-                return []
+            return []
 
-        results = self._ranks.on_each(attempt)
-        if not all(results):
+        if not all(results := self._ranks.on_each(attempt)):
             raise Interrupted
         return [result for [result] in results]
 
@@ -127,8 +125,8 @@ class _Relay(threading.Thread):
     def run(self) -> None:
         with self._ear, suppress(RuntimeError):  # The store has gone, with the rank that served it.
             while not self._closed.is_set() and not self._store.check(["failed"]):
-                if self._listen():
-                    self._store.set("stop", "")
+                with suppress(TimeoutError):
+                    self._pass_on(self._ear.recv(64))
                 self.stopping = self.stopping or self._store.check(["stop"])
             if self._failed:
                 self._store.set("failed", "")
@@ -141,12 +139,9 @@ class _Relay(threading.Thread):
         self.bell.close()
         self.join(GRACE_SECONDS)
 
-    def _listen(self) -> bool:
-        try:
-            numbers = self._ear.recv(64)
-        except TimeoutError:
-            return False
+    def _pass_on(self, numbers: bytes) -> None:
         self._interrupts += numbers.count(signal.SIGINT)
         if self._interrupts > 1:
             abort("Interrupted twice.", 128 + signal.SIGINT)
-        return any(number in _SIGNALS for number in numbers)
+        if any(number in _SIGNALS for number in numbers):
+            self._store.set("stop", "")

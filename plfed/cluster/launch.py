@@ -50,7 +50,7 @@ def make_fabric(accelerator: str, devices: Devices, num_nodes: int | str, timeou
     if _has_joined() and devices in (1, "1") and nodes in (1, None):  # A trainer on its own, beside the job's.
         return _fabric(accelerator, list(_own_gpu) if _own_gpu and is_gpu(accelerator) else 1)
     if launcher is not None:
-        return _under(launcher, accelerator, devices, nodes or launcher.nodes, timeout)
+        return _launched_fabric(launcher, accelerator, devices, nodes or launcher.nodes, timeout)
     fabric = _fabric(accelerator, devices, nodes or 1)
     if not isinstance(fabric.strategy, DDPStrategy):
         return fabric
@@ -68,8 +68,7 @@ def _fabric(accelerator: str, devices: Devices, nodes: int = 1) -> Fabric:
         raise ValueError(f"Cannot use `accelerator={accelerator!r}` with `devices={devices!r}`: {error}") from error
 
 
-def _under(launcher: Launcher, accelerator: str, devices: Devices, nodes: int, timeout: float) -> Fabric:
-    """The Fabric of one of the ranks that ``launcher`` has started."""
+def _launched_fabric(launcher: Launcher, accelerator: str, devices: Devices, nodes: int, timeout: float) -> Fabric:
     if devices == "auto":
         devices = launcher.per_node
         if is_gpu(accelerator) and gpu_count() > devices:
@@ -241,9 +240,8 @@ def choose_interface(local: bool) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={loopback}")
     elif (rule := os.environ.get("NCCL_SOCKET_IFNAME")) and sys.platform == "linux":
-        usable = [name for name in names if name != "lo" and _nccl_allows(rule, name) and _has_address(name)]
-        if usable:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", usable[0])
+        for name in (own for own in names if own != "lo" and _nccl_allows(rule, own) and _has_address(own)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)  # The first one stays.
 
 
 def _nccl_allows(rule: str, name: str) -> bool:

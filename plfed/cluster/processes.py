@@ -11,8 +11,6 @@ from functools import cache
 from subprocess import Popen
 from typing import NoReturn
 
-log = logging.getLogger("plfed")
-
 PARENT = "PLFED_PARENT_PID"
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 5.0  # For a rank to end by itself, with its own message, once the job has failed.
@@ -20,7 +18,7 @@ GRACE_SECONDS = 5.0  # For a rank to end by itself, with its own message, once t
 
 def abort(reason: str, status: int = 1) -> NoReturn:
     """End this process from any thread, whatever its main thread is stuck in."""
-    log.error("%s Ending the job.", reason)
+    logging.getLogger("plfed").error("%s Ending the job.", reason)
     _exit(status)
 
 

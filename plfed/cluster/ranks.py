@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -87,8 +87,7 @@ class Ranks:
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Run ``function`` on rank 0 alone, and give every rank its result or its error."""
-        results: list[Any] = self.on_each(lambda: function() if self.rank == 0 else None)
-        return results[0]
+        return cast(T, self.on_each(lambda: function() if self.rank == 0 else None)[0])
 
     def sum(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Sum floating-point tensors over ranks, as one flat buffer."""
@@ -101,9 +100,7 @@ class Ranks:
 
     def broadcast(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Rank 0's values of tensors that every rank has."""
-        copies = {
-            name: t.to(self._wire, memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
-        }
+        copies = {name: tensor.to(self._wire, copy=True).contiguous() for name, tensor in tensors.items()}
         for copy in copies.values():
             self._collective(dist.broadcast, copy.view(-1).view(torch.uint8), 0, group=self._groups.tensors)
         return {name: copy.to(tensors[name].device) for name, copy in copies.items()}
@@ -130,10 +127,9 @@ class Replicas(Ranks):
         values = torch.tensor([key := derive_seed(what), -key, flag])
         self._collective(dist.all_reduce, values, dist.ReduceOp.MAX, group=self._groups.objects)
         if values[0] != -values[1]:
-            raise OutOfStep(
-                f"Rank {self.fabric.global_rank} came to {what}, and another rank of its client did not. Unless that "
-                "one has failed, the model does other work for other samples. Set `ranks_per_client` to 1."
-            )
+            why = f"Rank {self.fabric.global_rank} came to {what}, and another rank of its client did not"
+            cause = "Unless that one has failed, the model does other work for other samples"
+            raise OutOfStep(f"{why}. {cause}. Set `ranks_per_client` to 1.")
         return bool(values[2])
 
     def total(self, tensor: Tensor) -> Tensor:

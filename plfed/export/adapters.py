@@ -70,9 +70,8 @@ def export_adapters(
 
 def has_adapters(models: ClientModels) -> bool:
     """Whether the clients' models are a ``PeftModel``'s weights, with no prediction rule of the algorithm's."""
-    if not hasattr(getattr(models.simulation.model.module, "network", None), "get_base_model"):
-        return False
-    return not holds_rule(models.state_dict(models.ids[0]))
+    network = getattr(models.simulation.model.module, "network", None)
+    return hasattr(network, "get_base_model") and not holds_rule(models.state_dict(models.ids[0]))
 
 
 class AdapterWriter:
@@ -82,10 +81,9 @@ class AdapterWriter:
         module, self._layout = simulation.model.module, simulation.model.layout
         self._network: Any = getattr(module, "network", module)
         if not hasattr(self._network, "get_base_model"):
-            raise ValueError(
-                "The peft format holds adapters, and this model has none. Train a TransformersModel or a TimmModel "
-                "with a `lora_rank`, or a PeftModel in SplitModel; or export without `format`."
-            )
+            why = "The peft format holds adapters, and this model has none"
+            hint = "Train a TransformersModel or a TimmModel with a `lora_rank`, or a PeftModel in SplitModel"
+            raise ValueError(f"{why}. {hint}; or export without `format`.")
         self._heads, self._inner = getattr(module, "head_names", ()), self._network.get_base_model()
         self._is_transformer = hasattr(self._inner, "base_model_prefix")
         self._active = list(self._network.base_model.active_adapters)
@@ -128,9 +126,8 @@ class AdapterWriter:
         """Whether the embeddings are not the base's own, as when tokens were added."""
         if not (self._layout.base and self._is_transformer and self._inner.main_input_name == "input_ids"):
             return False
-        weight = self._inner.get_input_embeddings().weight
-        key = next(key for key, value in self._network.state_dict(keep_vars=True).items() if value is weight)
-        return key in self._layout.constants
+        weight, state = self._inner.get_input_embeddings().weight, self._network.state_dict(keep_vars=True)
+        return next(key for key in state if state[key] is weight) in self._layout.constants
 
     def _modules_to_save(self, tensors: Sequence[str]) -> list[str]:
         """The modules that hold these trained tensors, and any others that PEFT would take their names to mean."""
@@ -145,8 +142,7 @@ class AdapterWriter:
         """Join each layer's adapters, and any change of its W, side by side in the first adapter, at that one's s."""
         ranks, alphas = {}, {}
         for weight, layers in self._layers.items():
-            first = layers[0]
-            if first.adapter != self._active[0]:
+            if (first := layers[0]).adapter != self._active[0]:
                 raise ValueError(f"The adapters lie in different layers, and cannot be joined. {_PLAIN}")
             pairs = [(state[layer.b] * (layer.scale / first.scale), state[layer.a]) for layer in layers]
             if weight in self._moved:

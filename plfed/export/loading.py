@@ -1,6 +1,5 @@
 """Opens an export for prediction, with no run folder and no training data."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -21,7 +20,7 @@ from plfed.data.clients import take
 from plfed.data.inputs import Request
 from plfed.data.io.files import existing
 from plfed.data.io.tables.sheet import listed
-from plfed.data.io.text import read_text
+from plfed.data.io.text import read_json
 from plfed.data.readers import read_new_input, transform_of
 from plfed.data.words import Tokenizer
 from plfed.export.models import FORMAT_VERSION, MANIFEST, PREPROCESSING, SHARED
@@ -110,17 +109,15 @@ class Export:
         check_output(inputs, output)
         client = client if self.manifest["clients"] else client or _GLOBAL
         check_clients([] if client is None else [client], self.clients)
-        if self.preprocessing["reader"] is None:
-            raise ValueError(
-                "The run's data was read by code of its own, which an export cannot hold. Predict with the run "
-                "instead, or give prepared inputs to `load_export(...).outputs`."
-            )
-        if self.preprocessing["reader"].get("lacks_format") and input_format is None:
-            raise ValueError(
-                "An export of format 1 does not hold the run's `client_column`, `missing_values`, `decimal` or "
-                "`date_format`. Give those that it had as `input_format` (`{}` for none), or export the run again."
-            )
-        named = self.preprocessing["reader"].get("tokenizer", "basic_english")
+        if (reader := self.preprocessing["reader"]) is None:
+            why = "The run's data was read by code of its own, which an export cannot hold"
+            hint = "Predict with the run instead, or give prepared inputs to `load_export(...).outputs`"
+            raise ValueError(f"{why}. {hint}.")
+        if reader.get("lacks_format") and input_format is None:
+            lacking = "`client_column`, `missing_values`, `decimal` or `date_format`"
+            hint = "Give those that it had as `input_format` (`{}` for none), or export the run again"
+            raise ValueError(f"An export of format 1 does not hold the run's {lacking}. {hint}.")
+        named = reader.get("tokenizer", "basic_english")
         if not (self._tokenizer or self._trust_code or named == "basic_english" or named.startswith("str.")):
             raise ValueError(f"The export's tokenizer is the function {named}. {ASK} Or pass it as `tokenizer`.")
         transform = transform_of(self.preprocessing)
@@ -128,7 +125,7 @@ class Export:
         found = read_new_input(self.preprocessing, request, self._tokenizer)
 
         def predict(datasets: Mapping[str, Any]) -> dict[str, Any]:
-            return {owner: self._of(owner)._run(owner, dataset, transform) for owner, dataset in datasets.items()}
+            return {owner: self._run(owner, dataset, transform) for owner, dataset in datasets.items()}
 
         rows = predicted_rows(found, request, predict, self._describer)
         if output is not None:
@@ -137,11 +134,26 @@ class Export:
 
     def outputs(self, client: str, inputs: Any) -> Any:
         """A client's outputs for a tensor or a map-style dataset of inputs that are ready for the model."""
-        return self._of(client)._run(client, TensorDataset(inputs) if isinstance(inputs, Tensor) else inputs)
+        return self._run(client, TensorDataset(inputs) if isinstance(inputs, Tensor) else inputs)
 
     def model(self, client: str) -> ClientModule:
         """A module of its own with the client's weights, in eval mode."""
-        return (own := self._of(client))._load(copy_module(own._built), client)
+        module, state = copy_module(self._of(client)._built), self.state_dict(client)
+        with safe_open(self.folder / self._files[client], "pt") as file:
+            module = with_attributes(module, (file.metadata() or {}).get("attributes", ""))
+        types = {own.dtype for key, own in state.items() if own.is_floating_point() and not key.startswith(PREFIX)}
+        if types == {torch.float64}:
+            module.double()
+        if not self.manifest["clients"] and module.state_dict().keys() - with_base(module, state).keys():
+            raise ValueError(f"{self.folder} holds the shared part of the model alone. Export with `--clients`.")
+        try:
+            load_client_state(module, state)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:300]
+            why = f"The weights in {self.folder} do not fit the {type(module).__name__}: {cause}"
+            raise ValueError(f"{why} In Python, pass the run's module as `load_export(folder, model=...)`.") from None
+        context_of(module).client, context_of(module).rounds.current = client, self.manifest["round"]
+        return module.eval()
 
     def state_dict(self, client: str) -> dict[str, Tensor]:
         """The client's tensors, with the shared ones if the export is compact."""
@@ -154,7 +166,7 @@ class Export:
 
     def _describer(self, client: str) -> Describer:
         own = self._of(client)
-        return Describer(own._module, own.info, (form := own.manifest["output"]) and OutputFormat(**form))
+        return Describer(own._built, own.info, (form := own.manifest["output"]) and OutputFormat(**form))
 
     def _tensors(self, name: str) -> dict[str, Tensor]:
         if not is_inside(name):
@@ -170,42 +182,14 @@ class Export:
         check_same_base(self.manifest["base"], describe_base(module))
         is_ready = self._given is None and type(module).__module__.startswith("plfed.")  # Its arguments fix its layers.
         if not is_ready and self.manifest["layers"] not in (None, layers_digest(module)):
-            raise ValueError(
-                f"The {type(module).__name__} has other layers than in training, such as another activation. Use the "
-                "module as it was trained."
-            )
+            why = f"The {type(module).__name__} has other layers than in training, such as another activation"
+            raise ValueError(f"{why}. Use the module as it was trained.")
         return module.cpu()
-
-    @cached_property
-    def _module(self) -> ClientModule:
-        """The one module that takes each client's weights in turn."""
-        return copy_module(self._built)
-
-    def _load(self, module: ClientModule, client: str) -> ClientModule:
-        state = self.state_dict(client)
-        with safe_open(self.folder / self._files[client], "pt") as file:
-            module = with_attributes(module, (file.metadata() or {}).get("attributes", ""))
-        types = {own.dtype for key, own in state.items() if own.is_floating_point() and not key.startswith(PREFIX)}
-        if types == {torch.float64}:
-            module.double()
-        if not self.manifest["clients"] and module.state_dict().keys() - with_base(module, state).keys():
-            raise ValueError(f"{self.folder} holds the shared part of the model alone. Export with `--clients`.")
-        try:
-            load_client_state(module, state)
-        except RuntimeError as error:
-            cause = " ".join(str(error).split())[:300]
-            raise ValueError(
-                f"The weights in {self.folder} do not fit the {type(module).__name__}: {cause} "
-                "In Python, pass the run's module as `load_export(folder, model=...)`."
-            ) from None
-        context = context_of(module)
-        context.client, context.rounds.current = client, self.manifest["round"]
-        return module.eval()
 
     def _run(self, client: str, dataset: Any, transform: Callable[[Tensor], Tensor] | None = None) -> Any:
         if not len(dataset):
             raise ValueError("There is nothing to predict. Give at least one input.")
-        module, outputs = self._load(self._module, client), []
+        module, outputs = self.model(client), []
         dtype = torch.float64 if any(own.dtype == torch.float64 for own in module.parameters()) else torch.float32
         cast = partial(tree_map_only, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         trainer, context_of(module).stage = TrainerStandIn(module, FederatedDataModule()), "predict"
@@ -235,7 +219,7 @@ def _read_export(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _read(file: Path, *keys: str) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(contents := json.loads(read_text(file)), dict) and contents.keys() >= set(keys):
+    with suppress(ValueError):
+        if isinstance(contents := read_json(file), dict) and contents.keys() >= set(keys):
             return contents
     raise ValueError(f"{file} is damaged, or is not an export's. Copy the export again.")

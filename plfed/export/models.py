@@ -145,10 +145,8 @@ def export_models(
 
 def _checked(state: dict[str, Any]) -> dict[str, Tensor]:
     if other := [key for key, value in state.items() if not isinstance(value, Tensor)]:
-        raise TypeError(
-            f"The model's `{other[0]}` is not a tensor, and safetensors holds only those. Make it a buffer, or use "
-            "`--format ckpt`."
-        )
+        why = f"The model's `{other[0]}` is not a tensor, and safetensors holds only those"
+        raise TypeError(f"{why}. Make it a buffer, or use `--format ckpt`.")
     return state
 
 
@@ -182,12 +180,7 @@ def _for_prediction(preprocessing: dict[str, Any], clients: Sequence[str]) -> di
 
 
 class Writer:
-    """Writes the models of ``clients``: by default everyone's, but under client-level privacy no one's.
-
-    Attributes:
-        about: The entries that the manifest of every format has.
-        has_samples: Whether a model that was written holds training samples.
-    """
+    """Writes the models of ``clients``: by default everyone's, but under client-level privacy no one's."""
 
     def __init__(self, trainer: FederatedTrainer, clients: Sequence[str] | None, new: bool) -> None:
         self.models, self._trainer = trainer.client_models(new=new), trainer
@@ -195,9 +188,9 @@ class Writer:
         everyone = () if privacy and privacy["level"] == "client" else self.models.ids
         self.clients = list(dict.fromkeys(everyone if clients is None else clients))
         self.models.indices(self.clients)
-        self.has_samples = False
+        self.has_samples = False  # Whether a model that was written holds training samples.
         times = [row["seconds"] for row in trainer.history]  # They tell runs apart, and are no function of the data.
-        self.about: dict[str, Any] = {
+        self.about: dict[str, Any] = {  # The entries that the manifest of every format has.
             "plfed_version": __version__,
             "algorithm": type(trainer.algorithm).__name__,
             "round": trainer.current_round,
@@ -207,10 +200,8 @@ class Writer:
 
     def require_clients(self) -> None:
         if not self.clients:
-            raise ValueError(
-                "This export would hold no model. Name its `clients`: under ClientPrivacy a personal model has no "
-                "noise, and is exported only by name."
-            )
+            why = "under ClientPrivacy a personal model has no noise, and is exported only by name"
+            raise ValueError(f"This export would hold no model. Name its `clients`: {why}.")
 
     def states(self, include_samples: bool = False) -> Iterator[tuple[str, dict[str, Tensor], str]]:
         """This rank's share of the models, each with its attributes."""
@@ -349,11 +340,9 @@ class Program:
             with redirect_stderr(io.StringIO()):  # A failed trace prints its whole graph.
                 return torch.export.export(_root(module), *self._call, dynamic_shapes=self._shapes, strict=False)
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0][:200]
-            raise ValueError(
-                f"torch.export cannot trace {type(_root(module)).__name__}: {reason}. Give it an `example_input_array` "
-                "if `forward` takes other inputs, or export without `programs` and `onnx`."
-            ) from error
+            name, reason = type(_root(module)).__name__, str(error).strip().partition("\n")[0][:200]
+            hint = "Give it an `example_input_array` if `forward` takes other inputs, or export without"
+            raise ValueError(f"torch.export cannot trace {name}: {reason}. {hint} `programs` and `onnx`.") from error
 
     def _of(self, state: Mapping[str, Tensor], attributes: str) -> Any:
         module = load_client_state(with_attributes(self._module, attributes), state)  # The program holds its tensors.
@@ -396,10 +385,8 @@ class LightningCheckpoint:
         if is_ready or not module.hparams:
             self._entries |= {"hyper_parameters": arguments, "hparams_name": "kwargs"}
         if overrides(module, "build") and not (is_ready and self._builds_alone()):
-            raise ValueError(
-                f"{type(module).__name__} makes layers from the data in `build`, which `load_from_checkpoint` does "
-                f"not call. {_OTHERWISE}"
-            )
+            why = "makes layers from the data in `build`, which `load_from_checkpoint` does not call"
+            raise ValueError(f"{type(module).__name__} {why}. {_OTHERWISE}")
 
     def _builds_alone(self) -> bool:
         with suppress(TypeError, ValueError, RuntimeError, AttributeError):

@@ -220,10 +220,8 @@ def _instantiate(manifest: dict[str, Any], trust_code: bool) -> Any:
     try:
         kind = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ImportError(
-            f"The export's model is a {path}, which cannot be imported here ({error}). Put its module in the working "
-            f"folder. {_BY_HAND}"
-        ) from None
+        why = f"The export's model is a {path}, which cannot be imported here ({error})"
+        raise ImportError(f"{why}. Put its module in the working folder. {_BY_HAND}") from None
     if not (isinstance(kind, type) and issubclass(kind, AnyLightningModule)):
         raise TypeError(f"The export names {path} as its model, which is no LightningModule. Export the run again.")
     if "init_args" not in manifest["model"] and not manifest["from_config"]:

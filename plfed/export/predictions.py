@@ -152,10 +152,8 @@ def predicted_rows(
     """A row for each input, in order. ``predict`` takes each client's dataset to its outputs."""
     client = request.known[0] if request.client is None and len(request.known) == 1 else request.client
     if found.clients is None and client is None:
-        raise ValueError(
-            f"{request.path} does not say whose model predicts. Give `--client`, or in a table the client column. The "
-            f"ids begin {list(request.known[:5])}."
-        )
+        hint = f"Give `--client`, or in a table the client column. The ids begin {list(request.known[:5])}"
+        raise ValueError(f"{request.path} does not say whose model predicts. {hint}.")
     positions = {c: own.tolist() for c, own in group_rows(found.clients or [str(client)] * len(found.names)).items()}
     check_clients(list(positions), request.known, "; `--client` gives all rows to one")
     rows: list[Any] = [None] * len(found.names)

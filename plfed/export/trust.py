@@ -12,14 +12,9 @@ from plfed.utils.internals import restored_parsing_settings
 
 ASK = "If you trust the folder and that code, add `--trust_code true` (in Python, `trust_code=True`)."
 _OWN = ("", ".algorithms", ".callbacks", ".cli", ".compression", ".data", ".metrics", ".models", ".privacy")
-_LIBRARIES = (
-    *("builtins.str", "torch.nn", "torch.optim", "torchvision.models", "lightning.pytorch.callbacks"),
-    *(
-        f"lightning.{side}.loggers.{name}"
-        for side in ("fabric", "pytorch")
-        for name in ("CSVLogger", "csv_logs", "TensorBoardLogger", "tensorboard")
-    ),
-)
+_LOGGERS = ("CSVLogger", "csv_logs", "TensorBoardLogger", "tensorboard")
+_LIBRARIES = ["builtins.str", "torch.nn", "torch.optim", "torchvision.models", "lightning.pytorch.callbacks"]
+_LIBRARIES += [f"lightning.{side}.loggers.{name}" for side in ("fabric", "pytorch") for name in _LOGGERS]
 
 
 def own_classes() -> set[str]:

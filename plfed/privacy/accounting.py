@@ -8,8 +8,7 @@ from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
-Schedule = tuple[float, int]
-"""A sampling rate, and the number of steps that were taken at it."""
+Schedule = tuple[float, int]  # A sampling rate, and the number of steps that were taken at it.
 
 # Opacus's own allowances for the discretisation, in ε and as a share of δ.
 EPSILON_ERROR, DELTA_ERROR = 0.01, 0.001
@@ -70,11 +69,8 @@ def _privacy_loss(rate: float, noise_multiplier: float, steps: int, delta: float
     from scipy.fft import next_fast_len
 
     prv, error = _opacus("prv"), DELTA_ERROR * delta
-    reach = 3 + max(
-        renyi_epsilon(rate, noise_multiplier, steps, error / 4),
-        renyi_epsilon(rate, noise_multiplier, 1, error / (8 * steps)),
-        EPSILON_ERROR,
-    )
+    single = renyi_epsilon(rate, noise_multiplier, 1, error / (8 * steps))
+    reach = 3 + max(renyi_epsilon(rate, noise_multiplier, steps, error / 4), single, EPSILON_ERROR)
     mesh = EPSILON_ERROR / math.sqrt(steps * math.log(12 / error) / 2)
     if reach > LARGEST_LOSS or 2 * reach / mesh > LARGEST_GRID:
         return None

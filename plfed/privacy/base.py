@@ -75,11 +75,9 @@ class PrivateChannel(Channel, ABC):
         for half in (simulation.algorithm.callback, simulation.algorithm.aggregator):
             # A subclass may do anything, so it does not inherit the declaration.
             if "privacy_levels" not in vars(type(half)) or self.level not in getattr(half, "privacy_levels", ()):
-                raise self.refusal(
-                    f"its {type(half).__name__} does not declare that it qualifies, with these settings",
-                    "Choose one that the manual's page on privacy lists. In a class of your own that meets the "
-                    f"conditions there, set `privacy_levels = [{self.level!r}]`",
-                )
+                reason = f"its {type(half).__name__} does not declare that it qualifies, with these settings"
+                own = f"In a class of your own that meets the conditions there, set `privacy_levels = [{self.level!r}]`"
+                raise self.refusal(reason, f"Choose one that the manual's page on privacy lists. {own}")
         if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in simulation.runtime.optimizers.schedulers):
             reason = "it sets the learning rate from scores that have no noise"
             raise self.refusal(reason, "Use a fixed schedule", "ReduceLROnPlateau")
@@ -129,10 +127,8 @@ class PrivateChannel(Channel, ABC):
             "repeatable": "Whoever knows `noise_seed` can take the noise out, so an export states no ε.",
             "public": "This run's noise follows its seed, so it has no ε. To protect the data, train afresh.",
         }
-        return (
-            f"Privacy: {type(self.privacy).__name__}, with a noise multiplier of {self.noise_multiplier:g} and "
-            f"δ = {self.delta:g}. {covered[self.noise]}"
-        )
+        amounts = f"a noise multiplier of {self.noise_multiplier:g} and δ = {self.delta:g}"
+        return f"Privacy: {type(self.privacy).__name__}, with {amounts}. {covered[self.noise]}"
 
     def calibrate(self, schedules: list[Schedule]) -> None:
         """Under a budget, take the least noise that keeps ``schedules`` within it."""
@@ -142,10 +138,9 @@ class PrivateChannel(Channel, ABC):
 
     def check_rounds(self, rounds: int) -> None:
         if self.privacy.epsilon is not None and rounds > self.state["rounds"]:
-            raise ValueError(
-                f"This run spends its budget of ε = {self.privacy.epsilon:g} in {self.state['rounds']} rounds, so it "
-                f"cannot go on to round {rounds}. Keep `max_rounds`, or start afresh in another `run_dir`."
-            )
+            why = f"This run spends its budget of ε = {self.privacy.epsilon:g} in {self.state['rounds']} rounds"
+            hint = "Keep `max_rounds`, or start afresh in another `run_dir`"
+            raise ValueError(f"{why}, so it cannot go on to round {rounds}. {hint}.")
 
     def check_data(self, known_head: bool = False) -> None:
         """Refuse data, or a module that was built from it, that one protected client or sample could have changed.
@@ -192,14 +187,13 @@ class PrivateChannel(Channel, ABC):
         return {"epsilon": self.epsilon} if due and self.secret else {}
 
     def summary(self) -> dict[str, Any]:
-        privacy = self.privacy
         return {
-            "privacy": type(privacy).__name__,
+            "privacy": type(self.privacy).__name__,
             "noise": self.noise,
             "epsilon": self.epsilon if self.secret else None,
             "delta": self.delta,
             "noise_multiplier": self.noise_multiplier,
-            "clip_norm": self.state.get("clip_norm", privacy.clip_norm),
+            "clip_norm": self.state.get("clip_norm", self.privacy.clip_norm),
         }
 
 

@@ -98,12 +98,9 @@ class NoisyMean(PrivateChannel):
 
     def check_data(self, known_head: bool = False) -> None:
         super().check_data(known_head)
-        model = self.simulation.model
-        if model.trainer.counts_steps and self.simulation.algorithm.callback.plain_steps:
-            raise self.refusal(
-                "its clients share one schedule, and `estimated_stepping_batches` would follow from all their sizes",
-                "Give the schedule a length in rounds, such as `self.trainer.max_epochs`",
-            )
+        if self.simulation.model.trainer.counts_steps and self.simulation.algorithm.callback.plain_steps:
+            why = "its clients share one schedule, and `estimated_stepping_batches` would follow from all their sizes"
+            raise self.refusal(why, "Give the schedule a length in rounds, such as `self.trainer.max_epochs`")
 
     def _check_reducer(self, shared: dict[str, Weights]) -> None:
         """The default of ``Averaging`` becomes the uniform mean. A rule that someone chose is never replaced."""
@@ -116,11 +113,9 @@ class NoisyMean(PrivateChannel):
             raise self.refusal("weighting by samples lets a large client stand out from the noise", hint, reducer)
 
     def _buffer_refusal(self, weights: Weights, name: str) -> ValueError:
-        return self.refusal(
-            f"`{name}` follows the clients' data, and would be shared without clipping or noise",
-            "Use GroupNorm or LayerNorm in place of BatchNorm, or keep the layer personal, as FedBN does",
-            weights.part.slots[name].traits["class"],
-        )
+        reason = f"`{name}` follows the clients' data, and would be shared without clipping or noise"
+        hint = "Use GroupNorm or LayerNorm in place of BatchNorm, or keep the layer personal, as FedBN does"
+        return self.refusal(reason, hint, weights.part.slots[name].traits["class"])
 
     def schedules(self) -> list[Schedule]:
         return self.planned_schedules(self.simulation.round)
@@ -139,11 +134,10 @@ class NoisyMean(PrivateChannel):
         if not self.privacy.adaptive_clipping or not z:
             return z
         if z >= 2 * self._count_noise:
-            raise ValueError(
-                f"Adaptive clipping needs a `count_noise` above half the noise multiplier of {z:g}, and with "
-                f"{self._expected:g} clients a round it is {self._count_noise:g}. Sample more clients, raise "
-                "`count_noise`, or use a fixed `clip_norm`."
-            )
+            why = f"Adaptive clipping needs a `count_noise` above half the noise multiplier of {z:g}"
+            found = f"with {self._expected:g} clients a round it is {self._count_noise:g}"
+            hint = "Sample more clients, raise `count_noise`, or use a fixed `clip_norm`"
+            raise ValueError(f"{why}, and {found}. {hint}.")
         return (z**-2 - (2 * self._count_noise) ** -2) ** -0.5
 
     def deliver(self, clients: list[int], message: State, personal: State, task: str) -> list[int]:

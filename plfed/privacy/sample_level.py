@@ -109,7 +109,7 @@ class PrivateTraining(PrivateChannel):
         """The sampled clients follow from the seed, so each client's visits are known beforehand."""
         algorithm, state, visits = self.simulation.algorithm, self.state, Counter[int]()
         for round in range(1, rounds + 1):
-            with self._in_round(round):
+            with self._rehearsal(round):
                 visits.update(map(int, algorithm.aggregator.select(self.simulation.server)))
         steps = self._rehearse(algorithm.callback.local_update, algorithm.aggregator.personal_message)
         state["planned"] = self._by_client(visits) * steps
@@ -140,22 +140,20 @@ class PrivateTraining(PrivateChannel):
         def work(visit: Any) -> Any:
             return run(visit.cohort, simulation.algorithm.aggregator.message(server) | own(server, visit.members))
 
-        self.rehearsing = True
-        try:
-            with simulation.model.attached(), self._in_round(simulation.round + 1):
-                for visit, _ in simulation.site.visits.each(range(len(simulation.ids)), None, work):
-                    steps.update(zip(visit.members, cast(PrivateCohort, visit.cohort).private.steps, strict=True))
-        finally:
-            self.rehearsing = False
+        with simulation.model.attached(), self._rehearsal(simulation.round + 1):
+            for visit, _ in simulation.site.visits.each(range(len(simulation.ids)), None, work):
+                steps.update(zip(visit.members, cast(PrivateCohort, visit.cohort).private.steps, strict=True))
         return self._by_client(steps)
 
     @contextmanager
-    def _in_round(self, round: int) -> Iterator[None]:
+    def _rehearsal(self, round: int) -> Iterator[None]:
         completed = self.simulation.round
         self.simulation.go_to(round - 1, running=True)
+        self.rehearsing = True
         try:
             yield
         finally:
+            self.rehearsing = False
             self.simulation.go_to(completed)
 
     def depends_on(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from typing import Any
 
 from plfed.cluster.environment import job_names, was_restarted
 from plfed.cluster.ranks import Ranks
-from plfed.runs.checkpoint import Checkpoint, find_checkpoint, list_checkpoints
+from plfed.runs.checkpoint import Checkpoint, find_checkpoint
 from plfed.runs.csv_files import columns_of, csv_text, parse_csv
 from plfed.site.store import remove_abandoned_spills
 from plfed.utils.atomic import naming, replace_file
@@ -56,8 +56,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / "checkpoints"
-        self._columns: list[str] = []
-        self._metrics_behind = False
+        self._columns: list[str] = []  # Those of metrics.csv, or none while it has fallen behind.
 
     def check_vacant(self, restarting: bool) -> None:
         """Refuse a folder with another run in it. With ``restarting``, one that never finished may be started again."""
@@ -104,25 +103,23 @@ class RunFolder:
         replace_file(path, config)
 
     def write_metrics(self, history: Sequence[Mapping[str, Any]]) -> None:
-        self._columns = columns_of(history) or ["round"]
-        replace_file(self.path / "metrics.csv", csv_text(history, self._columns))
+        replace_file(self.path / "metrics.csv", csv_text(history, columns := columns_of(history) or ["round"]))
+        self._columns = columns
 
     def append_round(self, history: Sequence[Mapping[str, Any]]) -> None:
         """Add the last row of ``history``, rewriting the file if it brings a new column or has fallen behind."""
         path = self.path / "metrics.csv"
         try:
-            if self._metrics_behind or history[-1].keys() - self._columns:
-                self.write_metrics(history)
-            else:
-                with naming(path), path.open("a", newline="", encoding="utf-8") as file:
-                    file.write(csv_text(history[-1:], self._columns, header=False))
-            self._metrics_behind = False
+            if history[-1].keys() - self._columns:
+                return self.write_metrics(history)
+            with naming(path), path.open("a", newline="", encoding="utf-8") as file:
+                file.write(csv_text(history[-1:], self._columns, header=False))
         except PermissionError:  # Windows locks a file that Excel has open. The checkpoints hold every row too.
-            if not self._metrics_behind:
+            if self._columns:
                 why = f"Cannot write {path}, which another program may have open"
                 hint = "The file is completed once it is closed, or when the run is resumed"
                 warnings.warn(f"{why}. Training goes on. {hint}.", stacklevel=1)
-            self._metrics_behind = True
+            self._columns = []
 
     def write_results(self, summary: Mapping[str, Any], clients: Rows, columns: Sequence[str] = ()) -> None:
         finite = {k: v for k, v in summary.items() if not isinstance(v, float) or math.isfinite(v)}
@@ -258,10 +255,7 @@ def _is_marked(path: Path, marks: set[str]) -> bool:
 def _checkpoint_to_continue(ckpt_path: str | Path | None, folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
     checkpoint = None if ckpt_path is None else find_checkpoint(ckpt_path, folder.path, ranks)
     if checkpoint is None or checkpoint.path.resolve().parent != folder.checkpoints.resolve():
-        if checkpoint is not None and ranks.on_first(lambda: bool(list_checkpoints(folder.checkpoints))):
-            hint = "Resume it from `last`, or choose another `run_dir`"
-            raise FileExistsError(f"{folder.path} holds a run already. {hint}.")
-        ranks.on_first(lambda: folder.check_vacant(restarting=ckpt_path == "last"))
+        ranks.on_first(lambda: folder.check_vacant(restarting=ckpt_path == "last" and checkpoint is None))
     elif ckpt_path != "last":
         newest = find_checkpoint("last", folder.path, ranks)
         if newest is not None and newest.path.name != checkpoint.path.name:

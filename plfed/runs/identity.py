@@ -33,6 +33,8 @@ def _of_module(simulation: Simulation) -> dict[str, Any]:
     layout, options, data = simulation.model.layout, simulation.options, simulation.data
     layers = (layer for layer in simulation.model.module.modules() if type(layer).__module__.startswith("torch.nn"))
     leaves = (layer for layer in layers if not list(layer.children()))
+    kinds = [type(own).__name__ + (f"({own.p})" if isinstance(own, nn.Dropout) else "") for own in leaves]
+    partition = {"clients": len(simulation.ids), "samples": sum(simulation.sizes), "fingerprint": data.fingerprint}
     return {
         "data_class": type(data).__name__,
         **({"seat": options.seat} if options.seat else {}),
@@ -44,17 +46,11 @@ def _of_module(simulation: Simulation) -> dict[str, Any]:
             "privacy": options.privacy,
             "compression": options.compression,
             **{name: value for channel in simulation.channels for name, value in channel.depends_on().items()},
-            "partition": {
-                "clients": len(simulation.ids),
-                "samples": sum(simulation.sizes),
-                "fingerprint": data.fingerprint,
-            },
+            "partition": partition,
             "model": {
                 "dtype": str(layout.dtype).removeprefix("torch."),
                 "tensors": [f"{s.name}: {s.kind} {list(s.shape)} in {s.side}" for s in layout.slots.values()],
-                "layers": [
-                    type(own).__name__ + (f"({own.p})" if isinstance(own, nn.Dropout) else "") for own in leaves
-                ],
+                "layers": kinds,
             },
         },
         "advisory": {

@@ -28,19 +28,8 @@ from plfed.runs.folder import RunFolder
 from plfed.runs.run import Run
 from plfed.scoring.accumulation import REDUCTIONS, Column
 from plfed.scoring.scoring import Scores
-from plfed.sites import terms
-from plfed.sites.messages import (
-    FINISHED,
-    JOINED,
-    LEFT,
-    OVERSIZED,
-    RECEIVED,
-    RETURN_SECONDS,
-    SERVER,
-    from_bytes,
-    record,
-    to_bytes,
-)
+from plfed.sites import messages, terms
+from plfed.sites.messages import FINISHED, JOINED, LEFT, OVERSIZED, RECEIVED, RETURN_SECONDS, SERVER, to_bytes
 from plfed.utils.atomic import replace_file
 
 log = logging.getLogger("plfed")
@@ -66,7 +55,7 @@ class Roster:
     def __init__(self, link: Any, folder: Path, settings: dict[str, Any], timeout: float, skips: bool) -> None:
         self.link, self.folder, self.timeout, self.skips = link, folder, timeout, skips
         self.names, self._file = sorted(link.kit.sites, key=natural_key), folder / "sites.safetensors"
-        stored = from_bytes(self._file.read_bytes())[0] if self._file.exists() else {}
+        stored = messages.from_bytes(self._file.read_bytes())[0] if self._file.exists() else {}
         self.run = stored.get("run", secrets.token_hex(8))
         self.hellos = stored.get("hellos", {}) if any(folder.glob("checkpoints/round-*")) else {}
         if self.hellos and self.hellos.keys() != set(self.names):
@@ -123,8 +112,9 @@ class Roster:
         with refusing(name, "message"):
             if arrived == OVERSIZED:
                 raise ValueError(f"it has more than {self.link.limit:,} bytes")
-            message = (found := from_bytes(arrived)[0]) | {"kind": str(found["kind"]), "body": dict(found["body"])}
-            record(self.folder / RECEIVED, name, message, arrived)
+            found = messages.from_bytes(arrived)[0]
+            message = found | {"kind": str(found["kind"]), "body": dict(found["body"])}
+            messages.record(self.folder / RECEIVED, name, message, arrived)
             why = message["kind"] == "hello" and self._objection(name, message["body"])
         self.away.discard(name)
         if why or message["kind"] == "failed":
