@@ -21,7 +21,7 @@ from plfed.data.transforms import Normalize
 from plfed.privacy.base import Key, PrivateChannel, PublicStreams, Streams
 from plfed.site.cohort import Cohort
 from plfed.training.batched import Differentiator
-from plfed.training.batching.stack import Grouped
+from plfed.training.batching import Grouped
 from plfed.training.dense import DenseExecutor, find_stages
 from plfed.training.executors import Executor, Request, Result, VmapExecutor, backward, leaves_of, logged_means, stacked
 from plfed.training.loader import LazySamples, Samples, TensorSamples
@@ -203,13 +203,14 @@ class PrivateDifferentiator(Differentiator):
         buffers = {name: buffer.expand(count, *buffer.shape).clone() for name, buffer in own.buffers.items()}
         weights = Weights(own.part, own.params.expand(count, -1), buffers)
         differentiate = Differentiator(self._runtime, [self.ids[row]] * count)
-        result = differentiate(Request(weights, batch, request.part, request.loss), clip=False)
+        requests = (Request(weights[own.rows], own, request.part, request.loss) for own in differentiate.groups(batch))
+        found = [differentiate(own, clip=False).gradients for own in requests]
         for name, buffer in own.buffers.items():
             if not torch.equal(buffers[name], buffer.expand_as(buffers[name])):
                 layer = own.part.slots[name].traits["class"]
                 raise self._channel.refusal(f"`{name}` follows the data without noise", "Replace the layer", layer)
         shares = own.params.new_full((1, count), 1 / self.expected[row])
-        add_clipped(totals, result.gradients, shares, self._bound)
+        add_clipped(totals, found[0] if len(found) == 1 else _join_rows(found), shares, self._bound)
         for name, (total, _) in differentiate.totals([True] * count).items():
             self._logged[name][row] += total
 
@@ -231,6 +232,12 @@ class PrivateDifferentiator(Differentiator):
         """Whether a sample is known to be read the same whatever is beside it. A user's transform may mix them."""
         transform = self._runtime.loader.data.transform
         return isinstance(samples, TensorSamples) and (transform is None or type(transform) is Normalize)
+
+
+def _join_rows(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Samples' gradients as one, with zeros for a sample whose step left a parameter unused."""
+    like = {name: tensor for row in rows for name, tensor in row.items()}
+    return {name: torch.cat([row.get(name, torch.zeros_like(t)) for row in rows]) for name, t in like.items()}
 
 
 def _suits(stages: Sequence[Any], request: Request, totals: Sums) -> bool:

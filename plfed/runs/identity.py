@@ -68,7 +68,7 @@ def _of_module(simulation: Simulation) -> dict[str, Any]:
             "augment": data.augment,
             "hyperparameters": simulation.model.module.hparams,
             "optimizer": simulation.runtime.optimizers.template,
-            "lr_scheduler": _scheduler(simulation.runtime.optimizers.scheduler),
+            "lr_scheduler": _scheduler(next(iter(simulation.runtime.optimizers.schedulers), None)),
         },
     }
 

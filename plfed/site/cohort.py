@@ -22,7 +22,7 @@ from plfed.site.inference import Inference, Reading, count_classes, extract_feat
 from plfed.training.batched import BatchedLearner, Differentiator
 from plfed.training.eager import EagerLearner
 from plfed.training.executors import Correction, Fit, Loss, Request
-from plfed.training.loader import BatchStream, LazySamples, Samples, count_steps, count_updates, plan_batches
+from plfed.training.loader import BatchStream, LazySamples, Samples
 from plfed.training.objective import Evaluation, Features
 from plfed.training.optimization.steppers import Outer, multiplied_if_small
 from plfed.training.runtime import Runtime
@@ -86,8 +86,7 @@ class Cohort:
     def count_steps(self, work: Work) -> Tensor:
         """The number of updates that ``work`` comes to for each client, ``[C, 1]``."""
         clients = zip(self.ids, self._datasets, self.resolve(work), strict=True)
-        loader, every = self._runtime.loader, self._runtime.model.trainer.accumulate_grad_batches
-        return self._column([count_updates(loader, *own, self.round, every) for own in clients])
+        return self._column([self._runtime.loader.count_updates(*own) for own in clients])
 
     def split(self, fraction: float, purpose: str, redraw: bool = False) -> tuple[Cohort, Cohort]:
         """The same clients twice: without a random ``fraction`` of their training data, and with only that.
@@ -286,7 +285,7 @@ class Cohort:
 
     def log(self, name: str, values: Tensor, batch: Batch) -> None:
         """Record a value for each client of ``batch``. Its mean over samples is the round's ``train/<name>``."""
-        self._differentiate.log.record(name, values, [batch.rows], batch.size)
+        self._differentiate.log.record(name, values.expand(len(batch)), [batch.rows], batch.size)
 
     @cached_property
     def _training_samples(self) -> Samples:
@@ -349,7 +348,7 @@ class Cohort:
 
     def _eager(self, fit: Fit, row: int, plan: list[Batch]) -> EagerLearner:
         client, loader = self.ids[row], self._runtime.loader
-        batches = plan or count_steps(loader, client, self._datasets[row], Work(epochs=1), self.round)
+        batches = plan or loader.count_steps(client, self._datasets[row], Work(epochs=1))
         return EagerLearner(self._runtime, fit, row, client, self._differentiate.log, batches)
 
     def _on(self, datasets: list[Any]) -> Cohort:
@@ -363,7 +362,7 @@ class Cohort:
         if (every := self._runtime.model.trainer.accumulate_grad_batches) > 1 and not whole:
             works = [own if own.steps is None else Work(steps=own.steps * every) for own in works]
         together = samples.holds_features or not self._runtime.selector.loops
-        plan = plan_batches(loader, self.ids, self._datasets, seeds, works, together, whole, self.round)
+        plan = loader.plan(self.ids, self._datasets, seeds, None if whole else works, together)
         self._streams += 1
         later, self._later = self._later, None
         return BatchStream(samples, plan, self._check_interrupt, self._foreseen(later or (), work, purpose, whole))

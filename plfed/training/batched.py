@@ -1,6 +1,5 @@
 """The batched learner, an optimisation: one step for all the clients of a batch, with stacked optimizers."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -14,9 +13,8 @@ from plfed.client import Fallback, LocalProgress, StepContext
 from plfed.core.batches import Batch
 from plfed.training.deferred_metrics import deferring
 from plfed.training.dense import DenseExecutor
-from plfed.training.executors import Fit, Request, Result, TrainingLog, as_fallback
+from plfed.training.executors import Fit, LossScale, Request, Result, TrainingLog, as_fallback
 from plfed.training.optimization.client_optimizers import StepSchedule
-from plfed.training.optimization.loss_scale import LossScale
 from plfed.training.optimization.steppers import Gradient, as_tensor
 from plfed.training.runtime import Runtime
 from plfed.utils.internals import tree_map
@@ -29,9 +27,8 @@ class Differentiator:
 
     def __init__(self, runtime: Runtime, ids: Sequence[str]) -> None:
         self._model, self._selector, self._clip_norm = runtime.model, runtime.selector, runtime.clip_norm
-        zeros = runtime.layout.initial.params.new_zeros(len(ids))
-        self._scale = LossScale(runtime.model, zeros) if runtime.model.precision.scales_loss else None
-        self.ids, self.log = ids, TrainingLog(zeros)
+        self._scale = LossScale(runtime.model, len(ids)) if runtime.model.precision.scales_loss else None
+        self.ids, self.log = ids, TrainingLog(runtime.model.device)
 
     def groups(self, batch: Batch) -> Iterator[Batch]:
         """``batch`` in the pieces that its executor can take."""
@@ -39,25 +36,24 @@ class Differentiator:
         return iter([batch]) if is_whole else batch.in_turn()
 
     def __call__(self, request: Request, clip: bool = True) -> Result:
-        batch = request.batch
+        """The batch must be one of :meth:`groups`."""
         result = self._run(request) if self._scale is None else self._run_scaled(request, self._scale)
-        if clip:
-            self.clip(result)
-        for name, values in result.logged.items():
-            self.log.record(name, values, [batch.rows], batch.size)
-        if self._model.deferred:
-            owners = [(row, batch.epoch) for row in range(batch.rows.start, batch.rows.stop)]
-            self._model.deferred.add(result.outputs, owners, batch.size)
-        batch.outputs = result.outputs
+        self.conclude(result, [request.batch], clip)
+        request.batch.outputs = result.outputs
         return result
 
-    def clip(self, result: Result) -> None:
-        """Limit the norm of each client's gradient to the trainer's ``gradient_clip_val``."""
-        if self._clip_norm and result.gradients:
+    def conclude(self, result: Result, batches: list[Batch], clip: bool = True) -> None:
+        """Limit each client's gradient to the norm ``gradient_clip_val``, and note what ``batches`` logged."""
+        if clip and self._clip_norm and result.gradients:
             gradients = {name: as_tensor(gradient) for name, gradient in result.gradients.items()}
             norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients.values()]).norm(dim=0)
             factors = (self._clip_norm / (norms + 1e-6)).clamp(max=1)
             result.gradients = {name: g * _by_row(factors, g) for name, g in gradients.items()}
+        for name, values in result.logged.items():
+            self.log.record(name, values, [batch.rows for batch in batches], batches[0].size)
+        if self._model.deferred:
+            owners = [(row, batch.epoch) for batch in batches for row in range(batch.rows.start, batch.rows.stop)]
+            self._model.deferred.add(result.outputs, owners, batches[0].size)
 
     def totals(self, kept: Sequence[bool]) -> dict[str, tuple[float, int]]:
         return self.log.totals(kept)
@@ -69,24 +65,15 @@ class Differentiator:
                 return executor.differentiate(request)
             except Exception as error:
                 raise as_fallback(error) from error
-        if len(batch) == 1:
-            model.turn_to(self.ids[batch.rows.start])
-            if selector.one_at_a_time:  # Without an optimizer, steps are counted as if every round had one epoch.
-                steps = model.trainer.steps_an_epoch
-                done = model.trainer.steps_in(model.trainer.current_epoch, steps)
-                model.context.progress = LocalProgress(steps, steps, step=done + batch.index)
-            self.log.begin(batch.rows, batch.epoch)
-            result = executor.differentiate(request)
-            self.log.hold(model.context, batch.size)
-            return result
-        results = []
-        for row, single in enumerate(batch.singles()):
-            weights, scale = request.weights[row : row + 1], request.scale
-            scale = None if scale is None else scale[row : row + 1]
-            results.append(self._run(replace(request, weights=weights, batch=single, scale=scale)))
-        fields = zip(*((result.gradients, result.logged, result.outputs) for result in results), strict=True)
-        gradients, logged, outputs = map(_join_rows, fields)
-        return Result(gradients, logged, outputs, [set(result.gradients) for result in results])
+        model.turn_to(self.ids[batch.rows.start])
+        if selector.one_at_a_time:  # Without an optimizer, steps are counted as if every round had one epoch.
+            steps = model.trainer.steps_an_epoch
+            done = model.trainer.steps_in(model.trainer.current_epoch, steps)
+            model.context.progress = LocalProgress(steps, steps, step=done + batch.index)
+        self.log.begin(batch.rows, batch.epoch)
+        result = executor.differentiate(request)
+        self.log.hold(model.context, batch.size)
+        return result
 
     def _run_scaled(self, request: Request, scale: LossScale) -> Result:
         """Where a client's float16 gradients overflow, lower its scale and repeat the step, so that none is skipped."""
@@ -99,12 +86,6 @@ class Differentiator:
                 return result
             for name, buffer in buffers.items():
                 request.weights.buffers[name].copy_(buffer)
-
-
-def _join_rows(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Clients' tensors as one, with zeros for a client that lacks one, as when its step left a parameter unused."""
-    like = {name: tensor for row in rows for name, tensor in row.items()}
-    return {name: torch.cat([row.get(name, torch.zeros_like(t)) for row in rows]) for name, t in like.items()}
 
 
 def _by_row(values: Tensor, like: Tensor) -> Tensor:
@@ -132,8 +113,7 @@ class BatchedLearner:
         if optimizers.stacks_schedule:
             if (batches := plan()) is None:
                 raise Fallback("it uses a scheduler of steps")
-            before = [steps.get(fit.slot, 0) for steps in fit.steps]
-            self._schedule = StepSchedule(optimizers, fit.slot, batches, fit.kept, before)
+            self._schedule = StepSchedule(optimizers, fit, batches)
         defers = model.metrics and type(self._differentiate) is Differentiator
         with deferring(model) if defers else nullcontext() as metrics:
             yield self
@@ -148,13 +128,7 @@ class BatchedLearner:
     def take(self, batch: Batch) -> None:
         self._fit.check(batch)
         for group in self._differentiate.groups(batch):
-            result, term = self._differentiate(self._request(group)), self._term(group)
-            if result.used is None:
-                self._step(group.rows, result.gradients, term)
-            for position, names in enumerate(result.used or ()):
-                own, row = slice(position, position + 1), group.rows.start + position
-                gradients = {name: as_tensor(result.gradients[name])[own] for name in names}
-                self._step(slice(row, row + 1), gradients, None if term is None else term[own])
+            self._step(group.rows, self._differentiate(self._request(group)).gradients, self._term(group))
 
     def take_all(self, batches: Iterable[Batch]) -> None:
         """Steps of different clients commute, so a short batch can wait until one of its clients has another."""
@@ -197,13 +171,10 @@ class BatchedLearner:
 
     def _take_together(self, waiting: list[Batch]) -> None:
         """Differentiate short batches in one pass for each size, and step neighbouring clients at once."""
-        by_size: dict[int, list[Batch]] = defaultdict(list)
-        for batch in waiting:
-            by_size[batch.size].append(batch)
         params, part = self._fit.weights.params, self._fit.part
         gradients, done = dict[str, Tensor](), list[tuple[Batch, tuple[str, ...]]]()
-        for batches in by_size.values():
-            if len(batches) == 1:
+        for size in dict.fromkeys(batch.size for batch in waiting):
+            if len(batches := [batch for batch in waiting if batch.size == size]) == 1:
                 self.take(batches[0])
                 continue
             index = torch.tensor([row for batch in batches for row in range(batch.rows.start, batch.rows.stop)])
@@ -236,12 +207,7 @@ class BatchedLearner:
             fit.weights.buffers[name][index] = buffer
         if model.has_own_code:  # Its step may have changed a weight in place.
             fit.weights.params[index] = weights.params
-        if model.deferred:
-            owners = [(own.rows.start + row, own.epoch) for own, row in merged.owners]
-            model.deferred.add(result.outputs, owners, first.size)
-        self._differentiate.clip(result)
-        for name, values in result.logged.items():
-            self._differentiate.log.record(name, values, [batch.rows for batch in batches], first.size, index)
+        self._differentiate.conclude(result, batches)
         return result
 
 

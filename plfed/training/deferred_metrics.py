@@ -14,7 +14,7 @@ from torchmetrics import MaxMetric, MeanMetric, Metric, MetricCollection, MinMet
 from torchmetrics.classification import MulticlassStatScores
 
 from plfed.client import Fallback
-from plfed.training.executors import TrainingLog, as_scalar, is_batch_mean
+from plfed.training.executors import TrainingLog, logged_means
 from plfed.training.module.binding import BoundModule
 from plfed.utils.internals import tree_flatten
 
@@ -43,6 +43,9 @@ class _BatchValue:
 
     def __bool__(self) -> NoReturn:
         raise Fallback("it computes with what a metric returns")
+
+    def among(self, returned: list[Any]) -> Any:
+        return returned[self.call] if self.key is None else returned[self.call][self.key]
 
 
 class _Step(NamedTuple):
@@ -76,16 +79,14 @@ class DeferredMetrics:
             value = partial(_BatchValue, len(self._calls) - 1)
             if method == "forward":
                 return value() if isinstance(metric, Metric) else {key: value(key) for key in metric.keys()}  # noqa: SIM118
-            return None
 
         with ExitStack() as restore:
             for metric in self._targets:
                 methods = {name: partial(note, metric, name) for name in ("update", "forward", "compute", "reset")}
                 restore.enter_context(patch.dict(vars(metric), methods))
             yield tensors
-        self._logged = {
-            n: context.logged.pop(n) for n, v in list(context.logged.items()) if isinstance(v, Metric | _BatchValue)
-        }
+        names = [name for name, value in context.logged.items() if isinstance(value, Metric | _BatchValue)]
+        self._logged = {name: context.logged.pop(name) for name in names}
 
     def add(self, outputs: dict[str, Tensor], owners: Sequence[tuple[int, int]], size: int) -> None:
         """Take the last step's tensors out of its ``outputs``. ``owners`` are each row's client and epoch."""
@@ -104,22 +105,21 @@ class DeferredMetrics:
         for client, own in steps.items():
             model.load_metrics(state := {} if kept is None else kept[client])
             for epoch, same in groupby(own, lambda step: step.epoch):
-                log.begin(slice(client, client + 1), epoch)
-                self._replay(list(same), log, client)
+                log.begin(rows := slice(client, client + 1), epoch)
+                self._replay(list(same), log, rows)
                 log.end_epoch()
             model.save_metrics(state)
 
-    def _replay(self, steps: list[_Step], log: TrainingLog, row: int) -> None:
+    def _replay(self, steps: list[_Step], log: TrainingLog, rows: slice) -> None:
         context = self._model.context
         needs_values = any(isinstance(value, _BatchValue) for step in steps for value in step.logged.values())
         if not needs_values:
             _update_at_once([call for step in steps for call in step.calls])
         for step in steps:
             values = [_make(call) for call in step.calls if needs_values]
-            context.logged = {name: _resolved(value, values) for name, value in step.logged.items()}
-            for name, value in context.logged.items():
-                if is_batch_mean(value, context.log_options.get(name, {}), step.size):
-                    log.record_one(name.removeprefix("train/"), as_scalar(value, self._model.device), row, step.size)
+            context.logged = {n: v.among(values) if isinstance(v, _BatchValue) else v for n, v in step.logged.items()}
+            for name, value in logged_means(self._model, step.size).items():
+                log.record(name, value, [rows], step.size)
             log.hold(context, step.size)
 
 
@@ -133,12 +133,6 @@ def deferring(model: BoundModule) -> Iterator[DeferredMetrics | None]:
         model.deferred = earlier
 
 
-def _resolved(value: Any, returned: list[Any]) -> Any:
-    if not isinstance(value, _BatchValue):
-        return value
-    return returned[value.call] if value.key is None else returned[value.call][value.key]
-
-
 def _make(call: _Call) -> Any:
     arguments, keywords = call.structure.unflatten(call.leaves)
     return (call.metric.update if call.method == "update" else call.metric)(*arguments, **keywords)
@@ -148,18 +142,15 @@ def _update_at_once(calls: list[_Call]) -> None:
     """Make calls whose values nobody needs, as one update for each run of them where that is the same."""
     for metric in {id(call.metric): call.metric for call in calls}.values():
         for _, like in groupby((call for call in calls if call.metric is metric), _form):
-            first, *_ = same = [call._replace(method="update") for call in like]
-            if _adds_up(metric, same):
-                columns = zip(*(call.leaves for call in same), strict=True)
-                same = [
-                    first._replace(leaves=[_joined(own) if isinstance(own[0], Tensor) else own[0] for own in columns])
-                ]
-            for call in same:
+            same = [call._replace(method="update") for call in like]
+            for call in [_joined(same)] if _adds_up(metric, same) else same:
                 _make(call)
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat(tuple(tensors)) if tensors[0].dim() else torch.stack(tuple(tensors))
+def _joined(calls: list[_Call]) -> _Call:
+    columns = zip(*(call.leaves for call in calls), strict=True)
+    leaves = [torch.cat(torch.atleast_1d(own)) if isinstance(own[0], Tensor) else own[0] for own in columns]
+    return calls[0]._replace(leaves=leaves)
 
 
 def _form(call: _Call) -> Any:

@@ -1,5 +1,6 @@
 """A faster batched executor for stacks of linear layers, which never writes a weight gradient out."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from plfed.metrics import IGNORED_LABEL
+from plfed.training.batching import affine
 from plfed.training.executors import Request, Result, VmapExecutor, backward, leaves_of, logged_means, stacked
 from plfed.training.module.binding import BoundModule
 from plfed.training.objective import Objective, StackedObjective
@@ -25,12 +27,8 @@ Stage = nn.Module | tuple[str, str | None]  # A linear layer stands as the names
 
 def find_stages(model: BoundModule, roots: list[nn.Module]) -> list[Stage] | None:
     """The layers that ``roots`` run one after another, or ``None`` if they do anything else."""
-    names = {
-        (id(table), key): name
-        for name, slot in model.layout.slots.items()
-        for table, key in slot.places
-        if slot.kind == "param"
-    }
+    slots = [slot for slot in model.layout.slots.values() if slot.kind == "param"]
+    names = {(id(table), key): slot.name for slot in slots for table, key in slot.places}
     stages: list[Stage] = []
     pending = roots[::-1]
     while pending:
@@ -52,12 +50,11 @@ def find_stages(model: BoundModule, roots: list[nn.Module]) -> list[Stage] | Non
     return stages if len(used) == len(set(used)) else None
 
 
+@dataclass(eq=False)
 class DenseExecutor(VmapExecutor):
     """Runs a cohort's linear layers as batched matrix products, forwards and backwards."""
 
-    def __init__(self, model: BoundModule, stages: list[Stage]) -> None:
-        super().__init__(model)
-        self.stages = stages
+    stages: list[Stage]
 
     @cached_property
     def head_start(self) -> int:
@@ -92,9 +89,7 @@ class DenseExecutor(VmapExecutor):
         delta, pull = changes.complete(delta, logged, request.scale) if changes else (delta, None)
 
         gradients: dict[str, Gradient] = {}
-        trained = [
-            i for i, stage in enumerate(self.stages) if isinstance(stage, tuple) and stage[0] in request.part.names
-        ]
+        trained = [i for i, own in enumerate(self.stages) if isinstance(own, tuple) and own[0] in request.part.names]
         for position in reversed(range(trained[0], len(self.stages)) if trained and delta is not None else ()):
             stage, x = self.stages[position], activations[position]
             if pull is not None and position + 1 == self.head_start:
@@ -138,11 +133,9 @@ class DenseExecutor(VmapExecutor):
 
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Each client's linear layer. With fewer outputs than a CPU's vectors hold, the transposed product is faster."""
-    if bias is None:
-        return torch.bmm(rows, weight.mT)
-    if rows.is_cpu and weight.shape[1] < min(_VECTOR_WIDTH, rows.shape[1]):
+    if bias is not None and rows.is_cpu and weight.shape[1] < min(_VECTOR_WIDTH, rows.shape[1]):
         return torch.baddbmm(bias[:, :, None], weight, rows.mT).mT.contiguous()
-    return torch.baddbmm(bias[:, None], rows, weight.mT)
+    return affine(rows, weight, bias)
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:

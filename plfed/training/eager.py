@@ -11,10 +11,9 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from plfed.client import LocalProgress
 from plfed.core.batches import Batch
-from plfed.training.executors import Fit, Request, TrainingLog, logged_means
+from plfed.training.executors import Fit, LossScale, Request, TrainingLog, logged_means
 from plfed.training.module.stand_in import BATCH_HOOKS, START_HOOKS, clip_gradients
 from plfed.training.optimization.client_optimizers import ClientOptimizers
-from plfed.training.optimization.loss_scale import LossScale
 from plfed.training.runtime import Runtime
 from plfed.utils.devices import is_host
 from plfed.utils.internals import as_lightning_optimizer, unprofiled_step
@@ -43,7 +42,7 @@ class EagerLearner:
         self.progress = LocalProgress(sum(batches), sum(-(-n // self._every) for n in batches), kept is None, steps)
         self.progress.learner = self
         self.lightning_module = self._hooks.target
-        self._scale = self._model.precision.scales_loss and LossScale(self._model, fit.weights.params.new_zeros(1))
+        self._scale = self._model.precision.scales_loss and LossScale(self._model, 1)
         self._frozen = (~fit.part).params if runtime.optimizers.hooks else ()
         self._gradients: dict[Tensor, Tensor] = {}
         self._batch = Batch(self._rows, 1, -1, 0, ())
@@ -172,7 +171,6 @@ class EagerLearner:
     def _step(self, compute: Callable[[], Tensor | None]) -> None:
         """Let the optimizer step on the gradients that ``compute`` leaves, as often as it asks for them."""
         batch, progress, trainer = self._batch, self.progress, self._model.trainer
-
         fused: list[dict[str, Any]] = []
 
         def closure() -> Tensor | None:
@@ -267,7 +265,7 @@ class EagerLearner:
         context = self._model.context
         if context.logged or loss is not None:
             for name, value in logged_means(self._model, size, loss).items():
-                self._log.record_one(name, value, self._rows.start, size)
+                self._log.record(name, value, [self._rows], size)
                 self.progress.latest[f"train/{name}"] = value
             self._log.hold(context, size)
             context.logged = {}

@@ -1,14 +1,13 @@
-"""Executors compute a batch's loss and gradients, for one client or under ``vmap``, and add up what its step logs."""
+"""A batch's loss and gradients, for one client or under ``vmap``, with loss scaling and a log of what steps report."""
 
 import sysconfig
 import traceback
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,8 +18,7 @@ from torchmetrics import Metric
 from plfed.client import Fallback, StepContext
 from plfed.core.batches import Batch
 from plfed.core.weights import Part, Weights
-from plfed.training.batching.rules import BatchingRules, PromoteLosses
-from plfed.training.batching.stack import Stack
+from plfed.training.batching import BatchingRules, PromoteLosses, Stack
 from plfed.training.loader import map_inputs
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import run_head
@@ -30,6 +28,7 @@ from plfed.training.optimization.steppers import SMALLEST_TAPPED, Gradient
 from plfed.utils.devices import download, has_float64, upload, weights_left_in_place
 from plfed.utils.seeding import python_rng_state
 
+INITIAL_LOSS_SCALE, SMALLEST_LOSS_SCALE = 2.0**16, 2.0**-6
 _ENGINE = (str(Path(__file__).parents[1]), sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 Loss = Callable[..., Any]
@@ -87,15 +86,11 @@ class Request:
 
 @dataclass
 class Result:
-    """Tensors with a row a client. A parameter that the loss did not use has no gradient.
-
-    Where the clients may have used different ones, ``used`` names each client's, and the others' rows are zero.
-    """
+    """Tensors with a row a client. A parameter that the loss did not use has no gradient."""
 
     gradients: dict[str, Gradient]
     logged: dict[str, Tensor]
     outputs: dict[str, Tensor] = field(default_factory=dict)
-    used: list[set[str]] | None = None
 
 
 @dataclass(eq=False)
@@ -155,14 +150,9 @@ def backward(request: Request, logged: dict[str, Tensor], leaves: Mapping[str, A
     logged["loss"] = loss.detach()
     if not loss.requires_grad or not leaves:
         return {}
-    if request.scale is not None:
-        seed: Tensor | None = request.scale.to(loss.dtype).reshape(loss.shape)
-    else:
-        seed = torch.ones_like(loss) if loss.dim() else None
+    seed = torch.ones_like(loss) if request.scale is None else request.scale.to(loss.dtype).reshape(loss.shape)
     gradients = torch.autograd.grad(loss, list(leaves.values()), seed, allow_unused=True)
-    return {
-        name: g.to_dense() if g.is_sparse else g for name, g in zip(leaves, gradients, strict=True) if g is not None
-    }
+    return {name: own.to_dense() for name, own in zip(leaves, gradients, strict=True) if own is not None}
 
 
 def leaves_of(tensors: Mapping[str, Tensor], part: Part) -> dict[str, Tensor]:
@@ -170,13 +160,42 @@ def leaves_of(tensors: Mapping[str, Tensor], part: Part) -> dict[str, Tensor]:
     return {name: tensors[name].data.requires_grad_() for name in part.params}
 
 
-def to_channels_last(data: Any) -> Any:
-    """Lay images out with channels last, which convolutions then keep to and are faster on."""
+class LossScale:
+    """A scale for each of so many ``clients`` in float16. Where gradients overflow, it falls and the pass repeats."""
 
-    def convert(x: Tensor) -> Tensor:
-        return torch.empty_like(x, memory_format=torch.channels_last).copy_(x) if x.dim() == 4 else x
+    def __init__(self, model: BoundModule, clients: int) -> None:
+        self._model, self.values = model, model.layout.initial.params.new_full((clients,), INITIAL_LOSS_SCALE)
 
-    return map_inputs(data, convert)
+    def lower(self, rows: slice, gradients: Iterable[Tensor]) -> bool:
+        """Lower the scale of each of ``rows`` whose ``gradients`` overflowed, and say whether any did."""
+        scales = self.values[rows]
+        total = sum((own.reshape(len(scales), -1).sum(1) for own in gradients), torch.zeros_like(scales))
+        overflowed = ~total.isfinite() & (scales > SMALLEST_LOSS_SCALE)
+        scales.copy_(torch.where(overflowed, scales / 4, scales))
+        return bool(overflowed.any())
+
+    @contextmanager
+    def scaled(self, loss: Tensor) -> Iterator[Tensor]:
+        """One client's ``loss``, scaled for the block's backward pass. What that adds to the gradients is unscaled."""
+        model, (scale,) = self._model, self.values
+        earlier = model.take_gradients()
+        found = self._try(loss * scale)
+        while self.lower(slice(0, 1), (own.to_dense() for own in found.values())):
+            found = self._try(loss * scale)
+        if model.hooks.among(("on_before_backward", "backward")) or not model.module.automatic_optimization:
+            yield loss * scale
+            found = model.take_gradients()
+        else:
+            yield loss.detach().requires_grad_()  # The pass that succeeded need not be repeated.
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient
+        for parameter, gradient in found.items():
+            parameter.grad = gradient / scale + earlier[parameter] if parameter in earlier else gradient / scale
+
+    def _try(self, scaled: Tensor) -> dict[Tensor, Tensor]:
+        with self._model.backward_pass():
+            scaled.backward(retain_graph=True)
+        return self._model.take_gradients()
 
 
 class LoopExecutor(Executor):
@@ -186,7 +205,7 @@ class LoopExecutor(Executor):
     channels_last = False
 
     def arrange(self, data: Any) -> Any:
-        return to_channels_last(data) if self.channels_last else data
+        return map_inputs(data, _with_channels_last) if self.channels_last else data
 
     def run(self, request: Request, step: Callable[[Request, Any, Mapping[str, Tensor]], Any]) -> Any:
         """One client's training pass. The module's own code may fail on channels that are last, as ``view`` does."""
@@ -217,11 +236,12 @@ class LoopExecutor(Executor):
         found = model.take_gradients()
         gradients = {n: found[own].to_dense() for n in request.part.params if (own := model.originals[n]) in found}
         model.collect()
-        return Result(_as_row(gradients), _as_row(logged), _as_row(outputs))
+        return Result(*({name: own[None] for name, own in named.items()} for named in (gradients, logged, outputs)))
 
 
-def _as_row(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {name: tensor.unsqueeze(0) for name, tensor in tensors.items()}
+def _with_channels_last(x: Tensor) -> Tensor:
+    """Images in the layout that convolutions then keep to and are faster on."""
+    return torch.empty_like(x, memory_format=torch.channels_last).copy_(x) if x.dim() == 4 else x
 
 
 class VmapExecutor(Executor):
@@ -234,7 +254,6 @@ class VmapExecutor(Executor):
         params = request.tensors()
         leaves = leaves_of(params, request.part)
         buffers = {name: buffer.clone() for name, buffer in weights.buffers.items()}  # A failed pass leaves no trace.
-
         large = [name for name, leaf in leaves.items() if leaf.dim() == 3 and leaf.shape[1:].numel() >= SMALLEST_TAPPED]
 
         def step(params: dict[str, Tensor], buffers: dict[str, Tensor], data: Any, extras: dict[str, Tensor]) -> Any:
@@ -316,27 +335,15 @@ class TrainingLog:
     A metric object, or a value with a reduction of its own, is first reduced over each epoch of each client.
     """
 
-    def __init__(self, zeros: Tensor) -> None:
-        self._zeros = zeros
-        self._sums: dict[str, Tensor] = {}
-        self._counts: dict[str, list[tuple[slice, int]]] = {}
-        self._singles: dict[str, list[tuple[int, int, Tensor]]] = defaultdict(list)
-        self._epoch: tuple[slice, int] | None = None
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._means: dict[str, list[tuple[list[slice], int, Tensor]]] = defaultdict(list)
+        self._epoch = slice(0), 0
         self._pending: dict[str, list[tuple[Any, Mapping[str, Any], int]]] = defaultdict(list)
 
-    def record(self, name: str, values: Tensor, rows: list[slice], size: int, index: Tensor | None = None) -> None:
-        """Add the means of batches of ``size``. Several runs of ``rows`` need an ``index`` that lists them all."""
-        if name not in self._sums:
-            self._sums[name], self._counts[name] = self._zeros.clone(), []
-        if index is None:
-            self._sums[name][rows[0]].add_(values, alpha=size)
-        else:
-            self._sums[name].index_add_(0, index, values.to(self._zeros.dtype), alpha=size)
-        self._counts[name] += [(own, size) for own in rows]
-
-    def record_one(self, name: str, value: Tensor, row: int, size: int) -> None:
-        """As :meth:`record`, for one client, whose values are quicker to add up at the end."""
-        self._singles[name].append((row, size, value.clone()))
+    def record(self, name: str, values: Tensor, rows: list[slice], size: int) -> None:
+        """Note the mean of a batch of ``size`` for each client in these runs of ``rows``."""
+        self._means[name].append((rows, size, values.clone()))
 
     def begin(self, rows: slice, epoch: int) -> None:
         """Say whose step, of which epoch, is about to run."""
@@ -353,8 +360,7 @@ class TrainingLog:
     def end_epoch(self) -> None:
         pending, self._pending = self._pending, defaultdict(list)
         for name, entries in pending.items():
-            assert self._epoch is not None
-            self.record_one(name, self._reduce(entries), self._epoch[0].start, sum(size for *_, size in entries))
+            self.record(name, self._reduce(entries), [self._epoch[0]], sum(size for *_, size in entries))
         for value, *_ in (entries[-1] for entries in pending.values()):
             if isinstance(value, Metric):
                 value.reset()
@@ -362,8 +368,8 @@ class TrainingLog:
     def _reduce(self, entries: list[tuple[Any, Mapping[str, Any], int]]) -> Tensor:
         last, options, _ = entries[-1]
         if isinstance(last, Metric):
-            return last.compute().to(self._zeros).reshape(())
-        values = [as_scalar(value, self._zeros.device) for value, *_ in entries]
+            return as_scalar(last.compute(), self._device)
+        values = [as_scalar(value, self._device) for value, *_ in entries]
         if (reduction := _reduction(options)) != "mean":
             return getattr(torch, reduction)(torch.stack(values))
         sizes = [options.get("batch_size") or size for _, options, size in entries]
@@ -372,14 +378,11 @@ class TrainingLog:
     def totals(self, kept: Sequence[bool]) -> dict[str, tuple[float, int]]:
         """For each logged name, its sum over the samples of the ``kept`` clients, and their number."""
         self.end_epoch()
-        found: dict[str, list[tuple[float, int]]] = defaultdict(list)
-        stacks = (torch.stack([value for *_, value in own]) for own in self._singles.values())
-        tensors = iter(download([*stacks, *self._sums.values()]))
-        for (name, own), values in zip(self._singles.items(), tensors, strict=False):
-            found[name] += [(n * x, n) for (row, n, _), x in zip(own, values.tolist(), strict=True) if kept[row]]
-        for (name, counts), sums in zip(self._counts.items(), tensors, strict=True):
-            found[name] += [(sum(compress(sums.tolist(), kept)), sum(n * sum(kept[rows]) for rows, n in counts))]
-        return {name: (sum(own[0] for own in pairs), sum(own[1] for own in pairs)) for name, pairs in found.items()}
+        found, joined = {}, download([torch.hstack([values for *_, values in own]) for own in self._means.values()])
+        for (name, own), values in zip(self._means.items(), joined, strict=True):
+            sizes = [size * is_kept for runs, size, _ in own for rows in runs for is_kept in kept[rows]]
+            found[name] = sum(n * value for n, value in zip(sizes, values.tolist(), strict=True) if n), sum(sizes)
+        return found
 
 
 def as_scalar(value: Any, device: torch.device) -> Tensor:

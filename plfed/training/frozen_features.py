@@ -1,7 +1,6 @@
 """What a frozen body makes of each client's samples, computed once for a whole run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -49,14 +48,9 @@ class FrozenFeatures:
 
     def __call__(self, samples: Samples, step: str) -> TensorSamples | None:
         """``samples``, un-augmented, as ``(features, target)``; or ``None`` if ``step`` has to run the body itself."""
-        module = self._model.module
-        if (
-            not self.applies
-            or self._model.keeps_state
-            or samples.holds_features
-            or overrides(module, step)
-            or has_hooks(module)
-        ):
+        if not self.applies or self._model.keeps_state or samples.holds_features:
+            return None
+        if overrides(self._model.module, step) or has_hooks(self._model.module):
             return None
         if not all(id(dataset) in self._is_training and _is_constant(dataset) for dataset in samples.datasets):
             return None
@@ -89,24 +83,21 @@ class FrozenFeatures:
 
     def _forget_if_changed(self) -> None:
         """Between rounds, a callback may have changed the body."""
-        if self._checked != self._model.attachments:
-            layers, layout = list(self._model.module.modules()), self._model.layout
-            settings: list[Any] = [version_of(tensor) for tensor in layout.constants.values()]
-            settings += map(has_hooks, layers)
-            settings += (
-                v
-                for layer in layers
-                for k, v in vars(layer).items()
-                if k != "training" and isinstance(v, int | float | str)
-            )
-            if settings != self._settings:
-                self.room += sum(column.nbytes for own in self._kept.values() for column in own)
-                self._kept = {}
-            self._checked, self._settings = self._model.attachments, settings
+        if self._checked == self._model.attachments:
+            return
+        layers, constants = list(self._model.module.modules()), self._model.layout.constants.values()
+        attributes = (value for layer in layers for name, value in vars(layer).items() if name != "training")
+        settings: list[Any] = [*map(version_of, constants), *map(has_hooks, layers)]
+        settings += (value for value in attributes if isinstance(value, int | float | str))
+        if settings != self._settings:
+            self.room += sum(column.nbytes for own in self._kept.values() for column in own)
+            self._kept = {}
+        self._checked, self._settings = self._model.attachments, settings
 
     def _compute(self, dataset: Any) -> list[Tensor]:
         model, chunks = self._model, []
-        with model.evaluating(model.layout.initial.clone()) as run, self._unchanged():
+        rehearsal = model.rehearsal() if model.has_own_code else nullcontext()
+        with model.evaluating(model.layout.initial.clone()) as run, rehearsal as before:
             if self._is_training[id(dataset)]:
                 model.train(model.layout.whole.resolve("body"))  # The head's result is not used.
             for _, data in self._loader.samples([dataset]).in_order(slice(0, 1), self._selector.inference_batch_size):
@@ -118,19 +109,14 @@ class FrozenFeatures:
                     raise _NotConstant
                 if not self._is_samplewise and len(features) > 1:
                     self._check_samplewise(run(self._features, tree_map(lambda leaf: leaf[:1], inputs)), features[:1])
+            if before is not None and before.changes():
+                raise _NotConstant
         if len({(features.shape[1:], target.shape[1:]) for features, target in chunks}) > 1:
             raise _NotConstant
         columns = [self._loader.cast(torch.cat(own)).contiguous() for own in zip(*chunks, strict=True)]
         if (size := sum(column.nbytes for column in columns)) <= self.room:
             self._kept[id(dataset)], self.room = columns, self.room - size
         return columns
-
-    @contextmanager
-    def _unchanged(self) -> Iterator[None]:
-        with self._model.rehearsal() if self._model.has_own_code else nullcontext() as before:
-            yield
-            if before is not None and before.changes():
-                raise _NotConstant
 
     def _features(self, inputs: Any) -> Tensor:
         """The head's input. The model's output must be the head's, untouched."""
@@ -165,6 +151,5 @@ def _is_constant(dataset: Any) -> bool:
     """Whether reading a sample always gives the same. A dataset class of the user's own may augment."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    return (
-        isinstance(dataset, list) or tensor_rows(dataset) is not None or type(dataset).__module__.startswith("plfed.")
-    )
+    is_ours = type(dataset).__module__.startswith("plfed.")
+    return is_ours or isinstance(dataset, list) or tensor_rows(dataset) is not None

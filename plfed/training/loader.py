@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain, groupby, islice, takewhile
 from typing import Any
@@ -80,9 +81,56 @@ class BatchLoader:
             found = [b or Batching(d, self.data.eval_batch_size, False) for b, d in zip(found, datasets, strict=True)]
         if not any(found):
             return self.samples(datasets)
-        epoch = max(self._model.rounds.current - 1, 0)
+        epoch = self.trainer.current_epoch
         own = [b and next(b.passes(d, self.data.seed, epoch)) for b, d in zip(found, datasets, strict=True)]
         return LazySamples(datasets, self, [b and b[: self.trainer.limited(split, len(b))] for b in own])
+
+    def plan(
+        self, ids: Sequence[str], datasets: Sequence[Any], seeds: list[int], works: list[Work] | None, together: bool
+    ) -> Iterator[tuple[Batch, Tensor]]:
+        """A cohort's empty batches with their samples' positions: ``together``, or one client after another.
+
+        Without ``works``, each client has one batch, of all its data.
+        """
+        if works is None or not any(map(self._has_own_plan, ids)):
+            order, sizes = schedule if together else one_by_one, list(map(len, datasets))
+            yield from order(sizes, seeds, self.data.batch_size if works else None, works or Work(steps=1))
+            return
+        plans = map(self._own_plan, ids, datasets, seeds, works)
+        steps = [(key, row, positions) for row, plan in enumerate(plans) for key, positions in plan.items()]
+        if together:
+            steps.sort(key=lambda step: step[:2])
+        # Along a run of neighbouring clients, the row less the position in `steps` stays the same.
+        runs = [((key, len(positions), row - i), row, positions) for i, (key, row, positions) in enumerate(steps)]
+        for (key, size, _), run in groupby(runs, lambda step: step[0]):
+            _, rows, positions = zip(*run, strict=True)
+            yield Batch(slice(rows[0], rows[-1] + 1), size, *key, seeds), torch.tensor(positions)
+
+    def count_steps(self, client: str, dataset: Any, work: Work) -> int:
+        """The batches that ``work`` comes to for one client."""
+        if self._has_own_plan(client):
+            return len(self._own_plan(client, dataset, 0, work))
+        return work.count(len(dataset), self.data.batch_size)
+
+    def count_updates(self, client: str, dataset: Any, work: Work) -> int:
+        """The optimizer's steps, which gradients are accumulated for until the end of an epoch at most."""
+        if (every := self.trainer.accumulate_grad_batches) == 1 or work.epochs is None:
+            return self.count_steps(client, dataset, work)
+        return work.epochs * -(-self.count_steps(client, dataset, Work(epochs=1)) // every)
+
+    def _has_own_plan(self, client: str) -> bool:
+        return client in self.data.batchings or "train" in self.trainer.limits
+
+    def _own_plan(self, client: str, dataset: Any, seed: int, work: Work) -> dict[tuple[int, int], list[int]]:
+        """The batches of a client that came as a ``DataLoader``, or whose epochs are limited, by epoch and index."""
+        batching = self.data.batchings.get(client) or Batching(dataset, self.data.batch_size or len(dataset))
+        passes = batching.passes(dataset, seed, self.trainer.current_epoch)
+        if work.steps is None:
+            passes = (own[: self.trainer.limited("train", len(own))] for own in passes)
+            return {(e, i): batch for e, own in enumerate(islice(passes, work.epochs)) for i, batch in enumerate(own)}
+        is_sampled = batching.sampler is not None
+        full = (batch for own in takewhile(bool, passes) for batch in own if is_sampled or len(batch) == len(own[0]))
+        return {(0, index): batch for index, batch in enumerate(islice(full, work.steps))}
 
     def close(self) -> None:
         """End the workers, until they are next needed."""
@@ -95,9 +143,9 @@ class BatchLoader:
         forms = {(rows.keys, *((c.shape[1:], c.dtype) for c in rows.columns)) for rows in tensors}
         if len(tensors) < len(datasets) or len(forms) > 1:
             return LazySamples(datasets, self)
-        samples = self._tensor_samples(tensors, [len(dataset) for dataset in datasets])
-        samples.datasets = datasets
-        return samples
+        columns, index = self._joined(tensors, sizes := [len(dataset) for dataset in datasets])
+        arrange = tensors[0].sample if tensors[0].keys else list  # As a DataLoader gives them.
+        return TensorSamples(columns, index, sizes, arrange, self, datasets)
 
     def _rows(self, dataset: Any) -> TensorRows | None:
         """A short list of samples is collated whole, which takes little longer than for one batch."""
@@ -111,19 +159,16 @@ class BatchLoader:
             return TensorRows(columns, None, keys) if all(type(own) is Tensor for own in columns) else None
         return None
 
-    def _tensor_samples(self, tensors: list[TensorRows], sizes: list[int]) -> "TensorSamples":
+    def _joined(self, tensors: list[TensorRows], sizes: list[int]) -> tuple[list[Tensor], Tensor | None]:
+        """The columns of several clients, and the index of their rows if they share the columns already."""
         first = tensors[0]
-        arrange = first.sample if first.keys else list  # As a DataLoader gives them.
         if all(a is b for rows in tensors for a, b in zip(rows.columns, first.columns, strict=True)):
             index = [torch.arange(n) if r.index is None else r.index for r, n in zip(tensors, sizes, strict=True)]
-            joined = torch.cat(index) if len(index) > 1 else first.index
-            return TensorSamples([self._keep(c) for c in first.columns], joined, sizes, arrange, self)
+            return [self._keep(c) for c in first.columns], torch.cat(index) if len(index) > 1 else first.index
         if self._is_host and all(r.index is None and r.columns[0].is_cpu for r in tensors):
-            columns = [torch.cat(pieces) for pieces in zip(*(rows.columns for rows in tensors), strict=True)]
-            return TensorSamples(columns, None, sizes, arrange, self)
+            return [torch.cat(pieces) for pieces in zip(*(rows.columns for rows in tensors), strict=True)], None
         owned = [[self._keep(c) if r.index is None else c[r.index] for c in r.columns] for r in tensors]
-        columns = [torch.cat([self.upload(piece) for piece in pieces]) for pieces in zip(*owned, strict=True)]
-        return TensorSamples(columns, None, sizes, arrange, self)
+        return [torch.cat([self.upload(piece) for piece in pieces]) for pieces in zip(*owned, strict=True)], None
 
     def _keep(self, column: Tensor) -> Tensor:
         """``column`` on the accelerator, where it stays, if there is room for it."""
@@ -177,23 +222,20 @@ class BatchLoader:
         return tensor.to(self.dtype) if tensor.dtype != self.dtype and tensor.is_floating_point() else tensor
 
 
+@dataclass(eq=False)
 class TensorSamples:
     """The samples of several clients as rows of shared columns. Without a ``loader`` they are cached features."""
 
+    columns: list[Tensor]
+    index: Tensor | None
+    sizes: list[int]
+    arrange: Callable[[list[Tensor]], Any]
+    loader: BatchLoader | None = None
+    datasets: Sequence[Any] = ()
     own_batches: Sequence[Any] = ()
 
-    def __init__(
-        self,
-        columns: list[Tensor],
-        index: Tensor | None,
-        sizes: list[int],
-        arrange: Callable[[list[Tensor]], Any],
-        loader: BatchLoader | None = None,
-    ) -> None:
-        self.columns, self.index, self.sizes, self.arrange, self.loader = columns, index, sizes, arrange, loader
-        self.holds_features = loader is None
-        self.datasets: Sequence[Any] = ()
-        self._starts = [0, *accumulate(sizes)]
+    def __post_init__(self) -> None:
+        self.holds_features, self._starts = self.loader is None, [0, *accumulate(self.sizes)]
 
     @cached_property
     def _offsets(self) -> Tensor:
@@ -296,24 +338,18 @@ class LazySamples:
 
 def _stacked(pieces: list[Any]) -> Any:
     """Clients' batches along a new first dimension, or ``None`` if they are not tensors of the same shapes."""
-    flat = [tree_flatten(piece) for piece in pieces]
-    leaves, structure = flat[0]
-    if _are_stackable(pieces[0], leaves) and all(
-        form == structure and [getattr(leaf, "shape", None) for leaf in own] == [leaf.shape for leaf in leaves]
-        for own, form in flat
-    ):
-        return structure.unflatten([torch.stack(same) for same in zip(*(own for own, _ in flat), strict=True)])
+    flat = [tree_flatten(piece, lambda node: isinstance(node, PackedSequence)) for piece in pieces]
+    columns, structure = list(zip(*(leaves for leaves, _ in flat), strict=False)), flat[0][1]
+    are_alike = all(isinstance(leaf, Tensor) and leaf.shape == same[0].shape for same in columns for leaf in same)
+    if are_alike and all(form == structure for _, form in flat):
+        return structure.unflatten(list(map(torch.stack, columns)))
     return None
-
-
-def _are_stackable(batch: Any, leaves: list[Any]) -> bool:
-    packed = tree_leaves(batch, lambda node: isinstance(node, PackedSequence))
-    return all(isinstance(leaf, Tensor) for leaf in (*leaves, *packed))
 
 
 Samples = TensorSamples | LazySamples
 
 
+@dataclass(eq=False)
 class BatchStream(Iterator[Batch]):
     """Fills the empty batches of ``plan`` with the samples at their positions.
 
@@ -321,25 +357,20 @@ class BatchStream(Iterator[Batch]):
     go on into the streams that are expected ``later``.
     """
 
-    def __init__(
-        self,
-        samples: Samples,
-        plan: Iterable[tuple[Batch, Tensor]],
-        check_interrupt: Callable[[], None],
-        later: Iterable["BatchStream"] = (),
-    ) -> None:
-        self.samples, self._plan, self._check_interrupt = samples, iter(plan), check_interrupt
-        self.alone = False
-        self._ahead: deque[tuple[Batch, Tensor]] = deque()
-        self._later: Iterable[BatchStream] | None = later
+    samples: Samples
+    plan: Iterator[tuple[Batch, Tensor]]
+    check_interrupt: Callable[[], None]
+    later: Iterable["BatchStream"] | None
+    alone: bool = False
+    _ahead: deque[tuple[Batch, Tensor]] = field(default_factory=deque)
 
     def __next__(self) -> Batch:
-        if self._later is not None and isinstance(self.samples, LazySamples) and self.samples.loader.workers:
-            later = (order for stream in self._later for order in stream._orders())
+        if self.later is not None and isinstance(self.samples, LazySamples) and self.samples.loader.workers:
+            later = (order for stream in self.later for order in stream._orders())
             self.samples.loader.workers.expect(chain(self._orders(), later), max(map(len, self.remaining()), default=1))
-        self._later = None
-        batch, positions = self._ahead.popleft() if self._ahead else next(self._plan)
-        self._check_interrupt()
+        self.later = None
+        batch, positions = self._ahead.popleft() if self._ahead else next(self.plan)
+        self.check_interrupt()
         self.samples.fill(batch, positions, self.alone)
         batch.holds_features, batch.positions = self.samples.holds_features, positions
         return batch
@@ -350,69 +381,5 @@ class BatchStream(Iterator[Batch]):
 
     def remaining(self) -> list[Batch]:
         """The batches that are yet to come, still empty."""
-        self._ahead.extend(self._plan)
+        self._ahead.extend(self.plan)
         return [batch for batch, _ in self._ahead]
-
-
-def plan_batches(
-    loader: BatchLoader,
-    ids: Sequence[str],
-    datasets: Sequence[Any],
-    seeds: Sequence[int],
-    works: Sequence[Work],
-    together: bool,
-    whole: bool,
-    round: int,
-) -> Iterator[tuple[Batch, Tensor]]:
-    """A cohort's empty batches with their samples' positions: ``together``, or one client after another.
-
-    With ``whole``, a batch is all of a client's data.
-    """
-    data = loader.data
-    if whole or not ("train" in loader.trainer.limits or any(client in data.batchings for client in ids)):
-        order = schedule if together else one_by_one
-        yield from order(list(map(len, datasets)), seeds, None if whole else data.batch_size, works)
-        return
-    plans = [_own_plan(loader, *own, round) for own in zip(ids, datasets, seeds, works, strict=True)]
-    steps = [(key, row, positions) for row, plan in enumerate(plans) for key, positions in plan.items()]
-    if together:
-        steps.sort(key=lambda step: step[:2])
-    # Along a run of neighbouring clients, the row less the position in `steps` stays the same.
-    for (key, size, _), run in groupby(enumerate(steps), lambda pair: _run_of(*pair)):
-        rows, positions = zip(*(step[1:] for _, step in run), strict=True)
-        yield Batch(slice(rows[0], rows[-1] + 1), size, *key, seeds), torch.tensor(positions)
-
-
-def count_steps(loader: BatchLoader, client: str, dataset: Any, work: Work, round: int) -> int:
-    """The batches that ``work`` comes to for one client."""
-    if client in loader.data.batchings or "train" in loader.trainer.limits:
-        return len(_own_plan(loader, client, dataset, 0, work, round))
-    return work.count(len(dataset), loader.data.batch_size)
-
-
-def count_updates(loader: BatchLoader, client: str, dataset: Any, work: Work, round: int, every: int) -> int:
-    """The optimizer's steps, if it takes one for ``every`` so many batches and at the end of an epoch."""
-    if every == 1 or work.epochs is None:
-        return count_steps(loader, client, dataset, work, round)
-    return work.epochs * -(-count_steps(loader, client, dataset, Work(epochs=1), round) // every)
-
-
-def _run_of(position: int, step: tuple[tuple[int, int], int, list[int]]) -> tuple[tuple[int, int], int, int]:
-    key, row, positions = step
-    return key, len(positions), row - position
-
-
-def _own_plan(
-    loader: BatchLoader, client: str, dataset: Any, seed: int, work: Work, round: int
-) -> dict[tuple[int, int], list[int]]:
-    """The batches of a client that was given as a ``DataLoader``, or whose epochs are limited, by epoch and index."""
-    batching = loader.data.batchings.get(client) or Batching(dataset, loader.data.batch_size or len(dataset))
-    passes = batching.passes(dataset, seed, max(round - 1, 0))
-    if work.steps is None:
-        passes = (own[: loader.trainer.limited("train", len(own))] for own in passes)
-        return {(e, i): batch for e, own in enumerate(islice(passes, work.epochs)) for i, batch in enumerate(own)}
-    full = (
-        own if batching.sampler is not None else [b for b in own if len(b) == len(own[0])]
-        for own in takewhile(bool, passes)
-    )
-    return {(0, index): batch for index, batch in enumerate(islice(chain.from_iterable(full), work.steps))}

@@ -54,7 +54,9 @@ class Runtime:
             torch.empty(31 * 2**20, dtype=torch.uint8)
             clients = 1 if selector.loops else max(1, round(model.trainer.participation * len(data.clients.train)))
             is_small = bool(selector.sample_bytes[0]) and clients * selector.step_bytes < LEAST_BYTES_FOR_THREADS
-            model.single_threaded = is_small and not _threads_were_chosen()
+            cores, is_chosen = os.cpu_count() or 1, {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
+            is_default = not is_chosen and torch.get_num_threads() in (cores, cores // 2)  # torch takes one a core.
+            model.single_threaded = is_small and is_default
 
 
 def _obstacle(model: BoundModule, optimizers: OptimizerFactory, executor: str) -> str | None:
@@ -71,9 +73,3 @@ def _obstacle(model: BoundModule, optimizers: OptimizerFactory, executor: str) -
         and (model.layout.adapted or model.module.reads_text),
     }
     return next((reason for reason, holds in found.items() if holds), None)
-
-
-def _threads_were_chosen() -> bool:
-    """torch's own choice is the number of cores."""
-    cores, is_set = os.cpu_count() or 1, {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
-    return bool(is_set) or torch.get_num_threads() not in (cores, cores // 2)

@@ -2,9 +2,10 @@
 
 import logging
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -35,8 +36,7 @@ LARGEST_TRIAL_BATCH = 256
 LARGEST_COHORT = 1024
 
 
-@dataclass
-class Choice:
+class Choice(NamedTuple):
     executor: Executor
     reason: str
 
@@ -144,9 +144,7 @@ class ExecutorSelector:
     def shares_batches(self, step: str) -> bool:
         """Whether the body may take several clients' samples in one batch. The user's own code might mix them."""
         module = self._model.module
-        if not self.splits(step):
-            return False
-        return module.frozen_base is not None or not has_own_code(module.body)
+        return self.splits(step) and (module.frozen_base is not None or not has_own_code(module.body))
 
     def _is_head_on_body(self, step: str) -> bool:
         """Whether nothing of the module's own comes between ``step`` and the loss of ``head(body(inputs))``."""
@@ -192,10 +190,8 @@ class ExecutorSelector:
         if request.batch.data is None:
             return self._loop_because("its batches are not tensors of one shape", features)
         expected = [self._outcome(self.loop, request, single) for single in request.batch.singles()]
-        if stages is not None:
-            dense = DenseExecutor(model, stages)
-            if self._objection(dense, request, expected) is None:
-                return Choice(dense, "the model is a stack of linear layers")
+        if stages is not None and self._objection(dense := DenseExecutor(model, stages), request, expected) is None:
+            return Choice(dense, "the model is a stack of linear layers")
         if objection := self._objection(batched := VmapExecutor(model), request, expected):
             return self._loop_because(objection, features)
         return Choice(batched, "the step gives the loop's results under vmap")
@@ -207,10 +203,8 @@ class ExecutorSelector:
         return not features and self._trial_size * self.sample_bytes[1] > LARGEST_ACTIVATIONS_ON_CPU
 
     def _stages(self, features: bool) -> list[Stage] | None:
-        module = self._model.module
-        if not self._is_head_on_body("training_step"):
-            return None
-        return find_stages(self._model, [module.head] if features else [module.body, module.head])
+        module, is_plain = self._model.module, self._is_head_on_body("training_step")
+        return find_stages(self._model, [module.head] if features else [module.body, module.head]) if is_plain else None
 
     def _loop_because(self, reason: str, features: bool) -> Choice:
         if self.requested == "batched" and not features:
@@ -219,8 +213,7 @@ class ExecutorSelector:
 
     def _samples(self, size: int) -> Batch:
         """Two clients' batches, both drawn from the trial dataset."""
-        batch = Batch(slice(0, 1), size, 0, 0, [0, 1])
-        pieces = []
+        batch, pieces = Batch(slice(0, 1), size, 0, 0, [0, 1]), []
         for start in (0, size):
             self._example.fill(batch, torch.arange(start, start + size).unsqueeze(0) % self._example.sizes[0])
             pieces.append(batch.piece(0))
@@ -236,34 +229,26 @@ class ExecutorSelector:
         return Request(initial + 1e-3 * noise, batch, initial.part.resolve("head" if features else "all"))
 
     def _features(self, data: Any) -> tuple[Any, Any]:
-        inputs, target = self._model.module.split_batch(data)
-        with self._model.rehearsal(), self._model.evaluating(self._model.layout.initial.clone()):
-            features = self._run_body(inputs)
-        return features, target
-
-    def _run_body(self, inputs: Any) -> Any:
-        if self._is_head_on_body("forward"):
-            return self._model.module.body(inputs)
-        with HeadWatcher(self._model.module) as head:
-            self._model.module(inputs)
-        return head.features
+        model = self._model
+        inputs, target = model.module.split_batch(data)
+        with model.rehearsal(), model.evaluating(model.layout.initial.clone()):
+            if self._is_head_on_body("forward"):
+                return model.module.body(inputs), target
+            with HeadWatcher(model.module) as head:
+                model.module(inputs)
+            return head.features, target
 
     def _outcome(self, executor: Executor, request: Request, batch: Batch) -> dict[str, Tensor]:
         """Everything that a step produces, computed without autocast so that results can be compared closely."""
-        weights = request.weights[batch.rows].clone()
-        precision, self._model.precision = self._model.precision, Precision()
-        try:
-            with self._model.rehearsal(), deferring(self._model):
-                result = executor.differentiate(replace(request, weights=weights, batch=batch))
-        finally:
-            self._model.precision = precision
+        model, weights = self._model, request.weights[batch.rows].clone()
+        with patch.object(model, "precision", Precision()), model.rehearsal(), deferring(model):
+            result = executor.differentiate(replace(request, weights=weights, batch=batch))
         gradients = [as_tensor(result.gradients[name]).flatten(1) for name in sorted(result.gradients)]
         return result.logged | weights.buffers | ({"gradients": torch.cat(gradients, 1)} if gradients else {})
 
     def _objection(self, executor: Executor, request: Request, expected: list[dict[str, Tensor]]) -> str | None:
         try:
-            with warnings.catch_warnings(), self._model.rehearsal(), deferring(self._model):
-                warnings.simplefilter("ignore")
+            with warnings.catch_warnings(action="ignore"), self._model.rehearsal(), deferring(self._model):
                 found = self._outcome(executor, request, request.batch)
                 executor.differentiate(replace(request, weights=request.weights.clone()))
         except Exception as error:

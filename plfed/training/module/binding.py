@@ -84,8 +84,7 @@ class BoundModule(ModuleTensors):
                 torch.set_num_threads(1)
             restore.enter_context(self.borrowed())
             restore.enter_context(self.sharing.attached() if self.sharing else nullcontext())
-            self.modes.begin()
-            restore.callback(self.modes.end)
+            restore.enter_context(self.modes.borrowed())
             restore.enter_context(lent(self.trainer))
             for layer in filter(is_lightning_module, self._layers):
                 restore.callback(report_placement, layer, layer.device, layer.dtype)
@@ -102,8 +101,9 @@ class BoundModule(ModuleTensors):
                 if isinstance(own, Iterator) and not isinstance(own, IOBase):
                     raise TypeError(f"`{label(path)}` is an iterator, which clients cannot each have. Keep an index.")
             self.may_change = self.has_own_code or len(self.given.objects) > 1
-            held = [*self._layers, *(own for own in self.given.objects.values() if isinstance(own, nn.Module))]
-            found = (own for layer in held for own in _metrics_in(layer))
+            objects = [*self._layers, *self.given.objects.values()]
+            held = (own for own in objects if isinstance(own, Metric | MetricCollection))
+            found = (own for outer in held for own in outer.modules() if isinstance(own, Metric))
             self.metrics = list({id(metric): metric for metric in found}.values())
             for metric in self.metrics:
                 keep_on_rank(metric.to(self.device))
@@ -299,10 +299,8 @@ class BoundModule(ModuleTensors):
         if not self._recurrent and (batch_size > 1 or not self._norms):
             return self.autocast()
         (stack := ExitStack()).enter_context(self.autocast())
-        if batch_size == 1 and self._norms:
-            stack.enter_context(self._lone_sample())
-        if self._recurrent:
-            stack.enter_context(self._kernels(backward=True))
+        stack.enter_context(self._lone_sample() if batch_size == 1 and self._norms else nullcontext())
+        stack.enter_context(self._kernels(backward=True))
         return stack
 
     def backward_pass(self) -> AbstractContextManager[Any]:
@@ -329,15 +327,12 @@ class BoundModule(ModuleTensors):
                 )
             if layer.training:
                 switched.append(layer.eval())
+                restore.callback(layer.train)
 
-        hooks = [layer.register_forward_pre_hook(use_running_statistics) for layer in self._norms]
-        try:
+        with ExitStack() as restore:
+            for layer in self._norms:
+                restore.enter_context(layer.register_forward_pre_hook(use_running_statistics))
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
-            for layer in switched:
-                layer.train()
         if switched:
             warnings.warn(
                 "A batch holds a single sample, so BatchNorm normalises it with its running statistics and does not "
@@ -361,8 +356,3 @@ def lent(trainer: TrainerStandIn) -> Iterator[TrainerStandIn]:
                     vars(layer)[name] = method
                     stack.callback(vars(layer).pop, name)
         yield trainer
-
-
-def _metrics_in(layer: nn.Module) -> list[Metric]:
-    inner = layer.modules() if isinstance(layer, Metric | MetricCollection) else ()
-    return [own for own in inner if isinstance(own, Metric)]

@@ -1,5 +1,6 @@
 """Finds a module's tensors, and decides which are trained, which follow a part and which are constant."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -145,34 +146,28 @@ def _as_movable(slot: PlacedSlot, tensor: Tensor, movable: Collection[str], dtyp
     return replace(slot, kind="buffer")
 
 
-def _walk(module: ClientModule) -> Iterator[tuple[str, nn.Module, str | None]]:
-    """Every path to every layer, with the side that it lies on."""
+def _walk(module: ClientModule) -> Iterator[tuple[str, tuple[nn.Module, ...], str | None, dict[str, Any], str]]:
+    """Every path to every tensor: with the layers on the way, the side that it lies on, its table and its key there."""
     roots = {id(layer): side for side, layers in module.parts().items() for layer in layers}
     nested = bool(overrides(module, "parts"))  # Only then may a head lie inside the body.
-    sides: dict[str, str | None] = {}
+    seen: dict[str, tuple[tuple[nn.Module, ...], str | None]] = {}
     for path, layer in module.named_modules(remove_duplicate=False):
-        inherited = sides[path.rpartition(".")[0]] if path else None
+        outer, inherited = seen[path.rpartition(".")[0]] if path else ((), None)
         own = path if not nested and path in ("body", "head") else roots.get(id(layer))
-        sides[path] = (own or inherited) if nested else (inherited or own)
-        yield path, layer, sides[path]
+        seen[path] = (*outer, layer), (own or inherited) if nested else (inherited or own)
+        for table in (parameter_table(layer), buffer_table(layer)):
+            for key in (key for key, entry in table.items() if entry is not None):
+                yield f"{path}.{key}".lstrip("."), *seen[path], table, key
 
 
 def _find_slots(module: ClientModule, keys: dict[int, str], frozen: Collection[int]) -> list[tuple[PlacedSlot, Tensor]]:
-    uses: dict[int, list[tuple[str, nn.Module, str | None, dict[str, Any], str]]] = {}
-    ancestors: dict[str, tuple[nn.Module, ...]] = {}
-    for path, layer, side in _walk(module):
-        ancestors[path] = (*ancestors[path.rpartition(".")[0]], layer) if path else (layer,)
-        for table in (parameter_table(layer), buffer_table(layer)):
-            for attribute, entry in table.items():
-                if entry is not None:
-                    uses.setdefault(id(entry), []).append(
-                        (f"{path}.{attribute}".lstrip("."), layer, side, table, attribute)
-                    )
-
+    uses = defaultdict[int, list[Any]](list)
+    for *way, table, key in _walk(module):
+        uses[id(table[key])].append((*way, table, key))
     slots: list[tuple[PlacedSlot, Tensor]] = []
     for identity, found in uses.items():
-        path, layer, _, table, attribute = found[0]
-        tensor, name = table[attribute], keys.get(identity, path)
+        path, layers, _, table, key = found[0]
+        layer, tensor, name = layers[-1], table[key], keys.get(identity, path)
         sides = {side: where for where, _, side, _, _ in found if side}
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"`{name}` has no shape yet. Run one batch through the model before training.")
@@ -190,8 +185,8 @@ def _find_slots(module: ClientModule, keys: dict[int, str], frozen: Collection[i
                 f"`{sides['body']}` and `{sides['head']}` are one tensor, tied across the body and the head. "
                 "Untie them, or put both in one part."
             )
-        places = tuple((table, attribute) for _, _, _, table, attribute in found)
+        places = tuple((table, key) for *_, table, key in found)
         traits = {"class": type(layer).__name__, "tracks": bool(getattr(layer, "track_running_stats", False))}
-        traits |= lora_traits(name, ancestors[path.rpartition(".")[0]])
+        traits |= lora_traits(name, layers)
         slots.append((PlacedSlot(name, kind, next(iter(sides), None), tensor.shape, traits, layer, places), tensor))
     return slots

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -72,9 +73,7 @@ class RuledWeights(Weights):
     def __init__(self, weights: Weights, rules: Sequence[PredictionRule]) -> None:
         super().__init__(weights.part, weights.params, weights.buffers)
         if weights.params.shape[:-1] != (len(rules),):
-            raise ValueError(
-                f"Got {len(rules)} rules for weights of shape {list(weights.params.shape)}. Give one a row."
-            )
+            raise ValueError(f"Got {len(rules)} rules for weights of shape {list(self.params.shape)}. Give one a row.")
         self.rules = list(rules)
 
 
@@ -96,11 +95,8 @@ def predicting_by(rule: PredictionRule | None, module: ClientModule) -> Iterator
     if rule is None:
         yield
         return
-    hooks = _RuleHooks(rule, module)
-    try:
+    with _RuleHooks(rule, module) as hooks:
         yield
-    finally:
-        hooks.remove()
     if not hooks.watcher.calls:
         raise ValueError(
             f"{type(rule).__name__} replaces the head's output, but the step of {type(module).__name__} never called "
@@ -117,7 +113,7 @@ def load_client_state(module: ClientModule, state: Mapping[str, Tensor]) -> Clie
     """
     module.load_state_dict({key: value for key, value in state.items() if not key.startswith(PREFIX)})
     if earlier := vars(module).pop(_ATTACHED, None):
-        earlier.remove()
+        earlier.close()
     if holds_rule(state):
         vars(module)[_ATTACHED] = _RuleHooks(_read_rule(state), module)
     return module
@@ -137,10 +133,11 @@ def _read_rule(state: Mapping[str, Tensor]) -> PredictionRule:
     return PredictionRule._known[name](**fields)
 
 
-class _RuleHooks:
-    """Puts a rule in force on a module, until :meth:`remove`."""
+class _RuleHooks(ExitStack):
+    """Puts a rule in force on a module, until it is closed."""
 
     def __init__(self, rule: PredictionRule, module: ClientModule) -> None:
+        super().__init__()
         self._rule, self._rerunning = rule, False
         self._call: tuple[Any, Any] | None = None
         # A wrapped network may be called by its own steps, so it is the one whose inputs are noted.
@@ -148,12 +145,8 @@ class _RuleHooks:
         self._root: nn.Module = next((b for b in module.parts()["body"] if head in b.modules()), module)
         paths = {id(t): path for path, t in (*self._root.named_parameters(), *self._root.named_buffers())}
         self._paths = {key: paths[id(t)] for key, t in module.state_dict(keep_vars=True).items() if id(t) in paths}
-        self._stack = ExitStack()
-        self.watcher = self._stack.enter_context(HeadWatcher(module, self._apply))
-        self._stack.enter_context(self._root.register_forward_pre_hook(self._note, with_kwargs=True))
-
-    def remove(self) -> None:
-        self._stack.close()
+        self.watcher = self.enter_context(HeadWatcher(module, self._apply))
+        self.enter_context(self._root.register_forward_pre_hook(self._note, with_kwargs=True))
 
     def _note(self, root: nn.Module, arguments: Any, keywords: Any) -> None:
         self._call = arguments, keywords
@@ -168,9 +161,8 @@ class _RuleHooks:
 
         rule = type(self._rule)(**tree_map_only(Tensor, place, vars(self._rule)))
         features = place(features.flatten(1)) if isinstance(features, Tensor) else logits.new_empty(len(logits), 0)
-        self._autocast = torch.autocast(
-            kind := logits.device.type, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False
-        )
+        kind = logits.device.type
+        self._autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
         try:
             with torch.autocast(kind, enabled=False):
                 return rule(ModelPass(features, place(logits), lambda tensors: place(self._rerun(tensors))))
@@ -183,10 +175,6 @@ class _RuleHooks:
                 f"{type(self._rule).__name__} runs the model again with other weights, but the step of "
                 f"{type(self._root).__name__} does not go through `forward`. Call the model as `self(inputs)`."
             )
-        self._rerunning = True
-        try:
-            with self._autocast:
-                functional_call(self._root, {self._paths[key]: t for key, t in tensors.items()}, *self._call)
-        finally:
-            self._rerunning = False
+        with patch.object(self, "_rerunning", True), self._autocast:
+            functional_call(self._root, {self._paths[key]: t for key, t in tensors.items()}, *self._call)
         return self.watcher.logits

@@ -81,7 +81,7 @@ class Snapshot:
             if value.layout is torch.strided and not (value.is_inference() or value.is_meta or value.is_quantized):
                 self._values[path], self._memory[path] = (value, value.detach().clone()), value.data
         elif isinstance(value, GENERATORS) or (isinstance(value, np.ndarray) and _is_writable(value)):
-            self._values[path] = value, value.copy() if isinstance(value, np.ndarray) else state_of(value)
+            self._values[path] = value, _copy(value)
         elif isinstance(value, list | set | deque | tuple):
             if not isinstance(value, tuple):
                 self._containers[path] = value, list(value)
@@ -112,7 +112,6 @@ class Snapshot:
 
     def changes_to(self, other: "Snapshot") -> Changes:
         """What would give these objects the values that another copy of them had, when ``other`` was taken."""
-
         compared = {*self._dicts, *self._containers, *self._values}
 
         def differs(theirs: Any, ours: Any) -> bool:
@@ -280,17 +279,16 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 def _copy(value: Any) -> Any:
     if isinstance(value, GENERATORS):
         return state_of(value)
-    return (
-        value.detach().clone() if isinstance(value, Tensor) else value.copy() if hasattr(value, "dtype") else [*value]
-    )
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, np.ndarray) else list(value)
 
 
 def _fill(target: Any, value: Any) -> None:
-    if isinstance(target, Tensor):
-        if (target.shape, target.dtype) == (value.shape, value.dtype):
-            target.detach().copy_(value)
-        else:
-            target.data = value.clone()
+    if isinstance(target, Tensor) and (target.shape, target.dtype) == (value.shape, value.dtype):
+        target.detach().copy_(value)
+    elif isinstance(target, Tensor):
+        target.data = value.clone()
     elif isinstance(target, np.ndarray):
         target[...] = value
     elif isinstance(target, GENERATORS):
@@ -310,10 +308,11 @@ def state_of(generator: Any) -> Any:
     return bytes(state.tolist()) if isinstance(state, Tensor) else (state[0], state[1].tolist(), *state[2:])
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     else:
         generator.set_state(torch.tensor(list(state), dtype=torch.uint8) if isinstance(state, bytes) else state)
+    return generator

@@ -17,6 +17,17 @@ from plfed.client import HOOKS, ClientModule, LocalProgress, context_of, defines
 from plfed.data import FederatedDataModule
 from plfed.data.samples.loaders import TRANSFER_HOOKS
 
+START_HOOKS = ("on_fit_start", "on_train_start")
+END_HOOKS = ("on_train_end", "on_fit_end")
+BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", *TRANSFER_HOOKS)
+TRAINING_HOOKS = (
+    *(*START_HOOKS, *BATCH_HOOKS, "on_train_epoch_start", "on_train_epoch_end"),
+    *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
+    *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
+)
+_SHOWING = "ProgressBar ModelSummary LearningRateMonitor DeviceStatsMonitor ThroughputMonitor OnExceptionCheckpoint"
+_REFUSED = "StochasticWeightAveraging GradientAccumulationScheduler LearningRateFinder BatchSizeFinder SpikeDetection"
+
 
 class TrainerStandIn:
     """Answers as Lightning's ``Trainer`` would if it trained the current client alone, an epoch for each round.
@@ -210,11 +221,11 @@ class TrainerStandIn:
         return learner
 
     def _progress(self, asked: str) -> LocalProgress:
-        if self._context.progress is None and self.training:
+        if self._context.progress is not None:
+            return self._context.progress
+        if self.training:
             self._context.fall_back(f"it reads `{asked}`")
-        if self._context.progress is None:
-            raise RuntimeError(f"The module uses `{asked}` while no client trains. Use it in a training step or hook.")
-        return self._context.progress
+        raise RuntimeError(f"The module uses `{asked}` while no client trains. Use it in a training step or hook.")
 
 
 class _Strategy:
@@ -246,18 +257,6 @@ def clip_gradients(optimizer: Any, gradient_clip_val: float | None = None, gradi
         (clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_)(parameters, gradient_clip_val)
 
 
-START_HOOKS = ("on_fit_start", "on_train_start")
-END_HOOKS = ("on_train_end", "on_fit_end")
-BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", *TRANSFER_HOOKS)
-TRAINING_HOOKS = (
-    *(*START_HOOKS, *BATCH_HOOKS, "on_train_epoch_start", "on_train_epoch_end"),
-    *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
-    *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
-)
-_SHOWING = "ProgressBar ModelSummary LearningRateMonitor DeviceStatsMonitor ThroughputMonitor OnExceptionCheckpoint"
-_REFUSED = "StochasticWeightAveraging GradientAccumulationScheduler LearningRateFinder BatchSizeFinder SpikeDetection"
-
-
 class Hooks(dict[str, list[Callable[..., Any]]]):
     """The hooks of ``module`` and of ``callbacks``, which get ``trainer`` and the user's own module as arguments.
 
@@ -276,11 +275,8 @@ class Hooks(dict[str, list[Callable[..., Any]]]):
         acting = [callback for role, callback in roles if role is None]
         self.callbacks = deepcopy(acting, {id(held): held for held in (*module.modules(), *module.parameters())})
         for name in HOOKS:
-            found: list[Callable[..., Any]] = [
-                partial(getattr(callback, name), trainer, self.target)
-                for callback in self.callbacks
-                if _overrides(callback, name)
-            ]
+            called = [getattr(callback, name) for callback in self.callbacks if _overrides(callback, name)]
+            found: list[Callable[..., Any]] = [partial(hook, trainer, self.target) for hook in called]
             if found := found + [getattr(module, name) for _ in overrides(module, name) if name != "setup"]:
                 self[name] = found
 

@@ -4,6 +4,7 @@ import random
 import sys
 import sysconfig
 from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import suppress
 from datetime import datetime, timedelta
 from enum import Enum
 from functools import cached_property, reduce
@@ -37,10 +38,10 @@ _VALUES: dict[str, tuple[Any, Any, Any]] = {  # A type, how to describe one of i
     "duration": (timedelta, timedelta.total_seconds, lambda seconds: timedelta(seconds=seconds)),
     "number": (np.generic, np.asarray, lambda array: array[()]),
     "deque": (deque, lambda own: (list(own), own.maxlen), lambda pair: deque(*pair)),
-    "torch": (torch.Generator, state_of, lambda state: _with_state(torch.Generator(), state)),
-    "numpy": (np.random.Generator, state_of, lambda state: _with_state(np.random.default_rng(), state)),
-    "legacy": (np.random.RandomState, state_of, lambda state: _with_state(np.random.RandomState(), state)),
-    "python": (random.Random, state_of, lambda state: _with_state(random.Random(), state)),
+    "torch": (torch.Generator, state_of, lambda state: set_state(torch.Generator(), state)),
+    "numpy": (np.random.Generator, state_of, lambda state: set_state(np.random.default_rng(), state)),
+    "legacy": (np.random.RandomState, state_of, lambda state: set_state(np.random.RandomState(), state)),
+    "python": (random.Random, state_of, lambda state: set_state(random.Random(), state)),
 }
 _MARKS = {"gone": GONE, "whole": WHOLE}
 
@@ -182,11 +183,9 @@ class _Codec:
         """Where a class or a function is found again: among what the module holds, or by its name."""
         if code in _BUILT_IN.values():
             return code.__name__
-        try:
+        with suppress(Unstorable):
             if self._find(name := f"{code.__module__}:{code.__qualname__}") is code:
                 return name
-        except Unstorable:
-            pass
         raise Unstorable("function" if isinstance(code, FunctionType) else code.__name__)
 
     def _find(self, name: str) -> Any:
@@ -216,8 +215,3 @@ class _Codec:
     def _held(self) -> dict[str, type]:
         kinds = {type(value) for value in self._snapshot.objects.values() if isinstance(value, nn.Module | dict)}
         return {f"{kind.__module__}:{kind.__qualname__}": kind for kind in kinds}
-
-
-def _with_state(generator: Any, state: Any) -> Any:
-    set_state(generator, state)
-    return generator

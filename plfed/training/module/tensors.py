@@ -14,6 +14,9 @@ from plfed.training.module.layout import Layout
 from plfed.training.module.snapshot import same_values
 from plfed.utils.internals import refresh_flat_weights
 
+_SIDES = ("body", "head")
+_DROPOUT_OR_NORM = re.compile("drop|norm|stochasticdepth|rrelu", re.IGNORECASE)
+
 
 class ModuleTensors:
     """The module keeps its own ``Parameter`` objects, so lists of them, closures and hooks on them all work.
@@ -39,7 +42,7 @@ class ModuleTensors:
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Start from the initial weights, and give every tensor its own memory back afterwards."""
-        self.originals = {name: slot.places[0][0][slot.places[0][1]] for name, slot in self.layout.slots.items()}
+        self.originals = {name: self.bound(name) for name in self.layout.slots}
         self._parameters = {name: own for name, own in self.originals.items() if isinstance(own, nn.Parameter)}
         self._parameters |= {name: self.originals[name] for name in self.layout.whole.params}
         before = [(own, own.data, own.requires_grad, own.grad) for own in self.originals.values()]
@@ -75,7 +78,7 @@ class ModuleTensors:
         """Take in whatever the module put in the place of a loaded tensor, or assigned to its ``data``."""
         for name, tensor in self.loaded.items():
             original, slot = self.originals[name], self.layout.slots[name]
-            if slot.kind == "buffer" and (found := slot.places[0][0][slot.places[0][1]]) is not original:
+            if slot.kind == "buffer" and (found := self.bound(name)) is not original:
                 original.data = found.detach()
                 for table, key in slot.places:
                     table[key] = original
@@ -165,10 +168,6 @@ class ModuleTensors:
             tensors[name].copy_(value)
 
 
-_SIDES = ("body", "head")
-_DROPOUT_OR_NORM = re.compile("drop|norm|stochasticdepth|rrelu", re.IGNORECASE)
-
-
 class Modes:
     """Layers that the user put in eval mode stay so, as in Lightning, unless that is the whole network.
 
@@ -177,23 +176,21 @@ class Modes:
     """
 
     def __init__(self, module: ClientModule, layout: Layout, own: dict[str, Any]) -> None:
-        self._own = own
-        self._module, self._layout, self._layers = module, layout, list(module.modules())
+        self._module, self._layout, self._layers, self._own = module, layout, list(module.modules()), own
         self._current: Part | bool | None = None
-        self._kept: set[nn.Module] = set()
-        self._given: list[bool] = []
         self._set: list[bool] = []
 
-    def begin(self) -> None:
-        """Take note of the modes that the module is handed over in."""
-        self._current, given = None, [layer.training for layer in self._layers]
-        if given != self._given:
-            whole = not self._module.training or not any(given[1:]) or self._module.frozen_base is not None
-            self._given, self._kept = given, {layer for layer in self._layers if not (layer.training or whole)}
-
-    def end(self) -> None:
-        for layer, training in zip(self._layers, self._given, strict=True):
-            layer.training = training
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Take note of the modes that the module is handed over in, and give them back afterwards."""
+        self._current, given = None, {layer: layer.training for layer in self._layers}
+        whole = not self._module.training or sum(given.values()) == 1 or self._module.frozen_base is not None
+        self._kept = set() if whole else {layer for layer, training in given.items() if not training}
+        try:
+            yield
+        finally:
+            for layer, training in given.items():
+                layer.training = training
 
     def train(self, part: Part) -> None:
         if self._current is part:
@@ -201,9 +198,7 @@ class Modes:
         self._module.train()
         idle = () if getattr(self._module, "keeps_lightnings_modes", False) else self._layout.frozen_layers
         frozen = {inner for layer in idle for inner in layer.modules()} | self._outside(part)
-        statistics = {
-            slot.layer for slot in self._layout.slots.values() if slot.kind == "buffer" and slot.name not in part.names
-        }
+        statistics = {self._layout.slots[name].layer for name in (~part).buffers}
         chosen = {self._layers[index]: mode for index, mode in self._own.get("modes", {}).items()}
         kept = {layer for layer in self._kept | chosen.keys() if not chosen.get(layer, False)}
         for layer in kept | statistics | set(filter(_is_dropout_or_norm, frozen)):

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from plfed.client import Fallback, LocalProgress
 from plfed.core.batches import Batch
+from plfed.training.executors import Fit
 from plfed.training.module.snapshot import Changes, Snapshot, label
 from plfed.training.module.storable import decode, encode, is_storable
 from plfed.training.optimization.optimizers import OptimizerFactory
@@ -162,27 +163,15 @@ def _differs(value: Any, fresh: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in leaves) or value != fresh
 
 
-_VARYING = ("lr", "momentum", "betas")
-
-
 class StepSchedule:
-    """The module's own schedulers run through a visit, once for all clients that stand at the same point.
+    """The module's own schedulers run through a visit's ``plan``, once for all clients that stand at the same point.
 
-    Args:
-        plan: The visit's batches.
-        kept: What each client keeps of its optimizers, which is brought to the visit's end; or ``None``.
-        steps: The steps that each has taken before.
+    What each client of ``fit`` keeps of its schedulers is brought to the visit's end.
     """
 
-    def __init__(
-        self,
-        factory: OptimizerFactory,
-        slot: str,
-        plan: Sequence[Batch],
-        kept: Sequence[dict[str, Any]] | None,
-        steps: Sequence[int],
-    ) -> None:
-        self._factory, self._slot, key = factory, slot, f"{slot}:progress"
+    def __init__(self, factory: OptimizerFactory, fit: Fit, plan: Sequence[Batch]) -> None:
+        self._factory, self._slot, key = factory, fit.slot, f"{fit.slot}:progress"
+        kept, steps = fit.kept, [own.get(fit.slot, 0) for own in fit.steps]
         indices: list[list[int]] = [[] for _ in steps]
         for batch in plan:
             for own in indices[batch.rows]:
@@ -222,11 +211,9 @@ class StepSchedule:
 
 def _settings(group: dict[str, Any], template: dict[str, Any]) -> tuple[float, float]:
     first, *others = group.get("betas") or [group.get("momentum", 0)]
-    changed = [key for key in group.keys() & template.keys() - {"params", *_VARYING} if group[key] != template[key]]
-    if others != list(template.get("betas", ()))[1:] or bool(first) != bool(
-        template.get("betas") or template.get("momentum")
-    ):
-        changed.append("momentum")
-    if changed := [key for key in changed if not key.endswith("_lr")]:
-        raise Fallback(f"its scheduler changes `{changed[0]}`")
+    fixed = group.keys() & template.keys() - {"params", "lr", "momentum", "betas"}
+    changed = [key for key in fixed if group[key] != template[key] and not key.endswith("_lr")]
+    betas = list(template.get("betas", ()))
+    if changed or others != betas[1:] or bool(first) != bool(betas or template.get("momentum")):
+        raise Fallback(f"its scheduler changes `{min(changed, default='momentum')}`")
     return float(group["lr"]), float(first)

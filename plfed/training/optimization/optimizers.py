@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import SGD, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -20,8 +20,11 @@ from plfed.training.module.binding import BoundModule
 from plfed.training.module.snapshot import Changes, Snapshot
 from plfed.training.module.stand_in import TRAINING_HOOKS
 from plfed.training.module.storable import is_storable
-from plfed.training.optimization.steppers import AdaptiveStepper, SgdStepper, TorchStepper, is_adaptive
+from plfed.training.optimization.steppers import AdaptiveStepper, Place, SgdStepper, TorchStepper, is_adaptive
 from plfed.utils.internals import has_step_hooks, note_step
+
+_STEP_SCHEDULE = "a scheduler of steps"
+_SGD_OPTIONS = ("momentum", "weight_decay", "nesterov", "dampening", "maximize")
 
 
 @dataclass
@@ -49,12 +52,12 @@ class SchedulerConfig:
         allowed = [name for name in scores if not name.startswith("test/")]
         if name := next((name for name in full_names(monitor) if name in allowed), None):
             return float(scores[name])
-        was_not_scored = validates and self.interval == "epoch" and not any(name.startswith("val/") for name in scores)
-        if self.strict and not was_not_scored:
+        if validates and self.interval == "epoch" and not any(name.startswith("val/") for name in scores):
+            return None  # That round was not scored.
+        if self.strict:
             hint = "" if validates else "; or give the run validation data"
             raise ValueError(f"The scheduler monitors {monitor!r}. Choose one of: {', '.join(allowed)}{hint}.")
-        if not was_not_scored:
-            warnings.warn(f"The scheduler is not stepped, as there is no score named {monitor!r}.", stacklevel=1)
+        warnings.warn(f"The scheduler is not stepped, as there is no score named {monitor!r}.", stacklevel=1)
         return None
 
 
@@ -91,9 +94,6 @@ def _config(given: Any, monitor: str | None) -> SchedulerConfig:
     return config
 
 
-_STEP_SCHEDULE = "a scheduler of steps"
-
-
 class OptimizerFactory:
     """Makes clients' optimizers with the current round's settings. A scheduler of epochs steps once a round, for all.
 
@@ -101,6 +101,8 @@ class OptimizerFactory:
         hooks: What the module uses that needs Lightning's own loop for each client. Mostly there is nothing.
         sets_attributes: Whether ``configure_optimizers`` changes the module.
         stacks_schedule: Whether a scheduler of steps is among them, which the batched learner can follow too.
+        is_plain: Whether a step is the gradient times the learning rate, and nothing else.
+        keeps_velocities: Whether a client's state is SGD's velocities by name, rather than a torch optimizer's own.
         strict: Whether what an algorithm would leave out is refused. A stored run may have done without it.
         history: The figures of each round that the schedulers have been stepped past.
     """
@@ -113,12 +115,15 @@ class OptimizerFactory:
         self.template, self.sets_attributes = self._templates[0], bool(made)
         names = {id(own): name for name, own in model.originals.items() if name in model.layout.whole.params}
         groups = [group for optimizer in self._templates for group in optimizer.param_groups]
-        self._groups = {names[id(p)]: group for group in groups for p in group["params"] if id(p) in names}
-        self._numbers = {names[id(p)]: n for n, group in enumerate(groups) for p in group["params"] if id(p) in names}
-        held = (p for group in self.template.param_groups for p in group["params"])
-        self._positions = {names[id(p)]: position for position, p in enumerate(held) if id(p) in names}
+        held = [(id(p), group, number) for number, group in enumerate(groups) for p in group["params"]]
+        self._places = {names[key]: Place(*own, position) for position, (key, *own) in enumerate(held) if key in names}
+        self._groups = {name: place.group for name, place in self._places.items()}
         if not self._groups:
             raise ValueError("The optimizer holds none of the model's parameters. Create it in `configure_optimizers`.")
+        used = {key for group in self._groups.values() for key in _SGD_OPTIONS if group.get(key)}
+        is_sgd = all(type(own) is SGD for own in self._templates) and used <= {"momentum", "weight_decay"}
+        self.is_plain, self.keeps_velocities = is_sgd and not used, is_sgd or self.plain_steps
+        self.schedulers = [config.scheduler for config in self._schedules]
         closure = inspect.signature(type(self.template).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         self._steps_schedule = any(config.interval == "step" for config in self._schedules)
@@ -160,13 +165,11 @@ class OptimizerFactory:
         return hooks + [name for name, used in found.items() if used]
 
     def _refresh(self) -> None:
-        initial = self.model.layout.initial
-        rates = [float(self._groups[name]["lr"]) if name in self._groups else 0.0 for name in initial.part.params]
-        self.lr = initial.params.new_full((), rates[0])
+        whole, params = self.model.layout.whole, self.model.layout.initial.params
+        rates = [float(self._groups[name]["lr"]) if name in self._groups else 0.0 for name in whole.params]
+        self.lr = params.new_full((), rates[0])
         if len(set(rates)) > 1:
-            self.lr = torch.cat(
-                [initial.params.new_full((w,), r) for r, w in zip(rates, initial.part.widths, strict=True)]
-            )
+            self.lr = torch.cat([params.new_full((w,), rate) for rate, w in zip(rates, whole.widths, strict=True)])
 
     def advance(self, metrics: Mapping[str, float]) -> None:
         """Move on to the next round, after one that gave ``metrics``."""
@@ -178,43 +181,14 @@ class OptimizerFactory:
         self.model.trainer.last_round = metrics
         self._refresh()
 
-    @property
-    def schedulers(self) -> list[Any]:
-        return [config.scheduler for config in self._schedules]
-
-    @property
-    def scheduler(self) -> Any:
-        return self._schedules[0].scheduler if self._schedules else None
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether a step is the gradient times the learning rate, and nothing else."""
-        return self._is_simple_sgd and not any(g["momentum"] or g["weight_decay"] for g in self._groups.values())
-
-    @property
-    def keeps_velocities(self) -> bool:
-        """Whether a client's state is SGD's velocities by name, rather than a torch optimizer's own state."""
-        return self.plain_steps or self._is_simple_sgd
-
-    @property
-    def _is_simple_sgd(self) -> bool:
-        unusual = ("nesterov", "dampening", "maximize")
-        is_simple = [type(own) is SGD for own in self._templates]
-        return all(is_simple) and not any(group[key] for group in self._groups.values() for key in unusual)
-
     def stepper(self, weights: Weights, part: Part) -> SgdStepper | AdaptiveStepper | TorchStepper:
         """A fresh optimizer of ``part`` for each row of ``weights``."""
-        if not self.keeps_velocities and is_adaptive(self.template):
-            return AdaptiveStepper(weights, part, self.template, self._groups, self._positions, self._numbers)
-        if not self.keeps_velocities:
-            return TorchStepper([self._optimizer(weights[row]) for row in range(len(weights.params))], part)
-        plain = self.plain_steps
-        settings = {
-            name: (float(group["lr"]), 0 if plain else group["momentum"], 0 if plain else group["weight_decay"])
-            for name, group in self._groups.items()
-            if name in part.names
-        }
-        return SgdStepper(weights, part, settings, self._numbers)
+        places = {name: self._places[name] for name in part.params if name in self._places}
+        if self.keeps_velocities:
+            return SgdStepper(weights, part, places, self.plain_steps)
+        if is_adaptive(self.template):
+            return AdaptiveStepper(weights, part, places, type(self.template))
+        return TorchStepper([self._optimizer(weights[row]) for row in range(len(weights.params))], part)
 
     def configure_client(self) -> tuple[list[Optimizer], list[SchedulerConfig]]:
         """Fresh optimizers and schedulers, made with the layers frozen that were so when the run began."""
@@ -233,9 +207,8 @@ class OptimizerFactory:
         """Give a client's fresh optimizers this round's settings."""
         for optimizer, template in zip(optimizers, self._templates, strict=False):
             for group, current in zip(optimizer.param_groups, template.param_groups, strict=False):
-                group.update(
-                    {key: current[key] for key in (("lr",) if self.plain_steps else current.keys() - {"params"})}
-                )
+                keys = {"lr"} if self.plain_steps else current.keys() - {"params"}
+                group.update({key: current[key] for key in keys})
 
     def _optimizer(self, weights: Weights) -> tuple[Optimizer, dict[str, nn.Parameter]]:
         # `data` gives each tensor a version counter of its own, so that one may be changed in place during a pass.
@@ -244,11 +217,8 @@ class OptimizerFactory:
             self.model.bind(params)
             (optimizer,), _ = parse_optimizers(self.model.module.configure_optimizers())
         self.model.unbind()
-        if not {p for group in optimizer.param_groups for p in group["params"]}.isdisjoint(self._held):
+        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if any(self.model.originals[name] in held for name in self._places):
             raise Fallback("it keeps references of its own to its parameters")
         self.share_settings([optimizer])
         return optimizer, params
-
-    @property
-    def _held(self) -> list[Tensor]:
-        return [self.model.originals[name] for name in self._groups]

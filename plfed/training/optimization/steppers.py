@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from plfed.core.weights import Part, Weights
 from plfed.utils.devices import upload
 
 SMALLEST_TAPPED = 8192  # Values in a weight. For fewer, the tap costs more than it saves.
+_UNUSUAL = ("amsgrad", "centered", "maximize", "differentiable")
 
 
 class Outer(NamedTuple):
@@ -36,19 +38,28 @@ def multiplied_if_small(gradient: Any) -> Any:
     return gradient
 
 
+class Place(NamedTuple):
+    """Where an optimizer holds a parameter: in this ``group``, which has that ``number``, and at which ``position``."""
+
+    group: dict[str, Any]
+    number: int
+    position: int
+
+
 class SgdStepper:
-    """``torch.optim.SGD``, with momentum and weight decay, on any consecutive rows at once.
+    """``torch.optim.SGD``, with momentum and weight decay unless it is ``plain``, on any consecutive rows at once.
 
     In each stepper, ``own`` is what ``StepSchedule.at`` gives, where the clients have settings of their own.
     """
 
-    def __init__(
-        self, weights: Weights, part: Part, settings: dict[str, tuple[float, float, float]], groups: Mapping[str, int]
-    ) -> None:
-        self._part, self._settings, self._groups = part, settings, groups
-        self._params = weights.part.split(weights.params)
+    def __init__(self, weights: Weights, part: Part, places: Mapping[str, Place], plain: bool) -> None:
+        self._part, self._places, self._params = part, places, weights.part.split(weights.params)
+        self._settings = {
+            name: (float(group["lr"]), 0 if plain else group["momentum"], 0 if plain else group["weight_decay"])
+            for name, (group, _, _) in places.items()
+        }
         self._views: dict[tuple[int, int], list[dict[str, Tensor]]] = {}
-        self._velocity = {n: torch.zeros_like(self._params[n]) for n, (_, momentum, _) in settings.items() if momentum}
+        self._velocity = {n: torch.zeros_like(self._params[n]) for n, (_, beta, _) in self._settings.items() if beta}
 
     def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None, own: Any = None) -> None:
         corrections = {} if correction is None else self._part.split(correction)
@@ -62,19 +73,15 @@ class SgdStepper:
                 continue
             param = params[name]
             if own is not None:
-                rate, kept = own[self._groups[name]].view(2, -1, *[1] * (param.dim() - 1))
+                rate, kept = own[self._places[name].number].view(2, -1, *[1] * (param.dim() - 1))
                 change = sum(map(as_tensor, terms[1:]), as_tensor(terms[0]))
                 change = change.add(param, alpha=decay) if decay else change
                 param.addcmul_(velocities[name].mul_(kept).add_(change) if momentum else change, rate, value=-1)
-                continue
-            if not momentum:
+            elif momentum:
+                _accumulate(velocity := velocities[name], momentum, 1.0, terms)
+                param.add_(velocity.add_(param, alpha=decay) if decay else velocity, alpha=-lr)
+            else:
                 _accumulate(param, 1 - lr * decay, -lr, terms)
-                continue
-            velocity = velocities[name]
-            _accumulate(velocity, momentum, 1.0, terms)
-            if decay:
-                velocity.add_(param, alpha=decay)
-            param.add_(velocity, alpha=-lr)
 
     def state_dict(self, row: int) -> dict[str, Any]:
         return {name: velocity[row] for name, velocity in self._velocity.items()}
@@ -101,35 +108,36 @@ def _accumulate(target: Tensor, keep: float, factor: float, terms: list[Gradient
         keep = 1
 
 
+def _totals(gradients: Mapping[str, Gradient], correction: Tensor | None, part: Part) -> dict[str, Tensor]:
+    totals = {name: as_tensor(gradient) for name, gradient in gradients.items()}
+    corrections = {} if correction is None else part.split(correction)
+    return totals | {name: totals[name] + own if name in totals else own.clone() for name, own in corrections.items()}
+
+
+@dataclass
 class TorchStepper:
     """Any optimizer, with an instance for each client, so that it need not work element by element."""
 
-    def __init__(self, optimizers: list[tuple[Optimizer, dict[str, nn.Parameter]]], part: Part) -> None:
-        self._optimizers, self._part = optimizers, part
+    optimizers: list[tuple[Optimizer, dict[str, nn.Parameter]]]
+    part: Part
 
     def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None, own: Any = None) -> None:
-        totals = {name: as_tensor(gradient) for name, gradient in gradients.items()}
-        for name, term in ({} if correction is None else self._part.split(correction)).items():
-            totals[name] = totals[name] + term if name in totals else term.clone()
-        for row, (optimizer, params) in enumerate(self._optimizers[rows]):
-            for name in self._part.params:
+        totals = _totals(gradients, correction, self.part)
+        for row, (optimizer, params) in enumerate(self.optimizers[rows]):
+            for name in self.part.params:
                 params[name].grad = totals[name][row].contiguous() if name in totals else None
-            for group, (lr, first) in (
-                () if own is None else zip(optimizer.param_groups, own[..., row].tolist(), strict=True)
-            ):
+            settings = () if own is None else own[..., row].tolist()
+            for group, (lr, first) in zip(optimizer.param_groups, settings, strict=own is not None):
                 group["lr"] = lr
                 group.update({"betas": (first, *group["betas"][1:])} if "betas" in group else {"momentum": first})
             optimizer.step()
 
     def state_dict(self, row: int) -> dict[str, Any]:
-        return self._optimizers[row][0].state_dict()["state"]
+        return self.optimizers[row][0].state_dict()["state"]
 
     def load_state_dict(self, row: int, state: Mapping[str, Any]) -> None:
-        optimizer = self._optimizers[row][0]
+        optimizer = self.optimizers[row][0]
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-
-
-_UNUSUAL = ("amsgrad", "centered", "maximize", "differentiable")
 
 
 def is_adaptive(optimizer: Optimizer) -> bool:
@@ -138,73 +146,41 @@ def is_adaptive(optimizer: Optimizer) -> bool:
     return type(optimizer) in (Adam, AdamW, RMSprop) and is_usual
 
 
-@dataclass
-class _Span:
-    """Neighbouring parameters of one group, which have all taken the same steps."""
-
-    names: list[str]
-    columns: slice
-    group: dict[str, Any]
-
-
 class AdaptiveStepper:
-    """Steps any consecutive rows at once. A client's state has the form of the torch optimizer's own.
+    """Steps any consecutive rows at once. A client's state has the form of the torch optimizer's own."""
 
-    ``groups``, ``numbers`` and ``positions`` give each parameter's group, that group's index and its own.
-    """
-
-    def __init__(
-        self,
-        weights: Weights,
-        part: Part,
-        template: Optimizer,
-        groups: Mapping[str, dict[str, Any]],
-        positions: Mapping[str, int],
-        numbers: Mapping[str, int],
-    ) -> None:
-        self._weights, self._part, self._positions, self._numbers = weights, part, positions, numbers
-        self._groups = {name: groups[name] for name in part.params if name in groups}
-        self._is_rmsprop, self._is_adamw = isinstance(template, RMSprop), isinstance(template, AdamW)
-        keys = ("momentum_buffer", "square_avg") if self._is_rmsprop else ("exp_avg", "exp_avg_sq")
+    def __init__(self, weights: Weights, part: Part, places: Mapping[str, Place], kind: type) -> None:
+        self._weights, self._part, self._places, self._kind = weights, part, places, kind
+        keys = ("momentum_buffer", "square_avg") if kind is RMSprop else ("exp_avg", "exp_avg_sq")
         self._moments = {key: torch.zeros_like(weights.params) for key in keys}
         self._named = {key: weights.part.split(moment) for key, moment in self._moments.items()}
-        self._counts = {name: np.zeros(len(weights.params), dtype=np.int64) for name in self._groups}
-        ends = np.cumsum(weights.part.widths).tolist()
-        self._columns = {
-            n: slice(e - w, e) for n, w, e in zip(weights.part.params, weights.part.widths, ends, strict=True)
-        }
-        self._spans: dict[tuple[str, ...], list[_Span]] = {}
+        self._counts = {name: np.zeros(len(weights.params), dtype=np.int64) for name in places}
+        self._spans: dict[tuple[str, ...], list[Part]] = {}
         self._in_step = True
 
     def step(self, rows: slice, gradients: Mapping[str, Gradient], correction: Tensor | None, own: Any = None) -> None:
-        totals = {name: as_tensor(gradient) for name, gradient in gradients.items()}
-        for name, term in ({} if correction is None else self._part.split(correction)).items():
-            totals[name] = totals[name] + term if name in totals else term
-        for span in self._find_spans(tuple(name for name in self._groups if name in totals)):
-            for name in span.names:
+        totals, weights = _totals(gradients, correction, self._part), self._weights
+        for span in self._find_spans(tuple(name for name in self._places if name in totals)):
+            for name in span.params:
                 self._counts[name][rows] += 1
-            gradient = torch.cat([totals[name].reshape(rows.stop - rows.start, -1) for name in span.names], 1)
-            tensors = (tensor[rows, span.columns] for tensor in (self._weights.params, *self._moments.values()))
-            settings = None if own is None else own[self._numbers[span.names[0]]]
-            if self._is_rmsprop:
-                _rmsprop(span.group, settings, gradient, *tensors)
+            gradient = torch.cat([totals[name].reshape(rows.stop - rows.start, -1) for name in span.params], 1)
+            tensors = (tensor[rows, weights.part.columns(span)] for tensor in (weights.params, *self._moments.values()))
+            group, number, _ = self._places[first := span.params[0]]
+            settings = None if own is None else own[number]
+            if self._kind is RMSprop:
+                _rmsprop(group, settings, gradient, *tensors)
             else:
-                self._adam(span.group, settings, self._counts[span.names[0]][rows], gradient, *tensors)
+                self._adam(group, settings, self._counts[first][rows], gradient, *tensors)
 
-    def _find_spans(self, names: tuple[str, ...]) -> list[_Span]:
-        """Parameters are stepped together for as long as every step has been for the same ones."""
+    def _find_spans(self, names: tuple[str, ...]) -> list[Part]:
+        """Neighbours in one group are stepped together for as long as every step has been for the same parameters."""
+        whole = self._weights.part
         self._in_step &= not self._spans or names in self._spans
         if not self._in_step:
-            return [_Span([name], self._columns[name], self._groups[name]) for name in names]
-        if names not in self._spans:
-            spans = self._spans[names] = list[_Span]()
-            for name in names:
-                own, group = self._columns[name], self._groups[name]
-                if spans and spans[-1].group is group and spans[-1].columns.stop == own.start:
-                    spans[-1].names.append(name)
-                    spans[-1].columns = slice(spans[-1].columns.start, own.stop)
-                else:
-                    spans.append(_Span([name], own, group))
+            return [whole.of([name]) for name in names]
+        if names not in self._spans:  # Along a run of neighbours, the number of others before each stays the same.
+            runs = groupby(names, lambda n: (self._places[n].number, whole.params.index(n) - names.index(n)))
+            self._spans[names] = [whole.of(run) for _, run in runs]
         return self._spans[names]
 
     def _adam(self, group: dict[str, Any], own: Any, counts: Any, gradient: Tensor, *tensors: Tensor) -> None:
@@ -215,7 +191,7 @@ class AdaptiveStepper:
         factors = [first / np.sqrt(1 - beta2**counts), first * group["eps"]]
         a, b, *others = by_row(np.stack(factors if own is None else [*factors, 1 - lr * decay, 1 - beta1]), params)
         shrink, rate = others or (1 - lr * decay, 1 - beta1)
-        if decay and (self._is_adamw or group.get("decoupled_weight_decay")):
+        if decay and (self._kind is AdamW or group.get("decoupled_weight_decay")):
             params.mul_(shrink)
         elif decay:
             gradient.add_(params, alpha=decay)
@@ -225,7 +201,7 @@ class AdaptiveStepper:
 
     def state_dict(self, row: int) -> dict[int, Any]:
         return {
-            self._positions[name]: {"step": torch.tensor(float(counts[row]))}
+            self._places[name].position: {"step": torch.tensor(float(counts[row]))}
             | {key: own[name][row] for key, own in self._named.items() if self._holds(name, key)}
             for name, counts in self._counts.items()
             if counts[row]
@@ -233,14 +209,14 @@ class AdaptiveStepper:
 
     def load_state_dict(self, row: int, state: Mapping[Any, Any]) -> None:
         for name, counts in self._counts.items():
-            if own := state.get(self._positions[name]):
+            if own := state.get(self._places[name].position):
                 counts[row] = int(own["step"])
                 for key in self._named.keys() & own.keys():
                     self._named[key][name][row] = own[key]
         self._in_step &= len({counts[row] for counts in self._counts.values()}) <= 1
 
     def _holds(self, name: str, key: str) -> bool:
-        return key != "momentum_buffer" or self._groups[name]["momentum"] > 0
+        return key != "momentum_buffer" or self._places[name].group["momentum"] > 0
 
 
 def _rmsprop(group: dict[str, Any], own: Any, gradient: Tensor, *tensors: Tensor) -> None:

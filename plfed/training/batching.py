@@ -1,26 +1,111 @@
-"""The rules for linear layers, embeddings, attention, random draws and recurrent layers, and their table."""
+"""Rules by which linear layers, embeddings, attention, random draws and recurrent layers run under ``vmap``."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from plfed.training.batching.stack import Grouped, Stack
-from plfed.utils.devices import is_host
-from plfed.utils.internals import (
-    is_stacked,
-    outside_vmap,
-    seen_through,
-    tree_flatten,
-    tree_map_only,
-    vmap_level,
-    vmap_size,
-)
+from plfed.training.optimization.steppers import Gradient, Outer, as_tensor
+from plfed.utils import internals
+from plfed.utils.devices import is_host, seed_device
+from plfed.utils.internals import is_stacked, outside_vmap, tree_flatten, tree_map_only, vmap_level
+
+_ORDERED_BY_MEMORY = ("rand_like", "randn_like", "randint_like", "normal_", "uniform_", "bernoulli_", "bernoulli")
+_ASK_FOR_FORM = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad")
+_MULTI_HEAD_ATTENTION = internals.seen_through(F.multi_head_attention_forward)
+_NEEDS_FLOAT32 = {
+    *("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", "softmax", "log_softmax"),
+    *("logsumexp", "softplus", "layer_norm", "group_norm", "norm", "cosine_similarity"),
+}
+
+States = tuple[Tensor, ...]
+Cell = Callable[[Tensor, Tensor, States], States]
+"""The next states, from the input's term, the sum that holds the hidden state's term, and the last states."""
+
+
+class Grouped(NamedTuple):
+    """Where the rows of a pass are samples of a few clients, those clients' linear weights, which are not copied.
+
+    Attributes:
+        matrices: The weights by name, a row a client. The module gets stand-ins that only a linear layer may use.
+        slots: Each sample's place in a table with ``width`` places for each client.
+    """
+
+    matrices: Mapping[str, Tensor]
+    slots: Tensor
+    width: int
+
+    def spread(self, rows: Tensor, clients: int) -> Tensor:
+        """``rows`` in that table, which is filled with zeros."""
+        return rows.new_zeros(clients * self.width, *rows.shape[1:]).index_copy(0, self.slots, rows)
+
+
+class Stack:
+    """One pass of some clients under ``vmap``. ``seeds`` gives a seed for each, if the pass may draw numbers.
+
+    A linear layer whose weight is *watched* hides that weight from autograd, so that its gradient is never written
+    out. Differentiate with respect to :attr:`outputs` too, and pass the result to :meth:`complete`.
+    """
+
+    def __init__(self, device: torch.device, seeds: Callable[[], Sequence[int]] | None = None) -> None:
+        self.size = self.level = 0
+        self._device, self._find_seeds, self._device_states = device, seeds, dict[int, Tensor]()
+        self.watched: dict[int, str] = {}
+        self.grouped: Grouped | None = None
+        self.outputs: dict[str, Any] = {}
+        self._calls: dict[str, tuple[str, Tensor]] = {}
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """One client's ``tensor``, as the module sees it, as a plain tensor with a row for each client."""
+        return internals.remove_client_dimension(tensor, self.level, self.size)
+
+    def each(self, rows: Tensor) -> Tensor:
+        """Undo :meth:`rows`."""
+        return internals.add_client_dimension(rows, self.level)
+
+    @cached_property
+    def _seeds(self) -> Sequence[int]:
+        if self._find_seeds is None:
+            raise RuntimeError("it draws random numbers")
+        return self._find_seeds()
+
+    @cached_property
+    def generators(self) -> list[torch.Generator]:
+        return [torch.Generator().manual_seed(seed) for seed in self._seeds]
+
+    def draw(self, function: Callable[[int], Any]) -> list[Any]:
+        """``function(row)`` for each client, outside ``vmap``, with torch's generators standing where its own do."""
+        results, backend = [], None if is_host(self._device) else torch.get_device_module(self._device)
+        for row, generator in enumerate(self.generators):
+            if backend is not None and row in self._device_states:
+                backend.set_rng_state(self._device_states[row], self._device)
+            elif backend is not None:
+                seed_device(self._device, self._seeds[row])
+            torch.set_rng_state(generator.get_state())
+            results.append(function(row))
+            generator.set_state(torch.get_rng_state())
+            if backend is not None:
+                self._device_states[row] = backend.get_rng_state(self._device)
+        return results
+
+    def note(self, name: str, inputs: Tensor, output: Tensor) -> None:
+        call = f"{name} call {len(self._calls)}"
+        self._calls[call], self.outputs[call] = (name, inputs.detach()), get_gradient_edge(output)
+
+    def complete(self, found: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Gradient]:
+        """The gradients by parameter, with each noted call's share added to any that autograd found."""
+        gradients: dict[str, Gradient] = {name: value for name, value in found.items() if name not in self._calls}
+        for call, (name, inputs) in self._calls.items():
+            if call in found:
+                share = Outer(found[call].to(dtype).contiguous(), inputs.to(dtype))
+                gradients[name] = as_tensor(gradients[name]) + as_tensor(share) if name in gradients else share
+        return gradients
 
 
 def linear(stack: Stack, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -56,18 +141,9 @@ def affine(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.bmm(rows, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), rows, weight.mT)
 
 
-def embedding(
-    stack: Stack,
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Tensor:
+def embedding(stack: Stack, input: Tensor, weight: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
     """``vmap`` joins the clients' tables, so it pads only the first, and lets a token past the end read the next."""
-    if max_norm is not None or scale_grad_by_freq:
+    if options["max_norm"] is not None or options["scale_grad_by_freq"]:
         raise RuntimeError("it has an embedding with `max_norm` or `scale_grad_by_freq`")
     if not is_stacked(weight):
         return F.embedding(input, weight)
@@ -117,9 +193,9 @@ def dropout_mask(stack: Stack, rows: Tensor, p: float) -> Tensor:
     """What dropout multiplies ``rows`` by. Each client's lies in memory as its row does, which may order the draws."""
     one = torch.ones_like(rows[0], requires_grad=False)
     if not is_host(rows.device) or not 0 < p < 1:
-        return torch.stack(stack.generators.draw(lambda _: F.dropout(one, p)))
+        return torch.stack(stack.draw(lambda _: F.dropout(one, p)))
     masks = one.new_empty_strided(rows.shape, (one.numel(), *one.stride()))
-    for mask, generator in zip(masks.unbind(), stack.generators.host, strict=True):
+    for mask, generator in zip(masks.unbind(), stack.generators, strict=True):
         mask.bernoulli_(1 - p, generator=generator)
     return masks.div_(1 - p)
 
@@ -143,23 +219,10 @@ def client_by_client(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return function(*own, **named)
 
         with outside_vmap():
-            results = stack.generators.draw(call)
+            results = stack.draw(call)
             return args[0] if in_place else stack.each(torch.stack(results))
 
     return rule
-
-
-_ORDERED_BY_MEMORY = ("rand_like", "randn_like", "randint_like", "normal_", "uniform_", "bernoulli_", "bernoulli")
-RANDOM_FUNCTIONS = (
-    *(F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
-    *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like, torch.randint_like),
-    *(torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_),
-)
-
-
-States = tuple[Tensor, ...]
-Cell = Callable[[Tensor, Tensor, States], States]
-"""The next states, from the input's term, the sum that holds the hidden state's term, and the last states."""
 
 
 def _lstm(_: Tensor, gates: Tensor, states: States) -> States:
@@ -174,14 +237,6 @@ def _gru(given: Tensor, remembered: Tensor, states: States) -> States:
     reset, keep = (gates + own_gates).sigmoid().chunk(2, -1)
     candidate = torch.addcmul(new, reset, own_new).tanh()
     return (torch.addcmul(candidate, keep, states[0] - candidate),)
-
-
-CELLS: dict[Any, Cell] = {
-    torch.lstm: _lstm,
-    torch.gru: _gru,
-    torch.rnn_tanh: lambda _, total, states: (total.tanh(),),
-    torch.rnn_relu: lambda _, total, states: (total.relu(),),
-}
 
 
 def recurrent(cell: Cell, stack: Stack, input: Tensor, hx: Any, params: Any, has_biases: Any, *options: Any) -> States:
@@ -249,6 +304,17 @@ class _HiddenWeight(torch.autograd.Function):
         return gradient, gradient.flatten(1, 2).mT @ read.flatten(1, 2), None, None
 
 
+CELLS: dict[Any, Cell] = {
+    torch.lstm: _lstm,
+    torch.gru: _gru,
+    torch.rnn_tanh: lambda _, total, states: (total.tanh(),),
+    torch.rnn_relu: lambda _, total, states: (total.relu(),),
+}
+RANDOM_FUNCTIONS = (
+    *(F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
+    *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like, torch.randint_like),
+    *(torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_),
+)
 RULES: dict[Any, Callable[..., Any]] = {
     F.linear: linear,
     F.embedding: embedding,
@@ -257,8 +323,6 @@ RULES: dict[Any, Callable[..., Any]] = {
     **{function: partial(recurrent, cell) for function, cell in CELLS.items()},
     **{function: client_by_client(function) for function in RANDOM_FUNCTIONS},
 }
-_ASK_FOR_FORM = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad")
-_MULTI_HEAD_ATTENTION = seen_through(F.multi_head_attention_forward)
 
 
 class BatchingRules(TorchFunctionMode):
@@ -275,37 +339,28 @@ class BatchingRules(TorchFunctionMode):
         stack.level = vmap_level() + 1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stack, kwargs = self._stack, kwargs or {}
         try:
-            return self._call(func, args, kwargs)
+            if stack.grouped is not None and func is not F.linear:
+                self._refuse_stand_ins(func, stack.grouped, (*args, *kwargs.values()))
+            if (rule := RULES.get(func)) is not None:
+                if vmap_level() != stack.level:
+                    raise RuntimeError("it uses `torch.func` itself")
+                stack.size = stack.size or internals.vmap_size()
+                return rule(stack, *args, **kwargs)
+            if func is F.multi_head_attention_forward:  # It is made of calls that have rules.
+                with self:
+                    return _MULTI_HEAD_ATTENTION(*args, **kwargs)
+            return func(*args, **kwargs)
         except Exception as error:
             self.error = error
             raise
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if self._stack.grouped is not None and func is not F.linear:
-            self._refuse_stand_ins(func, args, kwargs)
-        if (rule := RULES.get(func)) is not None:
-            if vmap_level() != self._stack.level:
-                raise RuntimeError("it uses `torch.func` itself")
-            self._stack.size = self._stack.size or vmap_size()
-            return rule(self._stack, *args, **(kwargs or {}))
-        if func is F.multi_head_attention_forward:  # It is made of calls that have rules.
-            with self:
-                return _MULTI_HEAD_ATTENTION(*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
-
-    def _refuse_stand_ins(self, func: Any, args: Any, kwargs: Any) -> None:
-        watched, given = self._stack.watched, (*args, *(kwargs or {}).values())
+    def _refuse_stand_ins(self, func: Any, grouped: Grouped, given: Sequence[Any]) -> None:
         leaves = (leaf for own in given for leaf in (own if isinstance(own, list | tuple) else (own,)))
-        name = getattr(getattr(func, "__self__", func), "__name__", "")
-        if name not in _ASK_FOR_FORM and any(watched.get(id(leaf)) in self._stack.grouped.matrices for leaf in leaves):  # type: ignore[union-attr]
+        name, watched = getattr(getattr(func, "__self__", func), "__name__", ""), self._stack.watched
+        if name not in _ASK_FOR_FORM and any(watched.get(id(leaf)) in grouped.matrices for leaf in leaves):
             raise RuntimeError("it uses a linear layer's weight elsewhere too")
-
-
-_NEEDS_FLOAT32 = {
-    *("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div", "softmax", "log_softmax"),
-    *("logsumexp", "softplus", "layer_norm", "group_norm", "norm", "cosine_similarity"),
-}
 
 
 class PromoteLosses(TorchFunctionMode):
