@@ -26,11 +26,8 @@ __all__ = [
 
 # Importing Lightning takes seconds, so each name is imported when it is first used.
 _MODULES = {
-    "Aggregator": "plfed.algorithms",
-    "Algorithm": "plfed.algorithms",
-    "ClientCallback": "plfed.algorithms",
+    **dict.fromkeys(("Aggregator", "Algorithm", "ClientCallback", "Cohort"), "plfed.algorithms"),
     "ClientModule": "plfed.client",
-    "Cohort": "plfed.algorithms",
     "Corruption": "plfed.site.corruption",
     "DivergenceError": "plfed.core.messages",
     "FederatedDataModule": "plfed.data",

@@ -149,9 +149,7 @@ class ClientModule(LightningModule):
 
     def parts(self) -> dict[str, list[nn.Module]]:
         """The modules that make up the ``"body"`` and the ``"head"``."""
-        found = {name: getattr(self, name, None) for name in ("body", "head")}
-        missing = [name for name, module in found.items() if not isinstance(module, nn.Module)]
-        if missing:
+        if missing := [name for name in ("body", "head") if not isinstance(getattr(self, name, None), nn.Module)]:
             raise TypeError(
                 f"{type(self).__name__} has no {' and no '.join(missing)}. Set `self.body` and `self.head` to modules "
                 "in `__init__` (`nn.Identity()` will do for either), or wrap a network in `plfed.models.SplitModel`."
@@ -219,10 +217,8 @@ class ClientModule(LightningModule):
         """Record a scalar, which is averaged over samples, or a metric, which is computed once over all of them."""
         context, options = self._context, dict(zip(_LOG_OPTIONS, args, strict=False)) | kwargs
         if context.on_log is not None:
-            context.on_log(
-                name, value, reduce_fx=options.get("reduce_fx", "mean"), batch_size=options.get("batch_size")
-            )
-            return
+            reduce_fx, batch_size = options.get("reduce_fx", "mean"), options.get("batch_size")
+            return context.on_log(name, value, reduce_fx=reduce_fx, batch_size=batch_size)
         context.log_options[name] = options
         context.logged[name] = value.detach() if isinstance(value, Tensor) else value
 

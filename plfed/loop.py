@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from plfed.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
 from plfed.cluster.interruption import Interrupted, StopRequest
@@ -44,19 +44,20 @@ class FitLoop:
             try:
                 return self._fit()
             except Interrupted:
-                self._say_how_to_continue()
+                resume = f"Continue with `--trainer.run_dir {self.trainer.run_dir} --ckpt_path last`."
+                hint = resume if self.trainer.enable_checkpointing else "Checkpoints are switched off."
+                self._say(f"Stopped after round {self.server.round}. {hint}")
             self.stop.leave()
 
     def _fit(self) -> dict[str, float]:
         """Callbacks are torn down before the job is requeued, as SLURM then ends it at once."""
         try:
             self._start()
-            try:
-                return self._train()
-            except (DivergenceError, Interrupted):
-                self.simulation.site.visits.store.roll_back()
-                self._save()
-                raise
+            return self._train()
+        except (DivergenceError, Interrupted):
+            self.simulation.site.visits.store.roll_back()
+            self._save()
+            raise
         finally:
             self.simulation.close()
             self._call("teardown")
@@ -137,8 +138,7 @@ class FitLoop:
         trainer, simulation = self.trainer, self.simulation
         if self.server.suspect_losses(figures := self.progress.history[-1]):
             self.run.models().check_for_divergence(figures)
-        scores = self.server.channel_figures()
-        self._validation = None
+        scores, self._validation = self.server.channel_figures(), None
         if type(simulation.data).diagnose is not FederatedDataModule.diagnose:
             scores |= simulation.data.diagnose(trainer.global_state_dict())
         if self.validates and self.server.round % (trainer.check_val_every_n_rounds or 1) == 0:
@@ -166,21 +166,14 @@ class FitLoop:
         with self._interruptible():
             return score(self.run.models(), split, keep=keep)
 
-    @contextmanager
-    def _interruptible(self) -> Iterator[None]:
+    def _interruptible(self) -> AbstractContextManager[Any]:
         """Only the engine's own work is given up for a signal. A callback always runs to its end."""
-        self.simulation.site.interruption.should_stop = self.stop
-        try:
-            yield
-        finally:
-            self.simulation.site.interruption.should_stop = lambda: False
+        return patch.object(self.simulation.site.interruption, "should_stop", self.stop)
 
     def _save(self) -> None:
-        if self.saver is None:
-            return
-        if self.server.intact:
+        if self.saver is not None and self.server.intact:
             self._keep(self.saver.save)
-        else:
+        elif self.saver is not None:
             self.saver.write_held()
 
     def _keep(self, how: Callable[..., None]) -> None:
@@ -191,11 +184,6 @@ class FitLoop:
     def _call(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks.values():
             getattr(callback, hook)(self.trainer, *arguments)
-
-    def _say_how_to_continue(self) -> None:
-        resume = f"Continue with `--trainer.run_dir {self.trainer.run_dir} --ckpt_path last`."
-        hint = resume if self.trainer.enable_checkpointing else "Checkpoints are switched off."
-        self._say(f"Stopped after round {self.server.round}. {hint}")
 
     def _say(self, message: str, level: int = logging.INFO) -> None:
         if self.trainer.is_global_zero and (level > logging.INFO or not self.trainer.barebones):
@@ -222,9 +210,5 @@ def _with_defaults(trainer: FederatedTrainer, of_lightning: Sequence[tuple[Any, 
 
 def _by_key(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     """Each callback under the key of its state in a checkpoint, such as ``EarlyStopping:1``."""
-    seen: Counter[str] = Counter()
-    keyed = {}
-    for callback in callbacks:
-        seen[name := type(callback).__name__] += 1
-        keyed[f"{name}:{seen[name]}"] = callback
-    return keyed
+    names = [type(callback).__name__ for callback in callbacks]
+    return {f"{name}:{names[: index + 1].count(name)}": callbacks[index] for index, name in enumerate(names)}

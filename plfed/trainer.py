@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,7 +28,7 @@ from plfed.loop import FitLoop
 from plfed.metrics import directions
 from plfed.models.split import as_client_module
 from plfed.privacy import Privacy
-from plfed.runs.checkpoint import Checkpoint, find_checkpoint
+from plfed.runs.checkpoint import find_checkpoint
 from plfed.runs.folder import RunFolder, lock_run_dir, private_folder
 from plfed.runs.run import Run, require_split
 from plfed.scoring import accumulation
@@ -181,10 +182,8 @@ class FederatedTrainer:
             raise TypeError(f"{wrong[0]} is not a callback. Use those in `plfed.callbacks`, or Lightning's.")
         set_deterministic(deterministic)
         self.fabric = make_fabric(accelerator, devices, num_nodes, check_positive("timeout", timeout))
-        self.finished = False
-        self._loggers = LogToLoggers(logger)
+        self.finished, self._loggers = False, LogToLoggers(logger)
         self.config_text: str | None = None
-        self._launched: Ranks | None = None
         self._open: Run | None = None
         self.adapted_scores: Scores | None = None
 
@@ -209,7 +208,13 @@ class FederatedTrainer:
         if (size := self.fabric.world_size) % (each := self._options.ranks_per_client):
             raise ValueError(f"`ranks_per_client` is {each}, which does not divide {size} rank(s). Set `devices`.")
         ranks, self.finished = self.ranks, False
-        with naming_shapes(datamodule), self._own_folder(ckpt_path, type(algorithm).__name__) as (folder, checkpoint):
+        if self.barebones:
+            own: Any = nullcontext((None, None if ckpt_path is None else find_checkpoint(ckpt_path, None, ranks)))
+        else:
+            path = self._given_dir or (self.run_dir if ckpt_path in ("last", "best") else None)
+            path = private_folder(path) if is_redundant(self.fabric) else path
+            own = lock_run_dir(path, ckpt_path, type(algorithm).__name__, ranks)
+        with naming_shapes(datamodule), own as (folder, checkpoint):
             self.run_dir, self._open = None if folder is None else folder.path, None
             self._open = Run.open(model, datamodule, algorithm, self._options, ranks, folder, checkpoint, training=True)
             if self.test_last_n_rounds:
@@ -379,12 +384,10 @@ class FederatedTrainer:
     def is_global_zero(self) -> bool:
         return self.fabric.is_global_zero and not is_redundant(self.fabric)
 
-    @property
+    @cached_property
     def ranks(self) -> Ranks:
         """The job's processes, which are launched when this is first read."""
-        if self._launched is None:
-            self._launched = launch(self.fabric, self._options.ranks_per_client)
-        return self._launched
+        return launch(self.fabric, self._options.ranks_per_client)
 
     @property
     def _run(self) -> Run:
@@ -396,33 +399,17 @@ class FederatedTrainer:
     def _simulation(self) -> Simulation:
         return self._run.simulation
 
-    def _own_folder(
-        self, ckpt_path: str | Path | None, label: str
-    ) -> AbstractContextManager[tuple[RunFolder | None, Checkpoint | None]]:
-        """The folder that ``fit`` writes to, locked, and the checkpoint that it starts from."""
-        if self.barebones:
-            return nullcontext((None, None if ckpt_path is None else find_checkpoint(ckpt_path, None, self.ranks)))
-        run_dir = self._given_dir or (self.run_dir if ckpt_path in ("last", "best") else None)
-        if is_redundant(self.fabric):
-            run_dir = private_folder(run_dir)
-        return lock_run_dir(run_dir, ckpt_path, label, self.ranks)
-
     def _evaluate(
-        self,
-        split: str,
-        model: nn.Module | None,
-        datamodule: FederatedDataModule | None,
-        ckpt_path: str | Path | None,
-        verbose: bool,
+        self, split: str, model: nn.Module | None, data: FederatedDataModule | None, path: str | Path | None, show: bool
     ) -> dict[str, float]:
         own = self._simulation.model
         model = own.module if model is None or model is own.hooks.target else as_client_module(model)
-        datamodule = self._simulation.data if datamodule is None else datamodule
-        if ckpt_path is not None:
-            self.load(model, datamodule, self.algorithm, ckpt_path)
-        with naming_shapes(datamodule):
-            scores = self._run.with_objects(model, datamodule).score(split, self.test_last_n_rounds)
-        self._show(scores, verbose)
+        data = self._simulation.data if data is None else data
+        if path is not None:
+            self.load(model, data, self.algorithm, path)
+        with naming_shapes(data):
+            scores = self._run.with_objects(model, data).score(split, self.test_last_n_rounds)
+        self._show(scores, show)
         self._loggers.log_scores(self, scores)
         return scores
 

@@ -166,9 +166,7 @@ class Algorithm(Configured):
 
     def __init__(self, callback: ClientCallback, aggregator: Aggregator) -> None:
         if not isinstance(callback, ClientCallback) or not isinstance(aggregator, Aggregator):
-            raise TypeError(
-                "An algorithm is a ClientCallback and an Aggregator. Pass an instance of each, in that order."
-            )
+            raise TypeError("An algorithm is a ClientCallback and an Aggregator. Pass instances, in that order.")
         self.callback, self.aggregator = callback, aggregator
 
     def _check_effect(self, model: Weights) -> None:

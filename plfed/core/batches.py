@@ -69,9 +69,7 @@ class Work:
 
     def count(self, samples: int, batch_size: int | None) -> int:
         """The updates that one client's amount comes to, if it has ``samples``."""
-        return (
-            self.steps if self.steps is not None else (self.epochs or 0) * math.ceil(samples / (batch_size or samples))
-        )
+        return self.steps if self.epochs is None else self.epochs * math.ceil(samples / (batch_size or samples))
 
 
 def _checked(name: str, amount: Any) -> Amount:
@@ -122,7 +120,11 @@ class Batch:
 
     def piece(self, position: int) -> Any:
         """One client's batch."""
-        return self.pieces[position] if self.pieces is not None else _row(self.data, position)
+        if self.pieces is not None:
+            return self.pieces[position]
+        if type(data := self.data) in (tuple, list) and all(isinstance(leaf, Tensor) for leaf in data):  # A quick way.
+            return type(data)(leaf[position] for leaf in data)
+        return tree_map(lambda leaf: leaf[position], data)
 
     def with_extras(self, **extras: Tensor) -> Batch:
         """The same samples, with these :attr:`extras` and no outputs yet."""
@@ -146,12 +148,6 @@ class Batch:
         """As :meth:`singles`. What they have been given as ``outputs`` then becomes this batch's."""
         yield from (singles := list(self.singles()))
         self.outputs = {name: torch.cat([own.outputs[name] for own in singles]) for name in singles[0].outputs}
-
-
-def _row(data: Any, position: int) -> Any:
-    if type(data) in (tuple, list) and all(isinstance(leaf, Tensor) for leaf in data):  # The usual case, made quick.
-        return type(data)(leaf[position] for leaf in data)
-    return tree_map(lambda leaf: leaf[position], data)
 
 
 def schedule(
@@ -210,8 +206,6 @@ def _runs(values: list[int]) -> Iterator[tuple[slice, int]]:
 def _steps(samples: int, size: int, steps: int, generator: torch.Generator) -> Tensor:
     if size == samples:  # The order within a batch means nothing, and samples are read fastest as they lie.
         return torch.arange(samples).expand(steps, size)
-    per_pass = samples // size
-    passes = [
-        torch.randperm(samples, generator=generator)[: per_pass * size] for _ in range(math.ceil(steps / per_pass))
-    ]
+    used = samples // size * size  # In each pass.
+    passes = [torch.randperm(samples, generator=generator)[:used] for _ in range(math.ceil(steps * size / used))]
     return torch.cat(passes)[: steps * size].view(steps, size)

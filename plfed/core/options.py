@@ -12,6 +12,7 @@ from plfed.utils.checks import check_choice, check_count, check_range
 
 _ALIASES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _AUTOCAST = {"32-true": None, "64-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,6 @@ class Precision:
         if self.autocast_dtype is not None:
             raise ValueError(f"`precision` is {self.name}, but the model is in float64. Call `model.float()` first.")
         return Precision("64-true")
-
-
-EXECUTORS = ("auto", "loop", "batched")
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def parse_bytes(name: str, value: int | str | None) -> int | None:
@@ -84,7 +81,7 @@ class Options:
             name = f"limit_{split}_batches"
             check_count(name, limit) if isinstance(limit, int) else check_range(name, limit, 0, 1, "(]")
         check_range("participation", self.participation, 0, 1, "(]")
-        check_choice("executor", self.executor, EXECUTORS)
+        check_choice("executor", self.executor, ("auto", "loop", "batched"))
         check_range("gradient_clip_val", self.clip_norm or 0)
         check_choice("on_divergence", self.on_divergence, ("stop", "skip"))
         check_range("dropout_rate", self.dropout_rate, 0, 1)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -102,15 +103,11 @@ class Part:
         if inner not in self._columns:
             if missing := [name for name in inner.params if name not in self.names]:
                 raise ValueError(f"These weights do not hold {missing[:3]}. Join parts with `cohort.model(...)` first.")
-            spans, start = [], 0
-            for name, width in zip(self.params, self.widths, strict=True):
-                if name in inner.names:
-                    spans.append((start, start + width))
-                start += width
+            ends = zip(self.params, self.widths, accumulate(self.widths), strict=True)
+            spans = [(end - width, end) for name, width, end in ends if name in inner.names]
             first, last = (spans[0][0], spans[-1][1]) if spans else (0, 0)
-            self._columns[inner] = (
-                slice(first, last) if last - first == inner.size else torch.cat([torch.arange(*s) for s in spans])
-            )
+            has_gaps = last - first != inner.size
+            self._columns[inner] = torch.cat([torch.arange(*s) for s in spans]) if has_gaps else slice(first, last)
         return self._columns[inner]
 
     def split(self, values: Tensor) -> dict[str, Tensor]:

@@ -61,7 +61,6 @@ class _Round:
     exchanges: int = 0
     figures: Counter[str] = field(default_factory=Counter)
     visits: Counter[int] = field(default_factory=Counter)
-    diverged: list[int] = field(default_factory=list)
     stopped: set[int] = field(default_factory=set)
     sums: Counter[str] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
@@ -77,6 +76,7 @@ class Server:
         sizes: Every client's number of training samples.
         logged: The figures recorded in this round.
         channels: The server's halves of what the uploads pass through, in order.
+        diverged: The ids of the clients that were skipped in the last round.
         stopped: The clients that have ended their own training.
         intact: Whether the state is that of a completed round. A round that fails late cannot be undone.
         sound_loss: Up to this, a loss needs no second look.
@@ -87,7 +87,7 @@ class Server:
 
     def __init__(self, algorithm: Algorithm, backend: Backend, options: Options) -> None:
         self._aggregator, self._backend, self._options = algorithm.aggregator, backend, options
-        self.ids, self.sizes, self._round = backend.ids, backend.sizes, _Round()
+        self.ids, self.sizes, self._round, self.diverged = backend.ids, backend.sizes, _Round(), list[str]()
         self.sampler, self.intact, self.stopped = Sampler(options, len(self.ids)), True, set[int]()
         self.sampling: Callable[[], np.random.RandomState] = lambda: self.random("sample")
         check_choice("weighting", self._aggregator.weighting, ("samples", "uniform"))
@@ -105,8 +105,8 @@ class Server:
 
     def run_round(self, history: list[dict[str, Any]]) -> dict[str, Any]:
         """Run the round after those of ``history``, and return its figures. All its changes last, or none does."""
-        done = self._round = _Round()
-        before, kept, self.logged = dict(self.state), [dict(channel.state) for channel in self.channels], {}
+        self._round, self.logged, self.diverged = _Round(), {}, []
+        done, before, kept = self._round, dict(self.state), [dict(channel.state) for channel in self.channels]
         self.round += 1
         try:
             self._backend.begin(self.round, history)
@@ -126,7 +126,7 @@ class Server:
         figures |= {f"train/{name}": done.sums[name] / count for name, count in done.counts.items() if count}
         figures["trained_samples"] = done.counts["loss"]
         figures |= {"dropped_clients": done.figures["dropped"]} if self._options.dropout_rate else {}
-        figures |= {"skipped_clients": len(done.diverged)} if self._skips_divergence else {}
+        figures |= {"skipped_clients": len(self.diverged)} if self._skips_divergence else {}
         return figures | self.logged
 
     def exchange(
@@ -139,9 +139,9 @@ class Server:
         request, done = self._request([int(client) for client in clients], message, personal or {}, task), self._round
         self._backend.submit(request)
         replies = self._backend.collect()
-        diverged = sorted(client for reply in replies for client in reply.diverged)
+        diverged = [self.ids[client] for client in sorted(client for reply in replies for client in reply.diverged)]
         if diverged and not self._skips_divergence:
-            names = ", ".join(repr(self.ids[client]) for client in diverged[:5])
+            names = ", ".join(map(repr, diverged[:5]))
             raise DivergenceError(
                 f"In round {self.round}, the update of client {names} is not finite. Lower the learning rate, set "
                 "`gradient_clip_val`, check that client's data, or set `on_divergence='skip'`."
@@ -150,7 +150,7 @@ class Server:
         done.visits.update(uploads.clients)
         for channel in self.channels:
             uploads = channel.receive(uploads, message)
-        done.exchanges, done.diverged = done.exchanges + 1, done.diverged + diverged
+        done.exchanges, self.diverged = done.exchanges + 1, self.diverged + diverged
         for reply in replies:
             done.figures["bytes_up"] += reply.nbytes
             done.stopped.update(reply.stopped)
@@ -191,11 +191,6 @@ class Server:
     @property
     def _skips_divergence(self) -> bool:
         return self._options.on_divergence == "skip" or any(channel.skips_divergence for channel in self.channels)
-
-    @property
-    def diverged(self) -> list[str]:
-        """The clients that were skipped in the last round."""
-        return [self.ids[client] for client in self._round.diverged]
 
     @property
     def global_model(self) -> Weights | None:

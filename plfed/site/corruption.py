@@ -3,14 +3,12 @@
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 from torch.utils.data import Dataset, StackDataset, TensorDataset
 
 from plfed.core.channels import Transfer
 from plfed.core.weights import Weights
 from plfed.data import FederatedDataModule
 from plfed.data.clients import TARGET_KEYS, tensor_rows
-from plfed.site.cohort import Cohort
 from plfed.utils.checks import check_choice, check_range
 from plfed.utils.configured import Configured
 from plfed.utils.seeding import numpy_generator, torch_generator
@@ -68,13 +66,13 @@ class Attackers:
         for key, weights in transfer.upload.items():
             if isinstance(weights, Weights):
                 start = transfer.start_of(key) or self._initial.select(weights.part)
-                update = self._falsify(weights - start, transfer.cohort, key, transfer.asked)
+                update = weights - start
+                if self._attack == "replacement":
+                    update = transfer.asked * update
+                else:
+                    noise = transfer.cohort.noise(update.shape[1:], f"attack/{key}")
+                    update = update.std(1, correction=0, keepdim=True) * noise
                 transfer.upload[key] = weights.with_params(torch.where(corrupt, start.params + update, weights.params))
-
-    def _falsify(self, update: Tensor, cohort: Cohort, key: str, m: int) -> Tensor:
-        if self._attack == "replacement":
-            return m * update
-        return update.std(1, correction=0, keepdim=True) * cohort.noise(update.shape[1:], f"attack/{key}")
 
 
 class _Poisoned(Dataset[Any]):

@@ -1,12 +1,11 @@
 """Passes without gradients, in eval mode: predictions, features, losses, statistics and what the model's task is."""
 
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
-from operator import itemgetter
+from operator import is_not, itemgetter
 from typing import Any
 
 import torch
@@ -30,18 +29,17 @@ from plfed.training.runtime import Runtime
 from plfed.utils.internals import tree_flatten, tree_map, tree_map_only
 from plfed.utils.seeding import preserved_rng
 
+Reading = Callable[[Any, Any], Any]
+"""``fn(module, data)``, for one client's batch. Returns tensors."""
+Chunk = tuple[int, Any]  # A batch's size, and what came of it.
+
 
 def forward_pass(
-    runtime: Runtime,
-    weights: Weights | None,
-    samples: Samples,
-    rows: slice,
-    step: Callable[[Any, int], Any],
-    batch_size: int | None = None,
-) -> Iterator[tuple[int, Any]]:
-    """Run ``step(batch, index)`` with one model on the samples of ``rows``. Yields each batch's size and result."""
+    runtime: Runtime, weights: Weights | None, samples: Samples, rows: slice, step: Callable[..., Any], most: int = 0
+) -> Iterator[Chunk]:
+    """Run ``step(batch, index)`` with one model on the samples of ``rows``, at ``most`` so many at a time."""
     with runtime.model.evaluating(weights) as run:
-        for index, (size, data) in enumerate(samples.in_order(rows, batch_size or runtime.loader.data.eval_batch_size)):
+        for index, (size, data) in enumerate(samples.in_order(rows, most or runtime.loader.data.eval_batch_size)):
             yield size, run(step, data if samples.holds_features else runtime.selector.loop.arrange(data), index)
 
 
@@ -52,10 +50,9 @@ def predict(runtime: Runtime, dataset: Any) -> Any:
     """
     module, loader, labelled = runtime.model.module, runtime.loader, None
     if not overrides(module, "predict_step"):
+        first = next(iter(loader.data.clients.train.values()))
         with preserved_rng(runtime.model.device):
-            _, labelled = next(
-                loader.samples([next(iter(loader.data.clients.train.values()))]).in_order(slice(0, 1), 1)
-            )
+            _, labelled = next(loader.samples([first]).in_order(slice(0, 1), 1))
 
     def step(batch: Any, index: int) -> Any:
         size = len(tensor) if (tensor := first_tensor(batch)) is not None and tensor.ndim else 1
@@ -76,7 +73,7 @@ def _joined(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
         are_batches = all(isinstance(item, Tensor) and item.shape[:1] == (sizes[0],) for item in first)
         if not are_batches or len(set(sizes)) > 1:
             return [item for output in outputs for item in output]
-    flat = [tree_flatten(output, partial(operator.is_not, output)) for output in outputs]
+    flat = [tree_flatten(output, partial(is_not, output)) for output in outputs]
     children, structure = flat[0]
     if len(children) == 1 and children[0] is first:
         return None if first is None else list(outputs)
@@ -120,10 +117,6 @@ def _stacked_chunks(model: BoundModule, weights: Weights, samples: TensorSamples
         with model.evaluating(weights) as run, stacked(model):
             found = torch.vmap(partial(run, step), (0, None))(data, 0)
         yield tree_map(lambda leaf: leaf.flatten(0, 1), found)
-
-
-Reading = Callable[[Any, Any], Any]
-"""``fn(module, data)``, for one client's batch. Returns tensors."""
 
 
 def head_reading(module: ClientModule) -> Reading:
@@ -185,9 +178,8 @@ class Inference:
     def losses(self, weights: Weights, samples: Samples, seeds: list[int]) -> Tensor:
         """Each client's mean ``training_step`` loss on all of its samples."""
         if self._samplewise:
-            found = []
-            for row, seen in enumerate(self.on_samples(weights, samples, seeds)):
-                found.append(self._loss(weights if weights.params.dim() == 1 else weights[row], seen, row, seeds[row]))
+            evaluations = enumerate(self.on_samples(weights, samples, seeds))
+            found = [self._loss(weights, seen, row, seeds[row]) for row, seen in evaluations]
         else:
             found = [_mean(own) for own in self._each(weights, samples, seeds, _training_loss)]
         return torch.stack(found).to(weights.params.dtype)
@@ -216,7 +208,7 @@ class Inference:
         if self._model.module._loss_is_cross_entropy and seen.target.shape == seen.logits.shape[:1]:
             return F.cross_entropy(seen.logits, seen.labels)
         self._begin(row, seed)
-        with self._model.evaluating(weights):  # The loss may read the weights.
+        with self._model.evaluating(weights if weights.params.dim() == 1 else weights[row]):  # The loss may read them.
             return self._model.module.loss(seen.logits, seen.target)
 
     def _side_by_side(self, weights: Weights, samples: TensorSamples, seeds: list[int]) -> list[Evaluation]:
@@ -243,17 +235,14 @@ class Inference:
         with model.evaluating(weights if shared else weights[0]) as run, stacked(model, batch):
             return torch.vmap(step)({} if shared else weights.named(), batch.data)
 
-    def _each(
-        self, weights: Weights, samples: Samples, seeds: list[int], fn: Reading
-    ) -> Iterator[list[tuple[int, Any]]]:
+    def _each(self, weights: Weights, samples: Samples, seeds: list[int], fn: Reading) -> Iterator[list[Chunk]]:
         for row, seed in enumerate(seeds):
             self._begin(row, seed)
             yield self._pass(weights if weights.params.dim() == 1 else weights[row], samples, slice(row, row + 1), fn)
 
-    def _pass(self, weights: Weights, samples: Samples, rows: slice, fn: Reading) -> list[tuple[int, Any]]:
-        runtime, module = self._runtime, self._model.module
-        size = runtime.selector.inference_batch_size
-        found = list(forward_pass(runtime, weights, samples, rows, lambda data, _: fn(module, data), size))
+    def _pass(self, weights: Weights, samples: Samples, rows: slice, fn: Reading) -> list[Chunk]:
+        module, size = self._model.module, self._runtime.selector.inference_batch_size
+        found = list(forward_pass(self._runtime, weights, samples, rows, lambda data, _: fn(module, data), size))
         self._model.reset_metrics()
         return found
 
@@ -267,7 +256,7 @@ def _training_loss(module: ClientModule, data: Any) -> Tensor | None:
     return returned.get("loss") if isinstance(returned, Mapping) else returned
 
 
-def _mean(losses: list[tuple[int, Tensor | None]]) -> Tensor:
+def _mean(losses: list[Chunk]) -> Tensor:
     counted = [(size, loss.reshape(())) for size, loss in losses if loss is not None]
     if not counted:
         raise ValueError("This algorithm compares models by their loss, and `training_step` returned none. Return it.")
@@ -279,29 +268,24 @@ def _concatenated(chunks: Iterable[Evaluation]) -> Evaluation:
 
 
 def task_of(runtime: Runtime) -> Task:
-    if runtime.task is None:
-        runtime.task = _inspect(runtime)
-    return runtime.task
-
-
-def _inspect(runtime: Runtime) -> Task:
+    if runtime.task is not None:
+        return runtime.task
     module, data = runtime.model.module, runtime.loader.data
-    samples = runtime.loader.samples([next(iter(data.clients.train.values()))])
-    read = head_reading(module)
+    samples, read = runtime.loader.samples([next(iter(data.clients.train.values()))]), head_reading(module)
     passes = forward_pass(runtime, runtime.layout.initial, samples, slice(0, 1), lambda b, _: read(module, b), 2)
     with HeadWatcher(module) as head:
         features, logits, target = next(passes)[1]
     by_sample = isinstance(target, Tensor) and target.shape[:1] == logits.shape[:1] == features.shape[:1]
     classifies = by_sample and not target.is_floating_point() and target[0].numel() == 1 and logits.dim() == 2
     layers = [layer for head in head_layers(module) for layer in head.modules() if type(layer) is not nn.Sequential]
-    if classifies and (isinstance(layers[-1], nn.Softmax | nn.LogSoftmax) or logits.shape[1] < 2):
-        classifies = False
+    classifies = classifies and logits.shape[1] > 1 and not isinstance(layers[-1], nn.Softmax | nn.LogSoftmax)
     linear = len(layers) == 1 and type(layers[0]) is nn.Linear
     shape = tuple(head.features.shape[1:]) if by_sample and features.numel() else (0,)
     in_head = runtime.layout.whole.resolve("head").names
     if (module.reads_text and len(shape) > 1) or any(lora.b in in_head for lora in lora_layers(runtime.layout.whole)):
         shape = (0,)  # What enters is a sequence of any length, or an adapter's own activations.
-    return Task(logits.shape[1] if classifies else 0, math.prod(shape), shape, linear)
+    runtime.task = Task(logits.shape[1] if classifies else 0, math.prod(shape), shape, linear)
+    return runtime.task
 
 
 def count_classes(runtime: Runtime, dataset: Any, client: str | None) -> Tensor:

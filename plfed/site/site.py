@@ -68,9 +68,9 @@ class Site:
         self.model.shared, self.visits.trains_alone = frozenset(shared or ()), shared is None
         if shared is None and any(isinstance(own, ReduceLROnPlateau) for own in self.runtime.optimizers.schedulers):
             self.runtime.selector.give_up(Fallback("its scheduler follows each client's own scores"))
-        if self.model.context.set_up_for is not None:
+        if (set_up_for := self.model.context.set_up_for) is not None:
             with self.model.attached():
-                self.visits.set_up_clients()
+                self.visits.set_up_clients(set_up_for)
 
     def begin(self, round: int, history: Sequence[Mapping[str, Any]], attach: bool = False) -> None:
         """With ``attach``, the module is borrowed once for the whole round. No other site of the process may do so."""

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 from torch import Tensor
@@ -97,13 +98,10 @@ class ClientStore:
         """Make the staged records of ``clients`` their lasting ones."""
         for client in clients:
             self._changed.add(client)
-            staged, lasting = (client, True), (client, False)
-            if staged in self._memory:
-                self._discard(lasting)
-                self._memory[lasting] = self._memory.pop(staged)
-            elif staged in self._disk:
-                self._discard(lasting)
-                self._disk[lasting] = self._disk.pop(staged)
+            place: dict[Key, Any] = self._disk if (staged := (client, True)) in self._disk else self._memory
+            if staged in place:
+                self._discard((client, False))
+                place[client, False] = place.pop(staged)
 
     def take_changed(self) -> set[int]:
         """The clients that have changed since this was last called; the same on every rank."""

@@ -97,13 +97,11 @@ class Visits:
     def _keeps_scores(self) -> bool:
         return self.trains_alone and self.runtime.selector.one_at_a_time
 
-    def set_up_clients(self) -> None:
+    def set_up_clients(self, set_up_for: Callable[[str], Any]) -> None:
         """Where ``setup`` asks for a client's data, start each client from what it makes of its own."""
         model = self.runtime.model
-        for client, name in enumerate(self.ids if model.context.set_up_for else ()):
-            if model.context.set_up_for is None or not self.sizes[client]:
-                continue
-            theirs = Snapshot({"self": model.context.set_up_for(name)})
+        for client in filter(self.sizes.__getitem__, range(len(self.ids))):
+            theirs = Snapshot({"self": set_up_for(self.ids[client])})
             with model.carrying(), model.evaluating(model.layout.initial):
                 with model.keeping_changes(refuse="`setup`"):
                     (ours := Snapshot({"self": model.module})).apply(ours.changes_to(theirs))

@@ -18,11 +18,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-log = logging.getLogger("plfed")
+_say_once = cache(logging.getLogger("plfed").info)
 
 HOST = torch.device("cpu")
 PINNED_BYTES = 256 * 2**20  # More than a batch, so that only whole data sets go in pieces.
 Determinism = bool | Literal["warn"]
+CGROUPS, OWN_CGROUPS, OWN_LIMITS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/proc/self/limits")
+ASSUMED_BYTES = 8 * 2**30  # On Windows, which has no `sysconf`.
 
 
 def is_host(device: torch.device) -> bool:
@@ -50,20 +52,13 @@ def is_gpu(accelerator: str) -> bool:
 
 def choose_accelerator(requested: str) -> str:
     """Fabric's name for what ``accelerator`` asks for. ``auto`` takes CUDA or else the CPU."""
-    if requested == "gpu" and gpu_count():
+    if requested in ("gpu", "auto") and gpu_count():
         return "cuda"
     if requested != "auto":
         return requested
-    if gpu_count():
-        return "cuda"
     if torch.backends.mps.is_available():
         _say_once("Using the CPU, as Apple's GPU lacks float64 and some operations. `accelerator='mps'` tries it.")
     return "cpu"
-
-
-@cache
-def _say_once(message: str) -> None:
-    log.info("%s", message)
 
 
 def device_name(device: torch.device) -> str:
@@ -156,11 +151,6 @@ def forked_rng(device: torch.device | None = None) -> AbstractContextManager[Any
     return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
-def has_cudnn(device: torch.device) -> bool:
-    """Whether cuDNN runs the recurrent layers. It copies their weights, and has no backward pass in eval mode."""
-    return device.type == "cuda"
-
-
 def recurrent_kernels(
     device: torch.device, autocast_dtype: torch.dtype | None, backward_in_eval: bool = False
 ) -> AbstractContextManager[Any]:
@@ -169,7 +159,7 @@ def recurrent_kernels(
     cuDNN has no backward pass in eval mode, and under bfloat16 may run in float16, whose loss is then not scaled. On
     most CPUs, oneDNN fails in 16 bits.
     """
-    if has_cudnn(device) and (backward_in_eval or autocast_dtype == torch.bfloat16):
+    if device.type == "cuda" and (backward_in_eval or autocast_dtype == torch.bfloat16):
         return _switched_off(torch.backends.cudnn)
     return _switched_off(torch.backends.mkldnn) if is_host(device) and autocast_dtype else nullcontext()
 
@@ -227,18 +217,6 @@ def collective_backend(device: torch.device, hardware_ids: Sequence[str]) -> str
     return "nccl" if device.type == "cuda" and distinct and dist.is_nccl_available() else "gloo"
 
 
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-ASSUMED_BYTES = 8 * 2**30  # On Windows, which has no `sysconf`.
-
-# Each limit that SLURM can be given, in MiB, with the count that it is multiplied by.
-_SLURM_LIMITS = {
-    "SLURM_MEM_PER_NODE": None,
-    "SLURM_MEM_PER_CPU": "SLURM_CPUS_ON_NODE",
-    "SLURM_MEM_PER_GPU": "SLURM_GPUS_ON_NODE",
-}
-OWN_LIMITS = Path("/proc/self/limits")
-
-
 def host_memory() -> int:
     """The bytes of this node that the job has: the least of the machine's, its cgroups', SLURM's and ulimit's."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else ASSUMED_BYTES
@@ -260,8 +238,10 @@ def _cgroup_limits() -> Iterator[int]:
 
 
 def _slurm_limits() -> Iterator[int]:
-    for name, counter in _SLURM_LIMITS.items():
-        each, count = os.environ.get(name, ""), os.environ.get(counter, "") if counter else "1"
+    """SLURM gives MiB for the node, or for each of its CPUs or GPUs."""
+    for unit in ("NODE", "CPU", "GPU"):
+        each = os.environ.get(f"SLURM_MEM_PER_{unit}", "")
+        count = "1" if unit == "NODE" else os.environ.get(f"SLURM_{unit}S_ON_NODE", "")
         if each.isdigit() and count.isdigit() and (megabytes := int(each) * int(count)):  # 0 means all of the node's.
             yield megabytes * 2**20
 

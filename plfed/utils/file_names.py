@@ -19,10 +19,11 @@ def file_names(texts: Iterable[str]) -> dict[str, str]:
     >>> list(file_names(["north", "../x", "=1+1"]).values())
     ['north', '%2E.%2Fx', '%3D1%2B1']
     """
-    names = {text: _UNSAFE.sub(_encoded, text) for text in texts}
-    uses = Counter(map(_folded, names.values()))
+    names = {text: _UNSAFE.sub(lambda match: "%" + _raw(match[0]).hex("%").upper(), text) for text in texts}
+    folded = {name: unicodedata.normalize("NFD", name).casefold() for name in names.values()}
+    uses = Counter(folded[name] for name in names.values())
     for text, name in names.items():
-        if not name or uses[_folded(name)] > 1 or len(name.encode()) > _MAX_BYTES or _DEVICES.match(name):
+        if not name or uses[folded[name]] > 1 or len(name.encode()) > _MAX_BYTES or _DEVICES.match(name):
             start = name.encode()[:_MAX_BYTES].decode(errors="ignore").replace(".", "_")
             names[text] = f"{start}~{hashlib.sha256(_raw(text)).hexdigest()[:10]}"
     return names
@@ -30,11 +31,3 @@ def file_names(texts: Iterable[str]) -> dict[str, str]:
 
 def _raw(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
-
-
-def _encoded(match: re.Match[str]) -> str:
-    return "".join(f"%{byte:02X}" for byte in _raw(match[0]))
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFD", name).casefold()

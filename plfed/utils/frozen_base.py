@@ -38,9 +38,8 @@ class FrozenBase:
             tensor = read(state[key]).detach().cpu().contiguous()
             digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
             digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        return {"name": self.name, "sha256": digest.hexdigest()} | (
-            {"revision": self.revision} if self.revision else {}
-        )
+        revision = {"revision": self.revision} if self.revision else {}
+        return {"name": self.name, "sha256": digest.hexdigest(), **revision}
 
 
 def describe_base(module: nn.Module) -> dict[str, str] | None:

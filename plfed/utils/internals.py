@@ -1,10 +1,11 @@
 """Every private name of torch, Lightning and their kin that plfed relies on. Each has a test of its own."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from types import FunctionType, MethodType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from jsonargparse._common import parsing_settings
@@ -235,14 +236,9 @@ def hyperparameter_entries(module: Any) -> dict[str, Any]:
     return {"hyper_parameters": dict(module.hparams), "hparams_name": getattr(module, "_hparams_name", None)}
 
 
-@contextmanager
-def restored_parsing_settings() -> Iterator[None]:
+def restored_parsing_settings() -> AbstractContextManager[Any]:
     """Undo whatever the block gives to jsonargparse's ``set_parsing_settings``."""
-    earlier = dict(parsing_settings)
-    try:
-        yield
-    finally:
-        parsing_settings.update(earlier)
+    return patch.dict(parsing_settings)
 
 
 def stop_workers(loader: Any) -> None:

@@ -58,11 +58,8 @@ def python_rng_state() -> tuple[object, ...]:
 
 def rng_state(device: torch.device) -> tuple[object, ...]:
     """As :func:`python_rng_state`, and for torch's generators too."""
-    states = [
-        torch.get_rng_state(),
-        *([] if is_host(device) else [torch.get_device_module(device).get_rng_state(device)]),
-    ]
-    return *(state.numpy().tobytes() for state in states), python_rng_state()
+    own = [] if is_host(device) else [torch.get_device_module(device).get_rng_state(device)]
+    return *(state.numpy().tobytes() for state in (torch.get_rng_state(), *own)), python_rng_state()
 
 
 @contextmanager

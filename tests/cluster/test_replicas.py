@@ -248,8 +248,19 @@ def refusal(**options):
     return str(caught.value)
 
 
+def failure():
+    def fail(_):
+        if jobs.rank() == 1:
+            raise ZeroDivisionError("a fault on rank 1")
+
+    with pytest.raises((ZeroDivisionError, ConnectionError)) as caught:
+        steady(rounds=3, model=lambda: acting(fail), **PAIR)
+    return str(caught.value)
+
+
 def on_a_pair():
     found = {
+        "failure": failure(),
         "refusals": [refusal(model=Penalised), refusal(executor="batched"), refusal(shard="base")],
         "noise": noise_of_a_step(**PAIR),
         "masks": masks(),
@@ -295,6 +306,10 @@ def test_mixed_precision_differs_by_rounding(pair, precision, rounding):
 
 def test_no_two_samples_or_passes_share_a_dropout_mask(pair):
     assert pair[0]["masks"].equal(pair[1]["masks"]) and len(pair[0]["masks"].unique(dim=0)) == 8
+
+
+def test_an_error_on_one_replica_frees_the_other_and_the_job_goes_on(pair):
+    assert "another rank of its client did not" in pair[0]["failure"] and pair[1]["failure"] == "a fault on rank 1"
 
 
 def test_what_cannot_be_exact_is_refused(pair):
