@@ -1,5 +1,6 @@
 """Personalizes clients that took no part in training, from what the trained server would send them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -90,10 +91,10 @@ def prepare_new_clients(
         if new_labels or relabelled:
             raise ValueError("New clients of a run with unlike models need its labels. Use the same classes.")
         algorithm = Algorithm(trained.algorithm.callback, _Replay(trained, frozenset(trained.model.layout.slots)))
-        kind: partial[Simulation] = partial(GroupSimulation, trained=trained, chosen=known.get(str(member)))
+        kind: Callable[..., Simulation] = partial(GroupSimulation, trained=trained, chosen=known.get(str(member)))
         initial = trained.initial_values()
     else:
-        kind, module = partial(Simulation), copy_module(module)
+        kind, module = Simulation, copy_module(module)
         algorithm, initial = _take_over(trained, module, data, new_labels, relabelled)
     new = kind(Setup(module, data, clients, algorithm, options, trained.ranks, initial=initial))
     new.go_to(trained.round)
