@@ -11,12 +11,11 @@ from typing import Any, Literal
 
 from lightning.pytorch.cli import LightningCLI
 
-from plfed import __version__
+from plfed import __version__, study
 from plfed.callbacks.base import Mode
 from plfed.callbacks.reporting import print_scores
 from plfed.cli.adapting import Adaptation, reopen
-from plfed.cli.configs import options_of
-from plfed.cli.parser import Parser, UsageError
+from plfed.cli.parser import Parser, UsageError, options_of
 from plfed.cli.settings import DEFAULT_CLASSES, Settings, add_run_arguments
 from plfed.cli.stored import Trust, implied_config, run_folder_of, run_in_study
 from plfed.cli.usage import COMMANDS, choose_command
@@ -27,7 +26,7 @@ from plfed.export import export_adapters, export_models, load_export, write_pred
 from plfed.export.models import MANIFEST
 from plfed.export.predictions import write_rows
 from plfed.runs.folder import locked
-from plfed.sites import joining, messages, serving, terms
+from plfed.sites import joining, protocol, serving
 from plfed.study.holdings import write_class_counts
 from plfed.trainer import FederatedTrainer
 from plfed.utils.checks import import_extra
@@ -210,9 +209,7 @@ class FederatedCLI(LightningCLI):
             target: A score, for the rounds and bytes that are needed to reach it.
             mode: Whether min or max is better, for a metric whose direction plfed does not know.
         """
-        from plfed.study.report import write_report
-
-        print(f"Wrote {write_report(folder, output, metric, baseline, target, mode)}")
+        print(f"Wrote {study.write_report(folder, output, metric, baseline, target, mode)}")
 
     def adapt(
         self,
@@ -373,14 +370,14 @@ class FederatedCLI(LightningCLI):
 
     def audit(self, folder: Path) -> None:
         """Show everything that the site of a run folder has sent, or that its server has received."""
-        print(messages.audit(folder))
+        print(protocol.audit(folder))
 
     @contextmanager
     def _end(self, path: Path, role: str) -> Iterator[tuple[Any, Path, dict[str, Any]]]:
         kit = _link().Kit(path, role)
         folder = self._parts.trainer.run_dir or Path("runs", kit.name)
         with locked(folder), closing(_link().Link(kit)) as link:
-            yield link, folder, terms.common_settings({"plfed's version": __version__} | self.settings.config)
+            yield link, folder, protocol.common_settings({"plfed's version": __version__} | self.settings.config)
         print(f"The run is over. Its folder is {folder}.")
 
     def check(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from plfed.cli.configs import is_config_file, load_config, options_of
+from plfed.cli.parser import is_config_file, load_config, options_of
 from plfed.cli.settings import Parts, Settings
 from plfed.study.design import Config, arguments_of, class_of, label_of, stated_options
 from plfed.study.own_code import digest_of_own_code

@@ -1,4 +1,4 @@
-"""The argument parser: configs however they were saved, clean changes of class, and errors of one line."""
+"""Reads options, and configs however they were saved, with clean changes of class and errors of one line."""
 
 import difflib
 import os
@@ -17,11 +17,18 @@ from lightning.pytorch.cli import LightningArgumentParser
 from torch import optim
 
 from plfed import algorithms, callbacks, data, models
-from plfed.cli.configs import CONFIG_OPTIONS, find_config, keep_as_text, read_config
 from plfed.core.messages import DivergenceError
+from plfed.data.io.text import read_text
 from plfed.export.trust import ASK
 from plfed.utils.internals import ParserNotice
 
+_PACKAGE = Path(__file__).parents[1]
+_MAX_BYTES = 16 * 2**20
+_PASTED_SPACES = re.compile(r"(^|[:,-])[ \xa0]+", re.MULTILINE)  # A web page indents with no-break spaces.
+_NAME = re.compile(r"(label|client|split|time|input|pair)_column|sheet|client")
+_NAMES = re.compile(r"(feature|ignore|categorical|numeric|exact)_columns|column_names|keep|(new_)?clients|classes")
+_TAG = "tag:yaml.org,2002:"
+CONFIG_OPTIONS = ("--config", "-c")
 CLASS_GROUPS = ("model", "data", "algorithm", "optimizer", "lr_scheduler")
 _CHOOSING = {*CONFIG_OPTIONS, *(f"--{group}{end}" for group in CLASS_GROUPS for end in ("", ".class_path"))}
 
@@ -52,6 +59,96 @@ _PACKAGES = {"model": models, "data": data, "algorithm": algorithms, "trainer": 
 _PACKAGES |= {"optimizer": optim, "lr_scheduler": optim.lr_scheduler}
 # Hides jsonargparse's notices about its next major release, which a user can do nothing about.
 quietly = partial(warnings.catch_warnings, action="ignore", category=ParserNotice)
+
+
+def shipped_configs() -> Path:
+    """The folder of the configs that come with plfed: inside an installed package, or beside it in a checkout."""
+    return next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if folder.is_dir())
+
+
+def find_config(name: str) -> str:
+    """The file ``name``, the config in that run folder, or the shipped config of that name. Inline YAML is kept."""
+    if name.lstrip().startswith("{") or "\n" in name or (": " in name[:200] and not Path(name[:200]).exists()):
+        return name
+    path = Path(name).expanduser()
+    candidates = [path, path / "config.yaml"]
+    if not path.is_absolute() and path.parts:
+        candidates.append(shipped_configs().joinpath(*path.parts[path.parts[0] == "configs" :]))
+    if found := next((file for file in candidates if file.exists() and not file.is_dir()), None):
+        return str(found)
+    shipped = [file.relative_to(shipped_configs()).as_posix() for file in shipped_configs().rglob("*.yaml")]
+    close = difflib.get_close_matches(name.removeprefix("configs/"), shipped, n=1, cutoff=0.7)
+    hint = f"Did you mean {close[0]}?" if close else f"Those that come with plfed are in {shipped_configs()}."
+    raise FileNotFoundError(f"There is no config {name}. {hint}")
+
+
+def _read_config(path: Path) -> str:
+    """The text of a config file in any usual encoding, once it is known to be a mapping without a repeated key."""
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{path} is too large for a config. Give a YAML file of options.")
+    text = _PASTED_SPACES.sub(lambda match: match[0].replace("\xa0", " "), read_text(path))
+    if text.startswith("# This run was started from Python"):
+        raise ValueError(f"{path} is from a run that was started in Python. Open it there, with `trainer.load`.")
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "it has a control character")
+        hint = " Indent with spaces, not tabs." if "\\t" in str(problem) else ""
+        raise ValueError(f"{path}{f', line {mark.line + 1}' if mark else ''} is not YAML: {problem}.{hint}") from None
+    if root is None:
+        raise ValueError(f"{path} is empty. Fill it in, or leave it out.")
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError(f"{path} is not a config. Give a YAML file with keys such as `data:` and `trainer:`.")
+    _mend(root, path, set())
+    return yaml.serialize(root, allow_unicode=True)
+
+
+def _mend(node: yaml.Node, path: Path, visited: set[yaml.Node]) -> None:
+    if node in visited or isinstance(node, yaml.ScalarNode):
+        return
+    visited.add(node)
+    seen = set()
+    for position, (key, value) in enumerate(node.value if isinstance(node, yaml.MappingNode) else ()):
+        if (name := str(key.value)) in seen and name != "<<":
+            raise ValueError(f"{path}, line {key.start_mark.line + 1}: `{name}` is given twice. Merge the two.")
+        seen.add(name)
+        _keep_as_text(name, value)
+        if name in ("init_args", "trainer") and value.value == "":  # All its lines are commented out.
+            node.value[position] = key, yaml.MappingNode(f"{_TAG}map", [])
+    for item in node.value:
+        _mend(item[1] if isinstance(node, yaml.MappingNode) else item, path, visited)
+
+
+def _keep_as_text(option: str, node: yaml.Node) -> bool:
+    """Mark an option's names or ids as text, where YAML would read ``no`` as false. Says whether any needed it."""
+    name = option.rpartition(".")[2].removeprefix("--").removesuffix("+")
+    listed = isinstance(node, yaml.SequenceNode)
+    items = [item for item in (node.value if listed else [node]) if isinstance(item, yaml.ScalarNode)]
+    # A plain whole number stays one: it loses nothing, and a user's own class may take an index under such a name.
+    if _NAMES.fullmatch(name) if listed else _NAME.fullmatch(name) and node.tag != f"{_TAG}null":
+        misread = [item for item in items if not re.fullmatch(r"0|-?[1-9]\d*", item.value)]
+    elif name == "missing_values" and listed:
+        misread = [item for item in items if item.tag not in (f"{_TAG}int", f"{_TAG}float")]
+    else:
+        return False
+    for item in misread:
+        item.tag, item.style = f"{_TAG}str", '"'
+    return bool(misread)
+
+
+def is_config_file(entry: Any) -> bool:
+    return isinstance(entry, str) and entry.lower().endswith((".yaml", ".yml", ".json"))
+
+
+def load_config(name: str) -> dict[str, Any]:
+    return yaml.safe_load(_read_config(Path(find_config(name))))
+
+
+def options_of(args: Sequence[str]) -> Iterator[tuple[str, str]]:
+    rest = iter(args)
+    for arg in rest:
+        name, equals, value = arg.partition("=")
+        yield name, value if equals else next(rest, "")
 
 
 class UsageError(ValueError):
@@ -104,7 +201,7 @@ class Parser(LightningArgumentParser):
             super().validate(*args, **kwargs)
 
     def parse_path(self, path: str | os.PathLike, *args: Any, **kwargs: Any) -> Namespace:  # type: ignore[override]
-        text = _spell_out(read_config(Path(path)))
+        text = _spell_out(_read_config(Path(path)))
         with chdir(Path(path).absolute().parent):  # A config names its sub-configs from where it lies.
             return self.parse_string(text, Path(path).name, *args, **kwargs)
 
@@ -118,7 +215,7 @@ def _with_quoted_list(before: str, arg: str) -> str:
     name, equals, value = arg.partition("=") if arg.startswith("--") else ("", "", arg)
     with suppress(yaml.YAMLError):
         node = yaml.compose(value, yaml.SafeLoader) if value.lstrip().startswith("[") else None
-        if node and keep_as_text(name or before, node):
+        if node and _keep_as_text(name or before, node):
             return name + equals + yaml.serialize(node, allow_unicode=True).strip()
     return arg
 

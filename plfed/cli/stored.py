@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from plfed.cli.configs import CONFIG_OPTIONS, find_config, is_config_file, load_config, options_of
+from plfed.cli.parser import CONFIG_OPTIONS, find_config, is_config_file, load_config, options_of
 from plfed.cli.settings import GROUPS, Settings
 from plfed.export.trust import ASK, importing_only, refuse_remote_code
 from plfed.runs.folder import is_run_folder

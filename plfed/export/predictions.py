@@ -95,7 +95,6 @@ def _on_test_data(models: ClientModels, client: str | None) -> list[Row]:
 
 
 def _describers(models: ClientModels) -> Callable[[str], "Describer"]:
-    """Each client's describer, which is its member's."""
     members, owners = {name: own.simulation for name, own in models.members.items()}, models.simulation.member_names()
     found = {name: Describer(own.module, known_info(own), output_format(own)) for name, own in members.items()}
     return lambda client: found[owners.get(client, "")]

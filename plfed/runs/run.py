@@ -83,7 +83,6 @@ class Run:
         if checkpoint is None and folder is not None:  # Without one, a trainer is barebones and prints nothing.
             ranks.on_first(lambda: report_leaks(data.clients))
         scratch = folder.path if folder is not None and training else None
-
         initial = None if checkpoint is None else checkpoint.initial()
         simulation = _simulate(model, data, algorithm, options, ranks, scratch, initial)
         if checkpoint is None:

@@ -21,8 +21,8 @@ from plfed.runs.folder import RunFolder
 from plfed.runs.run import Run, prepare
 from plfed.scoring.accumulation import COMPUTED, Column
 from plfed.scoring.scoring import Scores, score
-from plfed.sites import terms
-from plfed.sites.messages import FINISHED, JOINED, LEFT, RETURN_SECONDS, SENT, SERVER, from_bytes, record, to_bytes
+from plfed.sites import protocol
+from plfed.sites.protocol import FINISHED, JOINED, LEFT, RETURN_SECONDS, SENT, SERVER, from_bytes, record, to_bytes
 from plfed.utils.atomic import replace_file
 
 log = logging.getLogger("plfed")
@@ -35,19 +35,19 @@ class Member:
         model, data, algorithm, self.trainer = parts
         self.link, self.name, self.settings, self.folder = link, link.kit.name, settings, RunFolder(path)
         self._options, kind, self._allow, self._least = self.trainer._options, type(algorithm), allow, least
-        terms.refuse_simulated(parts)
+        protocol.refuse_simulated(parts)
         reveals = (kind.reveals or ()) if kind.__module__.startswith("plfed.algorithms.") else vars(kind).get("reveals")
         if wanted := ", ".join(sorted({*(("personal", "statistics") if reveals is None else reveals)} - {*allow})):
             raise ValueError(f"{kind.__name__} sends more than shared weights. To agree, add `--allow '[{wanted}]'`.")
         data.site = self.name
         prepare(model, data, self._options.seed, self.trainer.ranks)
-        described, counts = terms.describe_data(data), [len(train := data.clients.train[self.name])]
+        described, counts = protocol.describe_data(data), [len(train := data.clients.train[self.name])]
         if "statistics" in (reveals or ()) and "classes" in algorithm.callback.needs:
             counts += data.target_reader()(train).unique(return_counts=True)[1].tolist()
         if min(counts) < least:
             raise ValueError(f"A statistic of {min(counts)} rows would be sent. Add rows, or lower `min_samples`.")
         splits = [split for split in ("val", "test") if getattr(data.clients, split) and not self._options.privacy]
-        self._hello = {"settings": terms.digest(settings), "size": len(train), "splits": splits, **described}
+        self._hello = {"settings": protocol.digest(settings), "size": len(train), "splits": splits, **described}
         self._last: dict[str, Any] = {"id": None, "kind": None}
         self._mark = path / FINISHED.format(self.trainer.max_rounds)
         self._open_run = partial(Run.open, model, data, algorithm)
@@ -69,7 +69,7 @@ class Member:
         if not data:
             return self._send({"kind": "hello", "body": self._hello})
         head, read = from_bytes(data)
-        if why := terms.contrast(self.settings, head["settings"], "the server") or head.get("refusal"):
+        if why := protocol.contrast(self.settings, head["settings"], "the server") or head.get("refusal"):
             raise ValueError(f"{self.name} cannot join: {why}.")
         reply = self._last if head["id"] == self._last["id"] else {"kind": "lost", "id": head["id"], "body": {}}
         try:
@@ -133,7 +133,7 @@ class Member:
             self._run.simulation.site.abort()
         self._run: Run = self._open_run(replace(self._options, seat=seat), ranks, self.folder, checkpoint, True)
         self._run.simulation.model.trainer.validates, self._saver = seat["validates"], cast(Any, None)
-        if why := terms.contrast(terms.describe_model(self._run.simulation), head["model"], "the server"):
+        if why := protocol.contrast(protocol.describe_model(self._run.simulation), head["model"], "the server"):
             raise ValueError(f"{self.name} has another model: {why}. Use the same code and versions.")
 
     def _train(self, request: Request) -> dict[str, Any]:

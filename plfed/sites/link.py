@@ -33,7 +33,7 @@ from nvflare.lighter.impl.cert import CertBuilder
 from nvflare.lighter.impl.workspace import WorkspaceBuilder
 from nvflare.lighter.provisioner import Provisioner
 
-from plfed.sites.messages import JOINED, LEFT, OVERSIZED, SERVER
+from plfed.sites.protocol import JOINED, LEFT, OVERSIZED, SERVER
 
 
 def make_kits(address: str, sites: list[str], output: Path) -> None:

@@ -28,8 +28,8 @@ from plfed.runs.folder import RunFolder
 from plfed.runs.run import Run
 from plfed.scoring.accumulation import REDUCTIONS, Column
 from plfed.scoring.scoring import Scores
-from plfed.sites import messages, terms
-from plfed.sites.messages import FINISHED, JOINED, LEFT, OVERSIZED, RECEIVED, RETURN_SECONDS, SERVER, to_bytes
+from plfed.sites import protocol
+from plfed.sites.protocol import FINISHED, JOINED, LEFT, OVERSIZED, RECEIVED, RETURN_SECONDS, SERVER
 from plfed.utils.atomic import replace_file
 
 log = logging.getLogger("plfed")
@@ -55,7 +55,7 @@ class Roster:
     def __init__(self, link: Any, folder: Path, settings: dict[str, Any], timeout: float, skips: bool) -> None:
         self.link, self.folder, self.timeout, self.skips = link, folder, timeout, skips
         self.names, self._file = sorted(link.kit.sites, key=natural_key), folder / "sites.safetensors"
-        stored = messages.from_bytes(self._file.read_bytes())[0] if self._file.exists() else {}
+        stored = protocol.from_bytes(self._file.read_bytes())[0] if self._file.exists() else {}
         self.run = stored.get("run", secrets.token_hex(8))
         self.hellos = stored.get("hellos", {}) if any(folder.glob("checkpoints/round-*")) else {}
         if self.hellos and self.hellos.keys() != set(self.names):
@@ -69,7 +69,7 @@ class Roster:
             if time.monotonic() > deadline:
                 raise TimeoutError(_LATE.format(", ".join(missing)))
             self._receive({})
-        replace_file(self._file, to_bytes({"run": self.run, "hellos": self.hellos}))
+        replace_file(self._file, protocol.to_bytes({"run": self.run, "hellos": self.hellos}))
         return {name: self.hellos[name] for name in self.names}
 
     def ask(self, kind: str, round: int, work: Mapping[str, tuple[int, Any]]) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class Roster:
         for name, (base, own) in work.items():
             self.last[name] = secrets.token_hex(16)
             head = {"kind": kind, "round": round, "base": base, "id": self.last[name], "after": before.get(name)}
-            pending[name] = to_bytes(head | self.terms, own)
+            pending[name] = protocol.to_bytes(head | self.terms, own)
             if name in self.online:
                 self.link.send(name, pending[name])
         deadline = (said := time.monotonic()) + self.timeout
@@ -112,14 +112,14 @@ class Roster:
         with refusing(name, "message"):
             if arrived == OVERSIZED:
                 raise ValueError(f"it has more than {self.link.limit:,} bytes")
-            found = messages.from_bytes(arrived)[0]
+            found = protocol.from_bytes(arrived)[0]
             message = found | {"kind": str(found["kind"]), "body": dict(found["body"])}
-            messages.record(self.folder / RECEIVED, name, message, arrived)
+            protocol.record(self.folder / RECEIVED, name, message, arrived)
             why = message["kind"] == "hello" and self._objection(name, message["body"])
         self.away.discard(name)
         if why or message["kind"] == "failed":
             log.warning("%s cannot take part: %s.", name, why or "it has failed, and its own output says why")
-            self.link.send(name, to_bytes(self.terms | {"refusal": why})) if why else None
+            self.link.send(name, protocol.to_bytes(self.terms | {"refusal": why})) if why else None
         elif message["kind"] == "hello":
             if name not in self.online:
                 log.info("%s has joined: %d of %d are here.", name, len(self.online) + 1, len(self.names))
@@ -129,7 +129,7 @@ class Roster:
         return name, message
 
     def _objection(self, name: str, hello: dict[str, Any]) -> str:
-        if hello["settings"] != terms.digest(self.terms["settings"]):
+        if hello["settings"] != protocol.digest(self.terms["settings"]):
             return "its config or its version of plfed is not the server's"
         if type(hello["size"]) is not int or hello["size"] < 1 or not {*hello["splits"]} <= {"val", "test"}:
             raise ValueError("its size or its splits are malformed")
@@ -137,7 +137,7 @@ class Roster:
             self.hellos.pop(name, None)
         if (size := self.hellos.get(name, hello)["size"]) != hello["size"]:
             return f"it began this run with {size} training samples. Restore them, or start afresh everywhere"
-        found = (terms.contrast(hello["task"], theirs["task"], other) for other, theirs in self.hellos.items())
+        found = (protocol.contrast(hello["task"], theirs["task"], other) for other, theirs in self.hellos.items())
         return next((f"{why}. Give all the same columns and classes, as by one `schema`" for why in found if why), "")
 
 
@@ -146,7 +146,7 @@ def serve(parts: Any, roster: Roster) -> dict[str, float]:
     model, data, algorithm, trainer = parts
     if roster.skips and algorithm.aggregator.needs_everyone:
         raise ValueError(f"{type(algorithm).__name__} needs every site in every round. Use `--on_absence wait`.")
-    terms.refuse_simulated(parts, roster.skips)
+    protocol.refuse_simulated(parts, roster.skips)
     folder, trainer.checkpoint_every_n_rounds, trainer.run_dir = RunFolder(roster.folder), 1, roster.folder
     options = replace(trainer._options, privacy=None, executor="loop", seat={"name": SERVER})  # Sites keep accounts.
     blank = BlankData(data.batch_size, roster.gather())
@@ -260,7 +260,7 @@ class _Loop(FitLoop):
         server, self.roster = self.simulation.server, roster
         seat = {"run": roster.run, "rate": server.sampler.rate, "steps": server.epoch_steps}
         seat |= {"validates": trainer.validates, "shared": (own := server.global_model) and sorted(own.part.names)}
-        roster.terms |= {"seat": seat, "model": terms.describe_model(self.simulation)}
+        roster.terms |= {"seat": seat, "model": protocol.describe_model(self.simulation)}
         roster.link.limit = 16 * (server.initial.nbytes + count_bytes(server.state)) + 2**26
         self.sites = server._backend = SitesBackend(self.run, roster, trainer._options.privacy is not None)
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from plfed.cli import console
-from plfed.cli.configs import shipped_configs
+from plfed.cli.parser import shipped_configs
 from plfed.cli.settings import Settings
 from tests.cli.helpers import run
 

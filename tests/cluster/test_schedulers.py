@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from plfed.algorithms import Ditto
-from plfed.cli.configs import shipped_configs
+from plfed.cli.parser import shipped_configs
 from plfed.runs import folder
 from tests.cluster import jobs
 from tests.cluster.forks import Job

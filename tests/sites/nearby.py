@@ -8,7 +8,7 @@ import torch
 
 from plfed import FederatedTrainer
 from plfed.sites.joining import Member
-from plfed.sites.messages import JOINED, from_bytes
+from plfed.sites.protocol import JOINED, from_bytes
 from plfed.sites.serving import Roster, serve
 
 EVERYTHING = ("personal", "statistics")

@@ -12,7 +12,7 @@ from plfed import algorithms, models
 from plfed.data import IID, Table
 from plfed.privacy import ClientPrivacy, SamplePrivacy
 from plfed.site.corruption import Corruption
-from plfed.sites import messages
+from plfed.sites import protocol
 from tests.algorithms.catalogue import ALGORITHMS
 from tests.engine.support import Net, assert_close
 from tests.sites.nearby import Killed, Nearby, trainer_of
@@ -42,7 +42,7 @@ def test_the_server_gets_what_the_sites_have_recorded_and_no_head():
         ("c0", "val"),
         ("c2", "test"),
     }  # Five rows each.
-    assert "test/personal/loss" in scores and "c0, train: 2 sent" in messages.audit(Path("c0"))
+    assert "test/personal/loss" in scores and "c0, train: 2 sent" in protocol.audit(Path("c0"))
 
 
 class Mine(algorithms.FedAvg):
@@ -84,11 +84,11 @@ def tampered(kind, change):
     send = federation.send
 
     def changed(name, data):
-        head, read = messages.from_bytes(data) if data else ({}, None)
+        head, read = protocol.from_bytes(data) if data else ({}, None)
         if head.get("kind") == "train":
             initial = federation.trainer._simulation.server.initial
             change(head, (work := read(initial.part))["work"], initial)
-            data = messages.to_bytes(head, work)
+            data = protocol.to_bytes(head, work)
         send(name, data)
 
     federation.send = changed
@@ -122,14 +122,14 @@ def test_a_site_does_only_what_its_own_algorithm_declares_and_sends_no_error(cha
         (lambda body: body["totals"].update(more=torch.zeros(1)), "upload: it holds .*more"),
         (lambda body: body.update(sums={"loss": "text"}), "upload"),
         (lambda body: b"no message", "message"),
-        (lambda body: messages.OVERSIZED, "message: it has more than"),
+        (lambda body: protocol.OVERSIZED, "message: it has more than"),
     ],
 )
 def test_a_bad_upload_is_refused_by_its_sites_name(change, message):
     def spoil(name, head, reply):
         if name == "c1":
-            other = change((found := messages.from_bytes(reply)[0])["body"])
-            return other if isinstance(other, bytes | str) else messages.to_bytes(found)
+            other = change((found := protocol.from_bytes(reply)[0])["body"])
+            return other if isinstance(other, bytes | str) else protocol.to_bytes(found)
 
     (federation := Nearby(ends(algorithms.SCAFFOLD), SITES)).after = spoil
     with pytest.raises(ValueError, match=f"Refused c1's {message}"):
@@ -211,7 +211,7 @@ def test_a_private_site_repeats_its_reply_and_gives_no_second_one():
     federation, uploads = Nearby(private(noise_multiplier=1.5), SITES), []
 
     def kill(name, head, reply):
-        uploads.append(messages.from_bytes(reply)[0]["body"]["totals"]["model"])
+        uploads.append(protocol.from_bytes(reply)[0]["body"]["totals"]["model"])
         raise Killed
 
     federation.after = kill

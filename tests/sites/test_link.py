@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from plfed.sites.link import Kit, Link, make_kits
-from plfed.sites.messages import JOINED, LEFT, OVERSIZED
+from plfed.sites.protocol import JOINED, LEFT, OVERSIZED
 from tests.cluster.forks import wait_until
 from tests.sites.network import ADDRESS, End, on_loopback_alone
 

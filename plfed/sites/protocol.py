@@ -1,27 +1,70 @@
-"""What both ends must agree on before a round, and what a real federation cannot do."""
+"""What a server and its sites send, as JSON and safetensors, the record of it, and what they must first agree on."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
+from torch import Tensor
 
 from plfed.backends.group import is_group
 from plfed.backends.simulation import Simulation
+from plfed.core.packing import pack, unpack
 from plfed.data import FederatedDataModule, Natural
 from plfed.data.clients import take
 from plfed.data.samples.contents import fingerprint
 from plfed.runs.identity import identify
 from plfed.training.loader import map_inputs
-from plfed.utils.internals import tree_leaves, tree_map
+from plfed.utils.internals import tree_leaves, tree_map, tree_map_only
 
+SERVER, JOINED, LEFT, OVERSIZED = "server", "joined", "left", "oversized"
+SENT, RECEIVED, FINISHED = "sent.jsonl", "received.jsonl", ".finished-{}"
+RETURN_SECONDS = 15  # NVFlare tries to connect every ten seconds.
 _FILES = ("root", "path", "dir", "file", "weights", "schema", "vocabulary")
 _OWN = {  # How an end reads its files, and the machine that it runs on.
     *("client_column", "ignore_columns", "column_names", "missing_values", "encoding", "separator", "quoting"),
     *("decimal", "date_format", "sheet", "formats", "skip_notes", "num_workers", "prefetch_factor", "logger"),
     *("accelerator", "devices", "executor", "cohort_memory", "state_memory", "timeout", "enable_progress_bar"),
 }
+
+
+def to_bytes(message: dict[str, Any], work: Any = None) -> bytes:
+    return safetensors.torch.save(pack(message, "message") | pack(work, "work"))
+
+
+def from_bytes(data: bytes) -> tuple[Any, Callable[..., Any]]:
+    """The message, and a function that reads the work beside it, once there is a model for its weights."""
+    return unpack(tensors := safetensors.torch.load(data), "message"), partial(unpack, tensors, "work")
+
+
+def record(path: Path, site: str, message: dict[str, Any], data: bytes) -> None:
+    """Add a site's ``message`` to a record: every value of it, but tensors by their types and shapes."""
+    shown = tree_map_only(Tensor, lambda tensor: f"{tensor.dtype}{list(tensor.shape)}", message)
+    entry = {"time": time.strftime("%FT%T%z"), "site": site, "bytes": len(data), "message": shown}
+    with path.open("a", encoding="utf-8") as file:  # A line that a kill has cut short spoils no other.
+        print("\n" + json.dumps(entry | {"sha256": hashlib.sha256(data).hexdigest()}), end="", file=file, flush=True)
+        os.fsync(file.fileno())
+
+
+def audit(folder: Path) -> str:
+    """For each site and kind of message in a record: how many, their bytes, and every field with its last value."""
+    counts, nbytes, fields = Counter[str](), Counter[str](), dict[str, Any]()
+    for line in (folder / (RECEIVED if (folder / RECEIVED).exists() else SENT)).read_bytes().splitlines():
+        with suppress(json.JSONDecodeError):
+            entry = json.loads(line)
+            counts[key := f"{entry['site']}, {entry['message']['kind']}"] += 1
+            nbytes[key] += entry["bytes"]
+            fields.setdefault(key, {}).update(entry["message"]["body"])
+    rows = {key: "".join(f"\n  {name}: {json.dumps(value)}" for name, value in fields[key].items()) for key in fields}
+    return "\n".join(f"{key}: {counts[key]:,} sent, {nbytes[key]:,} bytes{rows[key]}" for key in rows)
 
 
 def common_settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
