@@ -147,7 +147,7 @@ def test_config_files_bring_their_data_and_their_own_models_and_options_win(monk
         common % 0.5 + "algorithm: FedBN\nmodel: {class_path: MLP, init_args: {batch_norm: true}}"
     )
     Path("b.yaml").write_text(common % 1.0 + "algorithm: FedPer\nmodel: MLP")
-    monkeypatch.setattr("plfed.cli.comparing.run_trials", lambda *_: None)
+    monkeypatch.setattr("plfed.study.conducting.run_trials", lambda *_: None)
     run("compare --algorithms [a.yaml,b.yaml] --seeds 0 --data.num_clients 5 --trainer.max_rounds 1 --output s")
     a, b = config("s/FedBN/seed-0"), config("s/FedPer/seed-0")
     assert a["data"] == b["data"] and a["data"]["init_args"]["num_clients"] == 5
@@ -158,7 +158,7 @@ def test_config_files_bring_their_data_and_their_own_models_and_options_win(monk
 def test_a_studys_config_may_list_config_files(monkeypatch):
     Path("ditto.yaml").write_text("algorithm: {class_path: Ditto, init_args: {mu: 0.25}}")
     Path("study.yaml").write_text("algorithms: [Local, ditto.yaml]\nseeds: [4]\ntrainer: {max_rounds: 2}")
-    monkeypatch.setattr("plfed.cli.comparing.run_trials", lambda *_: None)
+    monkeypatch.setattr("plfed.study.conducting.run_trials", lambda *_: None)
     run("compare --config study.yaml --output s")
     own = config("s/Ditto/seed-4")
     assert (own["algorithm"]["init_args"]["mu"], own["trainer"]["max_rounds"]) == (0.25, 2)
