@@ -1,7 +1,7 @@
 """Gathers what clients send: summed at each site as it arrives, and then over the sites' replies."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class Uploads:
     _weights: Tensor
     _means: State
     _stacks: State
-    _sums: State = field(default_factory=dict)
+    _sums: State
 
     def __len__(self) -> int:
         return len(self.clients)

@@ -277,11 +277,10 @@ class Cohort:
         part = weights.part.resolve(part)
         if not part.size:
             return weights
-        if part is not part.resolve("head"):
-            return self.fit(weights, self.batches(work), part)
-        return self.fit(
-            weights, self.feature_batches(weights, work, "head") if cache_features else self.batches(work, "head"), part
-        )
+        purpose = "head" if part is part.resolve("head") else "train"
+        is_cached = cache_features and purpose == "head"
+        batches = self.feature_batches(weights, work, purpose) if is_cached else self.batches(work, purpose)
+        return self.fit(weights, batches, part)
 
     def log(self, name: str, values: Tensor, batch: Batch) -> None:
         """Record a value for each client of ``batch``. Its mean over samples is the round's ``train/<name>``."""

@@ -290,8 +290,7 @@ def task_of(runtime: Runtime) -> Task:
 
 def count_classes(runtime: Runtime, dataset: Any, client: str | None) -> Tensor:
     """A dataset's samples of each class. They are counted once for a ``client``'s whole training data."""
-    known = runtime.class_counts
-    if client in known:
+    if client in (known := runtime.class_counts):
         return known[client]
     batches = runtime.loader.samples([dataset]).in_order(slice(0, 1), runtime.loader.data.eval_batch_size)
     labels = torch.cat([runtime.model.module.split_batch(data)[1].flatten() for _, data in batches]).cpu().long()

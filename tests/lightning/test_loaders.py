@@ -163,3 +163,17 @@ class Draws(Sampler):
 def test_what_cannot_be_a_clients_data_is_refused_by_name(train, test, message):
     with pytest.raises((TypeError, ValueError), match=message):
         FederatedDataModule.from_clients({"a": train}, test={"a": test})
+
+
+def test_setup_sees_each_clients_own_data_module():
+    class Own(Records):
+        def setup(self, stage):
+            self.offset = self.trainer.datamodule.offset
+
+        def training_step(self, batch, batch_idx):
+            seen[self.client_id] = self.offset
+            return super().training_step(batch, batch_idx)
+
+    seen = {}
+    fit(Own(), FederatedDataModule.from_datamodules({"a": Site(100), "b": Site(200)}), FedAvg(), 2)
+    assert seen == {"a": 100, "b": 200}
