@@ -70,7 +70,7 @@ def test_a_page_that_ends_in_one_run(page, monkeypatch):
 
 
 def test_the_comparing_page(monkeypatch):
-    monkeypatch.setattr("plfed.cli.comparing.run_trials", lambda *_: None)
+    monkeypatch.setattr("plfed.study.conducting.run_trials", lambda *_: None)
     follow("comparing.md")
     assert [row["unfinished"] for row in rows("study/table.csv")] == ["3"] * 5
     assert len(json.loads(Path("paper/study.json").read_text())["runs"]) == 192

@@ -13,7 +13,7 @@ from tests.cli.helpers import run
 
 
 def test_each_algorithm_gets_the_same_budget_in_each_fold(monkeypatch):
-    monkeypatch.setattr("plfed.cli.comparing.run_trials", lambda *_: None)
+    monkeypatch.setattr("plfed.study.conducting.run_trials", lambda *_: None)
     run("compare --config hospitals/heart.yaml --output s")
     trials, design = read_study(Path("s"))
     names = ("Local", "Pooled", "FedAvg", "FedAvgFT", "FedRep", "Ditto", "FENDA")
