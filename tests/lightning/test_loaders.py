@@ -171,7 +171,8 @@ def test_setup_sees_each_clients_own_data_module():
             self.offset = self.trainer.datamodule.offset
 
         def training_step(self, batch, batch_idx):
-            seen[self.client_id] = self.offset
+            if self.current_round:  # The trial before the first round is no client's.
+                seen[self.client_id] = self.offset
             return super().training_step(batch, batch_idx)
 
     seen = {}
