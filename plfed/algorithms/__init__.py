@@ -1,26 +1,7 @@
 """The algorithms, the rules that combine updates, and what a new algorithm is made of."""
 
 from plfed.algorithms.apfl import APFL
-from plfed.algorithms.api import (
-    Aggregator,
-    Algorithm,
-    Amount,
-    Batch,
-    ClientCallback,
-    Cohort,
-    Configured,
-    LoraLayer,
-    Part,
-    PartLike,
-    Server,
-    State,
-    Task,
-    Uploads,
-    Weights,
-    Work,
-    average,
-    lora_layers,
-)
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Batch, ClientCallback, Cohort, Server, Work
 from plfed.algorithms.averaging import (
     Averaging,
     FedAvgClient,
@@ -80,7 +61,12 @@ from plfed.algorithms.proxskip import ProxSkip
 from plfed.algorithms.qfedavg import QFedAvg
 from plfed.algorithms.reducers import Clipped, KNorm, Krum, Mean, Median, MultiKrum, Reducer, TrimmedMean, Updates
 from plfed.algorithms.scaffold import SCAFFOLD
+from plfed.core.lora import LoraLayer, lora_layers
+from plfed.core.messages import Task
+from plfed.core.uploads import Uploads, average
+from plfed.core.weights import Part, PartLike, State, Weights
 from plfed.utils.checks import check_choice, check_count, check_positive, check_range
+from plfed.utils.configured import Configured
 
 __all__ = [
     "APFL",

@@ -1,7 +1,6 @@
 """FedAvg's round, on which most algorithms build: clients train the server's model, and the server averages."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,11 +93,12 @@ class Averaging(Aggregator):
         self.part, self.reducer, self.server_optimizer = part, reducer or Mean(), server_optimizer
         self.server_lr = check_positive("server_lr", server_lr)
         self.weighting = self.reducer.weighting if isinstance(self.reducer, Mean) else "uniform"
-        self.stacked = () if type(self.reducer) is Mean else ("model",)
+        if type(self.reducer) is not Mean:
+            self.stacked = (*self.stacked, "model")
 
     def initial_state(self, server: Server) -> State:
         self.reducer.check(server.num_sampled, server.corrupt_share)
-        state: dict[str, Any] = {"model": shared_part(server, self.part)}
+        state: State = {"model": shared_part(server, self.part)}
         return state if self.server_optimizer is None else state | {"optimizer": {}}
 
     def select(self, server: Server) -> Sequence[int]:

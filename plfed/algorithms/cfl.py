@@ -1,7 +1,6 @@
 """CFL: FedAvg in clusters, which split when their members pull in opposite directions."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -66,7 +65,7 @@ class CFLServer(Aggregator):
         for name, value in zip(("mean_update_norm", "max_update_norm"), max(norms, key=lambda n: n[1]), strict=True):
             server.log(name, value)
 
-    def describe_clients(self, server: Server) -> Mapping[str, Sequence[Any]]:
+    def describe_clients(self, server: Server) -> State:
         return {"cluster": server.state["clusters"]}
 
 

@@ -23,8 +23,7 @@ def mixtures(own: Tensor, models: Tensor, alpha: float, sigma: float, places: Se
 
 class FedAMPClient(LocalClient):
     def __init__(self, work: Work, lam: float, alpha: float, sigma: float) -> None:
-        super().__init__(work)
-        self.lam = check_range("lam", lam)
+        self.work, self.lam = work, check_range("lam", lam)
         self.alpha, self.sigma = check_positive("alpha", alpha), check_positive("sigma", sigma)
 
     def train(self, cohort: Cohort, v: Weights, u: Tensor, work: Work) -> Weights:

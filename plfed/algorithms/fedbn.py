@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from plfed.algorithms.api import Algorithm, Amount, Cohort, PartLike, State, Weights, Work
+from plfed.algorithms.api import Algorithm, Amount, Cohort, State, Weights, Work
 from plfed.algorithms.averaging import Averaging, ServerOptimizer
 from plfed.algorithms.fedper import SplitClient
 from plfed.algorithms.reducers import Reducer
@@ -16,16 +16,12 @@ def is_not_norm(layer: nn.Module) -> bool:
     return not is_norm(layer)
 
 
-class FedBNClient(SplitClient):
+class RefreshingClient(SplitClient):
     privacy_levels = ("client", "sample")
-
-    def __init__(self, work: Work, private: PartLike, refresh_statistics: bool = False) -> None:
-        super().__init__(work, private)
-        self.refresh_statistics = refresh_statistics
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
         w = super().personalize(cohort, message)
-        return cohort.refresh_statistics(w) if self.refresh_statistics and w.select(is_norm).buffers else w
+        return cohort.refresh_statistics(w) if w.select(is_norm).buffers else w
 
 
 class FedBN(Algorithm):
@@ -51,8 +47,8 @@ class FedBN(Algorithm):
         server_optimizer: ServerOptimizer | None = None,
         refresh_statistics: bool | None = True,
     ) -> None:
-        server = Averaging(is_not_norm, reducer, server_optimizer)
-        super().__init__(FedBNClient(Work.of(epochs, steps), is_norm, bool(refresh_statistics)), server)
+        client = RefreshingClient if refresh_statistics else SplitClient
+        super().__init__(client(Work.of(epochs, steps), is_norm), Averaging(is_not_norm, reducer, server_optimizer))
 
     def _check_effect(self, model: Weights) -> None:
         if not model.select(is_norm).part:

@@ -11,7 +11,7 @@ class FedDynClient(FedAvgClient):
     privacy_levels = ("sample",)
 
     def __init__(self, work: Work, mu: float) -> None:
-        self.work, self.mu = work, mu
+        self.work, self.mu = work, check_positive("mu", mu)
 
     def initial_state(self, model: Weights) -> State:
         return {"gradient": torch.zeros_like(model.params)}
@@ -54,5 +54,4 @@ class FedDyn(Algorithm):
     """
 
     def __init__(self, mu: float = 0.1, epochs: Amount | None = None, steps: Amount | None = None) -> None:
-        mu = check_positive("mu", mu)
         super().__init__(FedDynClient(Work.of(epochs, steps), mu), FedDynServer(mu))

@@ -1,6 +1,5 @@
 """FedEM: shared component models, which each client mixes in its own proportions."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from plfed.algorithms.api import Aggregator, Algorithm, Amount, Batch, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.api import Aggregator, Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
 from plfed.algorithms.averaging import FedAvgClient
 from plfed.algorithms.ifca import starting_models
 from plfed.algorithms.outputs import ModelPass, Objective, PredictionRule, RuledWeights
@@ -50,14 +49,11 @@ class FedEMClient(FedAvgClient):
         return pad_sequence(q, batch_first=True)
 
     def local_update(self, cohort: Cohort, message: State) -> State:
-        def weighted(q: Tensor) -> Iterator[Batch]:
-            for batch in cohort.batches(self.work):
-                yield batch.with_extras(sample_weights=batch.take(q))
-
-        return {
-            key: cohort.fit(cohort.model(message[key]), weighted(q), loss=Objective(), name=key)
-            for key, q in zip(self.keys, self.expect(cohort, message).unbind(2), strict=True)
-        }
+        upload = {}
+        for key, q in zip(self.keys, self.expect(cohort, message).unbind(2), strict=True):
+            batches = (batch.with_extras(sample_weights=batch.take(q)) for batch in cohort.batches(self.work))
+            upload[key] = cohort.fit(cohort.model(message[key]), batches, loss=Objective(), name=key)
+        return upload
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
         first, *rest = (message[key] for key in self.keys)

@@ -56,11 +56,8 @@ class FedFomoServer(Aggregator):
         count, initial = server.num_clients, server.initial
         needed = (count + server.num_sampled * min(self.models, count)) * initial.nbytes + 8 * count**2
         server.check_memory(needed, "Use fewer clients, fewer `models` or a smaller model")
-        return {
-            "models": initial.with_params(initial.params.repeat(count, 1)),
-            "affinity": initial.params.new_zeros(count, count),
-            "heard": [False] * count,
-        }
+        models = initial.with_params(initial.params.repeat(count, 1))
+        return {"models": models, "affinity": initial.params.new_zeros(count, count), "heard": [False] * count}
 
     def choose(self, server: Server, clients: Sequence[int]) -> list[list[int]]:
         """Whose models each client gets: by affinity, with ties and some early picks at random."""

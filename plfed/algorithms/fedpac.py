@@ -61,11 +61,8 @@ class FedPACClient(ClientCallback):
 class FedPACServer(Averaging):
     """Keeps each client's mixed head until that client's next visit."""
 
+    stacked = ("head", "variance", "moments")
     summed, sparse = ("sums", "counts"), ("moments", "sums", "counts")
-
-    def __init__(self) -> None:
-        super().__init__("body")
-        self.stacked = ("head", "variance", "moments")
 
     def initial_state(self, server: Server) -> State:
         head = server.initial.select("head")
@@ -111,4 +108,4 @@ class FedPAC(Algorithm):
     def __init__(
         self, lam: float = 1.0, head_lr: float = 0.1, epochs: Amount | None = None, steps: Amount | None = None
     ) -> None:
-        super().__init__(FedPACClient(Work.of(epochs, steps), lam, head_lr), FedPACServer())
+        super().__init__(FedPACClient(Work.of(epochs, steps), lam, head_lr), FedPACServer("body"))

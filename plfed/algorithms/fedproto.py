@@ -76,7 +76,7 @@ class FedProtoServer(Aggregator):
         return no_prototypes(server)
 
     def message(self, server: Server) -> State:
-        return dict(server.state)
+        return {key: server.state[key] for key in ("prototypes", "known")}
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
         update_prototypes(server, uploads.sum("means"), uploads.sum("held"))
@@ -119,8 +119,8 @@ def generate(e: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tenso
     return F.linear(F.linear(e, w1, b1).relu(), w2, b2)
 
 
-class FedTGPServer(Aggregator):
-    stacked = sparse = ("means", "held")
+class FedTGPServer(FedProtoServer):
+    stacked, summed = ("means", "held"), ()
 
     def __init__(self, margin: float, epochs: int, lr: float, batch_size: int) -> None:
         self.margin, self.epochs = check_range("margin", margin), check_count("server_epochs", epochs)
@@ -131,9 +131,6 @@ class FedTGPServer(Aggregator):
         layers = [random.uniform(-1, 1, shape) / d**0.5 for shape in ((d, d), d, (d, d), d)]
         drawn = [random.standard_normal((server.task.classes, d)), *layers]
         return no_prototypes(server) | {"generator": list(map(server.initial.params.new_tensor, drawn))}
-
-    def message(self, server: Server) -> State:
-        return {key: server.state[key] for key in ("prototypes", "known")}
 
     def aggregate(self, server: Server, uploads: Uploads) -> None:
         means, held, random = uploads.stack("means"), uploads.stack("held"), server.random("order")

@@ -26,10 +26,11 @@ class FlexLoRAClient(FedAvgClient):
 
     def personalize(self, cohort: Cohort, message: State) -> Weights:
         w = cohort.model(message["model"])
-        views = [pair for a, b, s in factors(w) for pair in ((a, 1), (b, s))] if "factors" in message else []
-        pieces = message["factors"].split([view.shape[2] for view, _ in views], 1) if views else []
-        for (view, scale), rows in zip(views, pieces, strict=True):
-            view[:, : len(rows)] = rows[: view.shape[1]] / scale
+        if "factors" in message:
+            views = [pair for a, b, s in factors(w) for pair in ((a, 1), (b, s))]
+            pieces = message["factors"].split([view.shape[2] for view, _ in views], 1)
+            for (view, scale), rows in zip(views, pieces, strict=True):
+                view[:, : len(rows)] = rows[: view.shape[1]] / scale
         return w
 
     def local_update(self, cohort: Cohort, message: State) -> State:
@@ -43,9 +44,7 @@ class FlexLoRAClient(FedAvgClient):
 
 
 class FlexLoRAServer(Averaging):
-    def __init__(self) -> None:
-        super().__init__()
-        self.stacked = self.sparse = ("factors",)
+    stacked = sparse = ("factors",)
 
     def initial_state(self, server: Server) -> State:
         whole, layers = server.initial.part, lora_layers(server.initial.part)

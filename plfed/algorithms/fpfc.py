@@ -1,7 +1,7 @@
 """FPFC: a fusion penalty that finds clusters of clients."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -74,12 +74,8 @@ class FPFCServer(Aggregator):
         hints = {"all": "Set `part: head` to fuse the heads alone", "head": "Use fewer clients or a smaller head"}
         server.check_memory(count**2 * fused.params.nbytes, hints[self.part])
         theta = fused.params.new_zeros(count * (count - 1) // 2, fused.part.size)
-        state = {
-            "models": fused.params.repeat(count, 1),
-            "theta": theta,
-            "dual": torch.zeros_like(theta),
-            "updated": theta.new_zeros(len(theta), dtype=torch.bool),
-        }
+        updated = theta.new_zeros(len(theta), dtype=torch.bool)
+        state = {"models": fused.params.repeat(count, 1), "theta": theta, "dual": theta.clone(), "updated": updated}
         return state | {"model": server.initial.select(~fused.part).clone()} if ~fused.part else state
 
     def personal_message(self, server: Server, clients: Sequence[int]) -> State:
@@ -125,7 +121,7 @@ class FPFCServer(Aggregator):
         shares = ((labels[list(clients), None] == labels) * torch.tensor(server.sizes)).to(models)
         return {"cluster": shares / shares.sum(1, keepdim=True) @ models}
 
-    def describe_clients(self, server: Server) -> Mapping[str, Sequence[Any]]:
+    def describe_clients(self, server: Server) -> State:
         return {"cluster": self.clusters(server).tolist()}
 
 

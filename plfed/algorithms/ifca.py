@@ -1,7 +1,6 @@
 """IFCA: several models, of which each client trains the one that suits it best."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -63,7 +62,7 @@ class IFCAServer(Aggregator):
         for client, choice in zip(uploads.clients, choices, strict=True):
             server.state["clusters"][client] = choice
 
-    def describe_clients(self, server: Server) -> Mapping[str, Sequence[Any]]:
+    def describe_clients(self, server: Server) -> State:
         return {"cluster": server.state["clusters"]}
 
 

@@ -2,19 +2,17 @@
 
 from torch import Tensor
 
-from plfed.algorithms.api import Aggregator, Algorithm, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.api import Aggregator, Algorithm, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.local import LocalClient
 from plfed.utils.checks import check_range
 
 
-class L2SGDClient(ClientCallback):
+class L2SGDClient(LocalClient):
     tasks = ("local_update", "mix")
     plain_steps = True
 
     def __init__(self, lam: float) -> None:
         self.lam = lam
-
-    def initial_state(self, model: Weights) -> State:
-        return {"model": model}
 
     def local_update(self, cohort: Cohort, message: State) -> State:
         return {"model": cohort.fit(cohort.state["model"], cohort.batches(Work(steps=message["steps"])))}

@@ -1,6 +1,5 @@
 """FedRep for linear regression, with exact heads."""
 
-from collections.abc import Collection
 from typing import Literal
 
 import torch
@@ -18,12 +17,8 @@ def factors(w: Weights) -> tuple[Tensor, Tensor]:
     """Views of Bᵀ, ``[..., k, d]``, and of the head, ``[..., 1, k]``."""
     tensors = list(w.part.split(w.params).values())
     sides = [w.part.slots[name].side for name in w.part.params]
-    if (
-        sides != ["body", "head"]
-        or any(not name.startswith("head.rescale.") for name in w.buffers)
-        or any(t.dim() != w.params.dim() + 1 for t in tensors)
-        or tensors[1].shape[-2] != 1
-    ):
+    two_matrices = sides == ["body", "head"] and all(t.dim() == w.params.dim() + 1 for t in tensors)
+    if not two_matrices or tensors[1].shape[-2] != 1 or any(not n.startswith("head.rescale.") for n in w.buffers):
         raise ValueError(
             "LinearFedRep needs a body `Linear(d, k, bias=False)` and a head `Linear(k, 1, bias=False)`, as "
             "`plfed.models.Linear(rank=k, bias=False)` has. For other models use FedRep."
@@ -97,12 +92,12 @@ class LinearFedRepClient(ClientCallback):
 
 
 class LinearFedRepServer(Averaging):
-    privacy_levels: Collection[str] = ()
+    privacy_levels: tuple[str, ...] = ()
+    stacked = ("regressor",)
 
     def __init__(self, init: str, reducer: Reducer, server_optimizer: ServerOptimizer | None) -> None:
         super().__init__("body", reducer, server_optimizer)
         self.init = check_choice("init", init, ("moments", "projected", "random"))
-        self.stacked = (*self.stacked, "regressor")
         if init == "random":  # The others ask every client again, for statistics of its data.
             self.privacy_levels = ("client",)
 

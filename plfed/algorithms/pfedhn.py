@@ -66,11 +66,9 @@ class PFedHNServer(Aggregator):
         for inputs, outputs in pairwise(widths):
             weight = random.standard_normal((outputs, inputs)) * (2 / inputs) ** 0.5
             network += [initial.new_tensor(weight), initial.new_zeros(outputs)]
-        return {
-            "network": [*network, initial.new_zeros(len(initial), widths[-1]), initial.clone()],
-            "embeddings": initial.new_tensor(random.standard_normal((server.num_clients, widths[0]))),
-            "optimizer": {},
-        }
+        network += [initial.new_zeros(len(initial), widths[-1]), initial.clone()]
+        embeddings = initial.new_tensor(random.standard_normal((server.num_clients, widths[0])))
+        return {"network": network, "embeddings": embeddings, "optimizer": {}}
 
     def personal_message(self, server: Server, clients: Sequence[int]) -> State:
         theta = self.generate(server.state["network"], server.state["embeddings"][list(clients)])

@@ -48,10 +48,8 @@ class PFedMeClient(ClientCallback):
 
 def check_inner_step(inner_lr: float, name: str, penalty: float) -> None:
     """Refuse an inner step that the quadratic penalty alone makes unstable."""
-    if inner_lr * penalty >= 2:
-        raise ValueError(
-            f"The inner steps diverge: `inner_lr` times `{name}` is {inner_lr * penalty:g}. Keep it below 2."
-        )
+    if (product := inner_lr * penalty) >= 2:
+        raise ValueError(f"The inner steps diverge: `inner_lr` times `{name}` is {product:g}. Keep it below 2.")
 
 
 class PFedMe(Algorithm):

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from plfed.algorithms.api import Configured
 from plfed.utils.checks import check_choice, check_count, check_range
+from plfed.utils.configured import Configured
 
 
 @dataclass

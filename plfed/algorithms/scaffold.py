@@ -2,17 +2,14 @@
 
 import torch
 
-from plfed.algorithms.api import Algorithm, Amount, ClientCallback, Cohort, Server, State, Uploads, Weights, Work
-from plfed.algorithms.averaging import Averaging
+from plfed.algorithms.api import Algorithm, Amount, Cohort, Server, State, Uploads, Weights, Work
+from plfed.algorithms.averaging import Averaging, FedAvgClient
 from plfed.algorithms.reducers import Mean
 
 
-class ScaffoldClient(ClientCallback):
+class ScaffoldClient(FedAvgClient):
     privacy_levels = ("sample",)
     plain_steps = True
-
-    def __init__(self, work: Work) -> None:
-        self.work = work
 
     def initial_state(self, model: Weights) -> State:
         return {"control": torch.zeros_like(model.params)}

@@ -8,7 +8,22 @@ import pytest
 import torch
 from scipy.stats import trim_mean
 
-from plfed.algorithms import Clipped, Ditto, FedAvg, KNorm, Krum, Mean, Median, MultiKrum, TrimmedMean, Updates
+from plfed.algorithms import (
+    Algorithm,
+    Averaging,
+    Clipped,
+    Ditto,
+    FedAvg,
+    FedAvgClient,
+    KNorm,
+    Krum,
+    Mean,
+    Median,
+    MultiKrum,
+    TrimmedMean,
+    Updates,
+    Work,
+)
 from plfed.cli import main
 from tests.algorithms.networks import Network, samples, whole_batches
 from tests.algorithms.quadratics import Quadratic, assert_close, descend, federation, fit, shared
@@ -62,6 +77,24 @@ def test_the_attackers_to_expect_follow_the_simulated_share():
 def test_a_rule_stays_defined_when_one_client_answers_or_none_moves(reducer):
     assert_close(reducer(updates(UPDATES[1:2])), (2, 1))
     assert_close(reducer(updates(0 * UPDATES)), 0)
+
+
+@pytest.mark.parametrize(("reducer", "rule"), [(Mean("uniform"), np.mean), (Median(), np.median)])
+def test_a_subclass_of_averaging_gets_the_uploads_that_it_declares_stacked(reducer, rule):
+    class Client(FedAvgClient):
+        def local_update(self, cohort, message):
+            upload = super().local_update(cohort, message)
+            return upload | {"own": upload["model"].params}
+
+    class Keeping(Averaging):
+        stacked = ("own",)
+
+        def aggregate(self, server, uploads):
+            super().aggregate(server, uploads)
+            assert_close(uploads.stack("own"), descend(np.zeros(2), 3))
+
+    trainer = fit(Algorithm(Client(Work(steps=3)), Keeping(reducer=reducer)), 1)
+    assert_close(shared(trainer), rule(descend(np.zeros(2), 3), 0))
 
 
 def test_fedavgm():
