@@ -10,7 +10,9 @@ from plfed.client import ClientModule, overrides
 from plfed.data.info import DataInfo
 from plfed.models.base import BuiltModel
 from plfed.models.dense import MLP
-from plfed.utils.checks import check_count
+from plfed.utils.checks import check_optional_count
+
+Body = ClientModule | nn.Module
 
 
 class AroundBody(BuiltModel):
@@ -30,7 +32,7 @@ class AroundBody(BuiltModel):
 
     def __init__(
         self,
-        body: ClientModule | nn.Module | None = None,
+        body: Body | None = None,
         body_features: int | None = None,
         lr: float | None = None,
         momentum: float | None = None,
@@ -40,7 +42,7 @@ class AroundBody(BuiltModel):
         if body is not None and not isinstance(body, nn.Module):
             raise TypeError(f"`body` is {body!r}. Give an instance of `torch.nn.Module`, such as `MLP()`.")
         self._source = [MLP() if body is None else body]  # In a list, so that it is no layer of this module.
-        self.body_features = None if body_features is None else check_count("body_features", body_features)
+        self.body_features = check_optional_count("body_features", body_features)
         super().__init__(**kwargs)
         self._set_sgd(lr=lr, momentum=momentum, weight_decay=weight_decay)
 
@@ -64,11 +66,11 @@ class AroundBody(BuiltModel):
         if isinstance(body, ClientModule):
             body.build(info)
             body = _UpToHead(body) if overrides(body, "parts", "forward") else body.body
-        encoder = nn.Sequential(body, nn.Flatten()).to(self._float)
+        encoder = nn.Sequential(body, nn.Flatten()).to(self.dtype)
         if source is None and self.body_features is not None:
             return encoder, self.body_features
         reads_tokens = any(isinstance(layer, nn.Embedding) for layer in encoder.modules())
-        probe = torch.ones(2, *info.input_shape, dtype=torch.long if reads_tokens else self._float)
+        probe = torch.ones(2, *info.input_shape, dtype=torch.long if reads_tokens else self.dtype)
         try:
             with torch.no_grad():
                 return encoder, deepcopy(encoder).cpu().eval()(probe).shape[1]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,7 @@ class SupervisedModel(ClientModule):
         positive_class: The one of two classes that ``f1`` and ``average_precision`` describe. By default, the second.
     """
 
+    dtype: torch.dtype  # That of new layers. Lightning makes it follow calls such as `double()`.
     _class_weight: Tensor | None
     _reads_label_rows = True  # Whether float rows of 0 and 1 may be classes.
     _takes_body_settings = True
@@ -128,16 +129,14 @@ class SupervisedModel(ClientModule):
         self.task_info = replace(info, targets=None, word_vectors=None)
         return info
 
-    @property
-    def _float(self) -> torch.dtype:
-        """The dtype for new layers, which follows calls such as ``double()``."""
-        return cast(torch.dtype, self.dtype)
-
     def loss(self, output: Any, target: Any) -> Tensor:
         """Cross-entropy for classes, and binary cross-entropy for several labels. For numbers, the mean squared
         error, in standard deviations if they are known."""
         if self.regression:
-            return self._squared_error(output, target.reshape(output.shape))
+            target, head = target.reshape(output.shape), getattr(self, "head", None)
+            if isinstance(scale := getattr(head, "rescale", None), Rescale):
+                output, target = output / scale.std, target / scale.std
+            return F.mse_loss(output, target)
         dtype = torch.promote_types(output.dtype, torch.float32)
         if self.class_weights and self._class_weight is None:
             raise ValueError("These `class_weights` depend on the data. Call `build(data.info)` first.")
@@ -147,9 +146,6 @@ class SupervisedModel(ClientModule):
         if weight is not None and not isinstance(self.class_weights, list):  # The data may lack the last classes.
             weight = F.pad(weight, (0, output.shape[1] - len(weight)), value=1)
         return F.cross_entropy(output, as_class_target(target, output), weight)
-
-    def _squared_error(self, output: Tensor, target: Tensor) -> Tensor:
-        return F.mse_loss(output, target)
 
     @property
     def _loss_is_cross_entropy(self) -> bool:
@@ -245,10 +241,10 @@ class BuiltModel(SupervisedModel):
             return
         body, head = self.layers(info, outputs)
         if regression and info.target_mean is not None and info.target_std is not None:
-            head.add_module("rescale", Rescale(info.target_mean, info.target_std, self._float))
+            head.add_module("rescale", Rescale(info.target_mean, info.target_std, self.dtype))
         if self._built_for is None or self._built_for[0] != inputs:
-            self.body = body.to(self.device, self._float)
-        self.head = head.to(self.device, self._float)
+            self.body = body.to(self.device, self.dtype)
+        self.head = head.to(self.device, self.dtype)
         self._built_for, self.regression = (inputs, outputs), regression
         if self.weights is not None:
             load_weights(self, self.weights, replaceable=("head",))
@@ -257,11 +253,6 @@ class BuiltModel(SupervisedModel):
     def _default_clip(self) -> float | None:
         """The squared error is steep on outlying or correlated inputs. A limit needs targets of a known scale."""
         return self._regression_clip if isinstance(self.head[-1], Rescale) else None
-
-    def _squared_error(self, output: Tensor, target: Tensor) -> Tensor:
-        if isinstance(last := self.head[-1], Rescale):
-            output, target = output / last.std, target / last.std
-        return F.mse_loss(output, target)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load weights, and the scale of the targets if they come with one."""
@@ -272,7 +263,7 @@ class BuiltModel(SupervisedModel):
             )
         if "head.rescale.std" in state_dict and not isinstance(self.head[-1], Rescale):
             outputs = self._built_for[1]
-            self.head.add_module("rescale", Rescale([0.0] * outputs, [1.0] * outputs, self._float).to(self.device))
+            self.head.add_module("rescale", Rescale([0.0] * outputs, [1.0] * outputs, self.dtype).to(self.device))
         return super().load_state_dict(state_dict, *args, **kwargs)
 
 

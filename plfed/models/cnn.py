@@ -51,7 +51,12 @@ class CNN(BuiltModel):
                 f"Use `--model {'MLP' if info.vocab_size is None else 'LSTM'}`."
             )
         depth, height, width = shape if len(shape) == 3 else (1, *shape)
-        padding = self._padding_for(height, width)
+        paddings = (0, self.kernel_size // 2) if self.padding is None else (self.padding,)
+        if (padding := next((own for own in paddings if self._side(min(height, width), own)), None)) is None:
+            raise ValueError(
+                f"Images of {height}×{width} shrink to nothing in {len(self.channels)} convolutions with pooling. "
+                "Give fewer `channels`, a smaller `kernel_size` or more `padding`."
+            )
         stem: list[nn.Module] = [] if len(shape) == 3 else [nn.Unflatten(1, (1, height))]
         for channels in self.channels:
             stem.append(nn.Conv2d(depth, channels, self.kernel_size, padding=padding))
@@ -63,19 +68,9 @@ class CNN(BuiltModel):
         features = depth * self._side(height, padding) * self._side(width, padding)
         return self.dense.attach([*stem, nn.Flatten()], features, outputs)
 
-    def _padding_for(self, height: int, width: int) -> int:
-        for padding in (0, self.kernel_size // 2) if self.padding is None else (self.padding,):
-            if self._side(min(height, width), padding):
-                return padding
-        raise ValueError(
-            f"Images of {height}×{width} shrink to nothing in {len(self.channels)} convolutions with pooling. "
-            "Give fewer `channels`, a smaller `kernel_size` or more `padding`."
-        )
-
     def _side(self, side: int, padding: int) -> int:
         """What the convolutions and poolings leave of an image's side."""
         for _ in self.channels:
-            side = (side + 2 * padding - self.kernel_size + 1) // 2
-            if side < 1:
+            if (side := (side + 2 * padding - self.kernel_size + 1) // 2) < 1:
                 return 0
         return side

@@ -5,32 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plfed.client import ClientModule
 from plfed.data.info import DataInfo
-from plfed.models.around_body import AroundBody
+from plfed.models.around_body import AroundBody, Body
 
 
-class SharedBranch(nn.Module):
-    """Gives the shared features, and passes the inputs on to the private branch."""
-
-    def __init__(self, encoder: nn.Module) -> None:
-        super().__init__()
-        self.encoder = encoder
+class SharedBranch(nn.ModuleDict):
+    """Gives the features of its ``encoder``, and passes the inputs on to the private branch."""
 
     def forward(self, inputs: Any) -> tuple[Tensor, Any]:
-        return self.encoder(inputs), inputs
+        return self["encoder"](inputs), inputs
 
 
-class PrivateBranch(nn.Module):
-    """Puts the private features before the shared ones."""
-
-    def __init__(self, encoder: nn.Module) -> None:
-        super().__init__()
-        self.encoder = encoder
+class PrivateBranch(nn.ModuleDict):
+    """Puts the features of its ``encoder`` before the shared ones."""
 
     def forward(self, pair: tuple[Tensor, Any]) -> Tensor:
         shared, inputs = pair
-        return torch.cat([self.encoder(inputs), shared], 1)
+        return torch.cat([self["encoder"](inputs), shared], 1)
 
 
 class FENDAModel(AroundBody):
@@ -42,12 +33,7 @@ class FENDAModel(AroundBody):
         private_body: The source of φ_k, as ``body`` is of φ. The default is a copy of φ with its weights drawn anew.
     """
 
-    def __init__(
-        self,
-        body: ClientModule | nn.Module | None = None,
-        private_body: ClientModule | nn.Module | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, body: Body | None = None, private_body: Body | None = None, **kwargs: Any) -> None:
         self._private = [private_body]
         super().__init__(body, **kwargs)
 
@@ -56,4 +42,5 @@ class FENDAModel(AroundBody):
         for layer in private.modules() if self._private[0] is None else ():
             if hasattr(layer, "reset_parameters") and all(own.requires_grad for own in layer.parameters()):
                 layer.reset_parameters()  # type: ignore[operator]
-        return SharedBranch(shared), nn.Sequential(PrivateBranch(private), nn.Linear(private_width + width, outputs))
+        head = nn.Sequential(PrivateBranch({"encoder": private}), nn.Linear(private_width + width, outputs))
+        return SharedBranch({"encoder": shared}), head

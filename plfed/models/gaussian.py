@@ -88,12 +88,10 @@ class GaussianModel(SupervisedModel):
         self._take_settings(self._source[0])
         info = self._take_task(info, self._least_classes)
         if info.num_classes is None:
-            raise ValueError(
-                "GaussianModel is a classifier, and the targets are not class indices. Choose another model."
-            )
-        if hasattr(self, "body"):
-            self._add_layers(None, max(info.num_classes, self._least_classes))
-            return
+            raise ValueError("GaussianModel is a classifier, and the targets are not classes. Choose another model.")
+        self._add_layers(None if hasattr(self, "body") else self._count_features(info), info.num_classes)
+
+    def _count_features(self, info: DataInfo) -> int:
         source = self._source[0].double() if self.dtype == torch.float64 else self._source[0]
         if isinstance(source, ClientModule):
             source.build(info)
@@ -103,10 +101,10 @@ class GaussianModel(SupervisedModel):
         with torch.no_grad():
             output = encoder.eval()(probe.long() if reads_tokens else probe)
         encoder.train(training)
-        self._add_layers(output[0].numel(), max(info.num_classes, self._least_classes))
+        return output[0].numel()
 
     def _add_layers(self, body_features: int | None, classes: int) -> None:
-        like = next(self._encoder.parameters(), torch.empty(0, dtype=self._float))
+        like = next(self._encoder.parameters(), torch.empty(0, dtype=self.dtype))
         if body_features is not None:
             last = nn.Linear(body_features, 2 * self.width, dtype=like.dtype).to(like.device)
             self.body = nn.Sequential(self._encoder, nn.Flatten(), last)

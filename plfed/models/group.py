@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from plfed.client import ClientModule
 from plfed.data.info import DataInfo
-from plfed.models.around_body import AroundBody
+from plfed.models.around_body import AroundBody, Body
 from plfed.models.base import SupervisedModel
 from plfed.models.dense import MLP
 from plfed.models.fenda import PrivateBranch
@@ -65,9 +65,7 @@ class PooledModel(AroundBody):
         features: The width D to which they are brought by adaptive average pooling. By default they keep theirs.
     """
 
-    def __init__(
-        self, body: ClientModule | nn.Module | None = None, features: int | None = None, **kwargs: Any
-    ) -> None:
+    def __init__(self, body: Body | None = None, features: int | None = None, **kwargs: Any) -> None:
         self.features = None if features is None else check_count("features", features)
         if getattr(body, "reads_text", False):
             raise ValueError(f"{type(body).__name__} reads text. `features` and `shared` need tensors as inputs.")
@@ -100,12 +98,7 @@ class PairedModel(PooledModel):
     body: nn.Sequential
     _needs_classes = True
 
-    def __init__(
-        self,
-        body: ClientModule | nn.Module | None = None,
-        shared: ClientModule | nn.Module | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, body: Body | None = None, shared: Body | None = None, **kwargs: Any) -> None:
         self._shared = [shared]
         super().__init__(body, **kwargs)
 
@@ -113,8 +106,7 @@ class PairedModel(PooledModel):
         own, own_width = self.pooled(info)
         default = None if any(isinstance(layer, nn.Embedding) for layer in own.modules()) else MLP([32])
         shared, width = self.encoder(info, default if self._shared[0] is None else self._shared[0])
-        body = nn.Sequential(shared, SharedHead(width, outputs))
-        return body, self.private(own, own_width, width, outputs)
+        return nn.Sequential(shared, SharedHead(width, outputs)), self.private(own, own_width, width, outputs)
 
     def private(self, encoder: nn.Module, width: int, shared_width: int, outputs: int) -> nn.Sequential:
         return nn.Sequential(encoder, nn.Linear(width, outputs))
@@ -136,8 +128,8 @@ class FedMRLModel(PairedModel):
     """h_v(R[z_v, z_w]): a :class:`PairedModel` that predicts from both encoders, through a private linear layer R."""
 
     def private(self, encoder: nn.Module, width: int, shared_width: int, outputs: int) -> nn.Sequential:
-        fused = max(width, shared_width)
-        return nn.Sequential(PrivateBranch(encoder), nn.Linear(width + shared_width, fused), nn.Linear(fused, outputs))
+        branch, fused = PrivateBranch({"encoder": encoder}), max(width, shared_width)
+        return nn.Sequential(branch, nn.Linear(width + shared_width, fused), nn.Linear(fused, outputs))
 
     def forward(self, inputs: Any) -> Tensor:
         return self.head((self.body[0](inputs), inputs))

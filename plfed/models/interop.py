@@ -1,5 +1,6 @@
-"""What a network from Transformers or PEFT needs of its client module: a task, LoRA adapters and a frozen base."""
+"""What a network from Transformers or PEFT needs: LoRA adapters, a frozen base, and the loss and scores of tokens."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -113,7 +114,7 @@ class Lora:
         usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind, ())
         candidates = self.targets or dict.fromkeys([*usual, *_QUERY_AND_VALUE])
         found = [target for target in candidates if any(_matches(name, [target]) for name in layers)]
-        choices = ", ".join(sorted({_short_name(name) for name in layers}))
+        choices = ", ".join(sorted({re.sub(r".*\.(?=\D)", "", name) for name in layers}))  # As `query` or `to_out.0`.
         if wrong := [target for target in self.targets or () if target not in found]:
             raise ValueError(f"`lora_targets` has {wrong[0]!r}, which is no layer of the body. Choose from: {choices}.")
         if not found:
@@ -163,11 +164,6 @@ def _matches(name: str, targets: Collection[str]) -> bool:
     return f".{name}".endswith(tuple(f".{target}" for target in targets))
 
 
-def _short_name(name: str) -> str:
-    pieces = name.split(".")
-    return ".".join(pieces[-2:] if pieces[-1].isdigit() else pieces[-1:])
-
-
 def token_losses(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The loss of predicting each next token, and whether it counts, both ``[texts, tokens]``."""
     following = F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL).long()
@@ -184,10 +180,9 @@ def next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
 def score_tokens(module: ClientModule, batch: Any, batch_idx: int = 0) -> dict[str, Any]:
     """A scoring step for :func:`token_metrics`, which holds the logits of a few texts at a time."""
     inputs, labels = module.split_batch(batch)
-    pieces, step = [], max(1, SCORED_AT_ONCE // labels.shape[1])
-    for start in range(0, len(labels), step):
-        rows = slice(start, start + step)
-        pieces.append(token_losses(module(tree_map_only(Tensor, itemgetter(rows), inputs)), labels[rows]))
+    step = max(1, SCORED_AT_ONCE // labels.shape[1])
+    slices = (slice(start, start + step) for start in range(0, len(labels), step))
+    pieces = [token_losses(module(tree_map_only(Tensor, itemgetter(rows), inputs)), labels[rows]) for rows in slices]
     losses, counted = map(torch.cat, zip(*pieces, strict=True))
     return {"output": losses, "target": counted}
 

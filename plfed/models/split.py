@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from plfed.client import HOOKS, ClientModule, defines, is_lightning_module, overrides
 from plfed.models.base import SupervisedModel
 from plfed.models.interop import adopt_transformers, logits_of
-from plfed.models.surgery import find_module, load_weights, swap_batch_norm
+from plfed.models.surgery import find_module, load_weights, swap_batch_norm, without
 from plfed.utils.checks import check_count
 from plfed.utils.frozen_base import with_base
 
@@ -44,6 +44,17 @@ class WrappedModel(SupervisedModel):
 
     def _nested_parts(self) -> dict[str, list[nn.Module]]:
         return {"body": [self.network], "head": [find_module(self.network, name) for name in self.head_names]}
+
+    def _set_parts(self, network: nn.Module, entry: Sequence[nn.Module], ends_in_head: bool) -> None:
+        """Make this module ``network`` behind the layers of ``entry``, which have no weights."""
+        vars(self)["network"] = network  # Its layers are registered below, through the body and the head.
+        vars(self).pop("parts", None)
+        if ends_in_head:  # As a true `head(body(x))`, the body's features can be computed once and kept.
+            self.body = nn.Sequential(*entry, without(network, self.head_names[0]))
+            self.head = network.get_submodule(self.head_names[0])
+        else:
+            self.body, self.head = nn.Sequential(*entry), network
+            vars(self)["parts"] = self._nested_parts
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The network's own state dict."""

@@ -13,15 +13,14 @@ from torch.nn import functional as F
 
 from plfed.data.info import DataInfo
 from plfed.models.split import WrappedModel
-from plfed.models.surgery import load_weights, without
+from plfed.models.surgery import load_weights
 from plfed.utils.checks import check_count
 from plfed.utils.devices import is_host, upload
 from plfed.utils.internals import assert_later
 
+Transform = Callable[[Tensor], Tensor]
 # GoogLeNet and Inception have side outputs for training, which would need a loss of their own.
 _SIDE_OUTPUTS = ("aux1", "aux2", "AuxLogits")
-
-
 _NOT_PIXELS = (
     "The model normalises images itself, and these are not in [0, 1]. Give it 8-bit pixels or values in [0, 1]; or set "
     "`preprocess=False` for images that are prepared already."
@@ -31,12 +30,13 @@ _NOT_PIXELS = (
 class Pixels(nn.Module):
     """Takes a batch of images back to 8-bit colour, and then through the model's own ``preprocess``, if it is given.
 
-    The images are 8-bit, or in [0, 1], or normalised by the data module that :meth:`expect` was told of.
+    The images are 8-bit, or in [0, 1], or normalised by the data module that :meth:`expect` was told of. Without
+    ``preprocess`` they keep their values, and are resized to ``size`` if that is given.
     """
 
-    def __init__(self, preprocess: Callable[[Tensor], Tensor] | None, channels: int = 3) -> None:
+    def __init__(self, preprocess: Transform | None, channels: int = 3, size: int | None = None) -> None:
         super().__init__()
-        self.preprocess, self.channels = preprocess, channels
+        self.preprocess, self.channels, self.size = preprocess, channels, size
         self._normalised: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
     def expect(self, info: DataInfo, name: str) -> None:
@@ -48,9 +48,11 @@ class Pixels(nn.Module):
         self._normalised = (info.pixel_mean, info.pixel_std) if info.pixel_mean and info.pixel_std else None
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.preprocess is None:
-            return images.expand(-1, self.channels, -1, -1)
-        return self.preprocess(self._as_bytes(images).expand(-1, self.channels, -1, -1))
+        if self.preprocess is not None:
+            return self.preprocess(self._as_bytes(images).expand(-1, self.channels, -1, -1))
+        if self.size is not None and images.shape[-2:] != (self.size, self.size):
+            images = F.interpolate(images, self.size, mode="bilinear", antialias=self.size < images.shape[-1])
+        return images.expand(-1, self.channels, -1, -1)
 
     def _as_bytes(self, images: Tensor) -> Tensor:
         if images.dtype == torch.uint8:
@@ -71,7 +73,7 @@ class Pixels(nn.Module):
 class Preprocess:
     """Resizes 8-bit images, and normalises them."""
 
-    resize: Callable[[Tensor], Tensor]
+    resize: Transform
     mean: Sequence[float]
     std: Sequence[float]
 
@@ -96,19 +98,16 @@ def _by_channel(rows: Sequence[Sequence[float]], like: Tensor) -> list[Tensor]:
     return [upload(torch.tensor(row, dtype=like.dtype), like.device).view(-1, 1, 1) for row in rows]
 
 
-class _AsRGB(nn.Module):
-    steps: Any
-
-    def __init__(self, size: int | None) -> None:
-        super().__init__()
-        self.size = size
-
-    def forward(self, images: Tensor) -> Tensor:
-        if self.steps is not None:
-            return self.steps(images)
-        if self.size is not None and images.shape[-2:] != (self.size, self.size):
-            images = F.interpolate(images, self.size, mode="bilinear", antialias=self.size < images.shape[-1])
-        return images.expand(-1, 3, -1, -1)
+def run_blank(model: nn.Module, image: Tensor, name: str, fix: str) -> Tensor:
+    """The output for one ``image`` in eval mode, or an error that ends in the ``fix``."""
+    training = model.training
+    try:
+        with torch.no_grad():
+            return model.eval()(image.unsqueeze(0))
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"{name} cannot take images of shape {tuple(image.shape)}: {error} {fix}.") from error
+    finally:
+        model.train(training)
 
 
 class TorchvisionModel(WrappedModel):
@@ -124,7 +123,7 @@ class TorchvisionModel(WrappedModel):
         preprocess: Whether weights that torchvision names get images resized and normalised as in their training.
     """
 
-    _entry: _AsRGB
+    body: nn.Sequential
 
     def __init__(
         self,
@@ -155,27 +154,14 @@ class TorchvisionModel(WrappedModel):
 
     def build(self, info: DataInfo) -> None:
         """Create the network, or give it a new last layer if the number of outputs has changed."""
-        if len(shape := tuple(info.input_shape)) != 3 or shape[0] not in (1, 3):
-            raise ValueError(
-                f"{self.name} takes images of 1 or 3 channels, and the inputs have shape {shape}. Use MLP or CNN."
-            )
+        Pixels(None).expect(info, self.name)
         info = self._take_task(info, self._least_classes)
         self.regression = info.num_classes is None
-        self._resize(info.num_targets if info.num_classes is None else max(info.num_classes, self._least_classes))
-        if (self._entry.steps is not None) != bool(self._download and self.preprocess):
-            self._set_entry()
-        if self._entry.steps is not None:
-            self._entry.steps[0].expect(info, self.name)
-        training = self.training
-        try:
-            with torch.no_grad():
-                self.eval()(torch.zeros(1, *shape, dtype=self._float, device=self.device))
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(
-                f"{self.name} cannot take images of shape {shape}: {error} Set `image_size`, usually to 224."
-            ) from error
-        finally:
-            self.train(training)
+        self._resize(info.num_classes or info.num_targets)
+        self.body[0] = entry = self._entry(self.network)  # `preprocess` may have been set since, for a stored run.
+        entry[0].expect(info, self.name)  # type: ignore[operator]
+        blank = torch.zeros(*info.input_shape, dtype=self.dtype, device=self.device)
+        run_blank(self, blank, self.name, "Set `image_size`, usually to 224")
 
     def _resize(self, outputs: int) -> None:
         if outputs == self._outputs:
@@ -185,33 +171,23 @@ class TorchvisionModel(WrappedModel):
         if old.weight.shape[0] != outputs:
             kind = nn.Linear if isinstance(old, nn.Linear) else partial(nn.Conv2d, kernel_size=1)
             network.set_submodule(name, kind(old.weight.shape[1], outputs))
-        self._prepare(network.to(self.device, self._float), name if self._head_choice is None else self._head_choice)
+        self._prepare(network.to(self.device, self.dtype), name if self._head_choice is None else self._head_choice)
         if self.weights is not None and self._download is None and not self._outputs:
             load_weights(network, self.weights, replaceable=(name, *_SIDE_OUTPUTS))
         self._outputs = outputs
-        vars(self)["network"] = network  # Its layers are registered below, through the body and the head.
-        vars(self)["_entry"] = _AsRGB(self.image_size)
-        self._set_entry()
-        if self.head_names == (name,) and isinstance(old, nn.Linear):
-            # As a true `head(body(x))`, the body's features can be computed once and kept.
-            self.body = nn.Sequential(self._entry, without(network, name))
-            self.head = network.get_submodule(name)
-        else:
-            self.body, self.head = self._entry, network
-            vars(self)["parts"] = self._nested_parts
+        self._set_parts(network, [self._entry(network)], self.head_names == (name,) and isinstance(old, nn.Linear))
 
-    def _set_entry(self) -> None:
+    def _entry(self, network: nn.Module) -> nn.Sequential:
         """What images pass through before the network."""
         from torchvision import models
         from torchvision.transforms import v2
 
         if not (self._download and self.preprocess):
-            self._entry.steps = None
-            return
+            return nn.Sequential(Pixels(None, size=self.image_size))
         own, side = models.get_model_weights(self.name)[self._download].transforms(), self.image_size
         resize = v2.Resize((side, side) if side else own.resize_size, own.interpolation)
         preprocess = Preprocess(v2.Compose([resize, v2.CenterCrop(side or own.crop_size)]), own.mean, own.std)
-        self._entry.steps = nn.Sequential(Pixels(preprocess), Cast(self.network))
+        return nn.Sequential(Pixels(preprocess), Cast(network))
 
     def _new_network(self) -> nn.Module:
         from torchvision import models

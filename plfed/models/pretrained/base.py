@@ -91,9 +91,7 @@ class PretrainedModel(WrappedModel):
             )
             import_extra("peft", self.extra)
         elif personal not in (None, "head") or lora_alpha or lora_dropout or lora_targets or freeze_lora_a:
-            raise ValueError(
-                "`personal` and the `lora_` options describe adapters, and there are none. Set `lora_rank`."
-            )
+            raise ValueError("`personal` and the `lora_` options need adapters, and there are none. Set `lora_rank`.")
         if self.group_norm is not None:
             raise ValueError("`group_norm` would discard the pretrained network's statistics. Leave it out.")
         if num_classes is not None and num_targets is not None:
@@ -109,7 +107,7 @@ class PretrainedModel(WrappedModel):
 
     def _register(self, network: nn.Module) -> None:
         """Make the finished network this module's own."""
-        raise NotImplementedError
+        self.network = network
 
     def _set_rank(self, rank: int) -> None:
         """Make this the model of the clients of one rank."""
@@ -136,7 +134,7 @@ class PretrainedModel(WrappedModel):
         if outputs == self._outputs:
             return
         network, head = self._load(outputs)
-        if self._float == torch.float64:
+        if self.dtype == torch.float64:
             network.double()
         if self._lora is not None:
             network = self._lora.apply(import_extra("peft", self.extra), network, head, self.revision)

@@ -9,8 +9,7 @@ from torch import nn
 
 from plfed.data.info import DataInfo
 from plfed.models.pretrained.base import PretrainedModel, check_available, explained
-from plfed.models.surgery import without
-from plfed.models.vision import Cast, Pixels, Preprocess
+from plfed.models.vision import Cast, Pixels, Preprocess, run_blank
 from plfed.utils.checks import check_count, import_extra
 
 
@@ -50,45 +49,24 @@ class TimmModel(PretrainedModel):
         return network, [name for name, layer in network.named_modules() if any(layer is own for own in layers)]
 
     def _register(self, network: nn.Module) -> None:
+        from torchvision.transforms import Resize, v2
+
         timm, inner = import_extra("timm", self.extra), getattr(network, "get_base_model", lambda: network)()
         settings = timm.data.resolve_data_config({"img_size": self.image_size}, model=inner)
-        resize = _as_with_pillow(timm.data.create_transform(**settings, normalize=False))
+        resize = timm.data.create_transform(**settings, normalize=False)
+        # torchvision's 8-bit kernel rounds as Pillow does.
+        resize.transforms = [v2.Resize(s.size, s.interpolation) if type(s) is Resize else s for s in resize.transforms]
         preprocess = Preprocess(resize, settings["mean"], settings["std"]) if self.preprocess else None
-        vars(self)["network"] = network  # Its layers are registered below, through the body and the head.
-        vars(self).pop("parts", None)
-        entry = nn.Sequential(Pixels(preprocess, settings["input_size"][0]), Cast(network))
-        if self._ends_in_head(network, entry, settings["input_size"]):
-            # As a true `head(body(x))`, a frozen body's features can be computed once and kept.
-            self.body = entry.append(without(network, self.head_names[0]))
-            self.head = network.get_submodule(self.head_names[0])
-        else:
-            self.body, self.head = entry, network
-            vars(self)["parts"] = self._nested_parts
+        entry = [Pixels(preprocess, settings["input_size"][0]), Cast(network)]
+        self._set_parts(network, entry, self._ends_in_head(network, entry, settings["input_size"]))
 
-    def _ends_in_head(self, network: nn.Module, entry: nn.Module, shape: tuple[int, ...]) -> bool:
+    def _ends_in_head(self, network: nn.Module, entry: list[nn.Module], shape: tuple[int, ...]) -> bool:
         """Whether the head is one linear layer, whose output is the network's own."""
-        head, seen = network.get_submodule(self.head_names[0]), []
-        hook = head.register_forward_hook(lambda layer, inputs, output: seen.append(output))
-        try:
-            with torch.no_grad():
-                output = network.eval()(entry(torch.zeros(1, *shape, device=self.device)))
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(
-                f"{self.name} cannot take images of shape {shape}: {error} Leave `image_size` out."
-            ) from error
-        finally:
-            hook.remove()
-            network.train(self.training)
+        whole, head, seen = nn.Sequential(*entry, network), network.get_submodule(self.head_names[0]), []
+        with head.register_forward_hook(lambda layer, inputs, output: seen.append(output)):
+            blank = torch.zeros(shape, device=self.device)
+            output = run_blank(whole.train(self.training), blank, self.name, "Leave `image_size` out")
         return len(self.head_names) == 1 and self._lora is None and isinstance(head, nn.Linear) and seen[0] is output
-
-
-def _as_with_pillow(pipeline: Any) -> Any:
-    """timm's steps, resizing with torchvision's 8-bit kernel, which rounds as Pillow does."""
-    from torchvision.transforms import Resize, v2
-
-    steps = pipeline.transforms
-    pipeline.transforms = [v2.Resize(s.size, s.interpolation) if isinstance(s, Resize) else s for s in steps]
-    return pipeline
 
 
 def _source(timm: Any, name: str) -> str:

@@ -1,8 +1,8 @@
 """Hugging Face Transformers' text and image models, by name, and the tokens that they read."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -155,7 +155,10 @@ class TransformersModel(PretrainedModel):
         return import_extra("transformers", self.extra)
 
     def _fetch(self, kind: str, **options: Any) -> Any:
-        with explained(self.name), _quietly(self._library.logging):
+        logging = self._library.logging
+        with explained(self.name), ExitStack() as exits:
+            exits.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()  # Hides the report of the tensors that are new, which `_load` checks itself.
             return getattr(self._library, kind).from_pretrained(self.name, **self._origin, **options)
 
     @cached_property
@@ -231,6 +234,8 @@ class TransformersModel(PretrainedModel):
             network.generation_config = self._library.GenerationConfig(eos_token_id=end)
         if hasattr(network.config, "use_cache"):
             network.config.use_cache = False
+        if self.reads_text and "tokenizer" in vars(self):  # A decoder classifies by the last token that is not padding.
+            network.config.pad_token_id = self.tokenizer.pad_token_id
         if self.activation_checkpointing:
             network.activation_checkpointing_enable({"use_reentrant": False})
             if self.reads_text:
@@ -245,15 +250,6 @@ class TransformersModel(PretrainedModel):
                 f"The task is to write text, and {self.name} is no causal language model. Choose one, such as "
                 "distilbert/distilgpt2; or give the data class indices or numbers as labels."
             )
-
-    def _register(self, network: nn.Module) -> None:
-        self.network = network
-        if self.reads_text and "tokenizer" in vars(self):
-            self._tell_padding()
-
-    def _tell_padding(self) -> None:
-        """A decoder classifies by the last token that is not padding."""
-        self.network.config.pad_token_id = self.tokenizer.pad_token_id  # type: ignore[union-attr]
 
     def parts(self) -> dict[str, list[nn.Module]]:
         """What is ``personal`` is the head, and the rest of the network is the body."""
@@ -272,7 +268,7 @@ class TransformersModel(PretrainedModel):
         columns = [inputs] if is_texts(inputs) else inputs
         if not isinstance(columns, tuple | list) or not all(map(is_texts, columns)):
             return inputs
-        self._tell_padding()
+        self.network.config.pad_token_id = self.tokenizer.pad_token_id  # type: ignore[union-attr]
         return self._on_device(self._tokens.encode(*columns))
 
     def _on_device(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -283,14 +279,12 @@ class TransformersModel(PretrainedModel):
         if self.pixels is not None and isinstance(inputs, Tensor):
             inputs = {"pixel_values": self.pixels(inputs).to(next(self.network.parameters()).dtype)}
         elif isinstance(inputs := self._encoded(inputs), Tensor):
-            inputs = {"input_ids": inputs, "attention_mask": self._unpadded(inputs)}
+            if inputs.is_floating_point():
+                raise ValueError(f"{self.name} reads text, and the inputs are numbers. Give it strings or token ids.")
+            padding: Any = None if self.writes_text else self.network.config.pad_token_id  # type: ignore[union-attr]
+            mask = torch.ones_like(inputs) if padding is None else inputs.ne(padding).long()
+            inputs = {"input_ids": inputs, "attention_mask": mask}
         return logits_of(self.network(**inputs))
-
-    def _unpadded(self, ids: Tensor) -> Tensor:
-        if ids.is_floating_point():
-            raise ValueError(f"{self.name} reads text, and the inputs are numbers. Give it strings or token ids.")
-        padding: Any = None if self.writes_text else self.network.config.pad_token_id  # type: ignore[union-attr]
-        return torch.ones_like(ids) if padding is None else ids.ne(padding).long()
 
     def loss(self, output: Any, target: Any) -> Tensor:
         return next_token_loss(output, target) if self.writes_text else super().loss(output, target)
@@ -335,14 +329,3 @@ class TransformersModel(PretrainedModel):
 def _pixel_values(processor: Any, pixels: Tensor) -> Tensor:
     encoded = processor(pixels, input_data_format="channels_first", return_tensors="pt")
     return upload(encoded["pixel_values"], pixels.device)
-
-
-@contextmanager
-def _quietly(logging: Any) -> Iterator[None]:
-    """Hide the library's report of the tensors that are new, as the model checks them itself."""
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
