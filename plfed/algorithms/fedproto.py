@@ -120,7 +120,7 @@ def generate(e: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tenso
 
 
 class FedTGPServer(FedProtoServer):
-    stacked, summed = ("means", "held"), ()
+    stacked, summed = ("means", "held"), ()  # type: ignore[assignment]
 
     def __init__(self, margin: float, epochs: int, lr: float, batch_size: int) -> None:
         self.margin, self.epochs = check_range("margin", margin), check_count("server_epochs", epochs)
