@@ -102,9 +102,9 @@ class BatchLoader:
             steps.sort(key=lambda step: step[:2])
         # Along a run of neighbouring clients, the row less the position in `steps` stays the same.
         runs = [((key, len(positions), row - i), row, positions) for i, (key, row, positions) in enumerate(steps)]
-        for (key, size, _), run in groupby(runs, lambda step: step[0]):
+        for ((epoch, index), size, _), run in groupby(runs, lambda step: step[0]):
             _, rows, positions = zip(*run, strict=True)
-            yield Batch(slice(rows[0], rows[-1] + 1), size, *key, seeds), torch.tensor(positions)
+            yield Batch(slice(rows[0], rows[-1] + 1), size, epoch, index, seeds), torch.tensor(positions)
 
     def count_steps(self, client: str, dataset: Any, work: Work) -> int:
         """The batches that ``work`` comes to for one client."""
@@ -155,7 +155,7 @@ class BatchLoader:
             return None
         with suppress(RuntimeError, TypeError, KeyError):  # The samples differ in form.
             keys = tuple(whole) if type(whole := default_collate(dataset)) is dict else None
-            columns = tuple(whole.values() if keys else whole if type(whole) is list else [None])
+            columns: tuple[Any, ...] = tuple(whole.values() if keys else whole if type(whole) is list else [None])
             return TensorRows(columns, None, keys) if all(type(own) is Tensor for own in columns) else None
         return None
 

@@ -116,7 +116,7 @@ class OptimizerFactory:
         names = {id(own): name for name, own in model.originals.items() if name in model.layout.whole.params}
         groups = [group for optimizer in self._templates for group in optimizer.param_groups]
         held = [(id(p), group, number) for number, group in enumerate(groups) for p in group["params"]]
-        self._places = {names[key]: Place(*own, position) for position, (key, *own) in enumerate(held) if key in names}
+        self._places = {names[key]: Place(group, n, i) for i, (key, group, n) in enumerate(held) if key in names}
         self._groups = {name: place.group for name, place in self._places.items()}
         if not self._groups:
             raise ValueError("The optimizer holds none of the model's parameters. Create it in `configure_optimizers`.")
