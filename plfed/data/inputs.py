@@ -54,10 +54,8 @@ class Request:
     def refuse_columns(self) -> None:
         """For input that is no table."""
         if self.keep or self.options.keys() - {"pixel_range"}:
-            raise ValueError(
-                f"`{'keep' if self.keep else 'input_format'}` is for tables, and {self.path} is not read as one. Leave "
-                "it out; the output's `input` column names each file or row."
-            )
+            cause = f"`{'keep' if self.keep else 'input_format'}` is for tables, and {self.path} is not read as one."
+            raise ValueError(f"{cause} Leave it out; the output's `input` column names each file or row.")
 
 
 class NewInput(NamedTuple):
@@ -102,10 +100,8 @@ def read_inputs(path: str | Path, like: Tensor, white: int = 255, pixel_range: P
     if not kinds or not kinds <= set(IMAGE_SUFFIXES):
         raise ValueError(f"Cannot predict on {path}. Give a .npy file, an image, or a folder of one of the two kinds.")
     if like.dtype != torch.uint8 or like.ndim != 3 or len(like) not in (1, 3):
-        raise ValueError(
-            f"The training inputs are {like.dtype} of shape {tuple(like.shape)}, not 8-bit images, so it is not known "
-            f"how to scale {path}. Give a .npy file of inputs prepared as the training data was."
-        )
+        cause = f"The training inputs are {like.dtype} of shape {tuple(like.shape)}, not 8-bit images"
+        raise ValueError(f"{cause}, so {path} cannot be scaled. Give a .npy file of inputs prepared as they were.")
     return Inputs(Images(files, tuple(like.shape), pixel_range, white), names)
 
 
@@ -159,10 +155,8 @@ def _to_8_bits(image: Image.Image, kind: str | None, pixel_range: PixelRange, fi
     low, high = pixels.min(), pixels.max()
     if pixel_range == "clip" or (low >= 0 and high <= 255 and not (image.mode == "F" and 0 < high <= 1)):
         return image
-    raise ValueError(
-        f"{file} has pixels from {low:g} to {high:g}, and its format does not say which value is white. Set "
-        "`pixel_range` to the values of black and white, such as [0, 1] or [0, 65535]."
-    )
+    advice = "Set `pixel_range` to the values of black and white, such as [0, 1] or [0, 65535]."
+    raise ValueError(f"{file} has pixels from {low:g} to {high:g}, and does not say which value is white. {advice}")
 
 
 def read_image(file: Path, shape: tuple[int, ...], white: int = 255, pixel_range: PixelRange = None) -> Tensor:

@@ -17,7 +17,7 @@ from plfed.data.io.files import natural_key
 from plfed.data.io.text import read_json
 from plfed.data.splits import HoldOut, Rows, apportion, deal, divide, group_rows
 from plfed.utils.atomic import replace_file
-from plfed.utils.checks import check_count, check_positive, check_range
+from plfed.utils.checks import check_count, check_optional_count, check_positive, check_range
 from plfed.utils.configured import Configured
 from plfed.utils.seeding import numpy_generator
 
@@ -163,10 +163,8 @@ class Shards(Partition):
         shards = np.full(len(classes), total // len(classes))
         shards[np.argsort(-sizes, kind="stable")[: total % len(classes)]] += 1
         if (short := np.flatnonzero(sizes < shards)).size:
-            raise ValueError(
-                f"A class of {sizes[short[0]]} samples cannot be cut into {shards[short[0]]} shards. Lower "
-                "`num_clients` or `classes_per_client`, or use the Dirichlet partition."
-            )
+            cause = f"A class of {sizes[short[0]]} samples cannot be cut into {shards[short[0]]} shards."
+            raise ValueError(f"{cause} Lower `num_clients` or `classes_per_client`, or use the Dirichlet partition.")
         held = np.zeros((len(classes), self.num_clients), dtype=np.int64)
         np.add.at(held, (self._hands(shards, rng), np.arange(self.num_clients)[:, None]), 1)
         scale = rng.lognormal(0, self.size_skew, self.num_clients)
@@ -201,7 +199,7 @@ class Dirichlet(Partition):
     ) -> None:
         self.num_clients = check_count("num_clients", num_clients)
         self.alpha = check_positive("alpha", alpha)
-        self.min_size = None if min_size is None else check_count("min_size", min_size)
+        self.min_size = check_optional_count("min_size", min_size)
         self.balance = balance
 
     def assign(self, samples: Samples, rng: RandomState) -> Rows:
@@ -239,7 +237,7 @@ class Natural(Partition):
     """
 
     def __init__(self, num_clients: int | None = None, min_samples: int = 1) -> None:
-        self.num_clients = None if num_clients is None else check_count("num_clients", num_clients)
+        self.num_clients = check_optional_count("num_clients", num_clients)
         self.min_samples = check_count("min_samples", min_samples)
 
     def assign(self, samples: Samples, rng: RandomState) -> Rows:
@@ -248,10 +246,8 @@ class Natural(Partition):
         everyone = group_rows(samples.owners)
         held = {client: rows for client, rows in everyone.items() if len(rows) >= self.min_samples}
         if len(held) < (self.num_clients or 1):
-            raise ValueError(
-                f"{len(held):,} of {len(everyone):,} clients have at least {self.min_samples} samples. Lower "
-                f"`min_samples`{' or `num_clients`' if self.num_clients else ''}."
-            )
+            cause = f"{len(held):,} of {len(everyone):,} clients have at least {self.min_samples} samples."
+            raise ValueError(f"{cause} Lower `min_samples`{' or `num_clients`' if self.num_clients else ''}.")
         if small := [client for client in everyone if client not in held]:
             message = "Left out %d of %d clients, which have fewer than %d samples: %s"
             log.warning(message, len(small), len(everyone), self.min_samples, small[:5])
@@ -321,10 +317,8 @@ class Saved(Partition):
         if stored.get("fingerprint") != _digest([stored.get(key) for key in ("samples", "train", "test")]):
             raise ValueError(f"{self.path} was changed after it was written. Write it again with `plfed partition`.")
         if stored["samples"] != _samples_digest(train, test):
-            raise ValueError(
-                f"{self.path} was made for other samples, or for these in another order. Give the same data options "
-                "(such as `classes` and `merge_splits`) as when it was written."
-            )
+            advice = "Give the same data options (such as `classes` and `merge_splits`) as when it was written."
+            raise ValueError(f"{self.path} was made for other samples, or for these in another order. {advice}")
         kept, aside = ({c: np.array(rows, np.int64) for c, rows in stored[name].items()} for name in ("train", "test"))
         return kept, aside
 
@@ -393,10 +387,8 @@ def _checked(path: Path, listed: dict[str, Any], samples: Samples, what: str) ->
         if not isinstance(rows, list) or any(type(row) is not int for row in rows):
             raise ValueError(f"{path}: the {what} rows of client {client!r} are not whole numbers. {_FORMS}")
         if wrong := [row for row in rows if not 0 <= row < len(positions)]:
-            raise ValueError(
-                f"{path}: client {client!r} has the {what} row {wrong[0]}, and the source has the rows 0 to "
-                f"{len(positions) - 1}. Count from 0, without the header."
-            )
+            limit = f"the source has the rows 0 to {len(positions) - 1}. Count from 0, without the header"
+            raise ValueError(f"{path}: client {client!r} has the {what} row {wrong[0]}, and {limit}.")
         own = np.sort(positions[np.array(rows, dtype=np.int64)])
         absent += int((own < 0).sum())
         if (own >= 0).any():

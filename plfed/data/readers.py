@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from plfed.data.inputs import NewInput, Request, check_pixel_range, read_inputs
-from plfed.data.io.tables.folders import SUFFIXES
+from plfed.data.io.tables.files import SUFFIXES
 from plfed.data.sources.arrays import add_one
 from plfed.data.sources.table_encoder import read_new_rows, read_table_input
 from plfed.data.sources.texts import as_ids, last_windows
@@ -32,7 +32,7 @@ def read_new_input(preprocessing: Mapping[str, Any], request: Request, tokenizer
         return NewInput(*read_inputs(request.path, like, white, check_pixel_range(pixel_range)))
     found = _read_texts(reader, request)
     if reader["kind"] == "texts":
-        return found._replace(dataset=[(text,) for text in found.dataset])
+        return found._replace(dataset=list(zip(found.dataset)))
     if reader["kind"] == "characters":
         return found._replace(dataset=TensorDataset(last_windows(found.dataset, *preprocessing["input_shape"])))
     inputs = encode_words(found.dataset, dict(preprocessing), tokenizer or _tokenizer(reader["tokenizer"]))
@@ -46,10 +46,8 @@ def transform_of(preprocessing: Mapping[str, Any]) -> Callable[[Tensor], Tensor]
     if (preprocessing.get("reader") or {}).get("kind") == "characters":
         return as_ids
     if (name := preprocessing.get("transform")) not in (None, add_one.__name__):
-        raise ValueError(
-            f"The training data went through the function {name}, which an export cannot hold. Predict with the run "
-            "instead, or give prepared inputs to `load_export(...).outputs`."
-        )
+        advice = "Predict with the run instead, or give prepared inputs to `load_export(...).outputs`."
+        raise ValueError(f"The training data went through the function {name}, which an export cannot hold. {advice}")
     return None if name is None else add_one
 
 
@@ -76,7 +74,5 @@ def _tokenizer(name: str) -> Tokenizer | str:
             raise ImportError("it is no tokenizer")
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ImportError(
-            f"The texts were split by the function {name}, which cannot be imported here ({error}). Put its module in "
-            "the working folder, or pass it to `load_export` as `tokenizer`."
-        ) from None
+        advice = "Put its module in the working folder, or pass it to `load_export` as `tokenizer`."
+        raise ImportError(f"The tokenizer {name} cannot be imported here ({error}). {advice}") from None

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from plfed.data.io.tables.sheet import Column, column_key
-from plfed.data.io.tables.targets import Targets, report_unlabelled
-from plfed.data.io.tables.values import Values
+from plfed.data.io.tables.values import Targets, Values, report_unlabelled
 from plfed.data.io.text import read_json
 
 log = logging.getLogger(__name__)

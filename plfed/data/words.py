@@ -5,10 +5,9 @@ The only module that imports torchtext.
 
 import hashlib
 import html
-import textwrap
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, count, islice
 from pathlib import Path
@@ -126,13 +125,9 @@ class WordEncoder:
     def __init__(self, texts: Texts, data: WordDataModule) -> None:
         self.texts, self.data = texts, data
         self._vectors: dict[str, np.ndarray] | None = None
-        self._forget()
-
-    def _forget(self) -> None:
         # Until there is a vocabulary, words are numbered as they are met. Number 0 is padding.
         self._numbers: dict[str, int] = defaultdict(count(1).__next__)
-        self._table = np.zeros((len(self.texts), 0), dtype=np.int32)
-        self._done = np.zeros(len(self.texts), dtype=bool)
+        self._table, self._done = np.zeros((len(texts), 0), np.int32), np.zeros(len(texts), bool)
 
     def learn(self, rows: np.ndarray) -> Rule:
         data = self.data
@@ -162,7 +157,7 @@ class WordEncoder:
         lookup = np.array([0, *(ids.get(word, 1) for word in self._numbers)], dtype=np.int32)
         for chunk in _chunks(rows):
             table[chunk] = lookup[table[chunk]]
-        self._forget()
+        del self._numbers  # The table holds ids now, so an encoder serves once.
         return torch.from_numpy(table)
 
     def _numbered(self, rows: np.ndarray, length: int | None) -> np.ndarray:
@@ -208,8 +203,7 @@ def read_lines(path: str | Path) -> tuple[list[str], list[str]]:
 
 
 def _listed_words(path: str | Path, most: int) -> list[str]:
-    file = existing_file(path)
-    with decoded(file.open("rb"), file) as lines:
+    with decoded(existing_file(path).open("rb"), path) as lines:
         words = [line.split()[0] for line in islice(filter(str.strip, lines), most)]
     if not words:
         raise ValueError(f"{path} is empty. Give a word on each line.")
@@ -278,8 +272,8 @@ def _read_glove(file: Path, words: Collection[str]) -> dict[str, np.ndarray]:
 def _read_leaf(file: Path, words: Collection[str]) -> dict[str, np.ndarray]:
     content = read_json(file)
     try:
-        pairs = [(word, row) for word, row in zip(content["vocab"], content["emba"], strict=False) if word in words]
-        return dict(zip((word for word, _ in pairs), np.array([row for _, row in pairs], np.float32), strict=True))
+        rows = {word: row for word, row in zip(content["vocab"], content["emba"], strict=False) if word in words}
+        return dict(zip(rows, np.array(list(rows.values()), np.float32), strict=True))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{file} is not LEAF's embs.json, with `vocab` and `emba` ({error!r}).") from None
 
@@ -316,11 +310,3 @@ def train_and_test(whole: Samples, training: int) -> tuple[Samples, Samples | No
         return Samples(own, *(None if column is None else column[rows] for column in (whole.labels, whole.owners)))
 
     return part(slice(training)), part(slice(training, None)) or None
-
-
-def passage_samples(passages: Sequence[tuple[str, str]], length: int) -> Samples:
-    """Each owner's text for a language model, cut between words into pieces of at most ``length`` characters."""
-    wrap = textwrap.TextWrapper(length, break_on_hyphens=False).wrap
-    pieces = [(owner, piece) for owner, text in passages for piece in wrap(text)]
-    whole = Samples(TextSamples([piece for _, piece in pieces]), owners=[owner for owner, _ in pieces])
-    return train_and_test(whole, len(whole))[0]

@@ -50,9 +50,8 @@ def visible_files(folder: Path, suffixes: Collection[str], recursive: bool = Tru
     found: list[Path] = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         above = {step.resolve() for step in (Path(parent), *Path(parent).parents)}  # A link to these would never end.
-        folders[:] = [
-            name for name in folders if recursive and not is_stray(name) and Path(parent, name).resolve() not in above
-        ]
+        below = [name for name in folders if recursive and not is_stray(name)]
+        folders[:] = [name for name in below if Path(parent, name).resolve() not in above]
         found += [Path(parent, name) for name in names if name.lower().endswith(tuple(suffixes)) and not is_stray(name)]
     return sorted(found, key=lambda file: natural_key(file.as_posix()))
 
@@ -60,10 +59,8 @@ def visible_files(folder: Path, suffixes: Collection[str], recursive: bool = Tru
 def check_size(what: object, size: int, limit: int = MAX_DECODED_BYTES) -> None:
     """Refuse, before reading it, what would take more than ``limit`` bytes."""
     if size > limit:
-        raise ValueError(
-            f"{what} would take {size / 2**30:,.1f} GiB, and the limit is {limit / 2**30:g} GiB. Use a part of it, or "
-            "give lazy datasets to `FederatedDataModule.from_clients`."
-        )
+        advice = "Use a part of it, or give lazy datasets to `FederatedDataModule.from_clients`."
+        raise ValueError(f"{what} would take {size / 2**30:,.1f} GiB, and the limit is {limit / 2**30:g} GiB. {advice}")
 
 
 class _ArrayUnpickler(pickle.Unpickler):

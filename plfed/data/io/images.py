@@ -33,9 +33,8 @@ _FORMAT_VERSION = 1
 
 def cache_folder() -> Path:
     """``$PLFED_CACHE``, or else ``plfed`` in the user's cache folder."""
-    if chosen := os.environ.get("PLFED_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plfed").expanduser()
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plfed")
+    return Path(os.environ.get("PLFED_CACHE") or usual).expanduser()
 
 
 @contextmanager
@@ -66,10 +65,8 @@ def cached(name: str, sources: Sequence[Path], decode: Callable[[], Arrays]) -> 
 
 def read_idx(file: Path) -> np.ndarray:
     """An array of bytes in the idx format, compressed or not, whatever the file is called."""
-    with file.open("rb") as raw:
-        compressed = raw.read(2) == b"\x1f\x8b"
     try:
-        with gzip.open(file) if compressed else file.open("rb") as stream:
+        with file.open("rb") as raw, gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw as stream:
             magic = stream.read(4)
             if len(magic) < 4 or magic[:3] != b"\0\0\x08":
                 raise ValueError("it does not begin as an idx file of bytes does")

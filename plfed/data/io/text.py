@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from io import TextIOWrapper
-from os import PathLike
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,9 +15,10 @@ from plfed.data.io.files import existing
 
 MAX_TEXT_BYTES = 4 * 2**30
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "latin-1")
+_detect = partial(chardet.detect, include_encodings=_ENCODINGS, no_match_encoding="utf-8", prefer_superset=True)
 
 
-def read_text(path: str | PathLike[str]) -> str:
+def read_text(path: str | Path) -> str:
     r"""The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, without a byte-order mark and with ``\n`` line ends.
 
     Raises:
@@ -27,7 +28,7 @@ def read_text(path: str | PathLike[str]) -> str:
     return text_and_encoding(existing_file(path))[0]
 
 
-def read_json(path: str | PathLike[str]) -> Any:
+def read_json(path: str | Path) -> Any:
     """The contents of a JSON file, in which no object has a key twice."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -55,9 +56,9 @@ def text_and_encoding(file: Path, encoding: str | None = None) -> tuple[str, str
     return text.lstrip("\ufeff"), stream.encoding.lower()
 
 
-def existing_file(path: str | PathLike[str]) -> Path:
+def existing_file(path: str | Path) -> Path:
     """``path`` with ``~`` expanded, if it is a file."""
-    if (file := existing(Path(path))).is_dir():
+    if (file := existing(path)).is_dir():
         raise ValueError(f"{file} is a folder. Give the path of a file.")
     return file
 
@@ -69,10 +70,7 @@ def decoded(
     """A stream of bytes as text, in ``encoding`` or in the one that its first ``examined`` bytes have. Closes it."""
     with binary:
         if encoding is None:
-            encoding = chardet.detect(
-                binary.read(examined), max_bytes=examined, include_encodings=_ENCODINGS, no_match_encoding="utf-8",
-                prefer_superset=True,
-            )["encoding"]  # fmt: skip
+            encoding = _detect(binary.read(examined), max_bytes=examined)["encoding"]
             binary.seek(0)
         try:
             yield TextIOWrapper(binary, encoding or "utf-8", errors)

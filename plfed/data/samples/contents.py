@@ -85,9 +85,7 @@ def value_bytes(value: Any) -> Iterator[Any]:
 
 def raw_bytes(tensor: Tensor) -> Any:
     """A tensor's values as a buffer, copied only if they are not laid out in order on the CPU."""
-    if tensor.dtype == torch.bfloat16:
-        tensor = tensor.float()
-    return np.ascontiguousarray(tensor.numpy(force=True))
+    return np.ascontiguousarray((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
 
 
 def contents(*owners: Any) -> Iterator[Any]:

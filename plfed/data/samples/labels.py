@@ -33,9 +33,8 @@ def class_indices(labels: Iterable[str], class_names: Sequence[str], source: obj
     try:
         return np.array([indices[label] for label in labels], dtype=np.int64)
     except KeyError as error:
-        raise ValueError(
-            f"{source} has the class {error}, which the trained model lacks. Its classes begin {class_names[:10]}."
-        ) from None
+        known = f"Its classes begin {class_names[:10]}."
+        raise ValueError(f"{source} has the class {error}, which the trained model lacks. {known}") from None
 
 
 class TargetReader:
@@ -156,10 +155,8 @@ def match_classes(clients: Clients) -> tuple[Clients, tuple[str, ...]] | None:
     def renumbered(client: str, dataset: Any) -> Any:
         tables = found[id(dataset)]
         if not tables or any(table != tables[0] for table in tables) or len(set(tables[0].values())) < len(tables[0]):
-            raise ValueError(
-                f"The datasets number their classes differently, and those of client {client!r} cannot be matched by "
-                "name. Give all the same `class_to_idx`."
-            )
+            cause = f"those of client {client!r} cannot be matched by name. Give all the same `class_to_idx`"
+            raise ValueError(f"The datasets number their classes differently, and {cause}.")
         return _Renumbered(dataset, {number: names.index(name) for name, number in tables[0].items()})
 
     log.info("The datasets number their classes differently. They are matched by name, in the order %s.", names[:10])

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import data as torch_data
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, Subset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data.sampler import RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from plfed.data.clients import Clients, Collate, check_clients
 from plfed.data.samples.contents import contents, fingerprint, generators_of, reseed, state_of
@@ -80,16 +80,15 @@ def batching_of(client: str, loader: DataLoader[Any], is_shared: bool) -> Batchi
     if batches is None:
         raise ValueError(f"The DataLoader of client {client!r} has `batch_size=None`. Let the loader make the batches.")
     everything = range(len(dataset))  # type: ignore[arg-type]
-    sampler = batches.sampler if type(batches) is BatchSampler else None
+    sampler: Any = batches.sampler if type(batches) is BatchSampler else None
     if type(batches) is BatchSampler:
         size, drop_last = batches.batch_size, batches.drop_last
-        if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(everything):
-            return Batching(dataset, size, True, drop_last, rows=everything)
-        if type(sampler) is torch_data.SequentialSampler and len(sampler) == len(everything):
-            return Batching(dataset, size, False, drop_last, rows=everything)
-        shuffles = type(sampler) is torch_data.SubsetRandomSampler
+        plain = type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement)
+        if plain and len(sampler) == len(everything):
+            return Batching(dataset, size, type(sampler) is RandomSampler, drop_last, rows=everything)
+        shuffles = type(sampler) is SubsetRandomSampler
         if shuffles or isinstance(sampler, Sequence):
-            listed = [int(row) for row in getattr(sampler, "indices", sampler)]  # type: ignore[union-attr]
+            listed = [int(row) for row in getattr(sampler, "indices", sampler)]
             return Batching(Subset(dataset, listed), size, shuffles, drop_last, rows=listed)
     unused = None
     with suppress(TypeError):  # It holds something like an open file.
@@ -104,7 +103,7 @@ def batching_of(client: str, loader: DataLoader[Any], is_shared: bool) -> Batchi
     if not first:
         raise ValueError(f"The DataLoader of client {client!r} gives no batch. Leave it out, or lower its batch size.")
     rows: Sequence[int] = sorted({row for batch in first for row in batch})
-    if isinstance(sampler, torch_data.WeightedRandomSampler):
+    if isinstance(sampler, WeightedRandomSampler):
         rows = sampler.weights.nonzero().flatten().tolist()
     elif any(set(rows) != {row for batch in own for row in batch} for own in later):
         if is_shared:
@@ -220,10 +219,9 @@ class _OwnIteration:
         yield from twin
 
     def _refusal(self) -> TypeError:
-        return TypeError(
-            f"The {type(self.loader).__name__} of client {self.client!r} does more in `__iter__` than change each "
-            "batch by itself. Choose the samples in a `batch_sampler`, and change them in `collate_fn`."
-        )
+        loader = f"The {type(self.loader).__name__} of client {self.client!r}"
+        advice = "Choose the samples in a `batch_sampler`, and change them in `collate_fn`."
+        return TypeError(f"{loader} does more in `__iter__` than change each batch by itself. {advice}")
 
 
 def adopt_loaders(data: Any, clients: Clients) -> Clients:

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from plfed.data.io.files import check_size, existing, natural_key, subfolder, tidy_name, unpickle_arrays, visible_files
-from plfed.data.io.tables.folders import SPLITS
+from plfed.data.io.tables.files import SPLITS
 from plfed.data.io.text import read_json
 from plfed.data.partitioned import MAX_CLASSES, PartitionedDataModule
 from plfed.data.partitions import Samples, samples_of
@@ -144,10 +144,8 @@ class ArrayDataModule(PartitionedDataModule):
         if self.task == "regression" or (self.task == "auto" and not whole):
             return values.astype(np.float32)
         if not whole or np.abs(values).max() >= MAX_CLASSES:
-            raise ValueError(
-                f"The targets in {self.path} are not single whole numbers below {MAX_CLASSES:,}, as classes are. Set "
-                "`task` to regression."
-            )
+            cause = f"The targets in {self.path} are not single whole numbers below {MAX_CLASSES:,}, as classes are."
+            raise ValueError(f"{cause} Set `task` to regression.")
         labels = values[:, 0].astype(np.int64)
         if labels.min() < 0 or self._trained.get("class_names"):
             return self._number(labels.tolist())
@@ -182,10 +180,8 @@ def _concatenate(blocks: list[Block], name: str, arrays: list[np.ndarray]) -> np
     """The blocks' ``arrays`` in a row, if their samples have one shape."""
     for block, array in zip(blocks, arrays, strict=True):
         if array.shape[1:] != arrays[0].shape[1:]:
-            raise block.error(
-                f"each `{name}` has the shape {array.shape[1:]}, but those of client {blocks[0].client!r} have "
-                f"{arrays[0].shape[1:]}. Give all the same shape."
-            )
+            others = f"those of client {blocks[0].client!r} have {arrays[0].shape[1:]}"
+            raise block.error(f"each `{name}` has the shape {array.shape[1:]}, but {others}. Give all the same shape.")
     return np.concatenate(arrays)
 
 
@@ -262,9 +258,9 @@ class NPZ(ArrayDataModule):
             self.transform = None
             return super()._inputs([block._replace(x=as_numbers(block, "x")) for block in blocks])
         self.transform = Normalize([0.5], [0.5])
+        images = super()._inputs(blocks)
         if self.input_shape:
-            return super()._inputs(blocks)
-        images = _concatenate(blocks, "x", [block.x for block in blocks])
+            return images
         if images.ndim == 4 and images.shape[3] in (1, 3):
             return np.ascontiguousarray(images.transpose(0, 3, 1, 2))
         return images if images.ndim > 3 and images.shape[1] in (1, 3) else images[:, None]
@@ -274,9 +270,8 @@ def _array(stored: Any, name: str, file: Path) -> np.ndarray:
     try:
         array = stored[name]
     except ValueError as error:
-        raise ValueError(
-            f"{file}: `{name}` is no plain array ({error}). Save it without objects; PFLlib's files go to `PFLlib`."
-        ) from None
+        advice = "Save it without objects; PFLlib's files go to `PFLlib`."
+        raise ValueError(f"{file}: `{name}` is no plain array ({error}). {advice}") from None
     if not isinstance(array, np.ndarray) or not array.ndim:
         raise ValueError(f"{file}: `{name}` has no rows. Give an array with a row a sample.")
     if array.dtype.kind == "S":

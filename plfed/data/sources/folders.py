@@ -142,25 +142,19 @@ class ImageFolder(PartitionedDataModule):
         unread = [] if self._reopened else visible_files(top, _UNREAD_SUFFIXES)
         converted = {file.with_suffix("") for file in files} if unread else ()
         if unread := [file for file in unread if file.with_suffix("") not in converted]:
-            raise ValueError(
-                f"{len(unread)} images cannot be read, such as {unread[0]}. Save each as PNG beside it, or move them."
-            )
+            advice = "Save each as PNG beside it, or move them."
+            raise ValueError(f"{len(unread)} images cannot be read, such as {unread[0]}. {advice}")
         if not files:
             raise FileNotFoundError(f"{top} is no folder of images. Give one laid out as <client>/<class>/<image>.")
-        placed = [_without_split(file.relative_to(top).parts[:-1]) for file in files]
-        depths = np.array([len(folders) for _, folders in placed])
+        placed = [(file, *_without_split(file.relative_to(top).parts[:-1])) for file in files]
+        depths = np.array([len(folders) for *_, folders in placed])
         usual = int(np.bincount(depths).argmax())
         by_client = self.layout == "clients" or (self.layout == "auto" and usual > 1)
         odd = depths < 1 + by_client if self.layout != "auto" else depths != min(max(usual, 1), 2)
         if odd.any():
-            raise ValueError(
-                f"{files[odd.argmax()]} is not at {'<client>/' * by_client}<class>/<image>. Move it; or, if there are "
-                "folders inside the classes' folders, set `layout` to clients or classes."
-            )
-        return [
-            _Entry(file, split, folders[0] if by_client else "", folders[by_client])
-            for file, (split, folders) in zip(files, placed, strict=True)
-        ]
+            cause = f"{files[odd.argmax()]} is not at {'<client>/' * by_client}<class>/<image>."
+            raise ValueError(f"{cause} Move it; or, if classes have subfolders, set `layout` to clients or classes.")
+        return [_Entry(file, split, names[0] if by_client else "", names[by_client]) for file, split, names in placed]
 
 
 def _without_split(folders: tuple[str, ...]) -> tuple[str, list[str]]:

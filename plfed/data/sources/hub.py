@@ -20,8 +20,7 @@ from plfed.data.io.files import FIRST_RULES, visible_files
 from plfed.data.io.tables.files import read_sheets
 from plfed.data.io.tables.rows import Wanted
 from plfed.data.io.tables.sheet import FileFormat, Sheet, TableFile, arrow_column, column_key, listed
-from plfed.data.io.tables.targets import Targets, Task, read_owners, read_targets, report_unlabelled
-from plfed.data.io.tables.values import Values
+from plfed.data.io.tables.values import Targets, Task, Values, read_owners, read_targets, report_unlabelled
 from plfed.data.partitions import Samples, samples_of
 from plfed.data.schema import SchemaLike, schema_hint
 from plfed.data.splits import positions_of
@@ -189,12 +188,8 @@ class HuggingFace(WordDataModule):
         if reader is None or reader["kind"] == "arrays":
             return reader
         pair = None if self.label_column is None else self.pair_column  # Otherwise it is the response to predict.
-        return reader | {
-            "text_columns": [self._input, *filter(None, [pair])],
-            "label_column": self.label_column,
-            "client_column": self.client_column,
-            "format": asdict(self.format),
-        }
+        columns = {"label_column": self.label_column, "client_column": self.client_column}
+        return reader | {"text_columns": [self._input, *filter(None, [pair])], **columns, "format": asdict(self.format)}
 
     def undeclared(self) -> dict[str, str]:
         found = super().undeclared()
@@ -209,10 +204,8 @@ class HuggingFace(WordDataModule):
             return column_key(self.input_column)
         others = [key for key in keys if key not in map(column_key, self._roles)]
         if len(likely := [key for key in others if key in _INPUT_NAMES] or others) != 1:
-            raise ValueError(
-                f"Set `input_column` to one of the columns of {self.path}: {others}. To learn from several, save the "
-                "set as Parquet and read it with `Table`."
-            )
+            advice = "To learn from several, save the set as Parquet and read it with `Table`."
+            raise ValueError(f"Set `input_column` to one of the columns of {self.path}: {others}. {advice}")
         return likely[0]
 
     def _values(self, sheet: Sheet) -> Values:

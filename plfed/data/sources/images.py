@@ -60,10 +60,8 @@ class ImageSet(PartitionedDataModule):
     def _samples(self, images: np.ndarray, labels: np.ndarray, owners: list[str] | None = None) -> Samples:
         """The images of the chosen classes, with those classes numbered from 0."""
         if labels.size and not 0 <= labels.min() <= labels.max() < len(self._names):
-            raise ValueError(
-                f"The labels run from {labels.min()} to {labels.max()}, but {type(self).__name__} has "
-                f"{len(self._names)} classes. Check that `root` holds this data set."
-            )
+            found, known = f"{labels.min()} to {labels.max()}", f"{type(self).__name__} has {len(self._names)} classes"
+            raise ValueError(f"The labels run from {found}, but {known}. Check that `root` holds this data set.")
         labels, positions = positions_of(np.array(self.classes), len(self._names))[labels], None
         if len(kept := np.flatnonzero(labels >= 0)) < len(labels):
             positions = positions_of(kept, len(labels))
@@ -136,10 +134,8 @@ class TorchvisionSet(ImageSet):
         return self._samples(train["images"], train["labels"]), self._samples(test["images"], test["labels"])
 
     def _missing(self) -> str:
-        return (
-            f"{self.root.absolute()} holds no {self._torchvision}. Set `root` to a folder with {self._folder}, with "
-            f"files such as {self._files['train'][0]}, or with train*.parquet and test*.parquet."
-        )
+        forms = f"{self._folder}, files such as {self._files['train'][0]}, or train*.parquet and test*.parquet"
+        return f"{self.root.absolute()} holds no {self._torchvision}. Set `root` to a folder with {forms}."
 
     def _find(self) -> list[Source] | None:
         """The training and test files. MNIST's and Fashion-MNIST's have the same names, so no other folder is tried."""
@@ -294,9 +290,7 @@ class FEMNISTLetters(FEMNIST):
         new_clients: int = 50,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            partition=partition, test_fraction=test_fraction, merge_splits=False, classes=None, new_clients=0, **kwargs
-        )
+        super().__init__(partition=partition, test_fraction=test_fraction, merge_splits=False, classes=None, **kwargs)
         self._digit_clients = check_count("new_clients", new_clients, minimum=0)
         self.classes = [*range(36, 46), *range(10)]
         self.class_names = tuple("abcdefghij")

@@ -11,12 +11,10 @@ import numpy as np
 from plfed.data.encoded import EncodedDataModule
 from plfed.data.inputs import Inputs, Request
 from plfed.data.io.files import CURRENT_RULES
-from plfed.data.io.tables.files import read_sheets
-from plfed.data.io.tables.folders import SPLIT_ORDER, find_splits
+from plfed.data.io.tables.files import SPLIT_ORDER, find_splits, read_sheets
 from plfed.data.io.tables.rows import Wanted
 from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, TableFile, column_key, expectation, listed, summarize
-from plfed.data.io.tables.targets import Task, read_owners, read_splits, read_targets, read_times
-from plfed.data.io.tables.values import Values
+from plfed.data.io.tables.values import Task, Values, read_owners, read_splits, read_targets, read_times
 from plfed.data.partitions import Natural, Samples, samples_of
 from plfed.data.schema import SchemaLike, schema_hint
 from plfed.data.sources.table_encoder import OwnColumnsEncoder, TableEncoder, read_table_input, with_all_columns
@@ -123,10 +121,8 @@ class Table(EncodedDataModule):
     def _check_options(self) -> None:
         keys = list(map(column_key, self._roles))
         if len(set(keys)) < len(keys) or set(keys) & set(map(column_key, self.ignore_columns)):
-            raise ValueError(
-                "`label_column`, `client_column`, `split_column`, `time_column`, `group_column` and `ignore_columns` "
-                "must name different columns."
-            )
+            roles = "`label_column`, `client_column`, `split_column`, `time_column`, `group_column`"
+            raise ValueError(f"{roles} and `ignore_columns` must name different columns.")
         if keys[0] in map(column_key, self.feature_columns or ()):
             raise ValueError(f"`feature_columns` includes the label {self.label_column!r}. Take it out.")
         coded = set(map(column_key, self.categorical_columns + self.exact_columns))
@@ -256,10 +252,8 @@ class Table(EncodedDataModule):
             return read_owners(sheet.take(rows), self.client_column, self.encoder.values)
         if self.client_column is None and not Path(self.path).expanduser().is_dir():
             if isinstance(self.partition, Natural) and self.site is None:
-                raise ValueError(
-                    f"Nothing says whose the rows of {self.path} are. Set `client_column`, give a folder with a file a "
-                    "client, or deal the rows with a `partition` such as IID or Dirichlet."
-                )
+                ways = "give a folder with a file a client, or deal the rows with a `partition` such as IID"
+                raise ValueError(f"Nothing says whose the rows of {self.path} are. Set `client_column`, {ways}.")
             return None if self.site is None else [self.site] * len(sources)
         if self.client_column is None and all(file.owner is not None for file in files.values()):
             return np.array([file.owner for file in sheet.files], dtype=object)[sources].tolist()
@@ -324,9 +318,7 @@ class Table(EncodedDataModule):
         became = {column_key(name): [role] for name, role in roles.items() if name is not None}
         for key, outcome in self.encoder.describe(self._rule).items():
             became.setdefault(key, []).append(outcome)
-        columns = {
-            column.name: "; ".join([*became.get(key, ["not used"]), *values.remarks.get(key, ())])
-            for key, column in values.sheet.columns.items()
-        }
+        notes = {key: [*became.get(key, ["not used"]), *values.remarks.get(key, ())] for key in values.sheet.columns}
+        columns = {column.name: "; ".join(notes[key]) for key, column in values.sheet.columns.items()}
         files = {str(file.path): file.describe() for file in values.sheet.files}
         return files, columns | dict.fromkeys(self._unread, "not used")

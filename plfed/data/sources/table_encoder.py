@@ -17,12 +17,10 @@ from plfed.data.clients import Clients, outside_sites
 from plfed.data.encoded import Rule, standardisation
 from plfed.data.inputs import NewInput, Request
 from plfed.data.io.files import CURRENT_RULES, check_size
-from plfed.data.io.tables.files import read_sheets
-from plfed.data.io.tables.folders import SPLITS, table_files
+from plfed.data.io.tables.files import SPLITS, read_sheets, table_files
 from plfed.data.io.tables.rows import Wanted
 from plfed.data.io.tables.sheet import Column, FileFormat, Sheet, column_key, expectation, matches, refuse
-from plfed.data.io.tables.targets import read_owners
-from plfed.data.io.tables.values import Values, examples
+from plfed.data.io.tables.values import Values, examples, read_owners
 from plfed.data.schema import Schema
 from plfed.data.sources.table_groups import row_numbers
 from plfed.data.splits import group_rows
@@ -117,32 +115,26 @@ class TableEncoder:
         measured = matches(column.cells, _MEASURED) & used
         amounts, texts = (len(pc.unique(column.cells.filter(cells))) for cells in (measured, used))
         if amounts > max(10, texts / 2):
-            advice = (
-                "amounts. Write them as numbers of one unit, or list the other texts in `missing_values`. For months "
-                "or times, set `date_format`"
-            )
-        elif len({SPLITS.get(key) for key in keys if key}) > 1 and all(key in SPLITS for key in keys if key):
+            advice = "amounts. Write them as numbers of one unit, or list the other texts in `missing_values`"
+            advice += ". For months or times, set `date_format`"
+        elif None not in (splits := {SPLITS.get(key) for key in keys if key}) and len(splits) > 1:
             advice = "the rows' splits. Give it as `split_column`, or test rows are trained on"
         else:
             return
-        holds = f"{self.values.sheet.name}: column {column.name!r} holds {examples(column, used)}"
-        otherwise = "If they are categories, list it in `categorical_columns`."
-        refuse(self.values.rules, f"{holds}, which seem to be {advice}. {otherwise}")
+        doubt = f"{self.values.sheet.name}: column {column.name!r} holds {examples(column, used)}, which seem to be"
+        refuse(self.values.rules, f"{doubt} {advice}. If they are categories, list it in `categorical_columns`.")
 
     def encode(self, rule: Rule, rows: np.ndarray) -> Tensor:
         if rule.get("scaling") != "client":
             return _encode_rows(self.values, rule["columns"])
-        trained, own = {}, []
+        names = [item["name"] for item in rule["columns"] if item["kind"] != "category"]
+        columns, own = {name: self.values.required_numbers(self.values.sheet.column(name)) for name in names}, []
         for group in self.holders:
             for client, dataset in group.train.items():
-                trained[client], self.statistics[client] = np.sort(row_numbers(dataset)), {}
+                trained = np.sort(row_numbers(dataset))
+                self.statistics[client] = {n: found for n in names if (found := _statistics(columns[n][trained]))}
                 held = [row_numbers(split[client]) for split in vars(group).values() if client in split]
                 own.append((np.concatenate(held), self.statistics[client]))
-        for name in (item["name"] for item in rule["columns"] if item["kind"] != "category"):
-            numbers = self.values.required_numbers(_trained_column(self.values.sheet, name))
-            for client, rows in trained.items():
-                if (found := _statistics(numbers[rows])) is not None:
-                    self.statistics[client][name] = found
         return _encode_rows(self.values, rule["columns"], own)
 
     def details(self, rule: Rule) -> dict[str, Any]:
@@ -183,12 +175,6 @@ def _scales_of(item: dict[str, Any], own: OwnScales) -> list[tuple[Any, Statisti
     return [(rows, statistics[item["name"]]) for rows, statistics in own if item["name"] in statistics]
 
 
-def _trained_column(sheet: Sheet, name: str) -> Column:
-    if column_key(name) not in sheet.columns:
-        raise ValueError(f"{sheet.name} lacks the column {name!r}, which the model was trained on. Add it.")
-    return sheet.column(name)
-
-
 def _encode_rows(values: Values, items: list[dict[str, Any]], own: OwnScales = None) -> Tensor:
     """The model's inputs for all rows of ``values``, by a rule's columns."""
     sheet = values.sheet
@@ -196,7 +182,7 @@ def _encode_rows(values: Values, items: list[dict[str, Any]], own: OwnScales = N
     check_size(f"{sheet.name}, as {sum(widths):,} inputs a row,", 4 * len(sheet) * sum(widths))
     inputs = np.zeros((len(sheet), sum(widths)), np.float32)
     for item, block in zip(items, np.split(inputs, np.cumsum(widths)[:-1], axis=1), strict=True):
-        column = _trained_column(sheet, item["name"])
+        column = sheet.column(item["name"])
         if item["kind"] == "category":
             chosen = values.positions(column, item["categories"], item.get("exact", False))[column.codes]
             block[chosen >= 0, chosen[chosen >= 0]] = 1

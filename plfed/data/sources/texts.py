@@ -3,6 +3,7 @@
 import csv
 import logging
 import re
+import textwrap
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from plfed.data.inputs import Inputs
 from plfed.data.io.files import CURRENT_RULES, check_size, existing, is_stray, visible_files
@@ -25,22 +26,20 @@ from plfed.data.partitioned import PartitionedDataModule
 from plfed.data.partitions import IID, Dirichlet, Samples, Shards, samples_of
 from plfed.data.sources.arrays import Block, leaf_blocks, leaf_files
 from plfed.data.splits import group_rows
-from plfed.data.words import Texts, WordDataModule, passage_samples, read_lines
+from plfed.data.words import Texts, TextSamples, WordDataModule, read_lines
 from plfed.utils.checks import check_count
 
 log = logging.getLogger(__name__)
 
 Tweets = Iterator[tuple[str, str, int]]
-_POLARITIES = {"0": 0, "4": 1}
-_NEUTRAL = "2"
+Passages = list[tuple[str, str]]
+_POLARITIES, _NEUTRAL = {"0": 0, "4": 1}, "2"
 # The vocabulary of a run of release 0.2.0 was read as UTF-8, with each stray byte as its Windows-1252 letter.
 _STORED_LETTERS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
 # Printable ASCII, and one class for everything else. A character's token id is its class plus 1, as 0 is padding.
 ALPHABET = (*map(chr, range(32, 127)), "<unk>")
 SHARED_RUN = 40  # Characters that two passages do not share by chance.
 _STRAIGHT = str.maketrans("‘’“”–—\n\t", "''\"\"--  ")
-
-Passages = list[tuple[str, str]]
 
 
 class Sent140(WordDataModule):
@@ -79,10 +78,9 @@ class Sent140(WordDataModule):
         try:
             return [_leaf_tweets(files) for files in leaf_files(root)]
         except FileNotFoundError:
-            raise FileNotFoundError(
-                f"{root} holds no Sentiment140 data, and it is not downloaded for you. Set `root` to "
-                "training.1600000.processed.noemoticon.csv, to trainingandtestdata.zip or to LEAF's JSON files."
-            ) from None
+            forms = "training.1600000.processed.noemoticon.csv, to trainingandtestdata.zip or to LEAF's JSON files"
+            message = f"{root} holds no Sentiment140 data, and it is not downloaded for you. Set `root` to {forms}."
+            raise FileNotFoundError(message) from None
 
 
 def _training_file(names: list[str]) -> str | None:
@@ -129,10 +127,8 @@ def _csv_tweets(binary: IO[bytes], file: Path, rules: int) -> Tweets:
                 elif "".join(row).strip() and (started or polarity.isdigit() or rows.line_num > 20):
                     raise csv.Error(f"found {row!r:.80}")
         except csv.Error as error:
-            raise ValueError(
-                f"{file}, row {rows.line_num}: {error}. Expected six cells: polarity (0, 2 or 4), id, date, query, "
-                "user and text."
-            ) from None
+            expected = "six cells: polarity (0, 2 or 4), id, date, query, user and text"
+            raise ValueError(f"{file}, row {rows.line_num}: {error}. Expected {expected}.") from None
     if neutral:
         log.warning("Left out %d neutral tweets.", neutral)
 
@@ -182,19 +178,18 @@ class Shakespeare(PartitionedDataModule):
             if root.is_dir() or root.suffix.lower() == ".json":
                 train, test = (_passages(leaf_blocks(split)) for split in leaf_files(root))
                 return self._windows(train), self._windows(test) if test else None
-        raise ValueError(
-            f"{root} holds no speeches, and they are not downloaded for you. Set `root` to LEAF's JSON files, or to a "
-            "text file in which a blank line and `NAME:` start each speech."
-        )
+        forms = "LEAF's JSON files, or to a text file in which a blank line and `NAME:` start each speech"
+        raise ValueError(f"{root} holds no speeches, and they are not downloaded for you. Set `root` to {forms}.")
 
     def _windows(self, passages: Passages) -> Samples:
         if not self._reopened and (speaker := _overlapping(passages, self.window)):
-            raise ValueError(
-                f"The windows of {speaker!r} in {self.root} overlap and are not in the text's order, so training and "
-                "test samples would share text. Give them in order, or give the plays as a text file."
-            )
+            cause = f"The windows of {speaker!r} in {self.root} overlap and are not in the text's order"
+            raise ValueError(f"{cause}, so test text would be trained on. Give them in order, or the plays as text.")
         if self.raw_text:
-            return passage_samples(passages, self.window)
+            wrap = textwrap.TextWrapper(self.window, break_on_hyphens=False).wrap
+            pieces = [(speaker, piece) for speaker, text in passages for piece in wrap(text)]
+            dataset = Subset(TextSamples([piece for _, piece in pieces]), range(len(pieces)))
+            return Samples(dataset, owners=[speaker for speaker, _ in pieces])
         long = [(speaker, text) for speaker, text in passages if len(text) > self.window]
         if not long:
             raise ValueError(f"No speaker in {self.root} has more than {self.window} characters. Lower `window`.")

@@ -85,12 +85,9 @@ def _bare(texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
     if not matches(texts, r"[^\d.,-]|.-").any():
         return texts, np.ones(len(texts))
     texts = pc.replace_substring(change(texts, matches(texts, _WIDE_OR_FOREIGN), _narrow), "−", "-")
-    for pattern, replacement in (
-        (rf"^'|{_SPACE}*(?:{_CURRENCY}){_SPACE}*", ""),
-        (r"^\((.*)\)$", r"-\1"),
-        (r"^([^-]*\d)-$", r"-\1"),
-    ):
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    texts = pc.replace_substring_regex(texts, rf"^'|{_SPACE}*(?:{_CURRENCY}){_SPACE}*", "")
+    for negative in (r"^\((.*)\)$", r"^([^-]*\d)-$"):
+        texts = pc.replace_substring_regex(texts, negative, r"-\1")
     scale = np.where(matches(texts, "%$"), 100.0, 1.0)
     texts = pc.replace_substring_regex(texts, f"{_SPACE}*%$", "")
     while matches(texts, group := r"(\d)[\s\p{Z}'’](\d{3}(?:\D|$))").any():
@@ -121,10 +118,8 @@ def without_units(cells: pa.Array, words: np.ndarray) -> pa.Array | None:
 def units_of(amounts: pa.Array) -> dict[str, int]:
     """Each unit with the position of an amount that has it. A bare number has ``""``, except beside a currency."""
     found = pc.extract_regex(amounts, f"(?P<unit>[%％]|{_CURRENCY}|{_NAME}$)").flatten()[0].fill_null("")
-    units = {
-        _SAME.get(unit, re.sub(r"(?<=\w\w)s$", "", unit)): found.index(unit).as_py()
-        for unit in pc.unique(found).to_pylist()
-    }
+    written = pc.unique(found).to_pylist()
+    units = {_SAME.get(unit, re.sub(r"(?<=\w\w)s$", "", unit)): found.index(unit).as_py() for unit in written}
     return {unit: at for unit, at in units.items() if unit or not any(re.fullmatch(_CURRENCY, own) for own in units)}
 
 

@@ -182,10 +182,8 @@ def _data_rows(file: TableFile, rows: Rows, header: Sequence[Any], wanted: Wante
                 notes.append(line)
                 continue
             if len(row) <= last or filled(row[width:]):
-                raise ValueError(
-                    f"{file.path}, row {line}: the header has {last + 1} cells and this row has {len(row)}. Give each "
-                    "row a cell for each column, and put quotes around a cell that contains the separator."
-                )
+                cause = f"{file.path}, row {line}: the header has {last + 1} cells and this row has {len(row)}."
+                raise ValueError(f"{cause} Give each column a cell, and quote a cell that contains the separator.")
         if (word := str(row[first]).strip().lower().removesuffix(":")) in totals:
             held.append((word, (line, row)))
             continue

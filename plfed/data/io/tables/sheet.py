@@ -75,10 +75,6 @@ class TableFile:
     shown: Shown = field(default_factory=lambda: {"separator": {}, "decimal": {}, "date_format": {}})
     expected: Shown = field(default_factory=dict)
 
-    @property
-    def separator(self) -> str | None:
-        return self.shown["separator"].get("")
-
     def describe(self) -> str:
         """In words, how the file was read."""
         marks = sorted(set(self.shown["decimal"].values()) - {MIXED})
@@ -257,6 +253,8 @@ class Sheet:
         return len(self.lines)
 
     def column(self, name: str) -> Column:
+        if column_key(name) not in self.columns:  # Reading has made sure of all others than a stored rule's.
+            raise ValueError(f"{self.name} lacks the column {name!r}, which the model was trained on. Add it.")
         return self.columns[column_key(name)]
 
     def where(self, row: int) -> str:
@@ -282,16 +280,10 @@ class Sheet:
     def join(parts: Sequence["Sheet"]) -> "Sheet":
         """The rows of several single files, whose columns must be the same, in any order."""
         first = parts[0]
-        for part in parts[1:]:
-            for has, lacks in ((first, part), (part, first)):
-                if names := [column.name for key, column in has.columns.items() if key not in lacks.columns]:
-                    raise ValueError(
-                        f"{lacks.name} lacks the columns {names}, which {has.name} has. Add them, or list them in "
-                        "`ignore_columns`. A Table with `columns: own` lets each client keep its own."
-                    )
-        return Sheet(
-            {key: Column.join([part.columns[key] for part in parts]) for key in first.columns},
-            [part.files[0] for part in parts],
-            np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts]),
-            np.concatenate([part.lines for part in parts]),
-        )
+        for has, lacks in (pair for part in parts[1:] for pair in ((first, part), (part, first))):
+            if names := [column.name for key, column in has.columns.items() if key not in lacks.columns]:
+                advice = "Add them, or list them in `ignore_columns`. A Table with `columns: own` lets clients differ."
+                raise ValueError(f"{lacks.name} lacks the columns {names}, which {has.name} has. {advice}")
+        columns = {key: Column.join([part.columns[key] for part in parts]) for key in first.columns}
+        sources = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts])
+        return Sheet(columns, [part.files[0] for part in parts], sources, np.concatenate([p.lines for p in parts]))

@@ -1,4 +1,4 @@
-"""Reads a column's cells as numbers, dates or categories. It reports what it changes, and refuses to guess."""
+"""Reads cells as numbers, dates, categories, labels and ids. It reports what it changes, and refuses to guess."""
 
 import logging
 import re
@@ -7,14 +7,17 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from plfed.data.io.files import CURRENT_RULES, FIRST_RULES
+from plfed.data.io.files import CURRENT_RULES, FIRST_RULES, natural_key
 from plfed.data.io.tables import notation
+from plfed.data.io.tables.files import SPLIT_ORDER, SPLITS
 from plfed.data.io.tables.notation import COMMA, POINT, UNCLEAR, Readings, read_days, read_numbers
+from plfed.data.io.tables.rows import TOTALS
 from plfed.data.io.tables.sheet import MIXED, Column, Sheet, TableFile, agreed, column_key, matches, refuse
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,9 @@ _WORDS = frozenset({"none", "missing", "unknown"})
 _ANY_GAP = MISSING | _WORDS | _ERRORS | _MORE_ERRORS
 _YEAR_2040 = 25_567  # In days since 1970.
 _PER_FILE = "for all files, or in `formats` for this one"
+_FEW_CLASSES, _MANY_CLASSES = 20, 1000
+
+Task = Literal["auto", "classification", "regression"]
 
 
 def category_key(text: str) -> str:
@@ -238,10 +244,8 @@ class Values:
                 mark = mark or self._mark_from_elsewhere(file, column, (abs(values) < abs(rivals))[unclear].all())
                 if mark in (None, MIXED):
                     cell = int(unclear[0])
-                    raise ValueError(
-                        f"{self.sheet.quote(column, cell)}, which may be {values[cell]:g} or {rivals[cell]:g}. Set "
-                        f"`decimal` to the decimal mark, '.' or ',', {_PER_FILE}."
-                    )
+                    doubt = f"{self.sheet.quote(column, cell)}, which may be {values[cell]:g} or {rivals[cell]:g}"
+                    raise ValueError(f"{doubt}. Set `decimal` to the decimal mark, '.' or ',', {_PER_FILE}.")
             if mark == ",":
                 values[unclear] = rivals[unclear]
             if mark := mark or agreed(self._marks[id(file)]):
@@ -250,14 +254,15 @@ class Values:
 
     def _mark_from_elsewhere(self, file: TableFile, column: Column, points: bool) -> str | None:
         """The mark of a column that does not show it: the other columns' and the training files', if they agree."""
-        expected, separator = self._expected(file, "decimal", column.key), file.separator
+        expected, separator = self._expected(file, "decimal", column.key), file.shown["separator"].get("")
         if shown := agreed(self._marks[id(file)]):
             return agreed([shown, None if expected == MIXED else expected])
         # Where a decimal comma is usual, cells are separated by semicolons.
         usual = {",": ".", ";": ","}.get(separator or "")
         if expected is not None:
             return expected if usual in (None, expected) or separator == self._expected(file, "separator", "") else None
-        semicolons = any(other.separator == ";" for other in (self.sheet.files if self.first_rules else [file]))
+        others = self.sheet.files if self.first_rules else [file]
+        semicolons = any(";" in other.shown["separator"].values() for other in others)
         if not points or semicolons or any("," in marks for marks in self._marks.values()):
             return None
         return "." if usual or self.rules != CURRENT_RULES else None
@@ -283,22 +288,18 @@ class Values:
             days = read_days(texts[:100], [candidate])
             days = days if np.isnan(days).any() else read_days(texts, [candidate])
             if (failed := np.isnan(days)).any():
-                furthest = max(furthest, int(failed.argmax()))
+                furthest = max(furthest, cells[failed.argmax()])
             else:
                 fitting[candidate] = days
         if not fitting:
-            raise ValueError(
-                f"{self.sheet.quote(column, cells[furthest])}, which is not a date like those above it. Correct it, "
-                "set `date_format`, or list the column in `categorical_columns` or `ignore_columns`."
-            )
+            advice = "Correct it, set `date_format`, or list the column in `categorical_columns` or `ignore_columns`."
+            raise ValueError(f"{self.sheet.quote(column, furthest)}, which is not a date like those above it. {advice}")
         if (expected := self._expected(file, "date_format", key)) in fitting:
             fitting = {expected: fitting[expected]}
         (chosen, days), *others = fitting.items()
-        if differing := [int((days != other).argmax()) for _, other in others if (days != other).any()]:
-            raise ValueError(
-                f"{self.sheet.quote(column, cells[differing[0]])}, where the day and the month could be either way "
-                f"round. Set `date_format` to one of {', '.join(fitting)}, {_PER_FILE}."
-            )
+        if differing := [cells[(days != other).argmax()] for _, other in others if (days != other).any()]:
+            doubt = f"{self.sheet.quote(column, differing[0])}, where the day and the month could be either way round"
+            raise ValueError(f"{doubt}. Set `date_format` to one of {', '.join(fitting)}, {_PER_FILE}.")
         if not others:
             file.shown["date_format"][key] = chosen
         if "%y" in chosen and not file.format.date_format and days.max() > _YEAR_2040:
@@ -315,3 +316,102 @@ def _among(column: Column, words: Collection[str]) -> np.ndarray:
     """Which cells are one of ``words``, in any letter case."""
     found = pc.is_in(pc.utf8_lower(column.cells), pa.array(list(words), column.cells.type))
     return found.to_numpy(zero_copy_only=False)
+
+
+class Targets(NamedTuple):
+    """Class indices ``[N]`` with their names, or numbers ``[N, 1]``; and which rows have a target at all."""
+
+    values: np.ndarray
+    class_names: tuple[str, ...] | None
+    present: np.ndarray
+
+
+def read_targets(values: Values, column: Column, task: Task, known: Sequence[str] | None = None) -> Targets:
+    """Read the label column. If all its classes are among ``known``, they keep those numbers."""
+    read = values.required_numbers if task == "regression" else values.numbers
+    numbers = None if task == "classification" else read(column)
+    numeric = numbers is not None and not np.isnan(numbers).all() and not values.first_rules
+    gaps = values.number_gaps(column) if numeric else values.category_gaps(column)
+    values.report_gaps(column, gaps, numeric)
+    if numbers is not None and (task == "regression" or not _are_classes(values.sheet, column, numbers)):
+        values.unit(column)
+        targets = Targets(numbers.astype(np.float32)[:, None], None, ~np.isnan(numbers))
+    else:
+        targets = _classes(values, column, gaps, task, known)
+    if not targets.present.any():
+        raise ValueError(f"{values.sheet.name}: the label column {column.name!r} is empty. Check `label_column`.")
+    return report_unlabelled(values.sheet, targets)
+
+
+def report_unlabelled(sheet: Sheet, targets: Targets) -> Targets:
+    if len(absent := np.flatnonzero(~targets.present)):
+        log.warning("Left out %d rows without a label. The first is %s.", len(absent), sheet.where(absent[0]))
+    return targets
+
+
+def _are_classes(sheet: Sheet, column: Column, numbers: np.ndarray) -> bool:
+    distinct = np.unique(numbers[~np.isnan(numbers)])
+    if (distinct % 1).any():
+        return False
+    if len(distinct) > _FEW_CLASSES and distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1:
+        holds = f"{sheet.name}: column {column.name!r} holds the whole numbers from {distinct[0]:g} to {distinct[-1]:g}"
+        raise ValueError(f"{holds}, which may be classes or amounts. Set `task` to classification or regression.")
+    return len(distinct) <= _FEW_CLASSES
+
+
+def _classes(values: Values, column: Column, gaps: np.ndarray, task: Task, known: Sequence[str] | None) -> Targets:
+    spellings = values.spellings(column, gaps, column.uses())
+    spellings.pop("", None)
+    if known and spellings.keys() <= {values.category(column, name) for name in known}:
+        names = list(known)
+    else:
+        keys = sorted(spellings, key=natural_key)
+        names = [key if key.lstrip("-").isdigit() else spellings[key].most_common(1)[0][0] for key in keys]
+    if len(names) == 1:
+        raise ValueError(f"{values.sheet.name}: every label in {column.name!r} is {names[0]!r}. Check `label_column`.")
+    if task == "auto" and len(names) > _MANY_CLASSES:
+        advice = "Check `label_column`, or set `task` to classification."
+        raise ValueError(f"{values.sheet.name}: column {column.name!r} has {len(names):,} different texts. {advice}")
+    numbers = values.positions(column, [values.category(column, name) for name in names], values.is_exact(column))
+    labels = np.where(gaps, -1, numbers)[column.codes]
+    return Targets(labels.astype(np.int64), tuple(names), labels >= 0)
+
+
+def read_owners(sheet: Sheet, name: str, values: Values | None = None) -> list[str]:
+    """Each row's client id, as written: ``007``, ``7`` and ``NA`` are three. With ``values``, slips are refused."""
+    column = sheet.column(name)
+    used = np.flatnonzero(column.uses())
+    ids = column.cells.take(used).to_pylist()
+    if "" in ids:
+        quote = sheet.quote(column, used[ids.index("")])
+        raise ValueError(f"{quote}, which is no client id. Fill it in, or delete the row.")
+    seen: dict[str, str] = {}
+    for cell, client in zip(used.tolist(), ids, strict=True):
+        other = seen.setdefault(client.casefold(), client)
+        total = client.lower().removesuffix(":") in TOTALS and sheet.files[0].format.skip_notes
+        if values and not values.is_exact(column) and (total or other != client):
+            slip = "a total. Delete such rows" if total else f"{other!r}. Spell them alike"
+            advice = "or list the column in `exact_columns` if that is a client of its own"
+            refuse(values.rules, f"{sheet.quote(column, cell)}, which seems to be {slip}, {advice}.")
+    return column.texts()
+
+
+def read_splits(sheet: Sheet, column: Column) -> np.ndarray:
+    """The split that each row names, as a position in ``SPLIT_ORDER``."""
+    names = [SPLITS.get(category_key(text)) for text in column.cells.to_pylist()]
+    if None in names:
+        raise ValueError(f"{sheet.quote(column, names.index(None))}, which is no split. Write train, val or test.")
+    return np.array(list(map(SPLIT_ORDER.index, names)))[column.codes]
+
+
+def read_times(values: Values, name: str) -> np.ndarray:
+    column = values.sheet.column(name)
+    try:
+        times = values.required_numbers(column)
+    except ValueError as error:
+        error.add_note("For `time_column`, a `date_format` such as %Y-%m says how to read other dates.")
+        raise
+    if (gaps := np.isnan(times)).any():
+        quote = values.sheet.quote(column, int(column.codes[gaps.argmax()]))
+        raise ValueError(f"{quote}, so the row has no place in time. Fill it in, or delete the row.")
+    return times
