@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -120,7 +120,7 @@ def _draw(holdings: list[_Holding], names: dict[int, str], file: Path) -> None:
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(10, 4.5), dpi=150, layout="constrained")
         axes = figure.subplots()
-        bars = []
+        bars: list[Any] = []
         for colour, label in enumerate(labels):
             heights = [held.classes[label] for held in holdings]
             bars.append(axes.bar(positions, heights, 0.9, bottom.copy(), color=colours(colour)))

@@ -307,6 +307,6 @@ def train_and_test(whole: Samples, training: int) -> tuple[Samples, Samples | No
     def part(rows: slice) -> Samples:
         own = whole.dataset
         own = TensorDataset(*own[rows]) if type(own) is TensorDataset else Subset(own, range(len(own))[rows])
-        return Samples(own, *(None if column is None else column[rows] for column in (whole.labels, whole.owners)))
+        return Samples(own, None if whole.labels is None else whole.labels[rows], whole.owners and whole.owners[rows])
 
     return part(slice(training)), part(slice(training, None)) or None

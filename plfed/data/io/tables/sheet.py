@@ -282,8 +282,9 @@ class Sheet:
         first = parts[0]
         for has, lacks in (pair for part in parts[1:] for pair in ((first, part), (part, first))):
             if names := [column.name for key, column in has.columns.items() if key not in lacks.columns]:
-                advice = "Add them, or list them in `ignore_columns`. A Table with `columns: own` lets clients differ."
-                raise ValueError(f"{lacks.name} lacks the columns {names}, which {has.name} has. {advice}")
+                cause = f"{lacks.name} lacks the columns {names}, which {has.name} has."
+                advice = "A Table with `columns: own` lets each client keep its own."
+                raise ValueError(f"{cause} Add them, or list them in `ignore_columns`. {advice}")
         columns = {key: Column.join([part.columns[key] for part in parts]) for key in first.columns}
         sources = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts])
         return Sheet(columns, [part.files[0] for part in parts], sources, np.concatenate([p.lines for p in parts]))
