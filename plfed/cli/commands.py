@@ -185,9 +185,9 @@ class FederatedCLI(LightningCLI):
             raise ValueError("The jobs that share a study need one folder. Set `--output`.")
         with self._trust.guard(folder is not None and any(folder.glob("*")), [config for _, config in planned]):
             ranks = conducting.ranks_for(planned, self.trainer, jobs)
-            folder, planned = conducting.open_study(folder, planned, source, design, ranks, dry_run)
+            folder, runs = conducting.open_study(folder, planned, source, design, ranks, dry_run)
             if not dry_run:
-                conducting.run_trials(folder, planned, source, design, ranks, jobs, share)
+                conducting.run_trials(folder, runs, source, design, ranks, jobs, share)
                 self.failed = ranks.on_first(partial(show_study, folder))
 
     def report(

@@ -161,7 +161,8 @@ class Parser(LightningArgumentParser):
     _incomplete = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"exit_on_error": False, "allow_abbrev": False})
+        kwargs.update(exit_on_error=False, allow_abbrev=False)
+        super().__init__(*args, **kwargs)
 
     def resolve(self, args: Sequence[str], start: Namespace | None = None) -> Namespace:
         """The options that ``args`` give on top of ``start``, with every default filled in.

@@ -100,7 +100,7 @@ class Ranks:
 
     def broadcast(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Rank 0's values of tensors that every rank has."""
-        copies = {name: tensor.to(self._wire, copy=True).contiguous() for name, tensor in tensors.items()}
+        copies = {n: t.to(self._wire, memory_format=torch.contiguous_format, copy=True) for n, t in tensors.items()}
         for copy in copies.values():
             self._collective(dist.broadcast, copy.view(-1).view(torch.uint8), 0, group=self._groups.tensors)
         return {name: copy.to(tensors[name].device) for name, copy in copies.items()}
