@@ -113,7 +113,8 @@ class BatchedLearner:
         if optimizers.stacks_schedule:
             if (batches := plan()) is None:
                 raise Fallback("it uses a scheduler of steps")
-            self._schedule = StepSchedule(optimizers, fit, batches)
+            before = [steps.get(fit.slot, 0) for steps in fit.steps]
+            self._schedule = StepSchedule(optimizers, fit.slot, batches, fit.kept, before)
         defers = model.metrics and type(self._differentiate) is Differentiator
         with deferring(model) if defers else nullcontext() as metrics:
             yield self

@@ -1,6 +1,7 @@
 """One client's own optimizers and schedulers, and what it keeps of them between visits."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from plfed.client import Fallback, LocalProgress
 from plfed.core.batches import Batch
-from plfed.training.executors import Fit
 from plfed.training.module.snapshot import Changes, Snapshot, label
 from plfed.training.module.storable import decode, encode, is_storable
 from plfed.training.optimization.optimizers import OptimizerFactory
 from plfed.utils.internals import tree_leaves
 from plfed.utils.seeding import rng_state
+
+Kept = dict[str, Any]
 
 
 class ClientOptimizers:
@@ -25,9 +27,7 @@ class ClientOptimizers:
     differs from a fresh optimizer is stored, which leaves out the functions that a scheduler may hold.
     """
 
-    def __init__(
-        self, factory: OptimizerFactory, progress: LocalProgress, kept: dict[str, Any] | None, slot: str
-    ) -> None:
+    def __init__(self, factory: OptimizerFactory, progress: LocalProgress, kept: Kept | None, slot: str) -> None:
         self._factory, self._model, self._progress = factory, factory.model, progress
         self._kept, self._slot = kept, slot
         self._lent: tuple[Snapshot, Changes, Snapshot] | None = None
@@ -100,7 +100,7 @@ class ClientOptimizers:
         self._model.check_alone()
         self._model.save_metrics({} if self._kept is None else self._kept)
 
-    def _save(self, kept: dict[str, Any]) -> None:
+    def _save(self, kept: Kept) -> None:
         factory, model, slot = self._factory, self._model, self._slot
         names = {tensor: name for name, tensor in model.originals.items()}
         for position, optimizer in enumerate(self._progress.optimizers if factory.keep_state else ()):
@@ -153,7 +153,7 @@ def _like(fresh: Any, stored: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
+    if isinstance(value, list | tuple | deque | dict):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, int | float | str | Tensor | Mapping)
 
@@ -166,12 +166,13 @@ def _differs(value: Any, fresh: Any) -> bool:
 class StepSchedule:
     """The module's own schedulers run through a visit's ``plan``, once for all clients that stand at the same point.
 
-    What each client of ``fit`` keeps of its schedulers is brought to the visit's end.
+    Each has taken ``steps`` before. What it has ``kept`` of its schedulers is brought to the visit's end.
     """
 
-    def __init__(self, factory: OptimizerFactory, fit: Fit, plan: Sequence[Batch]) -> None:
-        self._factory, self._slot, key = factory, fit.slot, f"{fit.slot}:progress"
-        kept, steps = fit.kept, [own.get(fit.slot, 0) for own in fit.steps]
+    def __init__(
+        self, factory: OptimizerFactory, slot: str, plan: list[Batch], kept: list[Kept] | None, steps: list[int]
+    ) -> None:
+        self._factory, self._slot, key = factory, slot, f"{slot}:progress"
         indices: list[list[int]] = [[] for _ in steps]
         for batch in plan:
             for own in indices[batch.rows]:
@@ -194,7 +195,7 @@ class StepSchedule:
         """The settings for the next step of ``rows``, as ``[groups, 2, clients]``."""
         return self._table[np.arange(rows.start, rows.stop), taken[rows]].transpose(1, 2, 0)
 
-    def _run(self, step: int, indices: list[int], kept: dict[str, Any] | None) -> list[Any]:
+    def _run(self, step: int, indices: list[int], kept: Kept | None) -> list[Any]:
         model, progress = self._factory.model, LocalProgress(len(indices), len(indices), kept is None, step)
         model.context.stage, model.context.progress, model.context.stacked = "train", progress, True
         try:
