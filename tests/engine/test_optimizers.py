@@ -1,6 +1,5 @@
 """Clients train exactly as the module's own optimizer and schedule would train them."""
 
-from collections import deque
 from copy import deepcopy
 from functools import partial
 
@@ -116,22 +115,3 @@ def test_fit_leaves_the_module_and_the_global_generator_as_they_were():
     assert_close(model.state_dict(), before, 0)
     assert not model.body.training
     assert torch.equal(torch.get_rng_state(), rng)
-
-
-def test_a_schedulers_deque_is_not_silently_forgotten_between_visits():
-    class Remembers(optim.lr_scheduler.LRScheduler):
-        def __init__(self, optimizer):
-            self.recent = deque(maxlen=8)
-            super().__init__(optimizer)
-
-        def get_lr(self):
-            self.recent.append(self.last_epoch)
-            return [0.1 / len(self.recent)]
-
-    class Scheduled(Net):
-        def configure_optimizers(self):
-            optimizer = super().configure_optimizers()
-            return [optimizer], [{"scheduler": Remembers(optimizer), "interval": "step"}]
-
-    with pytest.raises(TypeError, match="deque cannot be stored"):
-        fit(Scheduled(), federation(SIZES), Local())

@@ -1,10 +1,11 @@
 """LightningModules that keep state outside their weights, or that optimize by themselves."""
 
 import math
-from collections import namedtuple
+from collections import deque, namedtuple
 from copy import deepcopy
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -139,6 +140,47 @@ class SchedulesByHand(Plain):
     def optimizer_step(self, *args, **kwargs):
         super().optimizer_step(*args, **kwargs)
         self.ramp.step()
+
+
+class Remembering(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.total, self.recent, self.steps, self.tally = np.zeros(1), deque(maxlen=3), set(), Tally()
+        self.ramp = np.linspace(1, 2, 50, dtype=np.float32)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.total += 1
+        self.tally.total += 1
+        self.recent.append(self.last_epoch)
+        self.steps.add(self.last_epoch)
+        size = self.total[0] + self.tally.total + sum(self.recent) + len(self.steps)
+        return [np.float32(self.ramp[self.last_epoch] / (10 + size))]
+
+
+class SchedulerWithArrays(Plain):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [{"scheduler": Remembering(optimizer), "interval": "step"}]
+
+
+class Delayed(lr_scheduler.LRScheduler):
+    """Hands over to another scheduler, as warm-up packages do."""
+
+    def __init__(self, optimizer, later):
+        self.later = later
+        super().__init__(optimizer)
+
+    def step(self):
+        self.last_epoch += 1
+        if self.last_epoch > 2:
+            self.later.step()
+
+
+class NestedSchedulers(Plain):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        later = lr_scheduler.LambdaLR(optimizer, lambda step: np.float32(0.5) ** (step // 3))
+        return [optimizer], [{"scheduler": Delayed(optimizer, later), "interval": "step"}]
 
 
 class ListsItsParameters(Plain):

@@ -1,6 +1,5 @@
 """One client's own optimizers and schedulers, and what it keeps of them between visits."""
 
-from collections import deque
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
@@ -11,10 +10,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from plfed.client import Fallback, LocalProgress
 from plfed.core.batches import Batch
-from plfed.training.module.snapshot import Changes, Snapshot, label
+from plfed.training.module.snapshot import Changes, Snapshot, label, package_of
 from plfed.training.module.storable import decode, encode, is_storable
 from plfed.training.optimization.optimizers import OptimizerFactory
-from plfed.utils.internals import tree_leaves
+from plfed.utils.internals import tree_leaves, tree_map_only
 from plfed.utils.seeding import rng_state
 
 Kept = dict[str, Any]
@@ -34,6 +33,10 @@ class ClientOptimizers:
         self._configure()
         self._lengths = [len(optimizer.param_groups) for optimizer in progress.optimizers]
         self._fresh = deepcopy(self._settings()) if self._model.has_own_code or self._model.keeps_scores else None
+        # A scheduler of the user's may hold arrays, objects or other schedulers, which are followed as a module's are.
+        schedulers = {str(position): own.scheduler for position, own in enumerate(progress.schedules)}
+        unusual = {name: own for name, own in schedulers.items() if _is_unusual(own)}
+        self._unusual = Snapshot(unusual, self._model.given.paths) if unusual else None
         self._load(kept or {})
 
     def _configure(self) -> None:
@@ -67,15 +70,15 @@ class ClientOptimizers:
         if self._fresh is None:  # Nothing of the user's can have changed the settings that the round gives everyone.
             factory.share_settings(optimizers)
             return
+        for key, snapshot in self._followed().items():
+            stored = {name: tensor.cpu() for name, tensor in saved.get(key, {}).items()}
+            snapshot.apply(decode(stored, snapshot, model.device))
         changes = iter(saved.get("changes", ()))
         for group, own in zip(self._groups(), changes, strict=False):
             group.update(own)
         for config, own in zip(schedules, changes, strict=False):
             fresh = config.scheduler.state_dict()
             config.scheduler.load_state_dict(_like(fresh, fresh | own))
-        if self._lent is not None:
-            stored = {name: tensor.cpu() for name, tensor in saved.get("attributes", {}).items()}
-            self._lent[2].apply(decode(stored, self._lent[2], model.device))
         if factory.plain_steps:
             factory.share_settings(optimizers)
         for index in range(saved.get("rounds", 0), len(factory.history)):
@@ -120,14 +123,17 @@ class ClientOptimizers:
             for now, fresh in zip(self._settings(), self._fresh, strict=True)
         ]
         saved |= {"changes": any(changes) and changes, "rounds": self._progress.schedules and len(factory.history)}
-        if self._lent is not None:
-            saved["attributes"] = encode(self._lent[2].changes(), self._lent[2])
+        saved |= {key: encode(snapshot.changes(), snapshot) for key, snapshot in self._followed().items()}
         if factory.keep_state and not (model.module.automatic_optimization or model.trainer.validates):
             # Lightning drops the gradients before it validates.
             saved["gradients"] = {name: p.grad.to_dense() for p, name in names.items() if p.grad is not None}
         kept.pop(f"{slot}:progress", None)
         if saved := {key: value for key, value in saved.items() if value}:
             kept[f"{slot}:progress"] = saved
+
+    def _followed(self) -> dict[str, Snapshot]:
+        found = {"attributes": self._lent and self._lent[2], "schedulers": self._unusual}
+        return {key: snapshot for key, snapshot in found.items() if snapshot}
 
     def _groups(self) -> list[dict[str, Any]]:
         """The parameter groups that ``configure_optimizers`` made."""
@@ -139,8 +145,15 @@ class ClientOptimizers:
         return list(map(_plain, self._groups() + [own.scheduler.state_dict() for own in self._progress.schedules]))
 
 
+def _is_unusual(scheduler: Any) -> bool:
+    return package_of(scheduler) != "torch" or not _is_plain(scheduler.state_dict())
+
+
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key != "params" and _is_plain(value)}
+    found = {key: value for key, value in settings.items() if key != "params" and _is_plain(value)}
+    others = {key: value for key, value in settings.items() if key != "params" and key not in found}
+    numbers = tree_map_only(np.generic, np.generic.item, others) if others else {}
+    return found | {key: value for key, value in numbers.items() if _is_plain(value)}
 
 
 def _like(fresh: Any, stored: Any) -> Any:
@@ -153,7 +166,7 @@ def _like(fresh: Any, stored: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple | deque | dict):
+    if isinstance(value, list | tuple | dict):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, int | float | str | Tensor | Mapping)
 
