@@ -1,13 +1,13 @@
 """The eager learner, which defines the result: one client, trained as Lightning's own loop would train it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from plfed.client import LocalProgress
 from plfed.core.batches import Batch
@@ -141,9 +141,9 @@ class EagerLearner:
 
     @cached_property
     def _fusable(self) -> list[dict[str, Any]]:
-        """The groups that may take Adam's step in one call, which on a CPU torch does not choose by itself."""
+        """The groups that may take their step in one call, which on a CPU torch does not choose by itself."""
         optimizer, is_plain = self.progress.optimizers[0], not self._runtime.selector.loop.channels_last
-        if type(optimizer) not in (Adam, AdamW) or not (is_plain and is_host(self._model.device)):
+        if type(optimizer) not in (SGD, Adam, AdamW) or not (is_plain and is_host(self._model.device)):
             return []
         chosen = ("fused", "foreach", "capturable", "differentiable")
         groups = [group for group in optimizer.param_groups if not any(map(group.get, chosen))]
@@ -178,8 +178,7 @@ class EagerLearner:
                 loss = compute()
                 self._complete_gradients(progress.optimizers[0])
             for group in fused:
-                tensors = (own for p in group["params"] if p.grad is not None for own in (p, p.grad))
-                group["fused"] = all(own.is_contiguous() for own in tensors) or None
+                group["fused"] = _can_fuse(group["params"], progress.optimizers[0].state) or None
             return loss
 
         if "optimizer_step" in self._hooks:
@@ -269,3 +268,10 @@ class EagerLearner:
                 self.progress.latest[f"train/{name}"] = value
             self._log.hold(context, size)
             context.logged = {}
+
+
+def _can_fuse(parameters: list[Tensor], state: Mapping[Tensor, Any]) -> bool:
+    """A fused step reads memory as it lies, and SGD's must be the first for all of its parameters or for none."""
+    pairs = [(own, own.grad) for own in parameters if own.grad is not None]
+    is_dense = all(not grad.is_sparse and grad.is_contiguous() and own.is_contiguous() for own, grad in pairs)
+    return is_dense and len({own in state for own, _ in pairs}) == 1

@@ -1,11 +1,13 @@
 """Plans a cohort's batches and fills them: with slices where samples are tensors, and through ``collate_fn`` if not."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain, groupby, islice, takewhile
+from numbers import Real
 from typing import Any
 
 import torch
@@ -151,7 +153,8 @@ class BatchLoader:
         """A short list of samples is collated whole, which takes little longer than for one batch."""
         if type(dataset) is not list or self.workers or not self.is_plain or not dataset:
             return tensor_rows(dataset)
-        if len(dataset) * sum(getattr(leaf, "nbytes", 8) for leaf in tree_leaves(dataset[0])) > COLLATED_BYTES:
+        sizes = (getattr(own, "nbytes", 8 if isinstance(own, Real) else math.inf) for own in tree_leaves(dataset[0]))
+        if len(dataset) * sum(sizes) > COLLATED_BYTES:
             return None
         with suppress(RuntimeError, TypeError, KeyError):  # The samples differ in form.
             keys = tuple(whole) if type(whole := default_collate(dataset)) is dict else None

@@ -53,7 +53,7 @@ class Runtime:
             # glibc keeps freed blocks up to the largest that it has seen, under 32 MiB. That spares steps page faults.
             torch.empty(31 * 2**20, dtype=torch.uint8)
             clients = 1 if selector.loops else max(1, round(model.trainer.participation * len(data.clients.train)))
-            is_small = bool(selector.sample_bytes[0]) and clients * selector.step_bytes < LEAST_BYTES_FOR_THREADS
+            is_small = clients * selector.step_bytes < LEAST_BYTES_FOR_THREADS
             cores, is_chosen = os.cpu_count() or 1, {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
             is_default = not is_chosen and torch.get_num_threads() in (cores, cores // 2)  # torch takes one a core.
             model.single_threaded = is_small and is_default

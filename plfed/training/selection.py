@@ -1,6 +1,7 @@
 """Chooses, by rule and by checking results, the fastest way to run a model that changes nothing but rounding."""
 
 import logging
+import math
 import warnings
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from plfed.core.options import Precision
 from plfed.training.deferred_metrics import deferring
 from plfed.training.dense import DenseExecutor, Stage, find_stages
 from plfed.training.executors import Executor, LoopExecutor, Request, VmapExecutor, as_fallback
-from plfed.training.loader import BatchLoader
+from plfed.training.loader import BatchLoader, TensorSamples
 from plfed.training.module.binding import BoundModule
 from plfed.training.module.heads import HeadWatcher
 from plfed.training.module.snapshot import has_own_code, label
@@ -174,9 +175,18 @@ class ExecutorSelector:
         return sample // batch.size, max(activations - layout.initial.nbytes, 0) // batch.size
 
     @property
-    def step_bytes(self) -> int:
-        """The size of one client's step: the bytes of its weights and its activations."""
-        return self._model.layout.initial.nbytes + self._trial_size * self.sample_bytes[1]
+    def step_bytes(self) -> float:
+        """The bytes of one client's weights and activations in a step.
+
+        A step with hooks is not tried. It is taken to make of each input value an activation for each row of weights.
+        """
+        if not self.one_at_a_time:
+            return self._model.layout.initial.nbytes + self._trial_size * self.sample_bytes[1]
+        if not isinstance(self._example, TensorSamples):
+            return math.inf
+        tensors, inputs = self._model.originals.values(), sum(own[0].numel() for own in self._example.columns)
+        activations = self._trial_size * inputs * sum(len(own) for own in tensors if own.dim() > 1)
+        return sum(own.nbytes for own in tensors) + activations * self._model.layout.dtype.itemsize
 
     def _choose(self, features: bool) -> Choice:
         model = self._model

@@ -283,7 +283,8 @@ def test_a_gpu_gives_the_cpus_results(body, executor):
 @pytest.mark.parametrize(
     ("variable", "width", "expected"), [(None, 6, 1), ("OMP_NUM_THREADS", 6, 2), (None, 50_000, 2)]
 )
-def test_small_work_takes_one_thread_unless_the_user_chose(variable, width, expected, monkeypatch):
+@pytest.mark.parametrize("executor", ["auto", "loop"])
+def test_small_work_takes_one_thread_unless_the_user_chose(variable, width, expected, executor, monkeypatch):
     class NotesThreads(Net):
         def loss(self, output, target):
             seen.append(torch.get_num_threads())
@@ -295,7 +296,7 @@ def test_small_work_takes_one_thread_unless_the_user_chose(variable, width, expe
     seen, before = [], torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        fit(NotesThreads(nn.Linear(4, width), nn.Linear(width, 3)), federation((5, 5)), FedAvg(), 1)
+        fit(NotesThreads(nn.Linear(4, width), nn.Linear(width, 3)), federation((5, 5)), FedAvg(), 1, executor=executor)
         assert (seen[-1], torch.get_num_threads()) == (expected, 2)
     finally:
         torch.set_num_threads(before)
