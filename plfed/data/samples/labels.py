@@ -145,7 +145,7 @@ class TrainingTargets:
 def match_classes(clients: Clients) -> tuple[Clients, tuple[str, ...]] | None:
     """``clients`` with labels by the sorted names of all classes, and those names, if their ``class_to_idx`` clash."""
     splits = vars(clients).values()
-    found = {id(own): list(_numberings(own)) for split in splits for own in split.values()}
+    found = {id(own): tables for split in splits for own in split.values() if (tables := list(_numberings(own)))}
     pairs = {pair for tables in found.values() for table in tables for pair in table.items()}
     names = sorted({name for name, _ in pairs}, key=str)
     distinct = {frozenset(table.items()) for tables in found.values() for table in tables}
@@ -153,7 +153,7 @@ def match_classes(clients: Clients) -> tuple[Clients, tuple[str, ...]] | None:
         return None
 
     def renumbered(client: str, dataset: Any) -> Any:
-        tables = found[id(dataset)]
+        tables = found.get(id(dataset))
         if not tables or any(table != tables[0] for table in tables) or len(set(tables[0].values())) < len(tables[0]):
             cause = f"those of client {client!r} cannot be matched by name. Give all the same `class_to_idx`"
             raise ValueError(f"The datasets number their classes differently, and {cause}.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -230,13 +230,15 @@ def adopt_loaders(data: Any, clients: Clients) -> Clients:
     Its ``batchings`` are empty if all simply shuffle alike. ``scoring_batchings`` are those that do not go in order.
     """
     splits = {"train": clients.train, "val": clients.val, "test": clients.test}
-    given = {(name, c): own for name, split in splits.items() if isinstance(split, Mapping) for c, own in split.items()}
-    for (_, client), own in given.items():
+    mappings = {name: split for name, split in splits.items() if isinstance(split, Mapping)}
+    for client, own in chain.from_iterable(split.items() for split in mappings.values()):
         if isinstance(own.dataset if isinstance(own, DataLoader) else own, IterableDataset):
             raise TypeError(f"Client {client!r} has an IterableDataset. Give a map-style dataset, such as `list(it)`.")
-    if not (loaders := {place: own for place, own in given.items() if isinstance(own, DataLoader)}):
+    if not any(isinstance(own, DataLoader) for split in mappings.values() for own in split.values()):
         return check_clients(Clients(**splits))
 
+    given = {(name, client): own for name, split in mappings.items() for client, own in split.items()}
+    loaders = {place: own for place, own in given.items() if isinstance(own, DataLoader)}
     uses = Counter(id(own.dataset) for own in loaders.values())
     batchings = {place: batching_of(place[1], own, uses[id(own.dataset)] > 1) for place, own in loaders.items()}
     finishes = {p: _OwnIteration(own, p[1]) for p, own in loaders.items() if type(own).__iter__ != DataLoader.__iter__}
