@@ -37,7 +37,8 @@ class HandLoop:
         self.hooks = {name for name in dir(type(module)) if not name.startswith("_") and defines(module, name)}
 
     def __call__(self):
-        states = [self.train(deepcopy(self.module), dataset) for dataset in self.clients.values()]
+        copy = torch.no_grad()(deepcopy)  # Or the copy of a TorchScript module has no leaves to train.
+        states = [self.train(copy(self.module), dataset) for dataset in self.clients.values()]
         shares = torch.tensor([len(dataset) for dataset in self.clients.values()])
         shares = (shares / shares.sum()).tolist()
         for name, tensor in self.module.state_dict().items():
@@ -99,7 +100,7 @@ class HandLoop:
 
 def measure(kind, repeats, alone=False):
     """The median seconds of plfed's round and of the plain loop's."""
-    module, sizes = make(kind), torch.randint(30, 91, (40,)).tolist()
+    module, sizes = make(kind), (2 * torch.randint(15, 46, (40,))).tolist()  # BatchNorm fails on a batch of one.
     clients = {str(client): module.samples(size) for client, size in enumerate(sizes)}
     val, collate = {client: samples[:2] for client, samples in clients.items()}, getattr(module, "collate", None)
     data = FederatedDataModule.from_clients(clients, val, batch_size=BATCH_SIZE, collate_fn=collate)
@@ -113,7 +114,7 @@ def measure(kind, repeats, alone=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(MODULES))
-    parser.add_argument("--repeats", type=int, default=5, help="rounds to count")
+    parser.add_argument("--repeats", type=int, default=3, help="rounds to count")
     args = parser.parse_args()
     logging.getLogger("plfed").setLevel(logging.WARNING)
     warnings.simplefilter("ignore")
