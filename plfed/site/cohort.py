@@ -307,10 +307,11 @@ class Cohort:
             if self._is_batched(batches.samples.holds_features):
                 with BatchedLearner(runtime, fit, self._differentiate).active(batches.remaining) as learner:
                     return learner.take_all(batches)
-            rows = [batch.rows.start for batch in batches.remaining()]
-            if rows == sorted(rows) and all(len(batch) == 1 for batch in batches.remaining()):
+            ahead = batches.remaining()
+            rows = [batch.rows.start for batch in ahead]
+            if rows == sorted(rows) and all(len(batch) == 1 for batch in ahead):
                 batches.alone = fit.correction is None
-                for row, own in groupby(batches.remaining(), lambda batch: batch.rows.start):
+                for row, own in groupby(ahead, lambda batch: batch.rows.start):
                     self._eager(fit, row, planned := list(own)).finish(planned, batches)
                 return
         if runtime.model.trainer.counts_steps:

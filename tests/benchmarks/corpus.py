@@ -98,13 +98,13 @@ class HandLoop:
         return local.state_dict()
 
 
-def measure(kind, repeats, alone=False):
+def measure(kind, repeats):
     """The median seconds of plfed's round and of the plain loop's."""
     module, sizes = make(kind), (2 * torch.randint(15, 46, (40,))).tolist()  # BatchNorm fails on a batch of one.
     clients = {str(client): module.samples(size) for client, size in enumerate(sizes)}
     val, collate = {client: samples[:2] for client, samples in clients.items()}, getattr(module, "collate", None)
     data = FederatedDataModule.from_clients(clients, val, batch_size=BATCH_SIZE, collate_fn=collate)
-    turns = TakeTurns({} if alone else {"plain": HandLoop(make(kind), clients, repeats + 1)})
+    turns = TakeTurns({"plain": HandLoop(make(kind), clients, repeats + 1)})
     options = {"accelerator": "cpu", "devices": 1, "check_val_every_n_rounds": 1000, "barebones": True}
     trainer = FederatedTrainer(repeats + 1, callbacks=turns, **options)
     trainer.fit(module, data, FedAvg())
