@@ -24,7 +24,7 @@ from plfed.metrics.outputs import tensors_in
 from plfed.scoring.accumulation import REDUCTIONS, ScoreTable
 from plfed.scoring.metrics import BorrowedMetrics, was_updated
 from plfed.training.module.binding import BoundModule
-from plfed.training.module.snapshot import GONE, WHOLE, Changes, Snapshot, label, names_of
+from plfed.training.module.snapshot import GONE, WHOLE, Changes, Snapshot, label
 from plfed.utils.devices import HOST
 
 Batches = Callable[[], Iterator[tuple[int, Any]]]  # Starts a client's batches anew, each with its size.
@@ -123,7 +123,7 @@ class Epochs:
     A client that is ``alone`` is its own pool. The model must be attached.
     """
 
-    def __init__(self, model: BoundModule, step: str, kind: str, table: ScoreTable, alone: bool) -> None:
+    def __init__(self, model: BoundModule, step: str, table: ScoreTable, alone: bool) -> None:
         self._model, self._table, self._alone = model, table, alone
         # Where one of a wrapped module's two steps stands in for the other, so do its hooks.
         adopted = getattr(getattr(model.module, step), "args", ())[:1]
@@ -132,7 +132,7 @@ class Epochs:
         self.is_custom = bool(self._hooks or overrides(model.module, step))
         loose = [own for own in model.given.objects.values() if isinstance(own, Metric | MetricCollection)]
         self.borrowed = BorrowedMetrics([model.module, *loose], model.device)
-        self._state = PooledState(model, kind) if self._hooks.keys() & {"epoch_end", "end"} and not alone else None
+        self._state = PooledState(model) if self._hooks.keys() & {"epoch_end", "end"} and not alone else None
         self._logged: dict[str, int] = {}
 
     def run(self, client: int, weights: Weights, batches: Batches, step: Step) -> Iterator[tuple[Any, Any]]:
@@ -255,8 +255,8 @@ class PooledState:
     otherwise than its last epoch left it.
     """
 
-    def __init__(self, model: BoundModule, kind: str) -> None:
-        self._model, self._kind = model, kind
+    def __init__(self, model: BoundModule) -> None:
+        self._model = model
         self._appended: dict[tuple[str, Any], list[Any]] = defaultdict(list)
         self._carried: Changes = {}
         self._trained: set[str] = set()  # The attributes that the current client's training has changed.
@@ -274,7 +274,6 @@ class PooledState:
         self._names["emptied"] |= emptied
         self._names["changed"] |= brought.keys()
         self._names["start"] |= {name for name in self._trained if brought[name]}
-        self._arrived = self._model.snapshot() if self._trained and self._kind == "global" else None
         return brought
 
     @contextmanager
@@ -302,11 +301,7 @@ class PooledState:
 
     def leave(self) -> None:
         """After a client's epoch. What training has changed gets no total, so that it still shows in later epochs."""
-        model, trained = self._model, tuple(f"{name}." for name in self._trained)
-        if self._arrived:  # What the global model's epoch keeps would hide what training does next.
-            changes = self._arrived.changes().items()
-            both = {place: new for place, new in changes if ".".join([*names_of(*place), ""]).startswith(trained)}
-            self._arrived.apply(self._arrived.earlier(both))
+        model = self._model
         names = sorted(model.changed_attributes().keys() - self._trained)
         totals = {name: total for name, total in self._totals(names).items() if total}
         if totals != model.own.get("totals", {}):

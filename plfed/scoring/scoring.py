@@ -131,7 +131,7 @@ class _Pass:
         self._split, self._kind, self._count, self._shared, self._keep = split, kind, count, shared, keep
         self._step, model = "validation_step" if split == "val" else "test_step", self._runtime.model
         self.table, self._exits = ScoreTable(pools={} if self._simulation.member else None), ExitStack()
-        self._epochs = Epochs(model, self._step, kind, self.table, alone=count == 1)
+        self._epochs = Epochs(model, self._step, self.table, alone=count == 1)
         self._metrics = ConfiguredMetrics(named_metrics(model.module.configure_metrics()), self.table, model.device)
         self._probe: Probe | None = None
         self._example: tuple[Any, Any] | None = None  # Where the step cannot run on training samples.

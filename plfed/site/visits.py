@@ -22,7 +22,7 @@ from plfed.site.cohort import Cohort
 from plfed.site.corruption import Attackers
 from plfed.site.store import ClientStore, Record, fields, with_fields
 from plfed.training.module.snapshot import Snapshot, label
-from plfed.training.module.storable import encode
+from plfed.training.module.storable import encode, without
 from plfed.training.runtime import Runtime
 from plfed.utils.devices import download, has_own_memory, is_host, total_memory, upload
 from plfed.utils.internals import tree_flatten, tree_map_only
@@ -180,9 +180,13 @@ class Visits:
         model.keeps_scores = self._keeps_scores
         with model.carrying(*(fields(visit.records[0], layer) for layer in layers), shared=not is_alone):
             model.context.scores = self._last_scores(visit.records[0])
+            scored = fields(visit.records[0], GLOBAL) if is_alone and visits is not None else {}
+            start = model.snapshot() if scored else None
             result = work(visit)
             if is_alone:
                 visit.changes, visit.stopped = self._changes(), model.trainer.should_stop
+            if start:  # What the global model's validation left must not hide what training has done since.
+                visit.records[0] = with_fields(visit.records[0], GLOBAL, without(scored, start.changes()))
         return visit, result
 
     def _identify(self, members: list[int], visits: Mapping[int, int] | None) -> tuple[list[str], list[Any], list[Any]]:

@@ -187,12 +187,40 @@ def test_nor_from_a_count_that_training_and_validation_both_change(first, counts
     assert [row["val/personal/samples"] for row in history] == [2 + 3] * 3  # Training empties the pool's list too.
 
 
-@pytest.mark.filterwarnings("ignore:count has no pooled score")
-def test_the_global_model_is_scored_with_what_training_has_counted_since():
-    history = fit(CountsInBoth(), federation((10, 15), val_fraction=0.2), Ditto(), 3).history
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_global_model_is_scored_with_what_training_has_counted_since(first):
+    module = type("Counts", (CountsInBoth,), {"first": first})()
+    history = fit(module, federation((10, 15), val_fraction=0.2), Ditto(), 3).history
     personal, shared = ([row[f"val/{kind}/count_mean"] for row in history] for kind in ("personal", "global"))
-    assert shared == personal and personal[2] - personal[1] == personal[0] + 100
-    assert all(math.isnan(row.get("val/global/count", math.nan)) for row in history)
+    assert shared == personal and personal[2] - personal[1] == 100 + 2  # Ditto trains two models.
+    assert all(math.isnan(row.get("val/global/count", math.nan)) for row in history[first:])
+
+
+class ResetsInTraining(Net):
+    """Validation adds to a number, a dict's entry, a new dict and a tensor. Training resets all but ``ever``."""
+
+    def __init__(self):
+        super().__init__()
+        self.number, self.entries, self.new, self.tensor = 0, {"now": 0, "ever": 0}, {"now": 0}, torch.zeros(())
+
+    def on_train_epoch_start(self):
+        self.number, self.entries["now"], self.new = 0, 0, {"now": 0}
+        self.tensor.zero_()
+
+    def validation_step(self, batch, batch_idx):
+        self.number += (size := len(batch[0]))
+        self.entries["now"] += size
+        self.entries["ever"] += size
+        self.new["now"] += size
+        self.tensor += size
+        for name, value in (self.entries | {"number": self.number, "new": self.new["now"], "in": self.tensor}).items():
+            self.log(name, float(value), reduce_fx="max")
+
+
+def test_what_training_resets_is_reset_for_the_global_model_too():
+    scores = fit(ResetsInTraining(), federation((10, 15), val_fraction=0.2), Ditto(), 3).history[-1]
+    for kind in ("personal", "global"):
+        assert [scores[f"val/{kind}/{name}"] for name in ("number", "now", "new", "in", "ever")] == [3, 3, 3, 3, 9]
 
 
 def test_a_hook_that_fails_without_that_leaves_the_clients_scores():

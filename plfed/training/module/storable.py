@@ -19,7 +19,17 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from plfed.core.packing import pack, unpack
-from plfed.training.module.snapshot import GONE, WHOLE, Changes, Snapshot, label, package_of, set_state, state_of
+from plfed.training.module.snapshot import (
+    GONE,
+    WHOLE,
+    Changes,
+    Snapshot,
+    label,
+    names_of,
+    package_of,
+    set_state,
+    state_of,
+)
 
 # What may be made anew, beside the classes of the user's own code and of the packages that its layers come from.
 _HARMLESS = (
@@ -76,6 +86,16 @@ def decode(stored: dict[str, Tensor], snapshot: Snapshot, device: torch.device, 
         if path.endswith("_hooks"):  # No later hook may take the place of one that is stored.
             RemovableHandle.next_id = max(RemovableHandle.next_id, key + 1)
     return changes
+
+
+def without(stored: dict[str, Tensor], later: Changes) -> dict[str, Tensor]:
+    """``stored``, where a change no longer applies if a ``later`` one is to the same place, around it or within it."""
+    ways, entries = [names_of(*place) for place in later], unpack(stored, "")
+    for position, (path, key, value) in enumerate(entries):
+        own = names_of(path, WHOLE if key == ("mark", "whole") else key)
+        if any(own[: len(way)] == way[: len(own)] for way in ways):
+            entries[position] = "", key, value  # Other entries may refer to its value.
+    return pack(entries, "")
 
 
 def is_storable(value: Any, snapshot: Snapshot) -> bool:
