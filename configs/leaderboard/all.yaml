@@ -1,14 +1,14 @@
-# For `plfed compare`: every algorithm that classifies, with three seeds and four tries each. Stack label_skew.yaml
-# or hospitals.yaml on it. The sizes are small, so that each table takes minutes on one core.
+# For `plfed compare`: every algorithm that classifies, with three seeds and four tries each. Stack label_skew.yaml,
+# hospitals.yaml or writers.yaml on it. The sizes are small, so that one core is enough.
 model: &mlp
   class_path: plfed.models.MLP
   init_args: {hidden: [32]}
 optimizer:
   class_path: torch.optim.SGD
 trainer:
-  max_rounds: 25
+  max_rounds: 75
   participation: 1.0
-  check_val_every_n_rounds: 25
+  check_val_every_n_rounds: 75
   enable_checkpointing: false
 seeds: [0, 1, 2]
 # Four learning rates, or two rates with two values of the algorithm's own setting.
@@ -42,7 +42,7 @@ grid: {
 }
 algorithms:
   # The baselines
-  - Local: {epochs: 4}
+  - Local: {epochs: 2}
   - Pooled
   # One model for everyone
   - FedAvg

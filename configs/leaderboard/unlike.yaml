@@ -10,9 +10,9 @@ model:
 optimizer:
   class_path: torch.optim.SGD
 trainer:
-  max_rounds: 25
+  max_rounds: 75
   participation: 1.0
-  check_val_every_n_rounds: 25
+  check_val_every_n_rounds: 75
   enable_checkpointing: false
 seeds: [0, 1, 2]
 grid: {
@@ -24,7 +24,7 @@ grid: {
   FML.alpha: [0.5, 0.9], FML.optimizer.lr: *two,
 }
 algorithms:
-  - Local: {epochs: 4}
+  - Local: {epochs: 2}
   - LGFedAvg
   - FedGH
   - FedProto
