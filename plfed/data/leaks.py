@@ -13,7 +13,7 @@ from plfed.data.clients import Clients, only, tensor_rows
 from plfed.data.samples.contents import raw_bytes, value_bytes
 from plfed.utils.seeding import numpy_generator
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 _MAX_CLIENTS, _MAX_SHUFFLED_VALUES = 2000, 10**8
 

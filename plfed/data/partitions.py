@@ -21,7 +21,7 @@ from plfed.utils.checks import check_count, check_optional_count, check_positive
 from plfed.utils.configured import Configured
 from plfed.utils.seeding import numpy_generator
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 Owners = Sequence[str] | np.ndarray | None
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ from plfed.data.io.tables.sheet import Column, column_key
 from plfed.data.io.tables.values import Targets, Values, report_unlabelled
 from plfed.data.io.text import read_json
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 SchemaLike = str | Path | dict[str, dict[str, Any]]
 _EXAMPLES = {

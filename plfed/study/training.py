@@ -200,18 +200,25 @@ class RunTrainer:
 def _new_warnings_only(warned: set[str]) -> Iterator[None]:
     """Hide a run's progress, and the warnings that an earlier run has given word for word."""
 
+    def is_new(message: Warning | str | logging.LogRecord) -> bool:
+        text = message.getMessage() if isinstance(message, logging.LogRecord) else str(message)
+        new = text not in warned
+        warned.add(text)
+        return new
+
     def show_once(message: Warning | str, *place: Any) -> None:
-        if str(message) not in warned:
-            warned.add(str(message))
+        if is_new(message):
             show(message, *place)
 
     level, show = log.level, warnings.showwarning
     log.setLevel(max(level, logging.WARNING))
+    log.addFilter(is_new)
     warnings.showwarning = show_once  # type: ignore[assignment]
     try:
         yield
     finally:
         log.setLevel(level)
+        log.removeFilter(is_new)
         warnings.showwarning = show
 
 

@@ -302,3 +302,11 @@ def test_a_warning_that_every_run_gives_is_shown_once():
     with pytest.warns(UserWarning, match="auroc for 1 of 2 clients") as caught:
         compare(Linear(metrics=["accuracy", "auroc"]), data, [Local(), FedAvg()], [0, 1], "s", **QUIET)
     assert sum("Some test scores are undefined" in str(own.message) for own in caught) == 1
+
+
+def test_a_remark_on_the_data_is_logged_once_by_a_study_and_again_by_a_later_fit(caplog):
+    data = FederatedDataModule.from_clients({"a": sample(60, 0)}, test={"a": sample(60, 0)}, val_fraction=0)
+    compare(Linear, data, [Local(), FedAvg()], [0, 1], "s", **QUIET)
+    assert caplog.text.count("60 test samples have the same input") == 1
+    FederatedTrainer(**QUIET).fit(Linear(), data, Local())
+    assert caplog.text.count("60 test samples have the same input") == 2

@@ -25,7 +25,7 @@ from plfed.data.io.files import check_size, unpickle_arrays
 from plfed.utils.atomic import replace_file
 from plfed.utils.locks import file_lock
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 Arrays = dict[str, np.ndarray]
 _FORMAT_VERSION = 1

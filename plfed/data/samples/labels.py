@@ -16,7 +16,7 @@ from plfed.data.samples.contents import fingerprint
 from plfed.data.samples.loaders import OwnSample, OwnSamples
 from plfed.utils.seeding import preserved_rng
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 _CHUNK = 256
 

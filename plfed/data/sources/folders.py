@@ -15,7 +15,7 @@ from plfed.data.samples.labels import check_class_names, class_indices
 from plfed.data.transforms import CropAndFlip, Normalize
 from plfed.utils.checks import check_choice, check_count, check_positive
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 MAX_SIDE = 4096
 _UNREAD_SUFFIXES = (".heic", ".heif", ".dcm", ".jxl", ".dng", ".cr2", ".nef", ".nii", ".nii.gz")

@@ -22,7 +22,7 @@ from plfed.data.sources.table_groups import Groups, cell_ids, copies, ignored_gr
 from plfed.data.splits import positions_of
 from plfed.utils.checks import check_choice, check_count
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 
 class Table(EncodedDataModule):

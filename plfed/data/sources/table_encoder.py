@@ -25,7 +25,7 @@ from plfed.data.schema import Schema
 from plfed.data.sources.table_groups import row_numbers
 from plfed.data.splits import group_rows
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 _FEWEST_IDENTIFIERS, _FAR_IN_DEVIATIONS = 20, 6
 _MEASURED = r"^[<>≤≥~]?=?\s*[+-]?[$€£]?[.,]?\d[\d.,:/\s-]*\D*$"

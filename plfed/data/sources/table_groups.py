@@ -14,7 +14,7 @@ from plfed.data.io.tables.sheet import Column, Sheet, matches
 from plfed.data.io.tables.values import Values, category_key
 from plfed.utils.seeding import numpy_generator
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 
 class Groups(NamedTuple):

@@ -29,7 +29,7 @@ from plfed.data.splits import group_rows
 from plfed.data.words import Texts, TextSamples, WordDataModule, read_lines
 from plfed.utils.checks import check_count
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 Tweets = Iterator[tuple[str, str, int]]
 Passages = list[tuple[str, str]]

@@ -21,7 +21,7 @@ from plfed.data.io.tables.sheet import Column, Sheet, TableFile, arrow_column, a
 from plfed.data.io.text import MAX_TEXT_BYTES, existing_file, read_text, text_and_encoding
 from plfed.utils.checks import import_extra
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".ods")
 # Tables go by these too, and so do other texts.

@@ -14,7 +14,7 @@ import pyarrow as pa
 from plfed.data.io.files import CURRENT_RULES, FIRST_RULES
 from plfed.data.io.tables.sheet import Column, Sheet, TableFile, column_key, tidy
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 TITLE_ROWS = 100
 _SPARE_BYTES = 10**8  # No text file of this size can pass the limit of cells.

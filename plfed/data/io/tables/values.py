@@ -20,7 +20,7 @@ from plfed.data.io.tables.notation import COMMA, POINT, UNCLEAR, Readings, read_
 from plfed.data.io.tables.rows import TOTALS
 from plfed.data.io.tables.sheet import MIXED, Column, Sheet, TableFile, agreed, column_key, matches, refuse
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("plfed")
 
 _DASHES = frozenset({"-", "--", "–", "—"})
 MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?", "."}) | _DASHES
